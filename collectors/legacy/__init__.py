@@ -1,0 +1,1 @@
+"""What SGLang has deprecated, and who still uses it."""

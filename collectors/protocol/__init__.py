@@ -1,0 +1,1 @@
+"""Pure decoders, from bytes to typed records. All knowledge of SGLang's releases lives here."""

@@ -1,0 +1,1 @@
+"""The metric catalog, the History interface and what implements it."""

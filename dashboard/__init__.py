@@ -1,0 +1,1 @@
+"""Charts, views, the live page and the snapshot."""

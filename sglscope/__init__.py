@@ -1,0 +1,1 @@
+"""See what every data-parallel rank of an SGLang fleet is doing."""
