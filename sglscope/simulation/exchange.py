@@ -1,0 +1,38 @@
+"""Wire traffic as values, and a file of it that can be read while it grows."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+LENGTH_BYTES = 4
+
+
+class Exchange(NamedTuple):
+    time: float
+    server: str
+    kind: str
+    """One of "server_info", "loads", "get_load", "metrics" and "kv"."""
+    body: bytes | None
+    """None when the server did not answer."""
+    rank: int = 0
+    seq: int = 0
+
+
+def write_exchanges(file: BinaryIO, exchanges: Iterable[Exchange]) -> None:
+    for exchange in exchanges:
+        record = msgspec.msgpack.encode(exchange)
+        file.write(len(record).to_bytes(LENGTH_BYTES) + record)
+    file.flush()
+
+
+def read_exchanges(path: Path) -> Iterator[Exchange]:
+    decoder = msgspec.msgpack.Decoder(Exchange)
+    with path.open("rb") as file:
+        while len(header := file.read(LENGTH_BYTES)) == LENGTH_BYTES:
+            length = int.from_bytes(header)
+            record = file.read(length)
+            if len(record) < length:
+                return  # We have caught up with the writer.
+            yield decoder.decode(record)

@@ -1,0 +1,123 @@
+"""The servers of a spec, and the scenario that happens to them."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from string import ascii_lowercase
+
+from sglscope.simulation.exchange import Exchange
+from sglscope.simulation.rank import Rank
+from sglscope.simulation.routes import answer, trusted_call
+from sglscope.simulation.scenarios import SCENARIOS, LegacyCaller
+from sglscope.simulation.server import Server
+from sglscope.simulation.settings import Role, Settings
+from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.workload import Demand, Workload
+
+WARM_UP_S = 120.0
+"""Long enough to fill the batches and the caches."""
+REPLAY_BATCHES_PER_RANK = 10_000
+REPLAY_BATCHES_PER_FLEET = 120_000
+NAME_PREFIXES: dict[Role, str] = {"null": "gpu", "prefill": "prefill", "decode": "decode"}
+
+
+class Fleet:
+    """It starts warm, at time zero, which is `epoch` in Unix time."""
+
+    def __init__(self, spec: FleetSpec, epoch: float) -> None:
+        self.spec = spec
+        self.epoch = epoch
+        self.now = 0.0
+        self._scenario = SCENARIOS[spec.scenario]
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._agenda_order = itertools.count()
+
+        roles = self._roles()
+        victim_index = min(1, len(roles) - 1)
+        self.servers = [self._new_server(roles, index, index == victim_index) for index in range(len(roles))]
+        self.victim = self.servers[victim_index]
+        self.victim_rank_number = min(1, spec.ranks - 1)
+        for server in self.servers:
+            server.boot(spec.release, -WARM_UP_S)
+            for time in (-10.0, 0.0):  # Two readings, so that the rate gauges forget the ramp.
+                server.advance(time)
+        for caller in self._scenario.callers:
+            self.add_caller(caller)
+        if self._scenario.incident:
+            self._schedule(spec.onset_s, partial(self._scenario.incident, self))
+
+    @property
+    def victim_rank(self) -> Rank:
+        """Where an incident strikes if it strikes one rank."""
+        return self.victim.ranks[self.victim_rank_number]
+
+    def server(self, name: str) -> Server:
+        return {server.name: server for server in self.servers}[name]
+
+    def advance(self, until: float) -> None:
+        while self._agenda and self._agenda[0][0] <= until:
+            time, _, action = heapq.heappop(self._agenda)
+            self._advance_servers(time)
+            action()
+        self._advance_servers(until)
+
+    def publish(self) -> Iterator[Exchange]:
+        """The KV batches that are due. The first call opens the streams."""
+        for server in self.servers:
+            yield from server.publish()
+
+    def add_caller(self, caller: LegacyCaller) -> None:
+        self._schedule(self.now, partial(self._call, caller))
+
+    def _call(self, caller: LegacyCaller) -> None:
+        server = self.servers[caller.server_index]
+        source_port = 40_000 + int(self.now * 7) % 20_000
+        answer(server, trusted_call(server, f"{caller.address}:{source_port}", caller.route))
+        self._schedule(self.now + caller.every_s, partial(self._call, caller))
+
+    def _schedule(self, time: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._agenda, (time, next(self._agenda_order), action))
+
+    def _advance_servers(self, until: float) -> None:
+        self.now = max(self.now, until)
+        for server in self.servers:
+            server.advance(self.now)
+
+    def _roles(self) -> list[Role]:
+        if not self._scenario.disaggregated:
+            return ["null"] * self.spec.servers
+        prefill = math.ceil(self.spec.servers / 3)
+        return ["prefill" if index < prefill else "decode" for index in range(max(2, self.spec.servers))]
+
+    def _new_server(self, roles: list[Role], index: int, is_victim: bool) -> Server:
+        spec, role = self.spec, roles[index]
+        name = f"{NAME_PREFIXES[role]}-{_letters(index - roles.index(role), roles.count(role))}"
+        has_replay = self._scenario.victim_has_replay or not is_victim
+        settings = Settings(
+            role=role,
+            ranks=spec.ranks,
+            page_size=512 if spec.is_large else 128,
+            metrics=spec.metrics,
+            kv_events=spec.kv_events,
+            replay_batches=self._replay_batches() if has_replay else 0,
+            speculative=self._scenario.speculative,
+            api_key=spec.api_key,
+        )
+        # Every request passes through both a prefill and a decode server, so they share their demand.
+        share = roles.count("decode") / roles.count("prefill") if role == "prefill" else 1
+        workload = Workload(requests_per_s=Workload().requests_per_s * share)
+        demand = Demand(spec.seed, name if role == "null" else "shared")
+        return Server(name, settings, workload, demand, spec.seed, self.epoch)
+
+    def _replay_batches(self) -> int:
+        if self.spec.replay_batches is not None:
+            return self.spec.replay_batches
+        return min(REPLAY_BATCHES_PER_RANK, math.ceil(REPLAY_BATCHES_PER_FLEET / self.spec.total_ranks))
+
+
+def _letters(index: int, count: int) -> str:
+    """a, b, c; or aa, ab, ac when there are over 26, so that the names sort."""
+    head = _letters(index // 26, math.ceil(count / 26)) if count > 26 else ""
+    return head + ascii_lowercase[index % 26]

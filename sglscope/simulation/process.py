@@ -1,0 +1,73 @@
+"""A simulated fleet in a process of its own, where it takes no time from the page."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from sglscope.simulation.address import HISTORY_FILE, ServerAddress
+from sglscope.simulation.exchange import Exchange, read_exchanges
+from sglscope.simulation.spec import FleetSpec
+
+__all__ = ["Exchange", "FleetProcess", "ServerAddress"]
+
+EXIT_TIMEOUT_S = 5
+
+
+class FleetProcess:
+    """The servers are listening by the time the constructor returns."""
+
+    def __init__(self, spec: FleetSpec) -> None:
+        self._directory = Path(tempfile.mkdtemp(prefix="sglscope-fleet-"))
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "sglscope.simulation.child", self._directory],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the parent, which then closes the child.
+        )
+        self.pid = self._child.pid
+        try:
+            self.servers = self._start(spec)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def history(self) -> Iterator[Exchange]:
+        """Past traffic, in time order per server. Read in the first minute, it ends at the present."""
+        return read_exchanges(self._directory / HISTORY_FILE)
+
+    def close(self) -> None:
+        assert self._child.stdin
+        assert self._child.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._child.stdin.close()
+        try:
+            self._child.wait(EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+            self._child.wait()
+        self._child.stdout.close()
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _start(self, spec: FleetSpec) -> list[ServerAddress]:
+        assert self._child.stdin
+        assert self._child.stdout
+        # Not an argument, because those are public and the spec may hold a key.
+        self._child.stdin.write(msgspec.json.encode(spec) + b"\n")
+        self._child.stdin.flush()
+        if not (line := self._child.stdout.readline()):
+            raise RuntimeError(f"the simulated fleet failed to start (exit status {self._child.wait()})")
+        ports = msgspec.json.decode(line, type=dict[str, int])
+        return [ServerAddress.of(name, port, self._directory) for name, port in ports.items()]

@@ -1,0 +1,118 @@
+"""A server's HTTP routes as a function from a call to a reply, with its log lines and counts."""
+
+from typing import NamedTuple
+from urllib.parse import parse_qsl, quote
+
+import msgspec
+
+from sglscope.simulation import loads_reply
+from sglscope.simulation.info_reply import model_info, server_info
+from sglscope.simulation.metrics_reply import metrics
+from sglscope.simulation.releases import Release
+from sglscope.simulation.server import Server
+
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+DEPRECATED: dict[str, tuple[Release, str]] = {
+    "/get_load": ((0, 5, 8), "/v1/loads"),
+    "/get_server_info": ((0, 5, 6), "/server_info"),
+    "/get_model_info": ((0, 5, 6), "/model_info"),
+}
+
+
+class Call(NamedTuple):
+    client: str
+    """host:port"""
+    target: str
+    authorization: str | None = None
+    method: str = "GET"
+
+    @property
+    def path(self) -> str:
+        # Quoted as uvicorn logs it, which also makes it safe as a label value.
+        return quote(self.target.partition("?")[0], safe="/%")
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self.target.partition("?")[2]))
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+
+
+def trusted_call(server: Server, client: str, target: str) -> Call:
+    """A call from a client that has the server's key."""
+    return Call(client, target, f"Bearer {server.settings.api_key}")
+
+
+def answer(server: Server, call: Call) -> Reply | None:
+    """Return None, and leave no trace, if the server is down or the reply needs a hung scheduler."""
+    if not server.is_up:
+        return None
+    path = call.path
+    if not _is_authorized(server, call):
+        reply = _json({"error": "Unauthorized"}, 401)
+    elif server.is_hung and _asks_schedulers(server, path):
+        return None
+    else:
+        server.http_requests[path, call.method] += 1
+        reply = _route(server, call)
+        server.http_responses[path, call.method, reply.status] += 1
+    if reply.status == 200 and path in DEPRECATED and server.release >= DEPRECATED[path][0]:
+        server.log.deprecation(server.unix_time, path, DEPRECATED[path][1])
+    server.log.access(server.unix_time, call.client, call.method, call.target, reply.status)
+    return reply
+
+
+def _is_authorized(server: Server, call: Call) -> bool:
+    key = server.settings.api_key
+    return not key or call.authorization == f"Bearer {key}" or call.path.startswith(("/health", "/metrics"))
+
+
+def _asks_schedulers(server: Server, path: str) -> bool:
+    if path == "/v1/loads":
+        return (0, 5, 8) <= server.release < (0, 5, 13)
+    if path == "/get_load":
+        return server.release < (0, 5, 13)
+    return path in ("/server_info", "/get_server_info")
+
+
+def _route(server: Server, call: Call) -> Reply:
+    match call.method, call.path:
+        case "GET", "/v1/loads" if server.release >= (0, 5, 8):
+            return _loads(server, call.query)
+        case "GET", "/get_load" if server.release < (0, 5, 21):
+            return _json(loads_reply.get_load(server))
+        case "GET", "/server_info" | "/get_server_info":
+            return _json(server_info(server))
+        case "GET", "/model_info" | "/get_model_info":
+            return _json(model_info())
+        case "GET", "/metrics" | "/metrics/" if server.settings.metrics:
+            return Reply(200, metrics(server).encode(), PROMETHEUS_TEXT)
+        case "GET", "/health":
+            return Reply(200, b"", "text/plain")
+    return _json({"detail": "Not Found"}, 404)
+
+
+def _loads(server: Server, query: dict[str, str]) -> Reply:
+    include = {name.strip() for name in query.get("include", "all").split(",")}
+    if include - {"all", "core", *loads_reply.SECTIONS}:
+        if server.release < (0, 5, 11):
+            return _json({"detail": "Invalid include sections"}, 400)
+        if server.release >= (0, 5, 13):
+            return Reply(500, b"Internal Server Error", "text/plain")
+    try:
+        dp_rank = int(query["dp_rank"]) if "dp_rank" in query else None
+    except ValueError:
+        return _json({"detail": "dp_rank must be an integer"}, 400)
+    reply = loads_reply.loads(server, loads_reply.SECTIONS if "all" in include else include, dp_rank)
+    if query.get("format") == "prometheus":
+        return Reply(200, loads_reply.as_prometheus(reply).encode(), PROMETHEUS_TEXT)
+    return _json(reply)
+
+
+def _json(value: object, status: int = 200) -> Reply:
+    return Reply(status, msgspec.json.encode(value))

@@ -1,0 +1,154 @@
+"""The stories that a simulated fleet can tell.
+
+A queue on one rank or one server is rightly called an imbalance, so other overloads hit the whole fleet.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
+
+from sglscope.simulation.disaggregation import LinkedRank
+from sglscope.simulation.prefix_cache import Segment
+from sglscope.simulation.workload import SYSTEM_PROMPTS, Workload
+
+if TYPE_CHECKING:
+    from sglscope.simulation.fleet import Fleet
+
+Incident = Callable[["Fleet"], None]
+
+
+class LegacyCaller(NamedTuple):
+    address: str
+    route: str
+    every_s: float
+    server_index: int
+
+
+@dataclass(frozen=True)
+class Scenario:
+    description: str
+    incident: Incident | None = None
+    callers: tuple[LegacyCaller, ...] = ()
+    """They call from the start; an incident can add more."""
+    disaggregated: bool = False
+    speculative: bool = False
+    victim_has_replay: bool = True
+
+
+OLD_ROUTER = LegacyCaller("10.0.3.17", "/get_load", every_s=30, server_index=0)
+OLD_INVENTORY_JOB = LegacyCaller("10.0.8.4", "/get_server_info", every_s=60, server_index=-1)
+
+LONG_PROMPTS = Workload(requests_per_s=4.0, own_tokens=(4500, 8500), patience=(8, 24))
+MANY_SHORT_PROMPTS = Workload(requests_per_s=5.0, own_tokens=(300, 900), patience=(10, 30))
+BATCH_JOB = Workload(requests_per_s=5.0, output_tokens=(20, 100))
+STICKY_TENANT = Workload(
+    requests_per_s=5.0, own_tokens=(2000, 5000), output_tokens=(40, 180), patience=(14, 40)
+)
+DATED_PROMPTS = Workload(prefixes=((Segment(1 << 24, 512),),), own_tokens=(2500, 6000))
+# Reading in a circle through a little more than fits is the worst case for LRU eviction.
+CIRCLING_DOCUMENTS = Workload(
+    requests_per_s=0.95,
+    prefixes=tuple(
+        (prompt, Segment((1 << 28) + (number << 16), 4096, prompt.end))
+        for number, (prompt,) in enumerate(SYSTEM_PROMPTS * 9)
+    ),
+    prefixes_take_turns=True,
+    own_tokens=(200, 600),
+    output_tokens=(200, 800),
+)
+
+
+def _everywhere(workload: Workload) -> Incident:
+    def switch(fleet: Fleet) -> None:
+        for server in fleet.servers:
+            server.switch(workload)
+
+    return switch
+
+
+def _crash(fleet: Fleet) -> None:
+    fleet.victim.stop()
+
+
+def _freeze(fleet: Fleet) -> None:
+    fleet.victim_rank.freeze()
+
+
+def _hide(fleet: Fleet) -> None:
+    fleet.victim_rank.reported = False
+
+
+def _stall(fleet: Fleet) -> None:
+    for server in fleet.servers:
+        server.switch(replace(server.workload, patience=(16, 16)))
+        for rank in server.ranks:
+            rank.stalled = True
+
+
+def _stick_to_one_rank(fleet: Fleet) -> None:
+    fleet.victim_rank.arrivals.switch(STICKY_TENANT, fleet.now)
+
+
+def _cut_link(fleet: Fleet) -> None:
+    for server in fleet.servers:
+        server.switch(replace(server.workload, patience=(9, 9)))
+        for rank in server.ranks:
+            if isinstance(rank, LinkedRank):
+                rank.link_is_up = False
+
+
+def _leak(fleet: Fleet) -> None:
+    rank = fleet.victim_rank
+    leaked = rank.pool.used_tokens
+    rank.arrivals.switch(Workload(requests_per_s=0), fleet.now)
+    rank.drain()
+    rank.pool.grow(leaked, fleet.now)
+
+
+def _lose_batches(fleet: Fleet) -> None:
+    if fleet.victim.kv_streams:
+        fleet.victim.kv_streams[fleet.victim_rank_number].drop_one_in = 8
+
+
+def _start_old_router(fleet: Fleet) -> None:
+    fleet.add_caller(OLD_ROUTER)
+
+
+SCENARIOS: dict[str, Scenario] = {
+    "default": Scenario(
+        "One rank is swamped while the others have room, and two old clients call legacy routes.",
+        _stick_to_one_rank,
+        callers=(OLD_ROUTER, OLD_INVENTORY_JOB),
+    ),
+    "healthy": Scenario("Waves and bursts of traffic, and nothing wrong."),
+    "pd": Scenario("Healthy prefill and decode servers.", disaggregated=True),
+    "speculative": Scenario("Healthy servers with speculative decoding and LoRA adapters.", speculative=True),
+    "unreachable": Scenario("One server dies and refuses connections.", _crash),
+    "rank-silent": Scenario("One scheduler hangs while its server goes on answering.", _freeze),
+    "rank-missing": Scenario("One rank drops out of its server's replies.", _hide),
+    "no-progress": Scenario("Every scheduler is alive and has work, but none takes a step.", _stall),
+    "kv-exhausted": Scenario(
+        "Long prompts fill the KV memory and force retractions.", _everywhere(LONG_PROMPTS)
+    ),
+    "slots-full": Scenario("Short prompts take every request slot.", _everywhere(MANY_SHORT_PROMPTS)),
+    "backlog": Scenario("A batch job outruns prefill until requests are refused.", _everywhere(BATCH_JOB)),
+    "imbalance": Scenario("A busy tenant sticks to one rank while the others have room.", _stick_to_one_rank),
+    "pd-stuck": Scenario("KV transfers from prefill to decode stop.", _cut_link, disaggregated=True),
+    "kv-leak": Scenario("One rank loses its requests but keeps their memory.", _leak),
+    "cache-cold": Scenario(
+        "A date in the system prompt defeats the prefix cache.", _everywhere(DATED_PROMPTS)
+    ),
+    "cache-thrash": Scenario(
+        "Documents are evicted just before they are needed again.", _everywhere(CIRCLING_DOCUMENTS)
+    ),
+    "kv-events-unreliable": Scenario(
+        "One rank loses KV event batches, and its server has no replay socket.",
+        _lose_batches,
+        victim_has_replay=False,
+    ),
+    "legacy-caller": Scenario("An old router starts to poll /get_load.", _start_old_router),
+}

@@ -1,0 +1,96 @@
+"""One simulated SGLang server, without its sockets.
+
+The model counts seconds from the start of the history, so that a run does not depend on the date.
+`epoch` is the Unix time of that start.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from random import Random
+
+from sglscope.simulation.access_log import AccessLog
+from sglscope.simulation.counters import FrontendCounters
+from sglscope.simulation.disaggregation import DecodeRank, PrefillRank
+from sglscope.simulation.exchange import Exchange
+from sglscope.simulation.kv_events import KvStream
+from sglscope.simulation.kv_pool import KvPool
+from sglscope.simulation.rank import Rank
+from sglscope.simulation.releases import parse_release
+from sglscope.simulation.settings import Ports, Role, Settings
+from sglscope.simulation.workload import Arrivals, Demand, Workload
+
+RANK_TYPES: dict[Role, type[Rank]] = {"null": Rank, "prefill": PrefillRank, "decode": DecodeRank}
+
+
+class Server:
+    def __init__(
+        self, name: str, settings: Settings, workload: Workload, demand: Demand, seed: int, epoch: float
+    ) -> None:
+        self.name = name
+        self.settings = settings
+        self.workload = workload
+        self.epoch = epoch
+        self.ports = Ports()
+        self.log = AccessLog()
+        self.is_up = False
+        self._demand = demand
+        self._seed = seed
+
+    @property
+    def unix_time(self) -> float:
+        return self.epoch + self.now
+
+    @property
+    def is_hung(self) -> bool:
+        """Whether a question put to every scheduler would go unanswered."""
+        return any(rank.frozen for rank in self.ranks)
+
+    def boot(self, version: str, now: float) -> None:
+        """Start as a new process, with empty caches and all counts at zero."""
+        self.release = parse_release(version)
+        self.version = version
+        self.now = self.started_at = now
+        self.frontend = FrontendCounters()
+        self.http_requests: Counter[tuple[str, str]] = Counter()
+        self.http_responses: Counter[tuple[str, str, int]] = Counter()
+        self.ranks = [self._new_rank(number) for number in range(self.settings.ranks)]
+        self.kv_streams = [
+            KvStream(rank.pool.cache, number, self.settings, self.release)
+            for number, rank in enumerate(self.ranks)
+            if self.settings.kv_events
+        ]
+        self.is_up = True
+
+    def stop(self) -> None:
+        self.is_up = False
+
+    def advance(self, until: float) -> None:
+        self.now = max(self.now, until)
+        if self.is_up:
+            for rank in self.ranks:
+                rank.advance(self.now)
+
+    def switch(self, workload: Workload) -> None:
+        self.workload = workload
+        for rank in self.ranks:
+            rank.arrivals.switch(workload, self.now)
+
+    def flush(self) -> None:
+        """Empty every cache. SGLang does that only when idle, so the requests end first."""
+        for rank in self.ranks:
+            rank.drain()
+            rank.pool.cache.clear()
+
+    def publish(self) -> Iterator[Exchange]:
+        if self.is_up:
+            for number, stream in enumerate(self.kv_streams):
+                for seq, payload in stream.publish(self.unix_time):
+                    yield Exchange(self.unix_time, self.name, "kv", payload, number, seq)
+
+    def _new_rank(self, number: int) -> Rank:
+        seed = f"{self._seed} {self.name} {number} {self.now}"
+        arrivals = Arrivals(self.workload, self._demand, seed, self.now)
+        # Far from the shared prompts and from every other rank's text.
+        pool = KvPool(self.settings.page_size, first_position=Random(seed).randrange(1 << 40, 1 << 62))
+        rank_type = RANK_TYPES[self.settings.role]
+        return rank_type(arrivals, pool, self.frontend, self.settings.speculative, self.now)

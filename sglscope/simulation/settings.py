@@ -1,0 +1,43 @@
+"""How a simulated server was launched: a 70B model in FP8, on four GPUs per rank."""
+
+from typing import Literal
+
+import msgspec
+
+MODEL_NAME = "llama-3.3-70b-instruct"
+MODEL_PATH = f"/models/{MODEL_NAME}"
+ACCELERATOR = "NVIDIA H100 80GB HBM3"
+GPUS_PER_RANK = 4
+WEIGHT_GB = 17.2
+GRAPH_GB = 1.4
+
+KV_CAPACITY = 327_680
+KV_BYTES_PER_TOKEN = 327_680
+KV_GB_PER_GPU = KV_CAPACITY * KV_BYTES_PER_TOKEN / GPUS_PER_RANK / 2**30
+MAX_RUNNING = 64
+MAX_QUEUED = 256
+PREFILL_BATCH_TOKENS = 8192
+DRAFT_TOKENS = 4
+LORA_SLOTS = 8
+
+Role = Literal["null", "prefill", "decode"]
+
+
+class Ports(msgspec.Struct, frozen=True):
+    """Rank r publishes on `events + r` and replays on `replay + r`."""
+
+    http: int = 30000
+    events: int = 5557
+    replay: int = 6557
+
+
+class Settings(msgspec.Struct, frozen=True):
+    role: Role
+    ranks: int
+    page_size: int
+    metrics: bool
+    kv_events: bool
+    replay_batches: int
+    """Zero means that there is no replay socket."""
+    speculative: bool
+    api_key: str | None
