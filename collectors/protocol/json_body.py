@@ -1,0 +1,30 @@
+"""JSON from a server, with a name for each way in which it can be wrong."""
+
+from typing import Any
+
+import msgspec
+
+from sglscope.collectors import limits
+from sglscope.collectors.errors import DecodeError
+
+
+def decode_json(body: bytes) -> Any:
+    """Errors never quote the body, which can hold keys."""
+    try:
+        value = msgspec.json.decode(body)
+    except RecursionError:
+        raise DecodeError("JSON that is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        start = body[:256].lstrip()
+        if not start:
+            raise DecodeError("an empty body") from None
+        if start.startswith(b"<"):
+            raise DecodeError("an HTML page") from None
+        raise DecodeError("truncated JSON" if "truncated" in str(error) else "malformed JSON") from None
+    if value is None:
+        raise DecodeError("`null`")
+    return value
+
+
+def short_text(value: object) -> str | None:
+    return value[: limits.TEXT_CHARS] if isinstance(value, str) else None

@@ -1,0 +1,228 @@
+"""Replies of `/v1/loads` (0.5.8 and later) and of the legacy `/get_load`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sglscope.collectors import limits
+from sglscope.collectors.errors import DecodeError
+from sglscope.collectors.protocol.json_body import decode_json, short_text
+from sglscope.collectors.protocol.releases import parse_release
+
+LOADS_ROUTE = "/v1/loads"
+LEGACY_ROUTE = "/get_load"
+
+_CORE = (
+    *("num_running_reqs", "num_waiting_reqs", "num_used_tokens", "num_total_tokens", "token_usage"),
+    *("max_total_num_tokens", "max_running_requests", "gen_throughput", "cache_hit_rate", "utilization"),
+    *("timestamp", "num_waiting_uncached_tokens", "num_active_tokens", "num_prealloc_ready_tokens"),
+    *("total_prefill_uncached_tokens", "total_prefill_busy_us", "total_prefill_steps"),
+    *("num_unreceived_reqs", "num_unreceived_uncached_tokens", "recent_cache_hit_rate"),
+    *("total_received_reqs", "total_received_tokens", "gpu_cache_eviction_age_s"),
+    *("total_prefetch_tokens", "total_prefetch_busy_us", "total_prefetch_reqs"),
+    *("num_waiting_prefetch_tokens", "total_storage_prefetch_hit_tokens"),
+    *("total_backuped_tokens", "total_backup_dropped_tokens"),
+)
+# Per section: the prefix that SGLang's own Prometheus format gives it, and its fields.
+_SECTIONS = {
+    "memory": ("memory_", ("weight_gb", "kv_cache_gb", "graph_gb", "token_capacity")),
+    "speculative": ("spec_", ("accept_length", "accept_rate")),
+    "lora": ("lora_", ("slots_used", "slots_total", "utilization")),
+    "queues": ("queues_", ("waiting", "grammar", "paused", "retracted", "prealloc_ready")),
+    "disaggregation": (
+        "disagg_",
+        (
+            *("prefill_bootstrap_queue_reqs", "prefill_inflight_queue_reqs", "decode_prealloc_queue_reqs"),
+            *("decode_transfer_queue_reqs", "decode_retracted_queue_reqs", "kv_transfer_speed_gb_s"),
+            *("kv_transfer_latency_ms", "decode_host_pool_blocked", "decode_host_staged_landed_reqs"),
+        ),
+    ),
+}
+_DECODE_MOMENTS = (
+    *("decode_steps", "decode_batch_sum", "decode_busy_us"),
+    *("decode_batch_squared_sum", "decode_batch_time_sum", "decode_generated_tokens"),
+)
+_UNFULFILLED = "total_storage_prefetch_unfulfilled_tokens"
+
+FIELDS = (
+    *_CORE,
+    *(prefix + name for prefix, names in _SECTIONS.values() for name in names),
+    *_DECODE_MOMENTS,
+    _UNFULFILLED,
+)
+_ROW = {name: row for row, name in enumerate(FIELDS)}
+# SGLang does not clamp these; any other negative number, such as `utilization` -1, means "not applicable".
+_SIGNED = ("num_used_tokens", "num_total_tokens", "token_usage", "memory_weight_gb", "memory_graph_gb")
+_LARGEST = 2.0**63
+_SMALLEST = np.array([[-_LARGEST if name in _SIGNED else 0.0] for name in FIELDS])
+_NEED_METRICS = [
+    _ROW[name]
+    for name in (
+        *("gen_throughput", "cache_hit_rate", "recent_cache_hit_rate", "utilization", "spec_accept_rate"),
+        *("lora_utilization", "queues_grammar", "queues_paused", "queues_retracted"),
+    )
+]
+_PD_ONLY = [row for name, row in _ROW.items() if name.startswith("disagg_")]
+
+
+@dataclass(frozen=True, slots=True)
+class Loads:
+    """One reply. `values` has a row per name in FIELDS and a column per rank; NaN is unknown."""
+
+    route: str
+    ranks: tuple[int, ...]
+    values: NDArray[np.float64]
+    version: str | None = None
+    sent_at: float | None = None  # by the server's clock, like the two below
+    process_start_time: float | None = None
+    role: str | None = None  # "prefill" or "decode" under PD disaggregation
+    has_aggregate: bool = False
+
+    def __getitem__(self, field: str) -> NDArray[np.float64]:
+        row: NDArray[np.float64] = self.values[_ROW[field]]
+        return row
+
+
+def decode_loads(body: bytes) -> Loads:
+    reply = decode_json(body)
+    if not isinstance(reply, dict) or not isinstance(reply.get("loads"), list):
+        raise DecodeError("JSON without a `loads` list")
+    by_rank = _by_rank(reply["loads"], required="num_running_reqs")
+    modes = [_section(load, "disaggregation").get("mode") for load in by_rank.values()]
+    started = reply.get("process_start_time")
+    return Loads(
+        route=LOADS_ROUTE,
+        ranks=tuple(by_rank),
+        values=_matrix([_flatten(load) for load in by_rank.values()]),
+        version=short_text(reply.get("version")),
+        sent_at=_unix_time(reply.get("timestamp")),
+        process_start_time=started if isinstance(started, float | int) else None,
+        role=next((mode for mode in modes if mode in ("prefill", "decode")), None),
+        has_aggregate="aggregate" in reply,
+    )
+
+
+def decode_get_load(body: bytes) -> Loads:
+    reply = decode_json(body)
+    if isinstance(reply, dict) and "load" in reply:
+        raise DecodeError("one number and no request counts, as SGLang did before 0.5.3")
+    if not isinstance(reply, list):
+        raise DecodeError("JSON that is not a list of ranks")
+    by_rank = _by_rank(reply, required="num_reqs")
+    names = ("num_reqs", "num_waiting_reqs", "num_tokens", "num_pending_tokens")
+    requests, waiting, tokens, pending = ([_number(load.get(n)) for load in by_rank.values()] for n in names)
+    values = np.full((len(FIELDS), len(by_rank)), np.nan)
+    values[_ROW["num_running_reqs"]] = np.subtract(requests, waiting)
+    values[_ROW["num_waiting_reqs"]] = waiting
+    values[_ROW["num_total_tokens"]] = tokens
+    values[_ROW["num_used_tokens"]] = np.subtract(tokens, pending)
+    return Loads(LEGACY_ROUTE, tuple(by_rank), _plausible(values))
+
+
+def without_false_figures(loads: Loads, metrics_enabled: bool | None) -> Loads:
+    """Turn the zeros that mean "not measured" into unknowns, and an idle rank's stale throughput into 0."""
+    result = replace(loads, values=loads.values.copy())
+    if not metrics_enabled:
+        measured = result.values[_NEED_METRICS]
+        result.values[_NEED_METRICS] = np.where(measured == 0, np.nan, measured)
+    if (parse_release(loads.version) or (1, 0, 1)) < (1, 0, 1):
+        result["utilization"][:] = np.nan
+    if loads.role is None:
+        result.values[_PD_ONLY] = np.nan
+    throughput = result["gen_throughput"]
+    throughput[(loads["num_running_reqs"] == 0) & (throughput > 0)] = 0
+    starting = loads["max_total_num_tokens"] == 0
+    result.values[:, starting] = np.nan
+    result["max_total_num_tokens"][starting] = 0
+    return result
+
+
+def aggregate(loads: Loads) -> dict[str, float | None]:
+    """The `aggregate` that releases up to 0.5.12 sent, by their formulas. Unknown in, unknown out."""
+    started = [capacity != 0 for capacity in loads["max_total_num_tokens"].tolist()]
+
+    def known(*fields: str) -> list[float]:
+        values = [v for field in fields for v, up in zip(loads[field].tolist(), started, strict=True) if up]
+        return values if all(value == value for value in values) else []
+
+    def total(*fields: str) -> int | None:
+        return int(sum(values)) if (values := known(*fields)) else None
+
+    def mean(field: str, decimals: int) -> float | None:
+        return round(sum(values) / len(values), decimals) if (values := known(field)) else None
+
+    return {
+        "total_running_reqs": total("num_running_reqs"),
+        "total_waiting_reqs": total("num_waiting_reqs"),
+        "total_reqs": total("num_running_reqs", "num_waiting_reqs"),
+        "total_used_tokens": total("num_used_tokens"),
+        "total_tokens": total("num_total_tokens"),
+        "avg_token_usage": mean("token_usage", 4),
+        "avg_throughput": mean("gen_throughput", 2),
+        "avg_utilization": mean("utilization", 4),
+    }
+
+
+def _by_rank(loads: Sequence[object], required: str) -> dict[int, dict[str, Any]]:
+    if len(loads) > limits.RANKS_PER_TARGET:
+        raise DecodeError(f"{len(loads):,} ranks, over the limit of {limits.RANKS_PER_TARGET:,}")
+    by_rank: dict[int, dict[str, Any]] = {}
+    for load in loads:
+        if not isinstance(load, dict) or not isinstance(load.get(required), int | float):
+            raise DecodeError(f"a rank without a number in `{required}`")
+        rank = 0 if load.get("dp_rank") is None else load["dp_rank"]
+        if type(rank) is not int or not 0 <= rank < limits.RANKS_PER_TARGET:
+            raise DecodeError(f"a `dp_rank` that is not an integer below {limits.RANKS_PER_TARGET:,}")
+        if rank in by_rank:
+            raise DecodeError(f"rank {rank} twice")
+        by_rank[rank] = load
+    return dict(sorted(by_rank.items()))
+
+
+def _section(load: Mapping[str, Any], name: str) -> dict[str, Any]:
+    section = load.get(name)
+    return section if isinstance(section, dict) else {}
+
+
+def _flatten(load: dict[str, Any]) -> list[object]:
+    disaggregation = _section(load, "disaggregation")
+    if "prefill_prealloc_queue_reqs" in disaggregation:  # renamed in 0.5.12
+        disaggregation["prefill_bootstrap_queue_reqs"] = disaggregation["prefill_prealloc_queue_reqs"]
+    row: list[object] = list(map(load.get, _CORE))
+    for section, (_, names) in _SECTIONS.items():
+        row += map(_section(load, section).get, names)
+    moments = load.get("decode_moments", ())
+    if moments is None:  # the release counts steps, and none has run yet
+        moments = [0] * 6
+    row += moments[:6] if isinstance(moments, list) and len(moments) >= 6 else [None] * 6
+    by_reason = load.get(_UNFULFILLED)
+    row.append(sum(map(_number, by_reason.values())) if isinstance(by_reason, dict) else None)
+    return row
+
+
+def _matrix(rows: list[list[object]]) -> NDArray[np.float64]:
+    try:
+        values = np.array(rows, dtype=np.float64).reshape(len(rows), len(FIELDS))
+    except (TypeError, ValueError, OverflowError):  # one field of a new type must not cost us the rest
+        values = np.array([list(map(_number, row)) for row in rows])
+    return _plausible(values.T)
+
+
+def _plausible(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.where((values >= _SMALLEST) & (values < _LARGEST), values, np.nan)
+
+
+def _number(value: object) -> float:
+    return float(value) if isinstance(value, int | float) and abs(value) < _LARGEST else np.nan
+
+
+def _unix_time(text: object) -> float | None:
+    try:
+        moment = datetime.fromisoformat(str(text))
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,136 @@
+"""SGLang's `/metrics`: the few series that we use, with the copies that schedulers make removed."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from sglscope.collectors import limits
+from sglscope.collectors.errors import DecodeError
+
+HISTOGRAMS = (
+    "time_to_first_token_seconds",
+    "inter_token_latency_seconds",
+    "e2e_request_latency_seconds",
+    "queue_time_seconds",
+)
+_PER_RANK = ("kv_used_tokens", "kv_evictable_tokens", "kv_available_tokens", "num_retracted_requests_total")
+_PER_SERVER = (
+    "num_requests_total",
+    "num_aborted_requests_total",
+    "prompt_tokens_total",
+    "cached_tokens_total",
+)
+_RESPONSES = "http_responses_total"
+_NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in HISTOGRAMS), _RESPONSES)
+
+# The full parser takes 100 ms for a typical body, so it sees only wanted lines, and each series only once.
+_WANTED_LINE = re.compile(rb"\nsglang[:_](%b)(\{[^\n]{0,4096}\})? +(\S+)" % "|".join(_NAMES).encode())
+_ENDPOINT = re.compile(rb'[{,]endpoint="([^"]*)"')
+_ANY_SERIES = re.compile(rb"^(?:# (?:HELP|TYPE) )?sglang[:_]", re.MULTILINE)
+
+
+@dataclass(slots=True)
+class RouteCount:
+    calls: int = 0
+    not_found: int = 0
+
+
+@dataclass(slots=True)
+class Scrape:
+    ranks: dict[str, dict[int, float]] = field(default_factory=dict)
+    totals: dict[str, float] = field(default_factory=dict)
+    histograms: dict[str, dict[float, float]] = field(default_factory=dict)  # cumulative, by upper bound
+    routes: dict[str, RouteCount] | None = None  # None if the server does not count its requests
+    server_errors: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Labels:
+    dp_rank: int
+    scheduler: tuple[int, int]  # tp_rank and pp_rank
+    upper_bound: float
+    status: str
+
+
+def decode_metrics(body: bytes, routes: Collection[str]) -> Scrape:
+    """Read a scrape. Only `routes` are counted by name, since scanners create any number of others."""
+    if body.strip() and not _ANY_SERIES.search(body):
+        raise DecodeError("an HTML page" if body.lstrip().startswith(b"<") else "no SGLang series")
+    scrape = Scrape()
+    series: dict[str, list[tuple[_Labels, float]]] = defaultdict(list)
+    for name, label_text, value in _wanted_lines(body):
+        if name == _RESPONSES:
+            _count_responses(scrape, label_text, value, routes)
+        else:
+            series[name].append((_labels(label_text), value))
+    for name, samples in series.items():
+        for labels, value in _without_copies(samples):
+            if name in _PER_RANK:
+                by_rank = scrape.ranks.setdefault(name, {})
+                by_rank[labels.dp_rank] = by_rank.get(labels.dp_rank, 0) + value
+            elif name in _PER_SERVER:
+                scrape.totals[name] = scrape.totals.get(name, 0) + value
+            elif not math.isnan(labels.upper_bound):
+                buckets = scrape.histograms.setdefault(name.removesuffix("_bucket"), {})
+                buckets[labels.upper_bound] = buckets.get(labels.upper_bound, 0) + value
+    if any(len(buckets) > limits.HISTOGRAM_BUCKETS for buckets in scrape.histograms.values()):
+        raise DecodeError(f"a histogram with over {limits.HISTOGRAM_BUCKETS} buckets")
+    if scrape.routes is None and b"http_requests_total{" in body:  # no reply has been counted yet
+        scrape.routes = {}
+    return scrape
+
+
+def _wanted_lines(body: bytes) -> Iterator[tuple[str, bytes, float]]:
+    for match in _WANTED_LINE.finditer(b"\n" + body):
+        try:
+            value = float(match[3])
+        except ValueError:
+            raise DecodeError("a sample that is not a number") from None
+        if abs(value) < 2**63:
+            yield match[1].decode(), match[2] or b"", value
+
+
+def _count_responses(scrape: Scrape, label_text: bytes, value: float, routes: Collection[str]) -> None:
+    if scrape.routes is None:
+        scrape.routes = {}
+    if b'status_code="5' in label_text:
+        scrape.server_errors += value
+    endpoint = _ENDPOINT.search(label_text)
+    route = endpoint[1].decode(errors="replace").rstrip("/") if endpoint else ""
+    if route in routes and (status := _labels(label_text).status) != "307":  # its follow-up is the call
+        count = scrape.routes.setdefault(route, RouteCount())
+        count.calls += int(value)
+        count.not_found += int(value) if status == "404" else 0
+
+
+def _without_copies(samples: list[tuple[_Labels, float]]) -> list[tuple[_Labels, float]]:
+    """Keep each DP rank's lowest scheduler. Under DP attention its `tp_rank` is seldom 0."""
+    lowest: dict[int, tuple[int, int]] = {}
+    for labels, _ in samples:
+        lowest[labels.dp_rank] = min(labels.scheduler, lowest.get(labels.dp_rank, labels.scheduler))
+    return [sample for sample in samples if sample[0].scheduler == lowest[sample[0].dp_rank]]
+
+
+@lru_cache(maxsize=65_536)
+def _labels(text: bytes) -> _Labels:
+    try:
+        family = next(iter(text_string_to_metric_families(f"series{text.decode(errors='replace')} 0")))
+        labels = family.samples[0].labels
+        upper_bound = float(labels.get("le", "nan"))
+    except (ValueError, IndexError, StopIteration):
+        raise DecodeError("malformed labels") from None
+
+    def rank(name: str) -> int:
+        value = labels.get(name, "")
+        return int(value) if value.isdecimal() and len(value) < 7 else 0
+
+    if rank("dp_rank") >= limits.RANKS_PER_TARGET:
+        raise DecodeError(f"a `dp_rank` of {limits.RANKS_PER_TARGET:,} or more")
+    return _Labels(
+        rank("dp_rank"), (rank("tp_rank"), rank("pp_rank")), upper_bound, labels.get("status_code", "")
+    )

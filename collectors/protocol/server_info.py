@@ -1,0 +1,103 @@
+"""Replies of `/server_info`, which hold keys in clear text: only what is named here leaves this module."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from sglscope.collectors import limits
+from sglscope.collectors.errors import DecodeError
+from sglscope.collectors.protocol.json_body import decode_json, short_text
+from sglscope.collectors.protocol.releases import parse_release
+
+Setting = str | int | float | bool | None
+
+INFO_ROUTE = "/server_info"
+LEGACY_INFO_ROUTE = "/get_server_info"
+
+ALLOWED_SETTINGS = (
+    *("tp_size", "pp_size", "dp_size", "attn_dp_size", "enable_dp_attention", "load_balance_method"),
+    *("page_size", "context_length", "max_total_num_tokens", "mem_fraction_static", "kv_cache_dtype"),
+    *("max_running_requests", "max_queued_requests", "chunked_prefill_size", "schedule_policy"),
+    *("schedule_conservativeness", "disable_radix_cache", "enable_hierarchical_cache"),
+    *("speculative_algorithm", "disaggregation_mode", "watchdog_timeout", "soft_watchdog_timeout"),
+    *("enable_metrics", "tokenizer_worker_num", "log_level", "log_level_http", "enable_http2"),
+)
+
+_TCP = re.compile(r"tcp://(?P<host>[\w.*:\[\]-]{1,255}):(?P<port>\d{1,5})")
+
+
+@dataclass(frozen=True, slots=True)
+class KvPublisher:
+    """Where a server publishes KV events. Rank r uses each port plus r."""
+
+    host: str  # as the server has it: a wildcard if it binds, else the address that it connects to
+    port: int | None  # None when the endpoint is not TCP
+    replay_port: int | None
+    topic: str
+    binds: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ServerInfo:
+    version: str | None
+    model: str | None
+    rank_count: int
+    settings: dict[str, Setting]  # a flag that the release lacks is absent
+    kv_publisher: KvPublisher | None
+
+
+def decode_server_info(body: bytes) -> ServerInfo:
+    info = decode_json(body)
+    if not isinstance(info, dict):
+        raise DecodeError("JSON that is not an object")
+    version = short_text(info.get("version"))
+    advertised = _object(info.get("kv_events"))
+    ranks = _whole(advertised.get("dp_size")) or (
+        (_whole(info.get("dp_size")) or 1) * (_whole(info.get("attn_dp_size")) or 1)
+    )
+    return ServerInfo(
+        version=version,
+        model=short_text(info.get("served_model_name") or info.get("model_path")),
+        rank_count=min(ranks, limits.RANKS_PER_TARGET),
+        settings={name: _setting(info[name]) for name in ALLOWED_SETTINGS if name in info},
+        kv_publisher=_publisher(advertised, _kv_config(info.get("kv_events_config")), version),
+    )
+
+
+def _publisher(advertised: dict[str, Any], config: dict[str, Any], version: str | None) -> KvPublisher | None:
+    if (advertised.get("publisher") or config.get("publisher")) != "zmq":
+        return None
+    endpoint = _TCP.fullmatch(str(config.get("endpoint") or "tcp://*:5557"))
+    replay = _TCP.fullmatch(str(config.get("replay_endpoint")))
+    host = short_text(advertised.get("endpoint_host")) or (endpoint["host"] if endpoint else "*")
+    binds = config.get("bind")
+    if not isinstance(binds, bool):
+        any_ipv4 = host == "0.0.0.0" and (parse_release(version) or (0, 5, 13)) >= (0, 5, 13)
+        binds = "*" in host or "::" in host or any_ipv4
+    return KvPublisher(
+        host=host,
+        port=_whole(advertised.get("endpoint_port_base")) or (int(endpoint["port"]) if endpoint else None),
+        replay_port=_whole(advertised.get("replay_endpoint_port_base"))
+        or (int(replay["port"]) if replay else None),
+        topic=short_text(advertised.get("topic") or config.get("topic")) or "",
+        binds=binds,
+    )
+
+
+def _kv_config(text: object) -> dict[str, Any]:
+    try:
+        return _object(decode_json(text.encode()) if isinstance(text, str) else text)
+    except DecodeError:
+        return {}
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _whole(value: object) -> int | None:
+    return value if type(value) is int and 0 < value < 1 << 16 else None
+
+
+def _setting(value: object) -> Setting:
+    return value if isinstance(value, int | float) and abs(value) < 1 << 63 else short_text(value)

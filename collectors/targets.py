@@ -1,0 +1,104 @@
+"""A server to watch, as the user describes it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from sglscope.collectors import limits
+from sglscope.collectors.errors import InputError
+
+DEFAULT_PORT = 30000  # SGLang's
+
+_NAMED = re.compile(r"(?P<name>[^=/:@]+?)\s*=\s*(?P<address>.*)", re.DOTALL)
+_ROUTE_SUFFIX = re.compile(r"(/v1(/loads)?|/get_load)?/*$", re.IGNORECASE)
+_HOST = re.compile(r"[\w.-]{1,253}|[0-9a-f:.]+(%\w+)?")
+
+
+@dataclass(frozen=True)
+class KvEndpoint:
+    """Where one rank publishes, if not where `/server_info` says."""
+
+    events: str
+    replay: str | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    url: str  # never holds a password, so it is safe to show
+    api_key: str | None = field(default=None, repr=False)
+    basic_auth: tuple[str, str] | None = field(default=None, repr=False)
+    ca_file: Path | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    logs: tuple[str, ...] = ()  # paths, globs or "-"
+    legacy_on_error: bool = False  # read /get_load where /v1/loads answers 500
+    kv_events: bool = True
+    kv_replay_on_join: bool = True
+    kv_bind: bool = False
+    kv_endpoints: Mapping[int, KvEndpoint] = field(default_factory=dict)
+
+    @property
+    def host(self) -> str:
+        """The host as it stands in a URL, so with brackets if it is IPv6."""
+        host = urlsplit(self.url).hostname or ""
+        return f"[{host}]" if ":" in host else host
+
+
+def parse_target(text: str) -> Target:
+    """Read `host:port` or a URL, with an optional `name=` in front."""
+    address = text.strip()
+    name = None
+    if named := _NAMED.fullmatch(address):
+        name, address = named["name"], named["address"]
+    has_scheme = "://" in address
+    shown = re.sub(r"[^/]*@|\?.*", "…", re.sub(r"(?<=://).*@", "@", address))[: limits.TEXT_CHARS]
+    try:
+        parts = urlsplit(address if has_scheme else f"http://{address}")
+        host, port = parts.hostname or "", parts.port
+        host.encode("idna")
+    except ValueError:
+        raise InputError(
+            f"{shown!r} is not a target: the port must be a number up to 65535, and IPv6 needs [brackets]."
+        ) from None
+    if parts.scheme not in ("http", "https"):
+        raise InputError(f"{shown!r} is not a target: the scheme must be http or https.")
+    if not _HOST.fullmatch(host):
+        raise InputError(f"{shown!r} is not a target. Write host:port or a URL, as in gpu-a:30000.")
+    if parts.query or "@" in parts.path + parts.fragment:
+        raise InputError(f"{shown!r} is not a target: leave out the query, and percent-encode a password.")
+    if port is None and not has_scheme:
+        port = DEFAULT_PORT
+    location = (f"[{host}]" if ":" in host else host) + ("" if port is None else f":{port}")
+    prefix = _ROUTE_SUFFIX.sub("", parts.path, count=1)
+    login = (unquote(parts.username or ""), unquote(parts.password or ""))
+    return Target(
+        name or location + prefix,
+        f"{parts.scheme}://{location}{prefix}",
+        basic_auth=login if any(login) else None,
+    )
+
+
+def parse_kv_endpoint(text: str) -> KvEndpoint:
+    """Read `tcp://host:port`, optionally followed by a comma and the replay endpoint."""
+    endpoints = [part.strip() if "://" in part else f"tcp://{part.strip()}" for part in text.split(",")]
+    if len(endpoints) > 2 or not all(re.fullmatch(r"tcp://\S+:\d{1,5}|ipc://.+", e) for e in endpoints):
+        raise InputError(f"{text!r} is not a KV endpoint. Write tcp://host:port[,tcp://host:replay-port].")
+    return KvEndpoint(*endpoints)
+
+
+def distinct(targets: Iterable[Target]) -> tuple[Target, ...]:
+    """Refuse a list in which a server would be counted twice or two would share a name."""
+    by_name: dict[str, Target] = {}
+    urls: set[str] = set()
+    for target in targets:
+        if target.url in urls:
+            raise InputError(f"{target.url} is listed twice.")
+        if target.name in by_name:
+            raise InputError(f"Two targets are named {target.name!r}. Name each, as in a=host:port.")
+        if len(urls) == limits.TARGETS:
+            raise InputError(f"There are more than {limits.TARGETS:,} targets, which is the limit.")
+        by_name[target.name] = target
+        urls.add(target.url)
+    return tuple(by_name.values())
