@@ -1,0 +1,1 @@
+"""A History in files: recordings, and the data inside a snapshot."""

@@ -1,0 +1,224 @@
+"""Every metric, declared once. The store, charts, frames, files and docs/metrics.md follow this list."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+Unit = Literal[
+    "requests",
+    "tokens",
+    "blocks",
+    "count",
+    "ratio",
+    "number",
+    "s",
+    "ms",
+    "µs",
+    "GB",
+    "GB/s",
+    "tokens/s",
+    "/s",
+]
+_WHOLE_UNITS = ("requests", "tokens", "blocks", "count", "µs")
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Metrics that are sampled together, and so share their times."""
+
+    name: str
+    key: str | None  # what tells a target's series apart; None if it has one of each
+    period_s: float | None  # None: the polling interval
+    needs: str | None = None
+
+
+LOADS = Group("loads", "dp_rank", None)
+KV = Group("kv", "dp_rank", 1, "--kv-events-config")
+POOL = Group("pool", "dp_rank", 10, "--enable-metrics")
+SERVER = Group("server", None, 10, "--enable-metrics")
+HISTOGRAMS = Group("histograms", "le", 10, "--enable-metrics")
+ROUTES = Group("routes", "route", 5)
+HEALTH = Group("health", None, None)
+GROUPS = {group.name: group for group in (LOADS, KV, POOL, SERVER, HISTOGRAMS, ROUTES, HEALTH)}
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    name: str
+    group: Group
+    unit: Unit
+    help: str
+    kind: Literal["gauge", "counter"] = "gauge"
+    charted: bool = False  # also kept per minute, for the long windows
+
+    @property
+    def integer(self) -> bool:
+        return self.unit in _WHOLE_UNITS
+
+    @property
+    def combine(self) -> Literal["sum", "mean", "max"]:
+        """How ranks make up a server's or a fleet's figure."""
+        if self.unit in ("s", "ms"):
+            return "max"
+        return "mean" if self.unit in ("ratio", "number", "GB/s") else "sum"
+
+
+def _charted(group: Group, *rows: tuple[str, Unit, str]) -> list[Metric]:
+    return [Metric(name, group, unit, text, charted=True) for name, unit, text in rows]
+
+
+def _gauges(group: Group, *rows: tuple[str, Unit, str]) -> list[Metric]:
+    return [Metric(name, group, unit, text) for name, unit, text in rows]
+
+
+def _counters(group: Group, *rows: tuple[str, Unit, str]) -> list[Metric]:
+    return [Metric(name, group, unit, text, kind="counter") for name, unit, text in rows]
+
+
+# Each latency histogram of SGLang: the prefix of its quantiles here, and what it measures.
+LATENCIES = {
+    "time_to_first_token_seconds": ("ttft", "Time to first token"),
+    "inter_token_latency_seconds": ("itl", "Inter-token latency"),
+    "e2e_request_latency_seconds": ("e2e", "End-to-end latency"),
+    "queue_time_seconds": ("queue_time", "Queue time"),
+}
+PERCENTILES = (50, 90, 99)
+
+_ALL = [
+    *_charted(
+        LOADS,
+        ("num_running_reqs", "requests", "Requests in the running batch"),
+        ("num_waiting_reqs", "requests", "Requests that wait, PD stage queues included"),
+        ("token_usage", "ratio", "Share of the KV pool that requests hold"),
+        ("num_used_tokens", "tokens", "KV tokens that requests hold, without the reusable cache"),
+        ("num_total_tokens", "tokens", "Demand: used tokens plus those of waiting requests"),
+        ("max_total_num_tokens", "tokens", "Capacity of the KV pool; 0 while the rank starts"),
+        ("gen_throughput", "tokens/s", "Generated tokens, as the server measures them"),
+        ("heartbeat_age_s", "s", "Time since the rank's own timestamp last changed"),
+        ("est_throughput", "tokens/s", "Generated tokens, estimated from the decode counters"),
+        ("est_step_time_ms", "ms", "Mean decode step, estimated from the decode counters"),
+        ("est_prefill_share", "ratio", "Prefill's share of busy time, estimated from the counters"),
+        ("spec_accept_length", "number", "Tokens accepted per speculative step, lifetime mean"),
+        ("spec_accept_rate", "ratio", "Share of draft tokens accepted"),
+        ("lora_slots_used", "count", "LoRA adapter slots in use"),
+        ("disagg_prefill_bootstrap_queue_reqs", "requests", "PD prefill: waiting for the decode side"),
+        ("disagg_prefill_inflight_queue_reqs", "requests", "PD prefill: sending their KV"),
+        ("disagg_decode_prealloc_queue_reqs", "requests", "PD decode: waiting for KV memory"),
+        ("disagg_decode_transfer_queue_reqs", "requests", "PD decode: receiving their KV"),
+        ("disagg_decode_retracted_queue_reqs", "requests", "PD decode: retracted, waiting to resume"),
+        ("disagg_kv_transfer_speed_gb_s", "GB/s", "Speed of the latest KV transfer"),
+        ("disagg_kv_transfer_latency_ms", "ms", "Latency of the latest KV transfer"),
+    ),
+    *_gauges(
+        LOADS,
+        ("max_running_requests", "requests", "Cap on running requests"),
+        ("utilization", "ratio", "The larger of running / cap and usage / 0.9"),
+        ("cache_hit_rate", "ratio", "Prefix-cache hit rate of the latest prefill batch"),
+        ("recent_cache_hit_rate", "ratio", "Prefix-cache hit rate over 15 s"),
+        ("num_waiting_uncached_tokens", "tokens", "Waiting prompt tokens that still need compute"),
+        ("num_active_tokens", "tokens", "Total tokens without those whose KV has yet to arrive"),
+        ("num_prealloc_ready_tokens", "tokens", "PD decode: tokens of requests ready for KV slots"),
+        ("num_unreceived_reqs", "requests", "Accepted by the frontend, not yet seen by the scheduler"),
+        ("num_unreceived_uncached_tokens", "tokens", "Uncached tokens of those requests"),
+        ("num_waiting_prefetch_tokens", "tokens", "Tokens queued for a prefetch from storage"),
+        ("gpu_cache_eviction_age_s", "s", "How long the last evicted page had gone unused"),
+        ("memory_weight_gb", "GB", "Memory for weights"),
+        ("memory_kv_cache_gb", "GB", "Memory for the KV pool"),
+        ("memory_graph_gb", "GB", "Memory for captured graphs"),
+        ("memory_token_capacity", "tokens", "Tokens that fit in the KV pool"),
+        ("lora_slots_total", "count", "LoRA adapter slots"),
+        ("lora_utilization", "ratio", "Share of LoRA slots in use"),
+        ("queues_waiting", "requests", "The main queue alone"),
+        ("queues_grammar", "requests", "Waiting for a grammar to compile"),
+        ("queues_paused", "requests", "Paused requests"),
+        ("queues_retracted", "requests", "Size of the latest retraction"),
+        ("queues_prealloc_ready", "requests", "PD decode: ready for KV slots"),
+        ("disagg_decode_host_pool_blocked", "count", "PD decode: 1 while the host pool is full"),
+        ("disagg_decode_host_staged_landed_reqs", "requests", "PD decode: KV landed in host memory"),
+    ),
+    *_counters(
+        LOADS,
+        ("total_prefill_uncached_tokens", "tokens", "Prompt tokens computed"),
+        ("total_prefill_busy_us", "µs", "Time spent in prefill"),
+        ("total_prefill_steps", "count", "Prefill batches"),
+        ("total_received_reqs", "requests", "Requests received"),
+        ("total_received_tokens", "tokens", "Prompt tokens received"),
+        ("total_prefetch_tokens", "tokens", "Tokens prefetched from storage"),
+        ("total_prefetch_busy_us", "µs", "Time spent prefetching"),
+        ("total_prefetch_reqs", "requests", "Requests prefetched for"),
+        ("total_storage_prefetch_hit_tokens", "tokens", "Tokens found in storage"),
+        ("total_storage_prefetch_unfulfilled_tokens", "tokens", "Tokens not prefetched, for any reason"),
+        ("total_backuped_tokens", "tokens", "Tokens written to storage"),
+        ("total_backup_dropped_tokens", "tokens", "Tokens whose write to storage was dropped"),
+        ("decode_steps", "count", "Decode steps (`decode_moments[0]`)"),
+        ("decode_batch_sum", "count", "Sum of decode batch sizes (`decode_moments[1]`)"),
+        ("decode_busy_us", "µs", "Time spent in decode (`decode_moments[2]`)"),
+        ("decode_batch_squared_sum", "count", "Sum of squared batch sizes (`decode_moments[3]`)"),
+        ("decode_batch_time_sum", "µs", "Sum of batch size × step time (`decode_moments[4]`)"),
+        ("decode_generated_tokens", "tokens", "Generated tokens (`decode_moments[5]`)"),
+    ),
+    *_charted(
+        KV,
+        ("kv_gpu_tokens", "tokens", "Cached tokens on the GPU"),
+        ("kv_host_tokens", "tokens", "Cached tokens in host memory"),
+        ("kv_storage_tokens", "tokens", "Cached tokens in storage"),
+        ("kv_stored_per_s", "tokens/s", "Tokens stored in the GPU's cache"),
+        ("kv_evicted_per_s", "tokens/s", "Tokens evicted from the GPU's cache"),
+        ("kv_thrash_share", "ratio", "Share of the last minute's stores that were evicted shortly before"),
+    ),
+    *_gauges(
+        KV,
+        ("kv_gpu_blocks", "blocks", "Cached blocks on the GPU"),
+        ("kv_exact", "count", "1 while every event since an empty cache has been seen"),
+    ),
+    *_counters(
+        KV,
+        ("kv_clears", "count", "Times that the cache was emptied"),
+        ("kv_lost_batches", "count", "Event batches that were missed and could not be replayed"),
+        ("kv_decode_errors", "count", "Messages and events that could not be read"),
+    ),
+    *_charted(
+        POOL,
+        ("kv_used_tokens", "tokens", "Part of the pool that requests hold"),
+        ("kv_evictable_tokens", "tokens", "Part of the pool that is reusable cache"),
+        ("kv_available_tokens", "tokens", "Part of the pool that is free"),
+        ("retractions_per_s", "/s", "Requests put back in the queue for want of memory"),
+    ),
+    *_counters(POOL, ("num_retracted_requests_total", "requests", "Retracted requests")),
+    *(
+        Metric(f"{prefix}_p{percentile}", SERVER, "s", f"{title}, p{percentile} over a minute", charted=True)
+        for prefix, title in LATENCIES.values()
+        for percentile in PERCENTILES
+    ),
+    *_charted(
+        SERVER,
+        ("requests_per_s", "/s", "Finished requests"),
+        ("errors_per_s", "/s", "Replies with a 5xx status"),
+        ("aborts_per_s", "/s", "Aborted requests"),
+        ("prompt_tokens_per_s", "tokens/s", "Prompt tokens of finished requests"),
+        ("token_hit_rate", "ratio", "Cached tokens / prompt tokens, over a minute"),
+    ),
+    *(
+        Metric(name, HISTOGRAMS, "count", f"{title}: observations up to `le` since the scrape before")
+        for name, (_, title) in LATENCIES.items()
+    ),
+    *_charted(ROUTES, ("legacy_calls_per_min", "number", "Calls of a legacy route in the last minute")),
+    *_gauges(
+        HEALTH,
+        ("up", "count", "1 if the poll got a reply that could be read"),
+        ("poll_duration_s", "s", "How long the poll took"),
+        ("poll_lateness_s", "s", "How long after its due time the poll was sent"),
+    ),
+]
+METRICS = {metric.name: metric for metric in _ALL}
+
+
+@cache
+def names_in(group: Group, charted_only: bool = False) -> tuple[str, ...]:
+    return tuple(m.name for m in _ALL if m.group is group and (m.charted or not charted_only))
+
+
+@cache
+def rows_in(group: Group) -> dict[str, int]:
+    """Each metric's row in a sample of the group."""
+    return {name: row for row, name in enumerate(names_in(group))}

@@ -1,0 +1,90 @@
+"""Many targets on one regular time axis, for charts. Each step holds its peak, so no spike is lost."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil, floor, inf
+from typing import Self
+
+import numpy as np
+
+from sglscope.collectors.series.catalog import METRICS
+from sglscope.collectors.series.history import History, validity_s
+from sglscope.collectors.series.samples import Floats, Key, Series, with_keys
+
+MOST_STEPS = 480
+_ROUND_STEPS = (0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 300, 600)
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    """The steps `first` to `last`, counted from 1970 so that every read agrees on their edges."""
+
+    seconds: float
+    first: int
+    last: int
+
+    @classmethod
+    def covering(cls, start: float, end: float, finest_s: float) -> Self:
+        wanted = max(finest_s, (end - start) / MOST_STEPS)
+        seconds = next((step for step in _ROUND_STEPS if step >= wanted), ceil(wanted / 600) * 600)
+        return cls(seconds, floor(start / seconds), floor(end / seconds))
+
+    def __len__(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def edges(self) -> Floats:
+        return np.arange(self.first, self.last + 2, dtype=np.float64) * self.seconds
+
+
+def peaks(
+    history: History, keys: Mapping[str, tuple[Key, ...]], metrics: tuple[str, ...], steps: Steps
+) -> Floats:
+    """`values[metric, step, key]`, with the keys of all targets side by side. The metrics share a group."""
+    group = METRICS[metrics[0]].group
+    valid_s = validity_s(history, group)
+    edges = steps.edges
+    start, end = float(edges[0]), float(edges[-1])
+    has_minutes = all(METRICS[name].charted for name in metrics)
+    maxima = [f"{name}_max" for name in metrics]
+    grid = np.full((len(metrics), len(steps), sum(map(len, keys.values()))), np.nan)
+    column = 0
+    for target, wanted in keys.items():
+        part = grid[:, :, column : column + len(wanted)]
+        column += len(wanted)
+        raw_from = -inf
+        if has_minutes and steps.seconds >= 60:
+            minutes = history.minutes(target, group, maxima, start, end)
+            _fill(part, minutes, wanted, edges, valid_s=0)
+            raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
+        elif has_minutes and start < history.now() - 120 and start < history.raw_start(target, group):
+            last_whole_minute = min(end, history.raw_start(target, group) - 59.999)
+            minutes = history.minutes(target, group, maxima, start - 60, last_whole_minute)
+            _fill(part, minutes, wanted, edges, valid_s=60)
+        _fill(
+            part, history.series(target, metrics, max(start - valid_s, raw_from), end), wanted, edges, valid_s
+        )
+    return grid
+
+
+def _fill(part: Floats, series: Series, keys: tuple[Key, ...], edges: Floats, valid_s: float) -> None:
+    if not len(series):
+        return
+    values = with_keys(series, keys)
+    places = series.times.searchsorted(edges).tolist()
+    times = series.times.tolist()
+    if len(edges) <= 4:  # a live tick: whole-array calls would cost more than they save
+        for step, (first, last) in enumerate(pairwise(places)):
+            if first < last:
+                np.fmax(part[:, step], np.fmax.reduce(values[:, first:last], axis=1), out=part[:, step])
+            elif first and edges[step] - times[first - 1] < valid_s:
+                part[:, step] = values[:, first - 1]
+        return
+    firsts, lasts = np.array(places[:-1]), np.array(places[1:])
+    sampled = firsts < lasts
+    if sampled.any():
+        highest = np.fmax.reduceat(values[:, : lasts[-1]], firsts[sampled], axis=1)
+        part[:, sampled] = np.fmax(part[:, sampled], highest)
+    held = ~sampled & (firsts > 0) & (edges[:-1] - series.times[firsts - 1] < valid_s)
+    part[:, held] = values[:, firsts[held] - 1]

@@ -1,0 +1,55 @@
+"""From counters to rates, by real sample times and across resets."""
+
+from collections import deque
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sglscope.collectors.series.samples import Floats
+
+
+def increase(before: Floats, after: Floats, together: bool = False) -> Floats:
+    """A counter that fell was reset, and has grown by its new value. `together`: if one was, all were."""
+    reset = after < before
+    return np.where(reset.any() if together else reset, after, after - before)
+
+
+class TrailingWindow:
+    """How much some counters grew over about the last `seconds`."""
+
+    def __init__(self, seconds: float, together: bool = False) -> None:
+        self._seconds, self._together = seconds, together
+        self._last: Floats | None = None
+        self._totals: deque[tuple[float, Floats]] = deque()
+        self.step: Floats = np.empty(0)  # the growth since the sample before
+
+    def add(self, time: float, counters: ArrayLike) -> tuple[Floats, float]:
+        """Return the growth and the seconds that it took; both are NaN at the first sample."""
+        values = np.array(counters, dtype=np.float64)
+        last, self._last = self._last, values
+        if last is None or last.shape != values.shape or time <= self._totals[-1][0]:
+            self._totals = deque([(time, np.zeros_like(values))])
+            self.step = np.full_like(values, np.nan)
+            return self.step, np.nan
+        self.step = increase(last, values, self._together)
+        unknown = np.isnan(self.step)
+        total = self._totals[-1][1] + np.where(unknown, 0, self.step)
+        self._totals.append((time, total))
+        while self._totals[1][0] <= time - self._seconds and len(self._totals) > 2:
+            self._totals.popleft()
+        first_time, first_total = self._totals[0]
+        return np.where(unknown, np.nan, total - first_total), time - first_time
+
+    def rate(self, time: float, counters: ArrayLike) -> Floats:
+        grown, seconds = self.add(time, counters)
+        return grown / seconds
+
+    def restart(self) -> None:
+        """The counters began again at 0, even if they have since passed their old values."""
+        if self._last is not None:
+            self._last = np.zeros_like(self._last)
+
+
+def ratio(part: Floats, whole: Floats) -> Floats:
+    """Unknown where the whole is 0."""
+    return part / np.where(whole > 0, whole, np.nan)

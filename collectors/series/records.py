@@ -1,0 +1,121 @@
+"""What a History holds besides numbers. Files store these by field name, so new fields need a default."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+TargetState = Literal["up", "starting", "unreachable", "timeout", "unauthorized", "bad-reply"]
+KvState = Literal["exact", "partial", "not-connected", "off"]
+Severity = Literal["info", "warning", "critical"]
+
+
+class TargetInfo(Struct, frozen=True):
+    """The latest word on one server."""
+
+    name: str
+    url: str
+    labels: dict[str, str] = {}
+    state: TargetState = "starting"
+    detail: str | None = "Waiting for the first reply."
+    failed_polls: int = 0  # in a row
+    last_reply: float | None = None
+    version: str | None = None
+    source: str | None = None
+    model: str | None = None
+    role: str | None = None
+    settings: dict[str, str | int | float | bool | None] = {}
+    aggregate: dict[str, int | float | None] = {}
+    info_detail: str | None = None  # why /server_info is not read, and so on for the next two
+    metrics_detail: str | None = "Not read yet."
+    kv_detail: str | None = "Waiting for /server_info."
+    bad_replies: dict[str, int] = {}  # by what was wrong with them
+
+
+class Row(Struct, frozen=True):
+    """A row of a named table. A table holds the present state, and is replaced a target at a time."""
+
+    target: str
+
+
+class Finding(Row, frozen=True):
+    """Something that a rule found wrong. The table holds those that have not ended; events hold them all."""
+
+    rule: str
+    severity: Severity
+    dp_ranks: tuple[int, ...]
+    since: float
+    message: str
+    remedy: str
+    until: float | None = None
+
+
+class Event(Struct, frozen=True):
+    time: float
+    target: str
+    kind: str  # gap, recovery, restart, clear, retraction, finding or finding-end
+    message: str
+    dp_ranks: tuple[int, ...] = ()
+    finding: Finding | None = None
+
+
+class CannotTell(Row, frozen=True):
+    rule: str
+    needs: str
+
+
+class Tier(Struct, frozen=True):
+    blocks: int
+    tokens: int
+    stored_per_s: int | None = None  # tokens
+    evicted_per_s: int | None = None
+
+
+class KvStream(Row, frozen=True):
+    """What one rank's KV events add up to."""
+
+    dp_rank: int
+    state: KvState
+    detail: str | None = None
+    tiers: dict[str, Tier] = {}
+    clears: int = 0
+    lost_batches: int = 0
+    decode_errors: int = 0
+    last_error: str | None = None
+
+
+class Caller(Row, frozen=True):
+    """One client's calls of one legacy route."""
+
+    route: str
+    caller: str | None  # None for calls that a counter shows and no log explains
+    calls: int
+    state: Literal["deprecated", "broken"]
+    replacement: str | None = None
+    removed_in: str | None = None
+    migration: str = ""
+    seen_in: Literal["log", "counter", "bridge"] = "log"
+    own: bool = False  # sglscope's
+    name: str | None = None  # what the config calls the address
+    user_agent: str | None = None
+    calls_before: int = 0  # those of `calls` that were made before we started
+    first_seen: float | None = None
+    last_seen: float | None = None
+    per_minute: float | None = None
+    period_s: float | None = None  # if the calls are regular
+
+
+class Sight(Row, frozen=True):
+    """Since when a target's legacy calls can be seen. Without that, "no callers" means nothing."""
+
+    counted_since: float | None = None
+    logged_since: float | None = None
+    log_detail: str | None = None  # why a log that was given shows nothing
+
+
+TABLES: dict[str, type[Row]] = {
+    "findings": Finding,
+    "cannot_tell": CannotTell,
+    "kv_streams": KvStream,
+    "callers": Caller,
+    "sight": Sight,
+}
