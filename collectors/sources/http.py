@@ -1,0 +1,88 @@
+"""Bounded GET requests to one target."""
+
+import asyncio
+import ssl
+import zlib
+from functools import cache
+from pathlib import Path
+
+import httpx
+
+from sglscope.collectors.errors import DecodeError, InputError
+from sglscope.collectors.limits import MIB
+from sglscope.collectors.sources import failures
+from sglscope.collectors.targets import Target
+
+# uvicorn closes an idle connection after 5 s; a request that crosses that moment would fail.
+_POOL = httpx.Limits(max_connections=4, keepalive_expiry=4)
+
+
+class Connection:
+    """A client per target: one shared pool costs time that grows with the square of the fleet."""
+
+    def __init__(self, target: Target) -> None:
+        self._url = target.url
+        self._has_key = target.api_key is not None
+        # Asked for OpenMetrics, some releases rename their series.
+        headers = {"User-Agent": "sglscope", "Accept": "application/json, text/plain"}
+        headers["Accept-Encoding"] = "identity"
+        if target.api_key is not None:
+            headers["Authorization"] = f"Bearer {target.api_key}"
+        self._client = httpx.AsyncClient(
+            headers=headers, auth=target.basic_auth, verify=tls_context(target.ca_file), limits=_POOL
+        )
+
+    async def get(self, route: str, *, timeout_s: float, max_bytes: int, query: str = "") -> bytes:
+        """The body of a 200 reply, or a PollError. The timeout covers the whole exchange."""
+        connect_only = httpx.Timeout(None, connect=timeout_s * 0.9)
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                self._client.stream("GET", self._url + route + query, timeout=connect_only) as reply,
+            ):
+                if reply.status_code != 200:
+                    raise failures.StatusError(route, reply.status_code, self._has_key)
+                return await _read_body(reply, max_bytes)
+        except TimeoutError:
+            raise failures.timed_out(route, timeout_s) from None
+        except DecodeError as error:
+            raise failures.unreadable(route, error) from None
+        except (httpx.HTTPError, OSError) as error:
+            raise failures.from_transport(route, error) from None
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+
+@cache
+def tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    """Shared, since building one takes 30 ms."""
+    if ca_file is None:
+        return httpx.create_ssl_context()
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except ssl.SSLError:
+        raise InputError(f"{ca_file} holds no PEM certificate.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read the CA file {ca_file}: {error.strerror}.") from None
+
+
+async def _read_body(reply: httpx.Response, max_bytes: int) -> bytes:
+    too_large = DecodeError(f"a body over the limit of {max_bytes // MIB} MiB")
+    if int(reply.headers.get("Content-Length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in reply.aiter_raw():
+        body += chunk
+        if len(body) > max_bytes:
+            raise too_large
+    if reply.headers.get("Content-Encoding", "identity").lower() == "identity":
+        return bytes(body)
+    # Some proxies compress unasked. httpx would inflate without a bound.
+    try:
+        inflated = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS).decompress(body, max_bytes + 1)
+    except zlib.error:
+        raise DecodeError("a compressed body that is not gzip") from None
+    if len(inflated) > max_bytes:
+        raise too_large
+    return inflated

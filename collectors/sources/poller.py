@@ -1,0 +1,154 @@
+"""Polls one target over HTTP. The three routes run side by side, so that none can delay another."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from sglscope.collectors import limits
+from sglscope.collectors.errors import DecodeError
+from sglscope.collectors.protocol.deprecations import ROUTES
+from sglscope.collectors.protocol.loads import Loads
+from sglscope.collectors.protocol.metrics import Scrape, decode_metrics
+from sglscope.collectors.protocol.server_info import (
+    INFO_ROUTE,
+    LEGACY_INFO_ROUTE,
+    ServerInfo,
+    decode_server_info,
+)
+from sglscope.collectors.settings import Settings
+from sglscope.collectors.sources.failures import PollError, StatusError, unreadable
+from sglscope.collectors.sources.http import Connection
+from sglscope.collectors.sources.load_routes import LoadReader
+from sglscope.collectors.targets import Target
+
+T = TypeVar("T")
+
+OWN_CALL_QUERY = "?source=sglscope"
+METRICS_OFF = "The server runs without --enable-metrics."
+_SLOW_TIMEOUT_S = 10.0
+_LONGEST_BACK_OFF_S = 120.0
+
+
+class Listener(Protocol):
+    def on_loads(self, now: float, loads: Loads) -> bool:
+        """Returns whether the reply came from a new process."""
+
+    def on_poll_failure(self, now: float, error: PollError) -> None: ...
+    def on_poll_timed(self, now: float, up: bool, duration_s: float, lateness_s: float) -> None: ...
+    def on_server_info(self, info: ServerInfo) -> None: ...
+    def on_server_info_failure(self, detail: str) -> None: ...
+    def on_scrape(self, now: float, scrape: Scrape) -> None: ...
+    def on_scrape_failure(self, now: float, detail: str) -> None: ...
+    def on_own_call(self, route: str, count: int) -> None: ...
+
+
+class Poller:
+    def __init__(self, target: Target, settings: Settings, listener: Listener) -> None:
+        self._settings, self._listener = settings, listener
+        self._connection = Connection(target)
+        self._reader = LoadReader(self._get_quickly, target.legacy_on_error)
+        self._answering = asyncio.Event()
+        self._info_wanted = asyncio.Event()
+        self._info_wanted.set()
+
+    async def run(self, phase: float) -> None:
+        """Poll until cancelled. `phase`, from 0 to 1, spreads a fleet's polls over the interval."""
+        try:
+            await asyncio.sleep(phase * min(self._settings.interval_s, 1))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._poll_loads())
+                tasks.create_task(self._fetch_server_info())
+                tasks.create_task(self._scrape_metrics(phase))
+        finally:
+            await self._connection.close()
+
+    async def _poll_loads(self) -> None:
+        interval, due = self._settings.interval_s, time.monotonic()
+        while True:
+            sent = time.monotonic()
+            up = await self._poll_once()
+            done = time.monotonic()
+            self._listener.on_poll_timed(time.time(), up, done - sent, max(0.0, sent - due))
+            due += interval * (1 + max(0, (done - due) // interval))  # a slow reply skips polls
+            await asyncio.sleep(due - done)
+
+    async def _poll_once(self) -> bool:
+        try:
+            loads = await self._reader.read()
+        except PollError as error:
+            self._listener.on_poll_failure(time.time(), error)
+            if error.state == "unreachable":
+                self._info_wanted.set()  # what comes back may be another process
+            # A server whose /v1/loads is broken still has settings and metrics to show.
+            if error.bad_reply == "HTTP 500":
+                self._answering.set()
+            elif error.state != "timeout":
+                self._answering.clear()
+            return False
+        if self._listener.on_loads(time.time(), loads):
+            self._info_wanted.set()
+        self._answering.set()
+        return True
+
+    async def _fetch_server_info(self) -> None:
+        back_off = 1.0
+        while True:
+            await self._info_wanted.wait()
+            await self._answering.wait()
+            self._info_wanted.clear()
+            try:
+                self._listener.on_server_info(await self._read_server_info())
+                back_off = 1.0
+            except PollError as error:
+                self._listener.on_server_info_failure(error.detail)
+                self._info_wanted.set()
+                await asyncio.sleep(back_off)
+                back_off = min(back_off * 2, _LONGEST_BACK_OFF_S)
+
+    async def _read_server_info(self) -> ServerInfo:
+        try:
+            return await self._get_slowly(INFO_ROUTE, limits.SERVER_INFO_BYTES, decode_server_info)
+        except StatusError as error:
+            if error.status != 404:
+                raise
+        return await self._get_slowly(LEGACY_INFO_ROUTE, limits.SERVER_INFO_BYTES, decode_server_info)
+
+    async def _scrape_metrics(self, phase: float) -> None:
+        pause = self._settings.metrics_interval_s * (1 - phase / 2)  # the first round is bunched; spread it
+        while True:
+            await self._answering.wait()
+            try:
+                scrape = await self._get_slowly(
+                    "/metrics", limits.METRICS_BYTES, lambda body: decode_metrics(body, self._settings.routes)
+                )
+                self._listener.on_scrape(time.time(), scrape)
+            except PollError as error:
+                off = isinstance(error, StatusError) and error.status == 404
+                self._listener.on_scrape_failure(time.time(), METRICS_OFF if off else error.detail)
+            await asyncio.sleep(pause)
+            pause = self._settings.metrics_interval_s
+
+    async def _get_quickly(self, route: str, max_bytes: int) -> bytes:
+        return await self._get(route, max_bytes, self._settings.timeout_s)
+
+    async def _get_slowly(self, route: str, max_bytes: int, decode: Callable[[bytes], T]) -> T:
+        body = await self._get(route, max_bytes, max(_SLOW_TIMEOUT_S, self._settings.timeout_s))
+        try:
+            return await asyncio.to_thread(decode, body)
+        except DecodeError as error:
+            raise unreadable(route, error) from None
+
+    async def _get(self, route: str, max_bytes: int, timeout_s: float) -> bytes:
+        if route not in ROUTES:
+            return await self._connection.get(route, timeout_s=timeout_s, max_bytes=max_bytes)
+        # Counted before it is sent: a scrape that saw it first would take it for a stranger's.
+        self._listener.on_own_call(route, 1)
+        try:
+            return await self._connection.get(
+                route, timeout_s=timeout_s, max_bytes=max_bytes, query=OWN_CALL_QUERY
+            )
+        except PollError as error:
+            if error.state in ("unreachable", "unauthorized"):
+                self._listener.on_own_call(route, -1)
+            raise
