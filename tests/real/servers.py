@@ -1,0 +1,121 @@
+"""Real SGLang and its router, on CPU, for the length of a `with` block."""
+
+import random
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.real.traffic import call
+from tests.support.waiting import wait_for
+
+SCRIPTS = Path(__file__).parent / "scripts"
+START_TIMEOUT_S = 400
+STOP_TIMEOUT_S = 15
+PORTS_PER_SERVER = 30  # see scripts/serve.sh
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    log_path: Path  # standard output and error; deleted when the server has stopped
+    process: psutil.Popen
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def scheduler_pid(self, rank=0):
+        """Stop this process with SIGSTOP to hang the rank."""
+        titles = {child.pid: "".join(child.cmdline()[:1]) for child in self.process.children(recursive=True)}
+        schedulers = {pid: title for pid, title in titles.items() if title.startswith("sglang::scheduler")}
+        (pid,) = (
+            pid
+            for pid, title in schedulers.items()
+            if f"DP{rank}" in title.split("_") or (rank == 0 and "_DP" not in title)
+        )
+        return pid
+
+
+@contextmanager
+def sglang(version="1.0.1", *flags, port=None):
+    """A warmed-up server: two DP ranks from 0.5.16, one before. `flags` override those of serve.sh."""
+    subprocess.run([SCRIPTS / "install.sh", version], check=True)
+    port = port or _free_ports()
+    with _running([SCRIPTS / "serve.sh", version, str(port), *flags], port) as server:
+        _wait_until(server, lambda: b"fired up and ready to roll" in server.log_path.read_bytes())
+        yield server
+
+
+@contextmanager
+def router(*worker_ports, flags=(), port=None):
+    """sglang-router, once it has registered every worker."""
+    port = port or _free_ports()
+    urls = [f"http://127.0.0.1:{worker}" for worker in worker_ports]
+
+    def knows_workers():
+        with suppress(httpx.HTTPError):
+            workers = call(port, "/workers").raise_for_status().json()["workers"]
+            return {worker["url"].partition("@")[0] for worker in workers if worker["is_healthy"]} == {*urls}
+        return False
+
+    with _running([SCRIPTS / "router.sh", str(port), "--worker-urls", *urls, *flags], port) as server:
+        _wait_until(server, knows_workers)
+        yield server
+
+
+@contextmanager
+def _running(command, port):
+    with tempfile.TemporaryDirectory(prefix="sglscope-real-") as folder:
+        log_path = Path(folder, "server.log")
+        with log_path.open("wb") as log:
+            # SGLang signals its parent and its process group when it fails, so it gets a session of its own.
+            process = psutil.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+        try:
+            yield Server(port, log_path, process)
+        finally:
+            _stop(process)
+
+
+def _wait_until(server, is_ready):
+    try:
+        wait_for(lambda: server.process.poll() is not None or is_ready(), START_TIMEOUT_S)
+        assert server.process.poll() is None, "the server ended while it started"
+    except AssertionError as error:
+        error.add_note(server.log_path.read_text(errors="replace")[-4000:])
+        raise
+
+
+def _stop(process):
+    """Ask first, so that SGLang removes its shared memory; then kill what is left."""
+    children = []
+    with suppress(psutil.NoSuchProcess):
+        children = process.children(recursive=True)
+    _tell([process, *children], psutil.Process.resume)
+    _tell([process], psutil.Process.terminate)
+    psutil.wait_procs([process], STOP_TIMEOUT_S)
+    _tell([process, *children], psutil.Process.kill)
+    process.wait()
+
+
+def _tell(processes, action):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            action(process)
+
+
+def _free_ports():
+    """The first of a free run, below the ports that the kernel gives to outgoing connections."""
+    for first in random.sample(range(20_000, 29_000, PORTS_PER_SERVER), 50):
+        with suppress(OSError), ExitStack() as probes:
+            for port in range(first, first + PORTS_PER_SERVER):
+                probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
+    raise AssertionError("no free ports")
