@@ -84,6 +84,9 @@ LATENCIES = {
 }
 PERCENTILES = (50, 90, 99)
 
+# Each multiple of a cache's capacity for which a saving is estimated, and the counter that holds it.
+SAVINGS = {1.5: "kv_saved_at_1_5x_tokens", 2.0: "kv_saved_at_2x_tokens", 4.0: "kv_saved_at_4x_tokens"}
+
 _ALL = [
     *_charted(
         LOADS,
@@ -165,17 +168,33 @@ _ALL = [
         ("kv_stored_per_s", "tokens/s", "Tokens stored in the GPU's cache"),
         ("kv_evicted_per_s", "tokens/s", "Tokens evicted from the GPU's cache"),
         ("kv_thrash_share", "ratio", "Share of the last minute's stores that were evicted shortly before"),
+        ("kv_restored_share", "ratio", "Share of the last minute's stores that had been evicted before"),
+        ("kv_shared_share", "ratio", "Share of the GPU's cache that another rank of the model also holds"),
+        ("kv_eviction_age_s", "s", "Mean time from store to eviction, of the last minute's evictions"),
     ),
     *_gauges(
         KV,
         ("kv_gpu_blocks", "blocks", "Cached blocks on the GPU"),
         ("kv_exact", "count", "1 while every event since an empty cache has been seen"),
+        (
+            "kv_sampled_one_in",
+            "number",
+            "1 while every block is tracked; n while one in n is, to save memory",
+        ),
     ),
     *_counters(
         KV,
         ("kv_clears", "count", "Times that the cache was emptied"),
         ("kv_lost_batches", "count", "Event batches that were missed and could not be replayed"),
         ("kv_decode_errors", "count", "Messages and events that could not be read"),
+        ("kv_computed_tokens", "tokens", "Tokens stored on the GPU that no tier held"),
+        ("kv_restored_tokens", "tokens", "Computed tokens that had been evicted before: prefill paid twice"),
+    ),
+    *(
+        Metric(
+            name, KV, "tokens", f"Computed tokens that {factor:g}× the capacity would have kept", "counter"
+        )
+        for factor, name in SAVINGS.items()
     ),
     *_charted(
         POOL,

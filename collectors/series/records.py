@@ -4,9 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-TargetState = Literal["up", "starting", "unreachable", "timeout", "unauthorized", "bad-reply"]
-KvState = Literal["exact", "partial", "not-connected", "off"]
+TargetState = Literal["up", "starting", "unreachable", "timeout", "unauthorized", "bad-reply", "departed"]
+# exact: every event was seen and every block tracked. sampled: every event was seen, and the figure is scaled
+# up from a sample of the blocks. partial: events are missing, whether or not the rest is sampled.
+Accuracy = Literal["exact", "sampled", "partial"]
+KvState = Literal["exact", "sampled", "partial", "not-connected", "off"]
 Severity = Literal["info", "warning", "critical"]
+
+EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
 
 
 class TargetInfo(Struct, frozen=True):
@@ -71,7 +76,7 @@ class Tier(Struct, frozen=True):
 
 
 class KvStream(Row, frozen=True):
-    """What one rank's KV events add up to."""
+    """What one rank's KV events add up to. `state` marks all of the rank's KV figures; `detail` says why."""
 
     dp_rank: int
     state: KvState
@@ -81,6 +86,38 @@ class KvStream(Row, frozen=True):
     lost_batches: int = 0
     decode_errors: int = 0
     last_error: str | None = None
+    restarts: int = 0
+    sampled_one_in: int = 1
+    capacity_tokens: int | None = None  # what the savings multiply: the pool, or a larger tier behind it
+    # Tokens evicted since watching began, by time since their store: up to each of EVICTION_AGE_EDGES_S,
+    # and then older. Empty before the first eviction.
+    eviction_ages: tuple[int, ...] = ()
+
+
+class KvSharing(Row, frozen=True):
+    """How much of a target's GPU cache is held twice. Its peers are all ranks of the same model and role.
+
+    A ratio is None where there is nothing to compare, and `detail` then says why.
+    """
+
+    accuracy: Accuracy | None = None  # of the figures that take in the peers
+    detail: str | None = None
+    kv_duplicate_ratio: float | None = None  # 1 - distinct hashes / the sum of each rank's, in this target
+    duplicate_accuracy: Accuracy | None = None  # of that ratio
+    shared_share: float | None = None  # of this target's tokens, those that any other peer also holds
+    peer_duplicate_ratio: float | None = None  # as kv_duplicate_ratio, over all the peers
+    peer_ranks: int = 0  # this target's included
+    peer_targets: int = 0
+
+
+class KvOverlap(Row, frozen=True):
+    """One cell of the rank × rank map, which covers the first 32 peers of a model and has no diagonal."""
+
+    dp_rank: int
+    other_target: str
+    other_dp_rank: int
+    share: float  # of this rank's GPU tokens, those that the other also holds
+    accuracy: Accuracy
 
 
 class Caller(Row, frozen=True):
@@ -116,6 +153,8 @@ TABLES: dict[str, type[Row]] = {
     "findings": Finding,
     "cannot_tell": CannotTell,
     "kv_streams": KvStream,
+    "kv_sharing": KvSharing,
+    "kv_overlap": KvOverlap,
     "callers": Caller,
     "sight": Sight,
 }

@@ -1,0 +1,87 @@
+"""Is the cache too small? What was computed twice, and what more memory would have saved."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sglscope.collectors.series.catalog import KV, SAVINGS
+from sglscope.collectors.series.history import History
+from sglscope.collectors.series.rates import increase
+from sglscope.collectors.series.records import Accuracy, KvStream
+from sglscope.collectors.series.samples import Sample, with_keys
+
+_WORTH_HAVING = 0.05  # a smaller share of the computed tokens is no reason to buy memory
+_MOST_OF_THE_GAIN = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class Sizing:
+    """Shares are of `computed_tokens`: those stored on the GPU that no tier held."""
+
+    accuracy: Accuracy
+    computed_tokens: int
+    restored_tokens: int
+    saved_tokens: dict[float, int]  # by multiple of the capacity: 1.5, 2 and 4
+
+    @property
+    def restored_share(self) -> float:
+        return self.restored_tokens / self.computed_tokens
+
+    @property
+    def curve(self) -> dict[float, float]:
+        """The share saved by each multiple of the capacity, from 1."""
+        return {1.0: 0.0} | {
+            factor: saved / self.computed_tokens for factor, saved in self.saved_tokens.items()
+        }
+
+    @property
+    def advice(self) -> str:
+        curve = self.curve
+        largest = max(curve)
+        paid_twice = f"{self.restored_share:.0%} of the tokens stored had been evicted before"
+        if curve[largest] < _WORTH_HAVING:
+            return f"{paid_twice}. More memory would save little: {curve[largest]:.0%} at {largest:g}× the capacity."
+        enough = min(factor for factor, share in curve.items() if share >= _MOST_OF_THE_GAIN * curve[largest])
+        beyond = f", and {largest:g}× about {curve[largest]:.0%}" if enough < largest else ""
+        return (
+            f"{paid_twice}, so they were computed twice. {enough:g}× the capacity would have saved about "
+            f"{curve[enough]:.0%} of the computed tokens{beyond}. Consider a larger or a hierarchical cache."
+        )
+
+
+def sizing(
+    history: History, targets: Iterable[str], start: float | None = None, end: float | None = None
+) -> Sizing | None:
+    """The ranks of these targets together; None if they are not known to have stored anything.
+
+    Where `start` is not given or has no raw sample, the count runs from when watching began, and takes in
+    what the server replayed then.
+    """
+    names = ("kv_computed_tokens", "kv_restored_tokens", *SAVINGS.values())
+    totals = np.zeros(len(names))
+    partial = sampled = False
+    for target in targets:
+        if (last := history.latest(target, KV, end)) is None:
+            continue
+        grown = _growth(None if start is None else history.latest(target, KV, start), last)
+        counted = ~np.isnan(grown["kv_computed_tokens"])
+        totals += [grown[name][counted].sum() for name in names]
+        ranks = {rank for rank, known in zip(last.keys, counted, strict=True) if known}
+        partial |= bool((grown["kv_lost_batches"][counted] > 0).any()) or any(
+            row.state == "partial" for row in history.table(KvStream, target) if row.dp_rank in ranks
+        )
+        sampled |= bool((last["kv_sampled_one_in"][counted] > 1).any())
+    computed, restored, *saved = map(int, totals)
+    if not computed:
+        return None
+    accuracy: Accuracy = "partial" if partial else "sampled" if sampled else "exact"
+    return Sizing(accuracy, computed, restored, dict(zip(SAVINGS, saved, strict=True)))
+
+
+def _growth(first: Sample | None, last: Sample) -> Sample:
+    """Meaningful for the counters alone. One that was unknown at first, or fell, began at 0."""
+    if first is None:
+        return last
+    before = np.nan_to_num(with_keys(first, last.keys))
+    return Sample(KV, last.time, last.keys, increase(before, last.values))
