@@ -12,7 +12,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class Thresholds(Struct, frozen=True, forbid_unknown_fields=True):
-    clear_s: Hold = 15
+    clear_s: Hold = 10
     recovered_s: Hold = 3
     steady_share: Share = 0.8
     long_queue_reqs: Count = 3

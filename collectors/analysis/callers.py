@@ -1,0 +1,42 @@
+"""The rule on clients that call legacy routes."""
+
+from sglscope.collectors.analysis.scene import Scene
+from sglscope.collectors.analysis.verdicts import Firing, Needs, Verdict
+from sglscope.collectors.analysis.wording import counted, listed
+from sglscope.collectors.series.records import Caller, Severity, Sight
+
+
+def legacy_caller(scene: Scene) -> Verdict:
+    """A call is news for a while. One with no time, as a counter had it when we came, may be months old."""
+    recent_s = scene.thresholds.legacy_recent_s
+    rows = [row for row in scene.history.table(Caller, scene.name) if not row.own]
+    if recent := [row for row in rows if row.last_seen and scene.now - row.last_seen <= recent_s]:
+        broken = any(row.state == "broken" for row in recent)
+        since = min(row.first_seen or scene.now for row in recent)
+        return _firing(scene, recent, "critical" if broken else "warning", since)
+    if scene.watched_s <= recent_s and (undated := [row for row in rows if row.last_seen is None]):
+        return _firing(scene, undated, "info", scene.now - max(scene.watched_s, 0))
+    for sight in scene.history.table(Sight, scene.name):
+        if sight.counted_since is not None or sight.logged_since is not None:
+            return None
+    return Needs("--enable-metrics on the server, or its access log with --log")
+
+
+def _firing(scene: Scene, rows: list[Caller], severity: Severity, since: float) -> Firing:
+    worst = max(rows, key=lambda row: (row.state == "broken", row.caller is not None, row.calls))
+    who = f" from {worst.name or worst.caller}" if worst.caller else ""
+    when = " before sglscope started" if severity == "info" else ""
+    if worst.state == "broken":
+        fate = "the route is gone, so they get 404"
+    else:
+        fate = (
+            f"SGLang {worst.removed_in} removes the route" if worst.removed_in else "the route is deprecated"
+        )
+    message = f"{scene.name} has had {counted(worst.calls, 'call')} of {worst.route}{who}{when}; {fate}."
+    if others := [row for row in rows if row is not worst]:
+        more = counted(len(others), "more caller uses", "more callers use")
+        message += f" {more} {listed(sorted({row.route for row in others}), 'or')}."
+    remedy = f"Move the client to {worst.replacement}." if worst.replacement else "Stop the client's calls."
+    if worst.caller is None:
+        remedy += " To see who calls, give sglscope the server's access log with --log."
+    return Firing(severity, (), since, message, remedy)

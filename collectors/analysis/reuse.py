@@ -1,0 +1,129 @@
+"""Rules on the prefix cache, and on the KV events that show it."""
+
+from math import isnan
+
+import numpy as np
+
+from sglscope.collectors.analysis.figures import onset
+from sglscope.collectors.analysis.scene import Scene
+from sglscope.collectors.analysis.verdicts import Firing, Needs, Verdict, needs_samples
+from sglscope.collectors.analysis.wording import choices, counted, duration, listed, subject
+from sglscope.collectors.series.catalog import KV, SERVER
+from sglscope.collectors.series.history import validity_s
+from sglscope.collectors.series.records import KvStream
+from sglscope.collectors.series.samples import with_keys
+
+_LONGEST_SCRAPE_GAP_S = 90.0
+
+
+def cache_cold(scene: Scene) -> Verdict:
+    history, thresholds = scene.history, scene.thresholds
+    if scene.info.metrics_detail is not None:
+        return Needs(
+            "a reply from /metrics" if scene.info.settings.get("enable_metrics") else "--enable-metrics"
+        )
+    if scene.now - history.raw_start(scene.name, SERVER) < thresholds.cold_min_baseline_s:
+        return needs_samples(thresholds.cold_min_baseline_s)
+    latest = history.latest(scene.name, SERVER, scene.now)
+    if latest and not latest["token_hit_rate"][0] < thresholds.cold_share:  # no median is above 1
+        return None
+
+    series = scene.recent(("token_hit_rate", "prompt_tokens_per_s"), thresholds.cold_baseline_s)
+    if not len(series) or series.times[-1] < scene.now - _LONGEST_SCRAPE_GAP_S:
+        return Needs("a reply from /metrics")
+    rates, traffic = series.values[..., 0]
+    if isnan(rates[-1]):
+        return None
+    usual = float(np.median(rates[~np.isnan(rates)]))
+    cold = rates < thresholds.cold_share * usual
+    if not cold[-1] or usual < thresholds.cold_min_hit_rate:
+        return None
+    since = onset(series.times, cold)
+    tokens_per_s = np.nan_to_num(traffic[series.times >= since]).mean()
+    if series.times[-1] - since < thresholds.cold_s or tokens_per_s < thresholds.cold_min_tokens_per_s:
+        return None
+    hierarchy = _hierarchical_cache(scene)
+    return Firing(
+        "warning",
+        (),
+        since,
+        f"{scene.name} finds {rates[-1]:.0%} of prompt tokens in its prefix cache, down from a usual "
+        f"{usual:.0%}, at {tokens_per_s:,.0f} prompt tokens/s.",
+        "Check whether the routing or the start of the prompts has changed."
+        + (f" If prefixes are being evicted, {hierarchy}." if hierarchy else ""),
+    )
+
+
+def cache_thrash(scene: Scene) -> Verdict:
+    thresholds = scene.thresholds
+    latest = scene.history.latest(scene.name, KV, scene.now)
+    if latest is None:
+        return _needs_events(scene)
+    shares = dict(zip(latest.keys, latest["kv_thrash_share"].tolist(), strict=True))
+    suspects = tuple(
+        rank
+        for rank, share in shares.items()
+        if share > thresholds.thrash_share and scene.states.get(rank) == "ok"
+    )
+    if not suspects:
+        return None if scene.reports(latest["kv_thrash_share"]) else Needs("more stored blocks in KV events")
+
+    series = scene.recent(("kv_thrash_share",), 2 * thresholds.thrash_s + validity_s(scene.history, KV))
+    (high,) = with_keys(series, suspects) > thresholds.thrash_share
+    onsets = {rank: onset(series.times, column) for rank, column in zip(suspects, high.T, strict=True)}
+    if not (ranks := tuple(rank for rank in suspects if latest.time - onsets[rank] >= thresholds.thrash_s)):
+        return None
+    return Firing(
+        "warning",
+        ranks,
+        min(onsets.values()),
+        f"{subject(scene.name, ranks, 'keeps', 'keep')} recomputing evicted prefixes: "
+        f"{'up to ' if len(ranks) > 1 else ''}{max(shares[rank] for rank in ranks):.0%} "
+        "of what was stored in the last minute had been evicted shortly before.",
+        choices(_hierarchical_cache(scene), scene.advise("raise", "mem_fraction_static"), "add replicas"),
+    )
+
+
+def _hierarchical_cache(scene: Scene) -> str | None:
+    if scene.info.settings.get("enable_hierarchical_cache"):
+        return "enlarge the hierarchical cache"
+    return scene.advise("use", "enable_hierarchical_cache")
+
+
+def kv_events_unreliable(scene: Scene) -> Verdict:
+    streams = scene.history.table(KvStream, scene.name)
+    if not any(stream.lost_batches or stream.decode_errors for stream in streams):
+        return None if any(stream.state != "not-connected" for stream in streams) else _needs_events(scene)
+
+    seconds = scene.thresholds.kv_loss_s
+    series = scene.recent(("kv_lost_batches", "kv_decode_errors"), seconds + validity_s(scene.history, KV))
+    recent = series.times > scene.now - seconds
+    # The counters are our own, so they were 0 before their first sample.
+    steps = np.diff(np.nan_to_num(series.values), axis=1, prepend=0)[:, recent].clip(min=0)
+    if not steps.any():
+        return None
+    ranks = tuple(series.keys[column] for column in np.flatnonzero(steps.sum(axis=(0, 1))))
+    lost, unreadable = steps.sum(axis=(1, 2)).tolist()
+    harms = [
+        f"lost {counted(lost, 'batch', 'batches')} of KV events" if lost else None,
+        f"sent {counted(unreadable, 'unreadable KV event')}" if unreadable else None,
+    ]
+    remedies = [
+        "Give --kv-events-config a replay_endpoint, or check that it can be reached." if lost else "",
+        "Check that the port is SGLang's KV publisher, and that sglscope is up to date."
+        if unreadable
+        else "",
+    ]
+    return Firing(
+        "warning",
+        ranks,
+        float(series.times[recent][steps.any(axis=(0, 2))][0]),
+        f"{subject(scene.name, ranks, 'has', 'have')} {listed(harms, 'and')} in the last "
+        f"{duration(seconds)}, so the cache figures may be off.",
+        " ".join(remedies).strip(),
+    )
+
+
+def _needs_events(scene: Scene) -> Needs:
+    expected = scene.history.table(KvStream, scene.name)
+    return Needs("a connection to the KV event publishers" if expected else "--kv-events-config")

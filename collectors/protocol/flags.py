@@ -1,0 +1,35 @@
+"""Which launch flags a release has, so that a remedy names only those."""
+
+from collections.abc import Mapping
+
+from sglscope.collectors.protocol.releases import Release, parse_release
+from sglscope.collectors.protocol.server_info import Setting
+
+# The oldest release that is known to have the flag, for when /server_info has not been read.
+_KNOWN_FROM: dict[str, Release] = {"soft_watchdog_timeout": (0, 5, 7)}
+
+
+def flag(name: str, settings: Mapping[str, Setting], version: str | None, to: str = "") -> str | None:
+    """Such as "--kv-cache-dtype (now auto)", or None if the server lacks it. `to` is a value to suggest."""
+    spelled = f"--{name.replace('_', '-')} {to}".rstrip()
+    if name in settings:
+        return f"{spelled} (now {_spell(settings[name])})"
+    too_old = name in _KNOWN_FROM and (parse_release(version) or (0, 0, 0)) < _KNOWN_FROM[name]
+    return None if settings or too_old else spelled
+
+
+def best_balance_method(version: str | None) -> str:
+    """Before 0.5.8 the method that counts tokens, `minimum_tokens`, falls back to round robin."""
+    release = parse_release(version)
+    return "shortest_queue" if release and release < (0, 5, 8) else "total_tokens"
+
+
+def polls_wait_for_schedulers(version: str | None) -> bool:
+    """Whether one hung scheduler may hang the load route too."""
+    return (parse_release(version) or (0, 0, 0)) <= (0, 5, 12)
+
+
+def _spell(value: Setting) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unset" if value is None else str(value)
