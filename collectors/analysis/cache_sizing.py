@@ -40,8 +40,10 @@ class Sizing:
         curve = self.curve
         largest = max(curve)
         paid_twice = f"{self.restored_share:.0%} of the tokens stored had been evicted before"
+        if not self.restored_tokens:
+            return "No recently evicted block was needed again, so more memory would have saved nothing."
         if curve[largest] < _WORTH_HAVING:
-            return f"{paid_twice}. More memory would save little: {curve[largest]:.0%} at {largest:g}× the capacity."
+            return f"{paid_twice}. Even {largest:g}× the capacity would save only {curve[largest]:.0%}."
         enough = min(factor for factor, share in curve.items() if share >= _MOST_OF_THE_GAIN * curve[largest])
         beyond = f", and {largest:g}× about {curve[largest]:.0%}" if enough < largest else ""
         return (

@@ -1,97 +1,147 @@
 """KV-cache events: arrays up to 0.5.19, maps since. Token ids are skipped, never built."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import isfinite
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Raw, Struct
 
 from sglscope.collectors.errors import DecodeError
+from sglscope.collectors.protocol.releases import NEWEST, parse_release
 
 UNSPECIFIED_TIER = "unspecified"  # before 0.5.9 there is no medium, and only the GPU's cache emits
 
 _END_OF_REPLAY = b"\xff" * 8
-
-_Name = Annotated[str, msgspec.Meta(max_length=100)]
-_Hashes = list[Annotated[int, msgspec.Meta(ge=-(1 << 63))]]
+_LEVELS = {"GPU": "gpu", UNSPECIFIED_TIER: "gpu", "CPU_PINNED": "host"}
 
 
-class _Skipped(Struct, array_like=True, gc=False):
-    """Matches an array of any length and keeps none of it."""
+@dataclass(slots=True)
+class Stored:
+    tier: str  # the medium, with "@owner" where the memory is not the engine's own
+    hashes: list[int]
+    block_size: int
 
 
-class Stored(Struct, tag="BlockStored", gc=False):
-    block_hashes: _Hashes
-    parent_block_hash: int | None = None
-    token_ids: _Skipped | None = None
-    block_size: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0
-    lora_id: Any = None
-    medium: _Name | None = None
-    salt_in_arrays: Any = None  # holds the place of an array's eighth element
-    ownership: _Name | None = None
+@dataclass(slots=True)
+class Removed:
+    tier: str
+    hashes: list[int]
 
 
-class Removed(Struct, tag="BlockRemoved", gc=False):
-    block_hashes: _Hashes
-    medium: _Name | None = None
-    ownership: _Name | None = None
-
-
-class Cleared(Struct, tag="AllBlocksCleared", gc=False):
+@dataclass(slots=True)
+class Cleared:
     pass
-
-
-class _StoredArray(Stored, tag="BlockStored", array_like=True):
-    pass
-
-
-class _RemovedArray(Removed, tag="BlockRemoved", array_like=True):
-    pass
-
-
-class _ClearedArray(Cleared, tag="AllBlocksCleared", array_like=True):
-    pass
-
-
-class _Envelope(Struct, array_like=True):
-    time: float
-    events: list[msgspec.Raw]
 
 
 KvEvent = Stored | Removed | Cleared
-
-_decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
-_decode_map = msgspec.msgpack.Decoder(KvEvent).decode
-_decode_array = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
-_MAP_MARKERS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
-_UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
     sequence: int
     time: float | None  # by the server's clock; None if the payload was unreadable
-    events: list[KvEvent]
+    events: list[KvEvent]  # neighbours that differ only in their hashes are joined
     errors: int = 0
     error: str | None = None
 
 
+_Name = Annotated[str, Meta(max_length=100)]
+_Hashes = list[Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]]
+
+
+# Arrays go by position, so these name every field up to the last that we read. Raw ones are not decoded.
+class _StoredMap(Struct, tag="BlockStored", gc=False, kw_only=True):
+    block_hashes: _Hashes
+    parent_block_hash: Raw = Raw()
+    token_ids: Raw = Raw()
+    block_size: Annotated[int, Meta(ge=1, le=1 << 20)]
+    lora_id: Raw = Raw()
+    medium: _Name | None = None
+    salt_in_arrays: Raw = Raw()
+    ownership: _Name | None = None
+
+
+class _RemovedMap(Struct, tag="BlockRemoved", gc=False):
+    block_hashes: _Hashes
+    medium: _Name | None = None
+    ownership: _Name | None = None
+
+
+class _ClearedMap(Struct, tag="AllBlocksCleared", gc=False):
+    pass
+
+
+class _StoredArray(_StoredMap, tag="BlockStored", array_like=True):
+    pass
+
+
+class _RemovedArray(_RemovedMap, tag="BlockRemoved", array_like=True):
+    pass
+
+
+class _ClearedArray(_ClearedMap, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _Envelope(Struct, array_like=True):
+    time: float
+    events: Raw
+
+
+_Map = _StoredMap | _RemovedMap | _ClearedMap
+_Array = _StoredArray | _RemovedArray | _ClearedArray
+
+_ENVELOPE = msgspec.msgpack.Decoder(_Envelope)
+_RAW_EVENTS = msgspec.msgpack.Decoder(list[Raw])
+_ALL_EVENTS = (msgspec.msgpack.Decoder(list[_Map]), msgspec.msgpack.Decoder(list[_Array]))
+_ONE_EVENT = (msgspec.msgpack.Decoder(_Map), msgspec.msgpack.Decoder(_Array))
+_UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
+
+
 def decode_batch(sequence: int, payload: bytes) -> Batch:
     """An unreadable payload or event is counted, not raised: its place in the sequence still matters."""
-    try:
-        envelope = _decode_envelope(payload)
-    except _UNREADABLE:
-        return Batch(sequence, None, [], 1, "a payload that is not a batch of events")
-    events: list[KvEvent] = []
-    for raw in envelope.events:
-        decode = _decode_map if memoryview(raw)[0] in _MAP_MARKERS else _decode_array
+    envelope: _Envelope | None = _decode(payload, [_ENVELOPE])
+    if envelope is not None and isfinite(envelope.time):
+        if (events := _decode(envelope.events, _ALL_EVENTS)) is not None:
+            return Batch(sequence, envelope.time, _join(events))
+        if (raws := _decode(envelope.events, [_RAW_EVENTS])) is not None:
+            events = [event for raw in raws if (event := _decode(raw, _ONE_EVENT)) is not None]
+            errors = len(raws) - len(events)
+            error = "an event of an unknown shape" if errors else None
+            return Batch(sequence, envelope.time, _join(events), errors, error)
+    return Batch(sequence, None, [], 1, "a payload that is not a batch of events")
+
+
+def _decode(data: bytes | Raw, decoders: Iterable[msgspec.msgpack.Decoder[Any]]) -> Any:
+    """By the first decoder that fits, else None."""
+    for decoder in decoders:
         try:
-            events.append(decode(raw))
+            return decoder.decode(data)
         except _UNREADABLE:
             continue
-    errors = len(envelope.events) - len(events)
-    return Batch(sequence, envelope.time, events, errors, "an event of an unknown shape" if errors else None)
+    return None
+
+
+def _join(wire_events: Iterable[_Map]) -> list[KvEvent]:
+    """Older releases send an event per block, and a run of blocks is far cheaper to apply."""
+    events: list[KvEvent] = []
+    hashes: list[int] = []
+    last_kind = None
+    for event in wire_events:
+        if isinstance(event, _ClearedMap):
+            events.append(Cleared())
+            last_kind = None
+            continue
+        size = event.block_size if isinstance(event, _StoredMap) else None
+        if (kind := (size, event.medium, event.ownership)) == last_kind:
+            hashes += event.block_hashes
+            continue
+        last_kind, hashes = kind, event.block_hashes
+        tier = (event.medium or UNSPECIFIED_TIER) + ("" if event.ownership is None else f"@{event.ownership}")
+        events.append(Removed(tier, hashes) if size is None else Stored(tier, hashes, size))
+    return events
 
 
 def decode_message(frames: Sequence[bytes]) -> Batch | None:
@@ -107,13 +157,16 @@ def replay_request(start: int) -> list[bytes]:
     return [b"", start.to_bytes(8)]
 
 
-def tier_of(event: Stored | Removed) -> str:
-    """The medium, with its owner where the memory is not the engine's own."""
-    medium = event.medium or UNSPECIFIED_TIER
-    return medium if event.ownership is None else f"{medium}@{event.ownership}"
-
-
 def level_of(tier: str) -> str:
     """Sort a tier into "gpu", "host" or "storage"."""
-    medium = tier.partition("@")[0]
-    return {"GPU": "gpu", UNSPECIFIED_TIER: "gpu", "CPU_PINNED": "host"}.get(medium, "storage")
+    return _LEVELS.get(tier.partition("@")[0], "storage")
+
+
+def hashes_collide(version: str | None) -> bool:
+    """Up to 0.5.5 a hash covers a page's own tokens, and not the prefix before them."""
+    return (parse_release(version) or NEWEST) <= (0, 5, 5)
+
+
+def miscounts(version: str | None) -> bool:
+    """Besides those collisions, 0.5.6 reports the pages of a split tree node as removed."""
+    return (parse_release(version) or NEWEST) <= (0, 5, 6)

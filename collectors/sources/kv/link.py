@@ -1,85 +1,102 @@
 """The ZeroMQ sockets of one rank."""
 
-import selectors
 import time
 from collections.abc import Callable
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from sglscope.collectors import limits
 from sglscope.collectors.errors import DecodeError
 from sglscope.collectors.protocol.kv_events import decode_message, replay_request
 from sglscope.collectors.sources.kv.plan import Feed
+from sglscope.collectors.sources.kv.sockets import REPLAYS_AT_ONCE, Socket, Sockets
 from sglscope.collectors.sources.kv.stream import RankStream
 
-Socket = zmq.Socket[bytes]
-
-QUEUED_BATCHES = 10_000  # past this the publisher drops, and we count lost batches
+QUEUED_LIVE = 256  # further batches wait at the publisher, which drops them at its own limit
+QUEUED_REPLAYED = 1000
 REPLAY_SILENCE_S = 3.0
-REPLAY_LIMIT_S = 120.0
+REPLAY_LIMIT_S = 60.0  # retries included
+REPLAY_REST_S = 30.0  # after a failure; else each gap would hold up the live batches again
 _TURN_S = 0.02  # one flooding rank must not starve the others
+_MONITORED = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_DISCONNECTED
+)
 
 
 class Link:
-    def __init__(
-        self, context: zmq.Context[Socket], selector: selectors.BaseSelector, feed: Feed, stream: RankStream
-    ) -> None:
-        self.feed, self.stream = feed, stream
-        self.problem: str | None = None
-        self._context, self._selector = context, selector
+    def __init__(self, sockets: Sockets, feed: Feed, stream: RankStream) -> None:
+        self.feed, self._stream, self._sockets = feed, stream, sockets
+        self._problem: str | None = None
         self._peers = 0
+        self._strangers = 0  # connections that failed the handshake, and whose end is not a peer's
+        self._dropped = False
         self._events: Socket | None = None
         self._monitor: Socket | None = None
         self._replay: Socket | None = None
-        self._replay_began = self._replay_heard = 0.0
-        self.open()
+        self._replay_began: float | None = None
+        self._replay_heard = self._rest_until = 0.0
+        self._open()
 
     @property
-    def connected(self) -> bool:
-        return self._peers > 0
+    def silence(self) -> str | None:
+        """Why nothing is connected, if nothing is."""
+        return None if self._peers else self._problem or self.feed.silence
 
-    @property
-    def replay_overdue(self) -> bool:
-        now = time.monotonic()
-        late = now - self._replay_heard > REPLAY_SILENCE_S or now - self._replay_began > REPLAY_LIMIT_S
-        return self._replay is not None and late
-
-    def open(self) -> None:
-        try:
-            self._events = events = self._socket(zmq.SUB)
-            self._monitor = events.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-            self._watch(self._monitor)
-            events.subscribe(self.feed.topic)
-            # Silence is normal on this socket, so only a ping shows that the other host has gone.
-            events.heartbeat_ivl, events.heartbeat_timeout = 10_000, 30_000
-            events.ipv6 = "[" in self.feed.events
-            (events.bind if self.feed.bind else events.connect)(self.feed.events)
-            self.problem = None
-        except zmq.ZMQError as error:
-            self.close()
-            verb = "listen on" if self.feed.bind else "connect to"
-            self.problem = f"Cannot {verb} {self.feed.events}: {zmq.strerror(error.errno or 0)}."
-
-    def close(self) -> None:
-        if self._events is not None and self._monitor is not None:
-            self._events.disable_monitor()
-        for socket in (self._replay, self._monitor, self._events):
-            self._release(socket)
-        self._events = self._monitor = self._replay = None
-        self._peers = 0
+    def tend(self) -> bool:
+        """Call about once a second. Returns whether the sockets are new, and need service."""
+        # After an oversized or malformed frame, ZeroMQ drops the connection and never makes it again.
+        if self._problem or (self._dropped and not self.feed.bind):
+            self._close_events()
+            self._open()
+            return True
+        return False
 
     def service(self) -> bool:
-        """Take what has arrived. Returns whether to come back unprompted, since ZeroMQ signals only edges."""
+        """Take what has arrived. Returns whether there is more, since ZeroMQ signals only edges."""
+        stream = self._stream
+        stream.can_replay = self.feed.replay is not None and time.monotonic() >= self._rest_until
         more = self._drain(lambda: self._monitor, self._on_monitor)
         more |= self._drain(lambda: self._replay, self._on_replayed)
-        if self.replay_overdue:
+        if self._replay is not None and self._replay_is_overdue():
             self._end_replay(complete=False)
-        more |= self._drain(lambda: self._events, self._on_live)
-        if (start := self.stream.take_replay_request()) is not None:
-            self._ask_for_replay(start)
-            return True
-        return more
+        more |= self._drain(lambda: None if stream.replaying else self._events, self._on_live)
+        return self._ask_for_replay() or more
+
+    @property
+    def waiting(self) -> bool:
+        """Whether it needs service even if no socket stirs: for a turn at replaying, or to give one up."""
+        return self._stream.replaying
+
+    def close(self) -> None:
+        self._stop_replay()
+        self._close_events()
+        if self._stream.replaying:
+            self._stream.can_replay = False
+            self._stream.replay_ended(complete=False)
+
+    def _open(self) -> None:
+        endpoint = self.feed.events
+        try:
+            self._events = events = self._sockets.open(zmq.SUB, endpoint, QUEUED_LIVE, self)
+            self._monitor = self._sockets.watch(events.get_monitor_socket(_MONITORED), self)
+            events.subscribe(self.feed.topic)
+            (events.bind if self.feed.bind else events.connect)(endpoint)
+            self._problem = None
+        except zmq.ZMQError as error:
+            self._close_events()
+            verb = "listen on" if self.feed.bind else "connect to"
+            self._problem = f"Cannot {verb} {endpoint}: {zmq.strerror(error.errno or 0)}."
+
+    def _close_events(self) -> None:
+        if self._events is not None and self._monitor is not None:
+            self._events.disable_monitor()
+        self._sockets.close(self._monitor)
+        self._sockets.close(self._events)
+        self._events = self._monitor = None
+        self._peers, self._strangers, self._dropped = 0, 0, False
 
     def _drain(self, current: Callable[[], Socket | None], handle: Callable[[list[bytes]], None]) -> bool:
         deadline = time.monotonic() + _TURN_S
@@ -91,65 +108,75 @@ class Link:
             try:
                 handle(frames)
             except DecodeError as error:
-                self.stream.unreadable(str(error))
+                self._stream.unreadable(str(error))
             if time.monotonic() > deadline:
                 return True
         return False
 
     def _on_monitor(self, frames: list[bytes]) -> None:
-        if parse_monitor_message(frames)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        event = parse_monitor_message(frames)["event"]
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._peers += 1
+            self._dropped = False
             self._stop_replay()
-            self.stream.connected()
+            self._replay_began, self._rest_until = None, 0.0
+            self._stream.can_replay = self.feed.replay is not None
+            self._stream.connected()
+        elif event != zmq.EVENT_DISCONNECTED:
+            self._strangers += 1
         else:
-            self._peers = max(0, self._peers - 1)
+            self._dropped = True
+            if self._strangers:
+                self._strangers -= 1
+            elif self._peers:
+                self._peers -= 1
 
     def _on_live(self, frames: list[bytes]) -> None:
-        if (batch := decode_message(frames)) is not None:
-            self.stream.live(batch)
+        if (batch := decode_message(frames)) is None:
+            raise DecodeError("the end of a replay among live batches")
+        self._stream.live(batch)
 
     def _on_replayed(self, frames: list[bytes]) -> None:
         self._replay_heard = time.monotonic()
         if (batch := decode_message(frames)) is None:
             self._end_replay(complete=True)
             return
-        self.stream.replayed(batch)
-        if (start := self.stream.take_replay_request()) is not None:
-            self._ask_for_replay(start)
+        self._stream.replayed(batch)
+        if self._stream.replay_request is not None:
+            self._stop_replay()  # a new socket will ask, so that no more of this reply can reach us
 
-    def _ask_for_replay(self, start: int) -> None:
-        self._stop_replay()  # a new socket, so that no reply to an earlier request can reach us
-        self._replay_began = self._replay_heard = time.monotonic()
+    def _ask_for_replay(self) -> bool:
+        start, endpoint = self._stream.replay_request, self.feed.replay
+        if start is None or endpoint is None or len(self._sockets.replays) >= REPLAYS_AT_ONCE:
+            return False
+        self._stream.replay_request = None
+        self._replay_heard = time.monotonic()
+        self._replay_began = self._replay_began or self._replay_heard
         try:
-            self._replay = self._socket(zmq.DEALER)
-            self._replay.ipv6 = "[" in (self.feed.replay or "")
-            self._replay.connect(self.feed.replay or "")
+            self._replay = self._sockets.open(zmq.DEALER, endpoint, QUEUED_REPLAYED, self)
+            self._sockets.replays.add(self._replay)
+            self._replay.connect(endpoint)
             self._replay.send_multipart(replay_request(start), zmq.NOBLOCK)
         except zmq.ZMQError:
             self._end_replay(complete=False)
+        return True
+
+    def _replay_is_overdue(self) -> bool:
+        now = time.monotonic()
+        if now - (self._replay_began or now) > REPLAY_LIMIT_S:
+            self._stream.can_replay = False  # so it does not try again
+            return True
+        return now - self._replay_heard > REPLAY_SILENCE_S
 
     def _end_replay(self, complete: bool) -> None:
         self._stop_replay()
-        self.stream.replay_ended(complete)
+        self._stream.replay_ended(complete)
+        if not self._stream.replaying:
+            self._replay_began = None
+            if not complete:
+                self._rest_until = time.monotonic() + REPLAY_REST_S
+                self._stream.can_replay = False
 
     def _stop_replay(self) -> None:
-        self._release(self._replay)
+        self._sockets.close(self._replay)
         self._replay = None
-
-    def _socket(self, kind: int) -> Socket:
-        socket = self._context.socket(kind)
-        socket.maxmsgsize, socket.rcvhwm, socket.reconnect_ivl_max = (
-            limits.KV_FRAME_BYTES,
-            QUEUED_BATCHES,
-            2000,
-        )
-        self._watch(socket)
-        return socket
-
-    def _watch(self, socket: Socket) -> None:
-        self._selector.register(socket.fileno(), selectors.EVENT_READ, self)
-
-    def _release(self, socket: Socket | None) -> None:
-        if socket is not None:
-            self._selector.unregister(socket.fileno())
-            socket.close(linger=0)

@@ -1,105 +1,108 @@
 """Puts one rank's batches in order, through late joins, gaps, replays and restarts. No sockets here."""
 
-from collections import deque
-
 from sglscope.collectors.protocol.kv_events import Batch, Cleared
 from sglscope.collectors.sources.kv.cache import RankCache
 
-MOST_HELD_BATCHES = 10_000
 _MOST_RETRIES = 20
 
-_JOINED_LATE = "Joined late, and the oldest batches are gone. This is normal; the count fills in over time."
+_JOINED_LATE = "Joined late, so older blocks are not counted. This is normal; the count fills in over time."
 _LOST = "Batches were lost, so the count may be off until the cache is next cleared."
 _UNREADABLE = "Some events could not be read, so the count may be off until the cache is next cleared."
+_CATCHING_UP = "Replaying the batches that the server still has."
+_INTERRUPTED = "The stream was interrupted. The next batch will show whether any were missed."
 
 
 class RankStream:
-    """Its owner asks for a replay whenever `take_replay_request` gives a start, and reports how it ends."""
+    """While `replaying`, its owner takes each `replay_request` to the server, reports how the replay ends,
+    and leaves the live batches waiting.
+    """
 
-    def __init__(self, can_replay: bool, replay_on_join: bool = True) -> None:
-        self.can_replay, self.replay_on_join = can_replay, replay_on_join
-        self.cache = RankCache()
+    def __init__(self, cache: RankCache) -> None:
+        self.cache = cache
+        self.can_replay, self.replay_on_join = False, True
         self.clears = self.lost_batches = self.decode_errors = self.restarts = 0
         self.last_error: str | None = None
         self.replaying = False
         self.catching_up = False  # the batches that arrive are old ones, and say nothing about rates
+        self.catch_ups = 0
         self.cleared_live = False  # set here, and reset by whoever reports it
-        self._request: int | None = None
-        self._held: deque[Batch] = deque(maxlen=MOST_HELD_BATCHES)
-        self._last_live: int | None = None
+        self.replay_request: int | None = None  # where to start
+        self._held: Batch | None = None  # the live batch that showed a gap
         self._retries = 0
-        self._first_of_replay = self._checking_identity = False
+        self._first_of_replay = self._unconfirmed = False
         self._forget()
 
     def _forget(self) -> None:
         self.cache.clear()
-        self.doubt: str | None = _JOINED_LATE  # why the count is partial; None while it is exact
-        self._last: Batch | None = None
+        self._doubt: str | None = _JOINED_LATE
+        self._last = -1  # the sequence number
+        self._last_time: float | None = None
+        self._last_live = -1
+        self._joined = False  # whether we know where the sequence stands
 
-    def take_replay_request(self) -> int | None:
-        request, self._request = self._request, None
-        return request
+    @property
+    def doubt(self) -> str | None:
+        """Why events may be missing; None if none is."""
+        if self.catching_up:
+            return _CATCHING_UP
+        return self._doubt or (_INTERRUPTED if self._unconfirmed else None)
 
     def connected(self) -> None:
+        self._retries, self._unconfirmed = 0, self._last >= 0
         if not self.can_replay:
             return
-        self._retries = 0
-        if self._last is not None:
+        if self._unconfirmed:
             # Ask again for the last batch that we have. If it is not the same, neither is the process.
-            self._checking_identity = True
-            self._replay_from(self._last.sequence)
-        elif self.replay_on_join:
-            self.catching_up = True
-            self._replay_from(0)
+            self._replay_from(self._last)
+        elif self.replay_on_join or self.replaying:
+            self._catch_up()
 
     def live(self, batch: Batch) -> None:
-        if self.replaying:
-            self._held.append(batch)
+        if batch.time is None and batch.sequence != self._last + 1:
+            self._count_errors(batch)  # garbage, so its number is no reason to believe in a gap or a restart
             return
-        if self._is_from_new_process(batch):
+        restarted = self._is_from_new_process(batch)
+        if restarted:
             self._restart()
-            if batch.sequence > 0 and self.can_replay:
-                self._held.append(batch)
-                self._replay_from(0)
-                return
-        if self._last and batch.sequence > self._last.sequence + 1 and self.can_replay:
-            self._held.append(batch)
-            self._retries = 0
-            self._replay_from(self._last.sequence + 1)
-            return
-        self._accept_live(batch)
+        if batch.sequence > self._last + 1 and self.can_replay and (self._joined or restarted):
+            self._held, self._retries = batch, 0
+            if restarted:
+                self._catch_up()
+            else:
+                self._replay_from(self._last + 1)
+        else:
+            self._accept_live(batch)
 
     def replayed(self, batch: Batch) -> None:
-        last, first, self._first_of_replay = self._last, self._first_of_replay, False
-        if self._checking_identity and last is not None:
-            self._checking_identity = False
-            if batch.sequence == last.sequence and batch.time != last.time:
+        first, self._first_of_replay = self._first_of_replay, False
+        if self._unconfirmed and batch.sequence == self._last:
+            self._unconfirmed = False
+            if batch.time != self._last_time:
                 self._restart()
-                self._replay_from(0)
-                return
-        if last and not first and batch.sequence > last.sequence + 1 and self._retry():
-            return  # before 1.0.1 the server drops what a slow reader has not taken
-        self._apply(batch)
+                self._catch_up()
+        elif batch.time is None and batch.sequence > self._last + 1:
+            self._count_errors(batch)
+        # Before 1.0.1 the server drops what a slow reader has not taken, so ask again from there.
+        elif first or batch.sequence <= self._last + 1 or not self._retry():
+            self._apply(batch)
 
     def replay_ended(self, complete: bool) -> None:
-        """`complete`: the end marker came. Otherwise the server fell silent."""
-        if self._checking_identity:
-            self._checking_identity = False
-            if complete:  # it has not got as far as we had
-                self._restart()
-                self._replay_from(0)
-                return
-        if not complete and not self._first_of_replay and self._retry():
+        """`complete`: the end marker came. Otherwise the server fell silent, or we gave up."""
+        empty = self._first_of_replay
+        if complete and empty and self._unconfirmed:  # it has not got as far as we had
+            self._restart()
+            self._catch_up()
             return
+        if not complete and not empty and self._retry():
+            return
+        if complete and empty and self.catching_up and not self._joined:  # it has published nothing yet
+            self._joined, self._doubt = True, None
+        elif not complete and self._held is None:
+            self._unconfirmed = self._last >= 0
         self.replaying = self.catching_up = False
-        held, self._held = self._held, deque(maxlen=MOST_HELD_BATCHES)
-        if held:  # the replay was for the gap before this one; what it has not filled is lost
-            first = held.popleft()
-            if self._is_from_new_process(first):
-                self._restart()
-            self._accept_live(first)
-        for batch in held:
-            self.live(batch)
+        held, self._held, self.replay_request = self._held, None, None
+        if held is not None:  # what the replay has not filled is lost
+            self._accept_live(held)
 
     def unreadable(self, error: str) -> None:
         self.decode_errors += 1
@@ -110,45 +113,53 @@ class RankStream:
         self._apply(batch)
 
     def _apply(self, batch: Batch) -> None:
-        if self._last is None:
-            self.doubt = None if batch.sequence == 0 else _JOINED_LATE
-        elif batch.sequence <= self._last.sequence:
+        if batch.sequence <= self._last:
             return  # a replay and the live stream overlap
-        elif batch.sequence > self._last.sequence + 1:
-            self.lost_batches += batch.sequence - self._last.sequence - 1
-            self.doubt = _LOST
-        self._last = Batch(batch.sequence, batch.time, [])
+        if not self._joined:
+            self._joined, self._doubt = True, _JOINED_LATE if batch.sequence else None
+        elif batch.sequence > self._last + 1:
+            self.lost_batches += batch.sequence - self._last - 1
+            self._doubt = _LOST
+        self._last, self._last_time, self._unconfirmed = batch.sequence, batch.time, False
         for event in batch.events:
             if isinstance(event, Cleared):
                 self.cache.clear()
                 self.clears += 1
-                self.doubt = None
+                self._doubt = None
                 self.cleared_live |= batch.sequence > 0 and not self.catching_up
-            elif not self.cache.apply(event):
+            elif not self.cache.apply(event, batch.time or 0.0):
                 self.unreadable("an event in one tier too many")
-                self.doubt = _UNREADABLE
+                self._doubt = _UNREADABLE
         if batch.errors:
-            self.decode_errors += batch.errors
-            self.last_error, self.doubt = batch.error, _UNREADABLE
+            self._count_errors(batch)
+            self._doubt = _UNREADABLE
+
+    def _count_errors(self, batch: Batch) -> None:
+        self.decode_errors += batch.errors
+        self.last_error = batch.error
 
     def _is_from_new_process(self, batch: Batch) -> bool:
-        last = self._last
-        if last is None or batch.sequence > last.sequence or batch.time is None:
+        if batch.sequence > self._last or batch.time is None:
             return False
-        went_back = self._last_live is not None and batch.sequence <= self._last_live
-        return went_back or (last.time is not None and batch.time > last.time)
+        is_newer = self._last_time is not None and batch.time > self._last_time
+        return is_newer or batch.sequence <= self._last_live
 
     def _restart(self) -> None:
         self.restarts += 1
-        self._last_live, self._retries = None, 0
+        self._held, self._retries, self._unconfirmed = None, 0, False
         self._forget()
 
     def _retry(self) -> bool:
-        if self._last is None or self._retries == _MOST_RETRIES:
+        if not self.can_replay or self._retries == _MOST_RETRIES:
             return False
         self._retries += 1
-        self._replay_from(self._last.sequence + 1)
+        self._replay_from(self._last + 1)
         return True
 
+    def _catch_up(self) -> None:
+        self.catching_up = True
+        self.catch_ups += 1
+        self._replay_from(0)
+
     def _replay_from(self, sequence: int) -> None:
-        self._request, self.replaying, self._first_of_replay = sequence, True, True
+        self.replay_request, self.replaying, self._first_of_replay = sequence, True, True

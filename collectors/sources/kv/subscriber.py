@@ -1,94 +1,112 @@
 """The thread that drains every rank's sockets. It is synchronous: a backlog would stall an event loop."""
 
 import queue
-import selectors
 import threading
 import time
-
-import zmq
+from contextlib import suppress
 
 from sglscope.collectors.series.catalog import KV
+from sglscope.collectors.series.records import KvOverlap, KvSharing, KvStream
 from sglscope.collectors.series.store import Store
-from sglscope.collectors.sources.kv.link import Link, Socket
+from sglscope.collectors.sources.kv.budget import DEFAULT_MEMORY_BYTES, Budget
+from sglscope.collectors.sources.kv.link import Link
+from sglscope.collectors.sources.kv.meter import RankMeter
 from sglscope.collectors.sources.kv.plan import Plan
+from sglscope.collectors.sources.kv.sharing import Sharing
+from sglscope.collectors.sources.kv.sockets import Sockets
 from sglscope.collectors.sources.kv.writer import KvWriter
 
-_PAUSE_S = 0.05  # letting batches pile up between drains halves the cost of each
-_MOST_SOCKETS = 65_535
+_PAUSE_S = 0.05  # letting batches pile up between drains makes each cheaper
+_REPLAY_PAUSE_S = 0.005  # other ranks may be waiting for their turn
 
 
 class Subscriber:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, memory_bytes: int = DEFAULT_MEMORY_BYTES) -> None:
+        """`memory_bytes` bounds the block hashes that are remembered, of all targets together."""
         self._store = store
-        self._plans: queue.SimpleQueue[tuple[str, Plan | None]] = queue.SimpleQueue()
+        self._budget = Budget(memory_bytes)
+        self._news: queue.SimpleQueue[tuple[str, Plan | None]] = queue.SimpleQueue()
+        self._plans: dict[str, Plan] = {}
         self._writers: dict[str, KvWriter] = {}
+        self._meters: dict[str, dict[int, RankMeter]] = {}
+        self._sharing = Sharing(store, self._meters)
         self._links: dict[str, dict[int, Link]] = {}
 
     def follow(self, target: str, plan: Plan | None) -> None:
         """From any thread: subscribe as planned, or with None, forget the target."""
-        self._plans.put((target, plan))
+        if plan is not None:
+            with suppress(KeyError):  # the target has just been dropped
+                self._store.update_target(target, kv_detail=plan.detail)
+        self._news.put((target, plan))
 
     def writer(self, target: str) -> KvWriter:
         """For this thread, or for any before it runs."""
         if target not in self._writers:
-            self._writers[target] = KvWriter(self._store, target)
+            self._writers[target] = KvWriter(self._store, target, self._budget, self._sharing.refresh)
+            self._meters[target] = self._writers[target].meters
         return self._writers[target]
 
     def run(self, stop: threading.Event) -> None:
-        context: zmq.Context[Socket] = zmq.Context()
-        context.set(zmq.MAX_SOCKETS, min(_MOST_SOCKETS, int(context.get(zmq.SOCKET_LIMIT))))
-        with selectors.DefaultSelector() as selector:
+        """After a failure it can be run again, and carries on."""
+        with Sockets() as sockets:
             try:
-                self._loop(stop, context, selector)
+                self._loop(stop, sockets)
             finally:
-                for link in self._all_links():
+                links, self._links = self._all_links(), {}
+                for link in links:
                     link.close()
-                context.destroy(linger=0)
 
-    def _loop(
-        self, stop: threading.Event, context: zmq.Context[Socket], selector: selectors.BaseSelector
-    ) -> None:
-        busy: set[Link] = set()
-        write_due = 0.0
-        while not stop.wait(0 if busy else _PAUSE_S):
-            while not self._plans.empty():
-                busy.update(self._adopt(*self._plans.get(), context, selector))
-            busy.update(key.data for key, _ in selector.select(0))
-            busy = {link for link in busy if link.service()}
+    def _loop(self, stop: threading.Event, sockets: Sockets) -> None:
+        busy = {link for target, plan in self._plans.items() for link in self._link(target, plan, sockets)}
+        waiting: set[Link] = set()
+        period_s = KV.period_s or 1
+        write_due = time.monotonic() + period_s  # by then the sockets have had their chance to connect
+        while not stop.wait(0 if busy else _REPLAY_PAUSE_S if waiting else _PAUSE_S):
+            while not self._news.empty():
+                busy.update(self._adopt(*self._news.get(), sockets))
+            due = {*busy, *waiting, *sockets.stirred()}
+            busy = {link for link in due if link.service()}
+            waiting = {link for link in due if link.waiting}
             if time.monotonic() >= write_due:
-                write_due = time.monotonic() + (KV.period_s or 1)
+                write_due = time.monotonic() + period_s
                 self._write()
-                for link in self._all_links():
-                    if link.problem:
-                        link.open()
-                        busy.add(link)
-                    elif link.replay_overdue:
-                        busy.add(link)
+                busy.update([link for link in self._all_links() if link not in busy and link.tend()])
 
-    def _adopt(
-        self, target: str, plan: Plan | None, context: zmq.Context[Socket], selector: selectors.BaseSelector
-    ) -> list[Link]:
+    def _adopt(self, target: str, plan: Plan | None, sockets: Sockets) -> list[Link]:
         links, writer = self._links.setdefault(target, {}), self.writer(target)
         feeds = plan.feeds if plan else {}
         for rank in [rank for rank, link in links.items() if link.feed != feeds.get(rank)]:
             links.pop(rank).close()
-            del writer.streams[rank]
-        if plan is None:
-            del self._links[target], self._writers[target]
-            return []
-        for rank in feeds.keys() - links.keys():
-            stream = writer.stream(rank)
-            stream.can_replay, stream.replay_on_join = feeds[rank].replay is not None, plan.replay_on_join
-            links[rank] = Link(context, selector, feeds[rank], stream)
-        self._store.update_target(target, kv_detail=plan.detail)
+            writer.drop(rank)
+        if plan is not None:
+            self._plans[target] = plan
+            return self._link(target, plan, sockets)
+        for rank in list(writer.meters):
+            writer.drop(rank)
+        for table in (self._plans, self._links, self._writers, self._meters):
+            table.pop(target, None)
+        for row_type in (KvStream, KvSharing, KvOverlap):
+            self._store.put_rows(row_type, target, [])
+        return []
+
+    def _link(self, target: str, plan: Plan, sockets: Sockets) -> list[Link]:
+        links = self._links.setdefault(target, {})
+        for rank in plan.feeds.keys() - links.keys():
+            stream = self.writer(target).stream(rank)
+            stream.replay_on_join = plan.replay_on_join
+            links[rank] = Link(sockets, plan.feeds[rank], stream)
         return list(links.values())
 
     def _write(self) -> None:
-        for target, links in self._links.items():
-            silent = {
-                rank: link.problem or link.feed.silence for rank, link in links.items() if not link.connected
-            }
-            self._writers[target].write(time.time(), silent)
+        now = time.time()
+        silences = {
+            target: {rank: silence for rank, link in links.items() if (silence := link.silence)}
+            for target, links in self._links.items()
+        }
+        for target, silent in silences.items():  # first, since a write compares the ranks of all targets
+            self._writers[target].hush(silent)
+        for target, silent in silences.items():
+            self._writers[target].write(now, silent)
 
     def _all_links(self) -> list[Link]:
         return [link for links in self._links.values() for link in links.values()]
