@@ -1,0 +1,111 @@
+"""Arrow tables to Parquet bytes and back."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import ArrayLike, NDArray
+
+from sglscope.collectors.files.formats import INFLATED_BYTES, DamageError
+from sglscope.collectors.limits import MIB
+from sglscope.collectors.series.samples import Floats
+
+TIME = pa.timestamp("us", "UTC")
+VALUE_BYTES = 8
+
+
+def microseconds(seconds: ArrayLike) -> NDArray[np.int64]:
+    return np.asarray(np.rint(np.multiply(seconds, 1e6)), dtype=np.int64)
+
+
+def time_column(seconds: ArrayLike) -> pa.Array:
+    return pa.array(microseconds(seconds), TIME)
+
+
+def times_in(table: pa.Table) -> Floats:
+    seconds: Floats = table["time"].cast(TIME).cast(pa.int64()).to_numpy() / 1e6
+    if np.isnan(seconds).any():
+        raise DamageError("a row has no time")
+    return seconds
+
+
+def rows_by_value(column: pa.ChunkedArray) -> dict[str, NDArray[np.intp]]:
+    """The row numbers of each value, in order of first appearance."""
+    coded = column.combine_chunks().dictionary_encode()
+    codes = coded.indices.to_numpy()
+    groups = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
+    return dict(zip(coded.dictionary.to_pylist(), groups, strict=False))
+
+
+def encode(table: pa.Table) -> bytes:
+    # Times and counters grow in small steps, so their differences pack far better than they do.
+    stepping = [field.name for field in table.schema if field.type in (TIME, pa.int64())]
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        table,
+        sink,
+        compression="zstd",
+        use_dictionary=[name for name in table.column_names if name not in stepping],
+        column_encoding=dict.fromkeys(stepping, "DELTA_BINARY_PACKED"),
+        write_statistics=["time"],
+        write_page_checksum=True,
+        store_schema=False,
+    )
+    return bytes(sink.getvalue())
+
+
+@contextmanager
+def as_damage() -> Iterator[None]:
+    """Around code that reads a table: these are the ways in which a bad one fails."""
+    try:
+        yield
+    except DamageError:
+        raise
+    except (pa.ArrowException, OSError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise DamageError("it was cut short or changed") from error
+
+
+class Allowance:
+    """How much more may be inflated. A few bytes of Parquet can stand for gigabytes."""
+
+    def __init__(self) -> None:
+        self._left = INFLATED_BYTES
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise DamageError(f"it inflates to more than the limit of {INFLATED_BYTES // MIB} MiB")
+
+
+def count_values(data: bytes) -> int:
+    with as_damage():
+        footer = pq.read_metadata(pa.BufferReader(data))
+        return int(footer.num_rows * footer.num_columns)
+
+
+def decode(data: bytes, columns: Collection[str] | None, allowance: Allowance) -> pa.Table:
+    """Those of the columns that the file has, or all."""
+    with as_damage():
+        footer = pq.read_metadata(pa.BufferReader(data))
+        leaves = [footer.schema.column(index) for index in range(footer.num_columns)]
+        texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
+        groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+        values = sum(group.num_rows for group in groups) * len(leaves if columns is None else columns)
+        allowance.spend(max(values * VALUE_BYTES, sum(group.total_byte_size for group in groups)))
+        file = pq.ParquetFile(
+            pa.BufferReader(data), metadata=footer, read_dictionary=texts, page_checksum_verification=True
+        )
+        names = [name for name in file.schema_arrow.names if columns is None or name in columns]
+        table = file.read(names, use_threads=False)
+        return pa.table([_spelled_out(column, allowance) for column in table.columns], names)
+
+
+def _spelled_out(column: pa.ChunkedArray, allowance: Allowance) -> pa.ChunkedArray:
+    if not pa.types.is_dictionary(column.type):
+        return column
+    for chunk in column.chunks:
+        allowance.spend(pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0)
+    return column.cast(pa.string())

@@ -1,0 +1,91 @@
+"""A recording as a History. Minutes and records are held in memory; raw samples are read on demand."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from math import inf
+from pathlib import Path
+
+from sglscope.collectors.files import formats
+from sglscope.collectors.files.folder import Part
+from sglscope.collectors.files.folder_reader import FolderReader, runs_in
+from sglscope.collectors.files.formats import DamageError, Manifest
+from sglscope.collectors.files.layouts import MINUTES, SAMPLES, Layout, just_after
+from sglscope.collectors.series.catalog import METRICS, Group
+from sglscope.collectors.series.history import Origin
+from sglscope.collectors.series.records import TABLES
+from sglscope.collectors.series.samples import Series, join
+from sglscope.collectors.series.store import Store
+from sglscope.collectors.series.track import Track
+
+CACHED_VALUES = 64_000_000  # enough for the longest window that charts draw from raw samples, at 64 ranks
+
+
+class Recording(Store):
+    """Shows the folder as it was when it was opened."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        title = folder.resolve().name
+        super().__init__(
+            Origin(manifest.interval_s, live=False, simulated=manifest.simulated, title=title), inf, inf
+        )
+        self._reader = reader = FolderReader(folder, self._on_damage)
+        self._reading = threading.Lock()
+        self._cache: dict[Part, tuple[dict[str, Track], int]] = {}  # the least recently used first
+        self._raw_starts: dict[Group, dict[str, float]] = defaultdict(dict)
+        self._unseen_spans = {layout.group: reader.spans(layout) for layout in SAMPLES}
+
+        raw = [part for layout in SAMPLES for part in reader.parts(layout.name)]
+        end = max((part.end for part in raw or reader.parts(formats.TARGETS_TABLE)), default=0.0)
+        self._first_raw = min((part.start for part in raw), default=end)
+        for info in reader.targets():
+            self.put_target(info)
+        for event in reader.events():
+            self.add_event(event)
+            end = max(end, event.time)
+        self.clock = lambda: end
+        for name, row_type in TABLES.items():
+            for target, rows in reader.rows(name, self._targets).items():
+                self.put_rows(row_type, target, rows)
+        for layout in MINUTES:
+            for target, run in reader.runs(layout):
+                layout.load(self, target, run)
+
+    def start(self) -> float:
+        first_minute = super().start()
+        return first_minute if first_minute + 60 <= self._first_raw else self._first_raw
+
+    def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
+        layout, names = Layout(METRICS[metrics[0]].group), tuple(metrics)
+        end = min(end, just_after(self.now()))
+        found = []
+        with self._reading:
+            for tracks in self._reader.each(layout.name, lambda part: self._tracks(layout, part), start, end):
+                if target in tracks and len(series := tracks[target].read(names, start, end)):
+                    found.append(series)
+                    start = just_after(series.times[-1])
+        return join(names, found)
+
+    def raw_start(self, target: str, group: Group) -> float:
+        with self._reading:
+            starts = self._raw_starts[group]
+            while target not in starts and (span := next(self._unseen_spans[group], None)):
+                starts.setdefault(span[0], span[1])
+            return starts.get(target, inf)
+
+    def _tracks(self, layout: Layout, part: Part) -> dict[str, Track]:
+        self._cache[part] = self._cache.pop(part, None) or _decode(layout, part)
+        while len(self._cache) > 1 and sum(size for _, size in self._cache.values()) > CACHED_VALUES:
+            del self._cache[next(iter(self._cache))]
+        return self._cache[part][0]
+
+    def _on_damage(self, part: Part, error: DamageError) -> None:
+        self.set_problem(f"damage in {part.path.parent}", part.complaint(error))
+
+
+def _decode(layout: Layout, part: Part) -> tuple[dict[str, Track], int]:
+    tracks: dict[str, Track] = defaultdict(lambda: Track(layout.metrics))
+    runs = runs_in(layout, part)
+    for target, run in runs:
+        tracks[target].extend(run)
+    return dict(tracks), sum(run.values.size for _, run in runs)
