@@ -58,7 +58,8 @@ def _route_uses(code: Code, name: str) -> Iterator[int]:
 
 
 def _leads_to_route(before: str, code: Code, offset: int) -> bool:
-    """Whether what stands before a slash makes it part of a URL: not of a file's path, prose or a division."""
+    """Whether what stands before a slash makes it part of a URL, not of a path, prose or a division."""
+    before = before.replace("\\/", "/")  # as some JSON encoders write it
     word = _LAST_WORD.search(before)
     base, lead = (word[0], before[: word.start()]) if word else ("", before)
     if _ADDRESS.search(base):
@@ -140,7 +141,7 @@ def _owned_field_uses(code: Code, owner: str, field: str) -> Iterator[int]:
 
 def _last_value(code: Code, variable: str, offset: int) -> str:
     """The expression most recently assigned to a variable."""
-    assignment = rf"\b{re.escape(variable)}(?:, \w+)?(?::[^=\n]*)?\s*=(?!=)([^\n]*)"
+    assignment = rf"\b{re.escape(variable)}(?:, \w+)?(?::[^=\n]*)?\s*:?=(?!=)([^\n]*)"
     values: list[str] = re.findall(assignment, code.before(offset, 20_000))
     return values[-1] if values else ""
 

@@ -1,14 +1,14 @@
 """One target's legacy calls, from its logs, its counters and the bridge: reconciled, never added."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from math import floor
 from typing import Literal, NamedTuple
 
 from sglscope.collectors import limits
 from sglscope.collectors.legacy.addresses import AddressBook
-from sglscope.collectors.legacy.tallies import RouteAccount, Tally
+from sglscope.collectors.legacy.tallies import Reading, RouteAccount, Tally
 from sglscope.collectors.protocol.access_log import Call
 from sglscope.collectors.protocol.deprecations import Legacy
 from sglscope.collectors.protocol.metrics import RouteCount
@@ -17,6 +17,7 @@ from sglscope.collectors.series.records import Caller
 
 OVERFLOW = "other addresses"
 _PLAUSIBLE_DELAY_S = 60
+_UNSETTLED_SCRAPES = 256
 
 
 class _Key(NamedTuple):
@@ -35,7 +36,7 @@ class Ledger:
         self._lock = threading.Lock()
         self._tallies: dict[_Key, Tally] = {}
         self._accounts = {route: RouteAccount() for route in routes}
-        self._unsettled: tuple[float, dict[str, int]] | None = None  # a reading's time, and our calls by then
+        self._unsettled: deque[tuple[float, dict[str, Reading]]] = deque(maxlen=_UNSETTLED_SCRAPES)
         self._by_second: defaultdict[str, Counter[int]] = defaultdict(Counter)
 
     def logged(self, calls: Iterable[Call], backlog: bool, now: float) -> None:
@@ -69,11 +70,12 @@ class Ledger:
             if counts is None:
                 self.counted_since = None
                 return
+            readings = {}
             for route, account in self._accounts.items():
                 count = counts.get(route, RouteCount())
-                account.read(count.calls, count.not_found)
+                readings[route] = account.read(count.calls, count.not_found)
             self.counted_since = self.counted_since or now
-            self._unsettled = (now, {route: account.own_made for route, account in self._accounts.items()})
+            self._unsettled.append((now, readings))
 
     def restart(self) -> None:
         with self._lock:
@@ -81,14 +83,13 @@ class Ledger:
                 account.restart()
 
     def settle(self, read_before: float) -> None:
-        """Set the last reading against the logs, if it is so old that their lines must have come."""
+        """Set against the logs those readings that are so old that their lines must have come."""
         with self._lock:
-            if self._unsettled is None or self._unsettled[0] > read_before:
-                return
-            (time, own_made), self._unsettled = self._unsettled, None
-            for route, account in self._accounts.items():
-                if new := account.settle(time, own_made[route]):
-                    self._by_second[route][floor(time)] += new
+            while self._unsettled and self._unsettled[0][0] <= read_before:
+                time, readings = self._unsettled.popleft()
+                for route, reading in readings.items():
+                    if new := self._accounts[route].settle(time, reading):
+                        self._by_second[route][floor(time)] += new
 
     def in_last_minute(self, now: float) -> dict[str, int]:
         """Other clients' calls, for each route that has had one."""

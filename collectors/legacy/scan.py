@@ -28,7 +28,10 @@ MAX_TEXT_CHARS = 200
 _NOT_THE_USERS = frozenset({".git", ".hg", ".svn", "node_modules", "__pycache__", ".ipynb_checkpoints"})
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _SHEBANG_BYTES = 256
-_SECRET = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/@]+(?=@)|(Bearer )[\w.~+/=-]+")
+_SECRET = re.compile(
+    r"(://[^\s/:@]{0,256}:)[^\s/@]+(?=@)"
+    r"""|(Bearer |(?i:api[_-]?key|password|secret)["']?(?: ?[:=] ?| )["']?)[\w.~+/=-]+"""
+)
 
 
 @dataclass(frozen=True)

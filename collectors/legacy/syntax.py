@@ -51,8 +51,8 @@ _SUFFIXES = {
     JAVASCRIPT: "js jsx mjs cjs ts tsx mts cts",
     LIKE_C: "java kt scala cs c cc cpp h hpp",
     JSON: "json jsonc",
-    SHELL_OR_CONFIG: "sh bash zsh ksh fish ps1 sbatch slurm yaml yml toml conf nginx cfg ini env service tf hcl "
-    "tpl tmpl template j2 mk dockerfile",
+    SHELL_OR_CONFIG: "sh bash zsh ksh fish ps1 sbatch slurm yaml yml toml conf nginx cfg ini env service "
+    "tf hcl tpl tmpl template j2 mk dockerfile",
 }
 _BY_SUFFIX = {f".{suffix}": language for language, names in _SUFFIXES.items() for suffix in names.split()}
 _CONFIG_NAME = re.compile(r"(?:dockerfile|containerfile|makefile|justfile|caddyfile|crontab|\.env)(?:[.-]|$)")

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
 
 _REMEMBERED_TIMES = 17
 
@@ -29,9 +30,10 @@ class Tally:
 
     def per_minute(self, calls: int) -> float | None:
         """The rate of `calls` calls from the first to the last."""
-        if self.first_seen is None or self.last_seen is None or self.last_seen - self.first_seen < 1:
+        if self.first_seen is None or self.last_seen is None:
             return None
-        return round(60 * (calls - 1) / (self.last_seen - self.first_seen), 2)
+        seconds = self.last_seen - self.first_seen
+        return round(60 * (calls - 1) / seconds, 2) if calls > 1 and seconds >= 1 else None
 
     def period_s(self) -> float | None:
         gaps = [later - earlier for earlier, later in pairwise(self._times)]
@@ -42,42 +44,58 @@ class Tally:
         return round(usual) if regular >= 0.75 * len(gaps) else None
 
 
+class Reading(NamedTuple):
+    """A route's counter at one scrape, with what we knew by then."""
+
+    counted: int  # across restarts
+    not_found: bool  # the latest calls were
+    logged_since: int
+    own_made: int
+
+
 @dataclass(slots=True)
 class RouteAccount:
     """Sets one route's counter against the calls whose maker is known, so that none is counted twice."""
 
-    counted: int = 0  # across restarts
     logged_before: int = 0
     logged_since: int = 0
     own_logged: int = 0
     own_made: int = 0
     unknown: Tally = field(default_factory=Tally)
-    _reading: tuple[int, int] = (0, 0)
+    _counted: int = 0
+    _counter: tuple[int, int] = (0, 0)
     _not_found: bool = False
-    _old_and_logged: int | None = None
+    _first: Reading | None = None
     _most_unknown: int = 0
 
-    def read(self, calls: int, not_found: int) -> None:
-        before = self._reading if calls >= self._reading[0] else (0, 0)
+    def read(self, calls: int, not_found: int) -> Reading:
+        before = self._counter if calls >= self._counter[0] else (0, 0)
         if calls > before[0]:
-            self.counted += calls - before[0]
+            self._counted += calls - before[0]
             self._not_found = not_found > before[1]
-        self._reading = (calls, not_found)
+        self._counter = (calls, not_found)
+        reading = Reading(self._counted, self._not_found, self.logged_since, self.own_made)
+        self._first = self._first or reading
+        return reading
 
     def restart(self) -> None:
-        self._reading = (0, 0)
+        self._counter = (0, 0)
 
-    def settle(self, time: float, own_made: int) -> int:
-        """Work out the unknown calls as of the last reading. Returns how many of them are new."""
-        rest = max(0, self.counted - self.logged_since - max(self.own_logged, own_made))
-        if self._old_and_logged is None:
-            # A log can go back to earlier processes, whose calls this counter never had.
-            self._old_and_logged = min(self.logged_before, rest)
-            self._most_unknown = self.unknown.calls_before = rest - self._old_and_logged
-            self.unknown.not_found = self._not_found
-        self.unknown.calls = max(0, rest - self._old_and_logged)
-        new = max(0, self.unknown.calls - self._most_unknown)
+    def settle(self, time: float, reading: Reading) -> int:
+        """Work out the unknown calls as of a reading. Returns how many of them are new.
+
+        Lines that came after the reading are subtracted too: better to be late than to invent a caller.
+        """
+        first = self._first or reading
+        # A log can go back to earlier processes, whose calls this counter never had.
+        old_and_logged = min(self.logged_before, first.counted)
+        before = max(0, first.counted - old_and_logged - first.logged_since - first.own_made)
+        explained = old_and_logged + self.logged_since + max(self.own_logged, reading.own_made)
+        self.unknown.calls, self.unknown.calls_before = max(0, reading.counted - explained), before
+        new = max(0, self.unknown.calls - max(before, self._most_unknown))
         if new:
             self._most_unknown = self.unknown.calls
-            self.unknown.saw(time, self._not_found)
+            self.unknown.saw(time, reading.not_found)
+        elif self.unknown.last_seen is None:
+            self.unknown.not_found = first.not_found
         return new

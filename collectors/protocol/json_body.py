@@ -7,6 +7,15 @@ import msgspec
 from sglscope.collectors import limits
 from sglscope.collectors.errors import DecodeError
 
+MAX_CONTAINERS = 250_000
+
+
+def decode_reply(body: bytes) -> Any:
+    """JSON that describes one server. Three bytes of `{},` take 70 in memory, so size alone is no bound."""
+    if body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
+        raise DecodeError(f"over {MAX_CONTAINERS:,} objects and lists, which is the limit")
+    return decode_json(body)
+
 
 def decode_json(body: bytes) -> Any:
     """Errors never quote the body, which can hold keys."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sglscope.collectors import limits
 from sglscope.collectors.errors import DecodeError
-from sglscope.collectors.protocol.json_body import decode_json, short_text
+from sglscope.collectors.protocol.json_body import decode_reply, short_text
 from sglscope.collectors.protocol.releases import parse_release
 
 LOADS_ROUTE = "/v1/loads"
@@ -88,26 +88,26 @@ class Loads:
 
 
 def decode_loads(body: bytes) -> Loads:
-    reply = decode_json(body)
+    reply = decode_reply(body)
     if not isinstance(reply, dict) or not isinstance(reply.get("loads"), list):
         raise DecodeError("JSON without a `loads` list")
     by_rank = _by_rank(reply["loads"], required="num_running_reqs")
     modes = [_section(load, "disaggregation").get("mode") for load in by_rank.values()]
-    started = reply.get("process_start_time")
+    started = _number(reply.get("process_start_time"))
     return Loads(
         route=LOADS_ROUTE,
         ranks=tuple(by_rank),
         values=_matrix([_flatten(load) for load in by_rank.values()]),
         version=short_text(reply.get("version")),
-        sent_at=_unix_time(reply.get("timestamp")),
-        process_start_time=started if isinstance(started, float | int) else None,
+        sent_at=_unix_time(short_text(reply.get("timestamp")) or ""),
+        process_start_time=started if started > 0 else None,
         role=next((mode for mode in modes if mode in ("prefill", "decode")), None),
         has_aggregate="aggregate" in reply,
     )
 
 
 def decode_get_load(body: bytes) -> Loads:
-    reply = decode_json(body)
+    reply = decode_reply(body)
     if isinstance(reply, dict) and "load" in reply:
         raise DecodeError("one number and no request counts, as SGLang did before 0.5.3")
     if not isinstance(reply, list):
@@ -220,9 +220,9 @@ def _number(value: object) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) < _LARGEST else np.nan
 
 
-def _unix_time(text: object) -> float | None:
+def _unix_time(text: str) -> float | None:
     try:
-        moment = datetime.fromisoformat(str(text))
+        moment = datetime.fromisoformat(text)
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     except (ValueError, OverflowError):
         return None

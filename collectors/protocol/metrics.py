@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -25,12 +26,14 @@ _PER_SERVER = (
     "prompt_tokens_total",
     "cached_tokens_total",
 )
+_LARGEST = 2.0**63
 _RESPONSES = "http_responses_total"
 _NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in HISTOGRAMS), _RESPONSES)
 
 # The full parser takes 100 ms for a typical body, so it sees only wanted lines, and each series only once.
 _WANTED_LINE = re.compile(rb"\nsglang[:_](%b)(\{[^\n]{0,4096}\})? +(\S+)" % "|".join(_NAMES).encode())
 _ENDPOINT = re.compile(rb'[{,]endpoint="([^"]*)"')
+_UPPER_BOUND = re.compile(rb'(?<=[{,])le="([^"]*)",?')
 _ANY_SERIES = re.compile(rb"^(?:# (?:HELP|TYPE) )?sglang[:_]", re.MULTILINE)
 
 
@@ -53,8 +56,13 @@ class Scrape:
 class _Labels:
     dp_rank: int
     scheduler: tuple[int, int]  # tp_rank and pp_rank
-    upper_bound: float
     status: str
+
+
+class _Sample(NamedTuple):
+    labels: _Labels
+    upper_bound: float  # NaN unless it is a histogram's bucket
+    value: float
 
 
 def decode_metrics(body: bytes, routes: Collection[str]) -> Scrape:
@@ -62,22 +70,22 @@ def decode_metrics(body: bytes, routes: Collection[str]) -> Scrape:
     if body.strip() and not _ANY_SERIES.search(body):
         raise DecodeError("an HTML page" if body.lstrip().startswith(b"<") else "no SGLang series")
     scrape = Scrape()
-    series: dict[str, list[tuple[_Labels, float]]] = defaultdict(list)
+    series: dict[str, list[_Sample]] = defaultdict(list)
     for name, label_text, value in _wanted_lines(body):
         if name == _RESPONSES:
             _count_responses(scrape, label_text, value, routes)
         else:
-            series[name].append((_labels(label_text), value))
+            series[name].append(_sample(label_text, value))
     for name, samples in series.items():
-        for labels, value in _without_copies(samples):
+        for labels, upper_bound, value in _without_copies(samples):
             if name in _PER_RANK:
                 by_rank = scrape.ranks.setdefault(name, {})
                 by_rank[labels.dp_rank] = by_rank.get(labels.dp_rank, 0) + value
             elif name in _PER_SERVER:
                 scrape.totals[name] = scrape.totals.get(name, 0) + value
-            elif not math.isnan(labels.upper_bound):
+            elif 0 <= upper_bound < _LARGEST or upper_bound == math.inf:
                 buckets = scrape.histograms.setdefault(name.removesuffix("_bucket"), {})
-                buckets[labels.upper_bound] = buckets.get(labels.upper_bound, 0) + value
+                buckets[upper_bound] = buckets.get(upper_bound, 0) + value
     if any(len(buckets) > limits.HISTOGRAM_BUCKETS for buckets in scrape.histograms.values()):
         raise DecodeError(f"a histogram with over {limits.HISTOGRAM_BUCKETS} buckets")
     if scrape.routes is None and b"http_requests_total{" in body:  # no reply has been counted yet
@@ -87,12 +95,23 @@ def decode_metrics(body: bytes, routes: Collection[str]) -> Scrape:
 
 def _wanted_lines(body: bytes) -> Iterator[tuple[str, bytes, float]]:
     for match in _WANTED_LINE.finditer(b"\n" + body):
-        try:
-            value = float(match[3])
-        except ValueError:
-            raise DecodeError("a sample that is not a number") from None
-        if abs(value) < 2**63:
+        if 0 <= (value := _number(match[3])) < _LARGEST:
             yield match[1].decode(), match[2] or b"", value
+
+
+def _sample(label_text: bytes, value: float) -> _Sample:
+    """With `le` cut out, all the buckets of a histogram share one entry in the cache of labels."""
+    if bound := _UPPER_BOUND.search(label_text):
+        others = label_text[: bound.start()] + label_text[bound.end() :]
+        return _Sample(_labels(others), _number(bound[1]), value)
+    return _Sample(_labels(label_text), math.nan, value)
+
+
+def _number(text: bytes) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise DecodeError("a sample that is not a number") from None
 
 
 def _count_responses(scrape: Scrape, label_text: bytes, value: float, routes: Collection[str]) -> None:
@@ -108,20 +127,19 @@ def _count_responses(scrape: Scrape, label_text: bytes, value: float, routes: Co
         count.not_found += int(value) if status == "404" else 0
 
 
-def _without_copies(samples: list[tuple[_Labels, float]]) -> list[tuple[_Labels, float]]:
+def _without_copies(samples: list[_Sample]) -> list[_Sample]:
     """Keep each DP rank's lowest scheduler. Under DP attention its `tp_rank` is seldom 0."""
     lowest: dict[int, tuple[int, int]] = {}
-    for labels, _ in samples:
+    for labels, _, _ in samples:
         lowest[labels.dp_rank] = min(labels.scheduler, lowest.get(labels.dp_rank, labels.scheduler))
-    return [sample for sample in samples if sample[0].scheduler == lowest[sample[0].dp_rank]]
+    return [sample for sample in samples if sample.labels.scheduler == lowest[sample.labels.dp_rank]]
 
 
-@lru_cache(maxsize=65_536)
+@lru_cache(maxsize=32_768)
 def _labels(text: bytes) -> _Labels:
     try:
         family = next(iter(text_string_to_metric_families(f"series{text.decode(errors='replace')} 0")))
         labels = family.samples[0].labels
-        upper_bound = float(labels.get("le", "nan"))
     except (ValueError, IndexError, StopIteration):
         raise DecodeError("malformed labels") from None
 
@@ -131,6 +149,4 @@ def _labels(text: bytes) -> _Labels:
 
     if rank("dp_rank") >= limits.RANKS_PER_TARGET:
         raise DecodeError(f"a `dp_rank` of {limits.RANKS_PER_TARGET:,} or more")
-    return _Labels(
-        rank("dp_rank"), (rank("tp_rank"), rank("pp_rank")), upper_bound, labels.get("status_code", "")
-    )
+    return _Labels(rank("dp_rank"), (rank("tp_rank"), rank("pp_rank")), labels.get("status_code", ""))

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglscope.collectors import limits
 from sglscope.collectors.errors import DecodeError
-from sglscope.collectors.protocol.json_body import decode_json, short_text
+from sglscope.collectors.protocol.json_body import decode_reply, short_text
 from sglscope.collectors.protocol.releases import parse_release
 
 Setting = str | int | float | bool | None
@@ -24,6 +24,7 @@ ALLOWED_SETTINGS = (
 )
 
 _TCP = re.compile(r"tcp://(?P<host>[\w.*:\[\]-]{1,255}):(?P<port>\d{1,5})")
+_URL_SECRETS = re.compile(r"(?<=://).*@|\?.*", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class ServerInfo:
 
 
 def decode_server_info(body: bytes) -> ServerInfo:
-    info = decode_json(body)
+    info = decode_reply(body)
     if not isinstance(info, dict):
         raise DecodeError("JSON that is not an object")
     version = short_text(info.get("version"))
@@ -57,7 +58,7 @@ def decode_server_info(body: bytes) -> ServerInfo:
     )
     return ServerInfo(
         version=version,
-        model=short_text(info.get("served_model_name") or info.get("model_path")),
+        model=_model(info.get("served_model_name") or info.get("model_path")),
         rank_count=min(ranks, limits.RANKS_PER_TARGET),
         settings={name: _setting(info[name]) for name in ALLOWED_SETTINGS if name in info},
         kv_publisher=_publisher(advertised, _kv_config(info.get("kv_events_config")), version),
@@ -67,8 +68,8 @@ def decode_server_info(body: bytes) -> ServerInfo:
 def _publisher(advertised: dict[str, Any], config: dict[str, Any], version: str | None) -> KvPublisher | None:
     if (advertised.get("publisher") or config.get("publisher")) != "zmq":
         return None
-    endpoint = _TCP.fullmatch(str(config.get("endpoint") or "tcp://*:5557"))
-    replay = _TCP.fullmatch(str(config.get("replay_endpoint")))
+    endpoint = _TCP.fullmatch(short_text(config.get("endpoint")) or "tcp://*:5557")
+    replay = _TCP.fullmatch(short_text(config.get("replay_endpoint")) or "")
     host = short_text(advertised.get("endpoint_host")) or (endpoint["host"] if endpoint else "*")
     binds = config.get("bind")
     if not isinstance(binds, bool):
@@ -76,17 +77,27 @@ def _publisher(advertised: dict[str, Any], config: dict[str, Any], version: str 
         binds = "*" in host or "::" in host or any_ipv4
     return KvPublisher(
         host=host,
-        port=_whole(advertised.get("endpoint_port_base")) or (int(endpoint["port"]) if endpoint else None),
-        replay_port=_whole(advertised.get("replay_endpoint_port_base"))
-        or (int(replay["port"]) if replay else None),
+        port=_whole(advertised.get("endpoint_port_base")) or _port(endpoint),
+        replay_port=_whole(advertised.get("replay_endpoint_port_base")) or _port(replay),
         topic=short_text(advertised.get("topic") or config.get("topic")) or "",
         binds=binds,
     )
 
 
+def _port(endpoint: re.Match[str] | None) -> int | None:
+    return _whole(int(endpoint["port"])) if endpoint else None
+
+
+def _model(name: object) -> str | None:
+    """A model's name defaults to its path, which can be a URL with a password or a signature."""
+    if isinstance(name, str) and "://" in name:
+        name = _URL_SECRETS.sub("", name[:4096])
+    return short_text(name)
+
+
 def _kv_config(text: object) -> dict[str, Any]:
     try:
-        return _object(decode_json(text.encode()) if isinstance(text, str) else text)
+        return _object(decode_reply(text.encode()) if isinstance(text, str) else text)
     except DecodeError:
         return {}
 

@@ -58,10 +58,12 @@ def peaks(
             minutes = history.minutes(target, group, maxima, start, end)
             _fill(part, minutes, wanted, edges, valid_s=0)
             raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
-        elif has_minutes and start < history.now() - 120 and start < history.raw_start(target, group):
-            last_whole_minute = min(end, history.raw_start(target, group) - 59.999)
-            minutes = history.minutes(target, group, maxima, start - 60, last_whole_minute)
-            _fill(part, minutes, wanted, edges, valid_s=60)
+        elif has_minutes and start < (raw_start := history.raw_start(target, group)):
+            minutes = history.minutes(target, group, maxima, start - 120, min(end, raw_start))
+            # Without a whole minute before the raw samples, none of them has expired.
+            if len(minutes) and minutes.times[0] + 60 <= raw_start:
+                expired = int(edges[:-1].searchsorted(raw_start))
+                _fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)
         _fill(
             part, history.series(target, metrics, max(start - valid_s, raw_from), end), wanted, edges, valid_s
         )

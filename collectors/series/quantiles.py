@@ -20,5 +20,7 @@ def histogram_quantile(quantile: float, bounds: Floats, counts: Floats) -> float
         return float(bounds[-2])
     if bucket == 0 and bounds[0] <= 0:
         return float(bounds[0])
+    if counts[bucket] == 0:  # the quantile 0, in an empty bucket
+        return np.nan
     lower, below = (bounds[bucket - 1], counts[bucket - 1]) if bucket else (0.0, 0.0)
     return float(lower + (bounds[bucket] - lower) * (wanted - below) / (counts[bucket] - below))

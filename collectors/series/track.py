@@ -101,7 +101,7 @@ class Track:
         rows = [self._row_of[name] for name in metrics]
         head_times = head.times[:] if head else []
         parts = []
-        if not head_times or start < head_times[0]:
+        if start < end and (not head_times or start < head_times[0]):
             for chunk in packed[bisect_left(packed, start, key=lambda chunk: chunk.times[-1]) :]:
                 if chunk.times[0] >= end:
                     break

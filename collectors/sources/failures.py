@@ -19,7 +19,7 @@ class PollError(SglscopeError):
 
 
 class RefusedError(PollError):
-    """Nothing listens, so whatever answers next is a new process."""
+    """Nothing listens, so whatever answers next is probably a new process."""
 
 
 class StatusError(PollError):
@@ -51,6 +51,8 @@ def from_transport(route: str, error: Exception) -> PollError:
                 "Start SGLang or wait for it to load, and check its --host and --port.",
             )
         if isinstance(cause, socket.gaierror):
+            if cause.errno == socket.EAI_AGAIN:
+                return PollError("unreachable", "DNS gave no answer. Check this machine's resolver.")
             return PollError("unreachable", "DNS does not know this host name. Check its spelling.")
         if isinstance(cause, ssl.SSLCertVerificationError):
             return PollError(
@@ -64,6 +66,8 @@ def from_transport(route: str, error: Exception) -> PollError:
             )
     if isinstance(error, httpx.ConnectTimeout):
         return PollError("timeout", "Connecting timed out. Check the host, the network and any firewall.")
+    if isinstance(error, httpx.LocalProtocolError):
+        return PollError("unauthorized", "The key holds a line break, so it cannot be sent. Copy it again.")
     if isinstance(error, httpx.ProxyError):
         return PollError("unreachable", "The proxy refused the connection. Check HTTPS_PROXY and NO_PROXY.")
     if isinstance(error, httpx.ConnectError):

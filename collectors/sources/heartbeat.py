@@ -6,6 +6,7 @@ from math import isnan, nan
 from sglscope.collectors.protocol.loads import Loads
 
 _PLAUSIBLE_AGE_S = 5.0
+_IDLE_BEAT_S = 1.5  # with --sleep-on-idle, a live rank beats only about once a second
 
 
 @dataclass(slots=True)
@@ -27,12 +28,12 @@ class Heartbeats:
         if isnan(timestamp) or timestamp == 0:
             return nan
         claimed = max(0.0, sent_at - timestamp) if sent_at is not None else 0.0
-        beat = self._beats.get(rank)
-        if beat is None:
-            self._beats[rank] = _Beat(timestamp, now, seen_to_change=False)
-            # An old timestamp may only be another node's clock. The next poll tells.
-            return round(claimed, 1) if claimed < _PLAUSIBLE_AGE_S else nan
+        beat = self._beats.setdefault(rank, _Beat(timestamp, now, seen_to_change=False))
         if timestamp != beat.timestamp:
             beat.timestamp, beat.changed_at, beat.seen_to_change = timestamp, now, True
         watched = max(0.0, now - beat.changed_at)
-        return round(watched if beat.seen_to_change else max(watched, claimed), 1)
+        if beat.seen_to_change:
+            return round(watched, 1)
+        if claimed >= _PLAUSIBLE_AGE_S and watched < _IDLE_BEAT_S:
+            return nan  # an old timestamp may only be another node's clock; the next polls tell
+        return round(max(watched, claimed), 1)

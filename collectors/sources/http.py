@@ -1,6 +1,7 @@
 """Bounded GET requests to one target."""
 
 import asyncio
+import re
 import ssl
 import zlib
 from functools import cache
@@ -15,6 +16,7 @@ from sglscope.collectors.targets import Target
 
 # uvicorn closes an idle connection after 5 s; a request that crosses that moment would fail.
 _POOL = httpx.Limits(max_connections=4, keepalive_expiry=4)
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1]|0\.0\.0\.0")
 
 
 class Connection:
@@ -22,14 +24,18 @@ class Connection:
 
     def __init__(self, target: Target) -> None:
         self._url = target.url
-        self._has_key = target.api_key is not None
+        self._has_key = bool(target.api_key)
         # Asked for OpenMetrics, some releases rename their series.
-        headers = {"User-Agent": "sglscope", "Accept": "application/json, text/plain"}
-        headers["Accept-Encoding"] = "identity"
-        if target.api_key is not None:
-            headers["Authorization"] = f"Bearer {target.api_key}"
+        headers = {b"Accept": b"application/json, text/plain", b"Accept-Encoding": b"identity"}
+        headers[b"User-Agent"] = b"sglscope"
+        if target.api_key:
+            headers[b"Authorization"] = f"Bearer {target.api_key}".strip().encode(errors="replace")
         self._client = httpx.AsyncClient(
-            headers=headers, auth=target.basic_auth, verify=tls_context(target.ca_file), limits=_POOL
+            headers=headers,
+            auth=target.basic_auth,
+            verify=tls_context(target.ca_file),
+            limits=_POOL,
+            trust_env=not _LOOPBACK.fullmatch(target.host),  # a proxy's loopback is not ours
         )
 
     async def get(self, route: str, *, timeout_s: float, max_bytes: int, query: str = "") -> bytes:
@@ -79,10 +85,13 @@ async def _read_body(reply: httpx.Response, max_bytes: int) -> bytes:
     if reply.headers.get("Content-Encoding", "identity").lower() == "identity":
         return bytes(body)
     # Some proxies compress unasked. httpx would inflate without a bound.
+    inflater = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)
     try:
-        inflated = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS).decompress(body, max_bytes + 1)
+        inflated = inflater.decompress(body, max_bytes + 1)
     except zlib.error:
         raise DecodeError("a compressed body that is not gzip") from None
     if len(inflated) > max_bytes:
         raise too_large
+    if not inflater.eof:
+        raise DecodeError("a truncated body")
     return inflated

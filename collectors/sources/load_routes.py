@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from sglscope.collectors import limits
 from sglscope.collectors.errors import DecodeError
-from sglscope.collectors.protocol.json_body import decode_json
+from sglscope.collectors.protocol.json_body import decode_reply
 from sglscope.collectors.protocol.loads import (
     LEGACY_ROUTE,
     LOADS_ROUTE,
@@ -25,6 +25,7 @@ _NOT_SGLANG = (
     "Neither /v1/loads nor /get_load exists here, so this is not an SGLang server. "
     "Check the port and any path prefix."
 )
+_NO_LEGACY_ROUTE = "This release has no /get_load to read instead."
 _ROUTER = "This is a router, which has no /v1/loads. Give the addresses of its workers, listed at /workers."
 _KNOWN_500 = (
     "/v1/loads keeps answering HTTP 500. The known cause is SGLang before 0.5.16 with --enable-metrics and "
@@ -54,7 +55,7 @@ class LoadReader:
             loads = await self._read(LOADS_ROUTE, decode_loads)
         except StatusError as error:
             if error.status in self._fall_back_on:
-                return await self._fall_back()
+                return await self._fall_back(error)
             self._errors_in_a_row = self._errors_in_a_row + 1 if error.status == 500 else 0
             if self._errors_in_a_row >= _LASTING:
                 raise PollError("bad-reply", _KNOWN_500, bad_reply=error.bad_reply) from None
@@ -62,7 +63,7 @@ class LoadReader:
         self._errors_in_a_row = 0
         return loads
 
-    async def _fall_back(self) -> Loads:
+    async def _fall_back(self, cause: StatusError) -> Loads:
         if self._dead_end is None or time.monotonic() > self._dead_end[1]:
             detail = _ROUTER
             if not await self._is_router():
@@ -73,14 +74,14 @@ class LoadReader:
                     self._legacy_until = 0
                     if error.status != 404:
                         raise
-                    detail = _NOT_SGLANG
+                    detail = _NOT_SGLANG if cause.status == 404 else f"{cause.detail} {_NO_LEGACY_ROUTE}"
             self._dead_end = (detail, time.monotonic() + _RECHECK_S)
-        raise PollError("bad-reply", self._dead_end[0], bad_reply="HTTP 404")
+        raise PollError("bad-reply", self._dead_end[0], bad_reply=cause.bad_reply)
 
     async def _is_router(self) -> bool:
         for route, key in _ROUTER_LISTS.items():
             try:
-                reply = decode_json(await self._get(route, limits.LOADS_BYTES))
+                reply = decode_reply(await self._get(route, limits.LOADS_BYTES))
             except (StatusError, DecodeError):
                 continue
             if isinstance(reply, dict) and key in reply:

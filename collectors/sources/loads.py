@@ -1,6 +1,5 @@
 """Writes the outcome of each poll to the store: samples, the target's state, gaps and restarts."""
 
-import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -11,12 +10,12 @@ from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.collectors.series.catalog import HEALTH, LOADS, rows_in
 from sglscope.collectors.series.rates import TrailingWindow, ratio
 from sglscope.collectors.series.records import Event, TargetState
-from sglscope.collectors.series.samples import Floats, Sample, with_keys
+from sglscope.collectors.series.samples import Sample, with_keys
 from sglscope.collectors.series.store import Store
 from sglscope.collectors.sources.failures import PollError, RefusedError
 from sglscope.collectors.sources.heartbeat import Heartbeats
-
-log = logging.getLogger(__name__)
+from sglscope.collectors.sources.outages import Outages
+from sglscope.collectors.sources.process import Process
 
 _STORED = [name for name in protocol.FIELDS if name in rows_in(LOADS)]
 _FROM_ROWS = np.array([protocol.FIELDS.index(name) for name in _STORED])
@@ -37,13 +36,12 @@ class LoadsWriter:
     def __init__(self, store: Store, target: str, on_restart: Callable[[], None]) -> None:
         self._store, self._target, self._on_restart = store, target, on_restart
         self._metrics_enabled: bool | None = None
+        self._outages = Outages(store, target)
         self._forget_process()
 
     def _forget_process(self) -> None:
         self._ranks: tuple[int, ...] = ()  # all that this process has reported, so that a missing one shows
-        self._first: Loads | None = None
-        self._steps: Floats | None = None
-        self._refused = False
+        self._process = Process()
         self._heartbeats = Heartbeats()
         self._counters = TrailingWindow(_ESTIMATE_WINDOW_S)
 
@@ -59,32 +57,26 @@ class LoadsWriter:
         )
 
     def reply(self, now: float, reported: Loads) -> None:
-        if self._is_new_process(reported):
+        if self._process.was_replaced(reported, self._store.target(self._target).version):
             into = f" as {reported.version}" if reported.version else ""
             self._store.add_event(Event(now, self._target, "restart", f"Restarted{into}"))
+            self._store.update_target(self._target, role=None)
             self._forget_process()
             self._on_restart()
-        self._first = self._first or reported
-        self._refused = False
+        self._process.replied(reported)
         loads = protocol.without_false_figures(reported, self._metrics_enabled)
         sample = self._sample(now, loads)
-        self._steps = sample["decode_steps"]
         self._store.append(self._target, sample)
 
         before = self._store.target(self._target)
         starting = not self._ranks or bool((sample["max_total_num_tokens"] == 0).all())
         state: TargetState = "starting" if starting else "up"
-        if before.failed_polls:
-            self._store.add_event(Event(now, self._target, "recovery", "Answers again"))
-            log.info("%s answers again", self._target)
+        remark = _ON_LEGACY_ROUTE if loads.route == protocol.LEGACY_ROUTE else None
+        self._outages.end(now)
         self._store.update_target(
             self._target,
             state=state,
-            detail=_STARTING
-            if starting
-            else _ON_LEGACY_ROUTE
-            if loads.route == protocol.LEGACY_ROUTE
-            else None,
+            detail=_STARTING if starting else remark,
             failed_polls=0,
             last_reply=now,
             version=loads.version or before.version,
@@ -95,12 +87,10 @@ class LoadsWriter:
         )
 
     def failure(self, now: float, error: PollError) -> None:
-        self._refused |= isinstance(error, RefusedError)
+        self._process.refused |= isinstance(error, RefusedError)
         self._store.append(self._target, Sample.unknown(LOADS, now, self._ranks))
         before = self._store.target(self._target)
-        if not before.failed_polls or before.state != error.state:
-            self._store.add_event(Event(now, self._target, "gap", error.detail))
-            log.warning("%s: %s", self._target, error.detail)
+        self._outages.note(now, error.detail)
         bad_replies = dict(before.bad_replies)
         if name := error.bad_reply:
             name = name if name in bad_replies or len(bad_replies) < _KINDS_OF_BAD_REPLY else "other"
@@ -120,19 +110,6 @@ class LoadsWriter:
         sample["poll_duration_s"] = round(duration_s, 4)
         sample["poll_lateness_s"] = round(lateness_s, 4)
         self._store.append(self._target, sample)
-
-    def _is_new_process(self, loads: Loads) -> bool:
-        first = self._first
-        if first is None:
-            return False
-        if self._refused or (loads.route == first.route and loads.version != first.version):
-            return True
-        # Each tokenizer worker has a start time of its own, so only one after our first contact counts.
-        if loads.process_start_time and first.sent_at and loads.process_start_time > first.sent_at + 1:
-            return loads.process_start_time != first.process_start_time
-        if self._steps is None or loads.ranks != self._ranks:
-            return False
-        return bool((loads["decode_steps"] < self._steps).any())
 
     def _sample(self, now: float, loads: Loads) -> Sample:
         sample = Sample.unknown(LOADS, now, loads.ranks)

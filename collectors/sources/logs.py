@@ -37,8 +37,9 @@ MAX_PIPE_BACKLOG_S = 10.0
 NO_ACCESS_LINE = (
     "The log has no access line, so it cannot show who calls. SGLang writes those lines to standard output, "
     "not to standard error, so capture both. It writes none if --log-level-http (by default, --log-level) is "
-    "warning or above, none with --enable-http2, and none for paths in --uvicorn-access-log-exclude-prefixes. "
-    "The Rust frontend's format is not known. The log of an nginx in front of the server will also do."
+    "warning or above, none with --enable-http2, and none for paths in "
+    "--uvicorn-access-log-exclude-prefixes. The Rust frontend's format is not known. "
+    "The log of an nginx in front of the server will also do."
 )
 
 _logger = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ class LogStatus:
 
 
 class LogFollower:
-    """Follows a path, a glob or `-` in a thread of its own, from which it calls `on_calls(calls, backlog)`."""
+    """Follows a path, a glob or `-` in a thread of its own, which calls `on_calls(calls, backlog)`."""
 
     def __init__(
         self,
@@ -140,7 +141,7 @@ class LogFollower:
                 self._deliver(tail.read())
 
     def _read_history(self, pipe: PipeTail) -> None:
-        """`kubectl logs -f` sends the past first. It ends at a pause, or where the log reaches the present."""
+        """`kubectl logs -f` sends the past first. It ends at a pause, or on reaching the present."""
         began, deadline = time.time(), time.monotonic() + MAX_PIPE_BACKLOG_S
         timeout = 0.0
         while time.monotonic() < deadline and wait_for_input([pipe], timeout) and not self._closing.is_set():

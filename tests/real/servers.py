@@ -54,7 +54,7 @@ def sglang(version="1.0.1", *flags, port=None):
 
 @contextmanager
 def router(*worker_ports, flags=(), port=None):
-    """sglang-router, once it has registered every worker."""
+    """sglang-router, once it has registered every worker. `--policy power_of_two` needs two of them."""
     port = port or _free_ports()
     urls = [f"http://127.0.0.1:{worker}" for worker in worker_ports]
 
