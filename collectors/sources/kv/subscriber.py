@@ -16,6 +16,7 @@ from sglscope.collectors.sources.kv.sharing import Sharing
 from sglscope.collectors.sources.kv.sockets import Sockets
 from sglscope.collectors.sources.kv.writer import KvWriter
 
+WRITE_EVERY_S = KV.period_s or 1
 _PAUSE_S = 0.05  # letting batches pile up between drains makes each cheaper
 _REPLAY_PAUSE_S = 0.005  # other ranks may be waiting for their turn
 
@@ -59,8 +60,7 @@ class Subscriber:
     def _loop(self, stop: threading.Event, sockets: Sockets) -> None:
         busy = {link for target, plan in self._plans.items() for link in self._link(target, plan, sockets)}
         waiting: set[Link] = set()
-        period_s = KV.period_s or 1
-        write_due = time.monotonic() + period_s  # by then the sockets have had their chance to connect
+        write_due = time.monotonic() + WRITE_EVERY_S  # by then the sockets have had their chance to connect
         while not stop.wait(0 if busy else _REPLAY_PAUSE_S if waiting else _PAUSE_S):
             while not self._news.empty():
                 busy.update(self._adopt(*self._news.get(), sockets))
@@ -68,7 +68,7 @@ class Subscriber:
             busy = {link for link in due if link.service()}
             waiting = {link for link in due if link.waiting}
             if time.monotonic() >= write_due:
-                write_due = time.monotonic() + period_s
+                write_due = time.monotonic() + WRITE_EVERY_S
                 self._write()
                 busy.update([link for link in self._all_links() if link not in busy and link.tend()])
 
