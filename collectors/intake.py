@@ -7,9 +7,10 @@ from sglscope.collectors.legacy.ledger import Ledger
 from sglscope.collectors.protocol.access_log import Call
 from sglscope.collectors.protocol.loads import Loads
 from sglscope.collectors.protocol.metrics import Scrape
+from sglscope.collectors.protocol.router import PD_ROLES
 from sglscope.collectors.protocol.server_info import ServerInfo
-from sglscope.collectors.series.catalog import ROUTES
-from sglscope.collectors.series.records import Caller, Sight, TargetInfo
+from sglscope.collectors.series.catalog import GROUPS, KV, ROUTES
+from sglscope.collectors.series.records import Caller, Event, Sight, TargetInfo
 from sglscope.collectors.series.samples import Sample
 from sglscope.collectors.series.store import Store
 from sglscope.collectors.settings import Settings
@@ -21,6 +22,7 @@ from sglscope.collectors.sources.metrics import MetricsWriter
 from sglscope.collectors.targets import Target
 
 _LOG_DELAY_S = 2.0  # how much later than its counter a call's log line may reach us
+_DEPARTED = "It is no longer among the targets. Its history is kept until that ages out."
 
 
 class Intake:
@@ -33,29 +35,37 @@ class Intake:
         store: Store,
         follow_kv: Callable[[str, Plan], None],
         started: float,
+        saw_router: Callable[[Target], None],
     ) -> None:
         self.target = target
+        self.polled = False
         self.last_reply: Loads | None = None  # as the server sent it, for the bridge
         self.ledger = Ledger(target.name, settings.routes, AddressBook(settings.caller_names), started)
         self.logs = [
             LogFollower(log, settings.routes, self._on_logged, settings.log_zone) for log in target.logs
         ]
         self._store, self._follow_kv, self._started = store, follow_kv, started
+        self._saw_router = saw_router
         self._loads = LoadsWriter(store, target.name, self._on_restart)
         self._metrics = MetricsWriter(store, target.name)
         self._restarted = False
         self._rate_due = 0.0
-        store.put_target(TargetInfo(target.name, target.url, dict(target.labels)))
+        labels = dict(target.labels)
+        role = labels["role"] if labels.get("role") in PD_ROLES else None  # until a reply says otherwise
+        store.put_target(TargetInfo(target.name, target.url, labels, role=role))
         follow_kv(target.name, plan_feeds(target, None))
 
     def on_loads(self, now: float, loads: Loads) -> bool:
         self._restarted = False
         self._loads.reply(now, loads)
-        self.last_reply = loads
+        if not self.last_reply and loads.role and self.target.labels.get("role") in PD_ROLES:
+            self._store.update_target(self.target.name, labels={**self.target.labels, "role": loads.role})
+        self.last_reply, self.polled = loads, True
         return self._restarted
 
     def on_poll_failure(self, now: float, error: PollError) -> None:
         self._loads.failure(now, error)
+        self.polled = True
 
     def on_poll_timed(self, now: float, up: bool, duration_s: float, lateness_s: float) -> None:
         self._loads.health(now, up, duration_s, lateness_s)
@@ -77,6 +87,19 @@ class Intake:
 
     def on_own_call(self, route: str, count: int) -> None:
         self.ledger.own_call(route, count)
+
+    def on_router(self) -> None:
+        self._saw_router(self.target)
+
+    def depart(self, now: float) -> None:
+        """End the target's series, so that its last figures do not stand for the present."""
+        name = self.target.name
+        for group in GROUPS.values():
+            # A timeline has one writer, and that of KV is the subscriber's thread.
+            if group is not KV and (latest := self._store.latest(name, group)):
+                self._store.append(name, Sample.unknown(group, now, latest.keys))
+        self._store.update_target(name, state="departed", detail=_DEPARTED, failed_polls=0, aggregate={})
+        self._store.add_event(Event(now, name, "gap", _DEPARTED))
 
     def write_callers(self, now: float, final: bool = False) -> None:
         """`final`: there will be no later chance, so do not wait for log lines."""

@@ -6,9 +6,13 @@ LOADS_BYTES = 8 * MIB
 SERVER_INFO_BYTES = 32 * MIB
 METRICS_BYTES = 64 * MIB
 KV_FRAME_BYTES = 64 * MIB
-CONFIG_BYTES = 4 * MIB
+CONFIG_BYTES = 4 * MIB  # a file_sd file too
+PROMETHEUS_BYTES = 512 * MIB  # one reply
+PROMETHEUS_CACHE_BYTES = 512 * MIB
 
-TARGETS = 4096
+TARGETS = 4096  # in one process
+DISCOVERED = 65_536  # in one file or one router's list, before sharding
+DEPARTED = 1024  # past that, the history of those that left first is dropped early
 RANKS_PER_TARGET = 1024
 KV_TIERS_PER_RANK = 16
 HISTOGRAM_BUCKETS = 512

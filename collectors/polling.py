@@ -1,4 +1,4 @@
-"""The event loop that keeps one poller running for each target."""
+"""The event loop that keeps one task running for each target, and for each look-up of targets."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
@@ -14,15 +14,21 @@ _GOLDEN_RATIO = 0.618034  # spreads any number of phases evenly, without knowing
 _THREADS = 64  # a name look-up holds one, and a dead resolver must not starve the other targets
 
 
+def run_together(*loops: Coroutine[None, None, None]) -> None:
+    async def together() -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "sglscope look-up"))
+        await asyncio.gather(*loops)
+
+    asyncio.run(together())
+
+
 async def keep_polling(
     wanted: Callable[[], Mapping[str, T]],
-    poll: Callable[[T, float], Coroutine[None, None, None]],
-    on_left: Callable[[T], None],
+    poll: Callable[[str, T, float], Coroutine[None, None, None]],
     workers: Workers,
+    on_left: Callable[[T], None] = lambda _: None,
 ) -> None:
     """`wanted` gives a new mapping whenever the targets have changed."""
-    executor = ThreadPoolExecutor(_THREADS, "sglscope look-up")
-    asyncio.get_running_loop().set_default_executor(executor)
     running: dict[str, tuple[T, asyncio.Task[None]]] = {}
     current: Mapping[str, T] = {}
     started = 0
@@ -30,22 +36,28 @@ async def keep_polling(
     async def persist(name: str, target: T, phase: float) -> None:
         while True:
             try:
-                await poll(target, phase)
+                await poll(name, target, phase)
             except Exception as error:
                 workers.report_crash(f"poller of {name}", error)
                 await asyncio.sleep(1)
 
+    async def end(names: list[str]) -> list[T]:
+        ended = [running.pop(name) for name in names]
+        tasks = {task for _, task in ended}
+        while tasks:  # again and again, since a cancellation that meets a timeout or an error can be lost
+            for task in tasks:
+                task.cancel()
+            _, tasks = await asyncio.wait(tasks, timeout=_LOOK_EVERY_S)
+        return [target for target, _ in ended]
+
     while not workers.stopping.is_set():
         if (latest := wanted()) is not current:
             current = latest
-            for name, (target, task) in list(running.items()):
-                if current.get(name) is not target:
-                    del running[name]
-                    task.cancel()
-                    await asyncio.wait([task])
-                    on_left(target)
+            for target in await end([name for name in running if current.get(name) is not running[name][0]]):
+                on_left(target)
             for name, target in current.items():
                 if name not in running:
                     phase, started = started * _GOLDEN_RATIO % 1, started + 1
                     running[name] = (target, asyncio.create_task(persist(name, target, phase)))
         await asyncio.sleep(_LOOK_EVERY_S)
+    await end(list(running))

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -10,7 +11,9 @@ from sglscope.collectors import limits
 from sglscope.collectors.errors import InputError
 
 DEFAULT_PORT = 30000  # SGLang's
+DNS_PREFIX = "dns+"
 
+_SCHEMES = ("http", "https", "grpc", "grpcs")
 _NAMED = re.compile(r"(?P<name>[^=/:@]+?)\s*=\s*(?P<address>.*)", re.DOTALL)
 _ROUTE_SUFFIX = re.compile(r"(/v1(/loads)?|/get_load)?/*$", re.IGNORECASE)
 _HOST = re.compile(r"[\w.-]{1,253}|[0-9a-f:.]+(%\w+)?")
@@ -38,6 +41,25 @@ class Target:
     kv_replay_on_join: bool = True
     kv_bind: bool = False
     kv_endpoints: Mapping[int, KvEndpoint] = field(default_factory=dict)
+    metrics_url: str | None = field(default=None, repr=False)  # by default `url`, or for gRPC the next port
+
+    @property
+    def is_dns(self) -> bool:
+        """Whether it stands for every address of its host name."""
+        return self.url.startswith(DNS_PREFIX)
+
+    @property
+    def is_grpc(self) -> bool:
+        return self.url.removeprefix(DNS_PREFIX).startswith("grpc")
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its host means "this machine" to whoever reads it."""
+        try:
+            address = ip_address(self.host.strip("[]"))
+        except ValueError:
+            return self.host == "localhost"
+        return address.is_loopback or address.is_unspecified
 
     @property
     def host(self) -> str:
@@ -47,7 +69,10 @@ class Target:
 
 
 def parse_target(text: str) -> Target:
-    """Read `host:port` or a URL, with an optional `name=` in front."""
+    """Read `host:port` or a URL, with an optional `name=` in front.
+
+    The scheme is http, https, grpc or grpcs. With `dns+` before it, each address of the host is a target.
+    """
     address = text.strip()
     name = None
     if named := _NAMED.fullmatch(address):
@@ -62,13 +87,20 @@ def parse_target(text: str) -> Target:
         raise InputError(
             f"{shown!r} is not a target: the port must be a number up to 65535, and IPv6 needs [brackets]."
         ) from None
-    if parts.scheme not in ("http", "https"):
-        raise InputError(f"{shown!r} is not a target: the scheme must be http or https.")
+    scheme = parts.scheme.removeprefix(DNS_PREFIX)
+    if scheme not in _SCHEMES:
+        raise InputError(
+            f"{shown!r} is not a target: the scheme must be http or https, grpc or grpcs, "
+            "or dns+ and one of those."
+        )
+    is_grpc = scheme.startswith("grpc")
+    if is_grpc and (parts.path.strip("/") or "@" in parts.netloc):
+        raise InputError(f"{shown!r} is not a target: gRPC takes neither a path nor a password.")
     if not _HOST.fullmatch(host):
         raise InputError(f"{shown!r} is not a target. Write host:port or a URL, as in gpu-a:30000.")
     if parts.query or "@" in parts.path + parts.fragment:
         raise InputError(f"{shown!r} is not a target: leave out the query, and percent-encode a password.")
-    if port is None and not has_scheme:
+    if port is None and (is_grpc or not has_scheme):
         port = DEFAULT_PORT
     location = (f"[{host}]" if ":" in host else host) + ("" if port is None else f":{port}")
     prefix = _ROUTE_SUFFIX.sub("", parts.path, count=1)
@@ -78,6 +110,30 @@ def parse_target(text: str) -> Target:
         f"{parts.scheme}://{location}{prefix}",
         basic_auth=login if any(login) else None,
     )
+
+
+def is_log_template(log: str) -> bool:
+    return "{host}" in log or "{port}" in log
+
+
+def with_own_logs(target: Target) -> Target:
+    """Fill in `{host}` and `{port}`, by which one path names the logs of many servers."""
+    if not any(map(is_log_template, target.logs)):
+        return target
+    url = urlsplit(target.url)
+    port = str(url.port or (443 if url.scheme == "https" else 80))
+    logs = (log.replace("{host}", url.hostname or "").replace("{port}", port) for log in target.logs)
+    return replace(target, logs=tuple(logs))
+
+
+def metrics_source(target: Target) -> Target | None:
+    """Where `/metrics` is, if not at the target's own URL. That is another party, so it gets no key."""
+    if target.metrics_url is None:
+        return None
+    source = parse_target(re.sub(r"/metrics/*$", "", target.metrics_url.strip()))
+    if source.is_grpc or source.is_dns:
+        raise InputError(f"The metrics URL of {target.name} must start with http:// or https://.")
+    return replace(source, ca_file=target.ca_file)
 
 
 def parse_kv_endpoint(text: str) -> KvEndpoint:

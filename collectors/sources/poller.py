@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
 from typing import Protocol, TypeVar
 
 from sglscope.collectors import limits
@@ -10,6 +11,7 @@ from sglscope.collectors.errors import DecodeError
 from sglscope.collectors.protocol.deprecations import ROUTES
 from sglscope.collectors.protocol.loads import Loads
 from sglscope.collectors.protocol.metrics import Scrape, decode_metrics
+from sglscope.collectors.protocol.router import WORKER_LISTS, decode_workers
 from sglscope.collectors.protocol.server_info import (
     INFO_ROUTE,
     LEGACY_INFO_ROUTE,
@@ -20,7 +22,7 @@ from sglscope.collectors.settings import Settings
 from sglscope.collectors.sources.failures import PollError, StatusError, unreadable
 from sglscope.collectors.sources.http import Connection
 from sglscope.collectors.sources.load_routes import LoadReader
-from sglscope.collectors.targets import Target
+from sglscope.collectors.targets import Target, metrics_source
 
 T = TypeVar("T")
 
@@ -41,12 +43,18 @@ class Listener(Protocol):
     def on_scrape(self, now: float, scrape: Scrape) -> None: ...
     def on_scrape_failure(self, now: float, detail: str) -> None: ...
     def on_own_call(self, route: str, count: int) -> None: ...
+    def on_router(self) -> None: ...
 
 
 class Poller:
     def __init__(self, target: Target, settings: Settings, listener: Listener) -> None:
         self._settings, self._listener = settings, listener
-        self._connection = Connection(target)
+        self._resources = AsyncExitStack()
+        self._connection = self._connect(target)
+        source = metrics_source(target)
+        self._metrics_connection = self._connect(source) if source else self._connection
+        self._metrics_place = f"At {source.url}: " if source else ""
+        self._is_router = False
         self._reader = LoadReader(self._get_quickly, target.legacy_on_error)
         self._answering = asyncio.Event()
         self._info_wanted = asyncio.Event()
@@ -54,14 +62,17 @@ class Poller:
 
     async def run(self, phase: float) -> None:
         """Poll until cancelled. `phase`, from 0 to 1, spreads a fleet's polls over the interval."""
-        try:
+        async with self._resources:
             await asyncio.sleep(phase * min(self._settings.interval_s, 1))
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._poll_loads())
                 tasks.create_task(self._fetch_server_info())
                 tasks.create_task(self._scrape_metrics(phase))
-        finally:
-            await self._connection.close()
+
+    def _connect(self, target: Target) -> Connection:
+        connection = Connection(target)
+        self._resources.push_async_callback(connection.close)
+        return connection
 
     async def _poll_loads(self) -> None:
         interval, due = self._settings.interval_s, time.monotonic()
@@ -75,8 +86,11 @@ class Poller:
 
     async def _poll_once(self) -> bool:
         try:
-            loads = await self._reader.read()
+            loads = await self._read_loads()
         except PollError as error:
+            if self._is_router:
+                self._listener.on_router()
+                await asyncio.Event().wait()  # until cancelled: its workers take its place
             self._listener.on_poll_failure(time.time(), error)
             if error.state == "unreachable":
                 self._info_wanted.set()  # what comes back may be another process
@@ -90,6 +104,9 @@ class Poller:
             self._info_wanted.set()
         self._answering.set()
         return True
+
+    async def _read_loads(self) -> Loads:
+        return await self._reader.read()
 
     async def _fetch_server_info(self) -> None:
         back_off = 1.0
@@ -125,12 +142,18 @@ class Poller:
                 self._listener.on_scrape(time.time(), scrape)
             except PollError as error:
                 off = isinstance(error, StatusError) and error.status == 404
-                self._listener.on_scrape_failure(time.time(), METRICS_OFF if off else error.detail)
+                detail = METRICS_OFF if off else self._metrics_place + error.detail
+                self._listener.on_scrape_failure(time.time(), detail)
             await asyncio.sleep(pause)
             pause = self._settings.metrics_interval_s
 
     async def _get_quickly(self, route: str, max_bytes: int) -> bytes:
-        return await self._get(route, max_bytes, self._settings.timeout_s)
+        body = await self._get(route, max_bytes, self._settings.timeout_s)
+        if route in WORKER_LISTS:  # asked for only where /v1/loads is missing
+            with suppress(DecodeError):
+                decode_workers(route, body)
+                self._is_router = True
+        return body
 
     async def _get_slowly(self, route: str, max_bytes: int, decode: Callable[[bytes], T]) -> T:
         body = await self._get(route, max_bytes, max(_SLOW_TIMEOUT_S, self._settings.timeout_s))
@@ -141,7 +164,8 @@ class Poller:
 
     async def _get(self, route: str, max_bytes: int, timeout_s: float) -> bytes:
         if route not in ROUTES:
-            return await self._connection.get(route, timeout_s=timeout_s, max_bytes=max_bytes)
+            connection = self._metrics_connection if route == "/metrics" else self._connection
+            return await connection.get(route, timeout_s=timeout_s, max_bytes=max_bytes)
         # Counted before it is sent: a scrape that saw it first would take it for a stranger's.
         self._listener.on_own_call(route, 1)
         try:

@@ -1,0 +1,28 @@
+"""Replies of SGLang's gRPC scheduler service, given as dictionaries. They mirror the HTTP ones."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from sglscope.collectors.protocol.loads import Loads, decode_loads
+from sglscope.collectors.protocol.server_info import ServerInfo, decode_server_info
+
+LOADS_RPC = "GetLoads"
+INFO_RPC = "GetServerInfo"
+
+
+def decode_grpc_loads(reply: dict[str, Any]) -> Loads:
+    for load in reply["loads"]:
+        # Older servers lack this field, and protobuf then reads it as 0.
+        if load["num_waiting_reqs"] and not load["num_waiting_uncached_tokens"]:
+            del load["num_waiting_uncached_tokens"]
+    return replace(decode_loads(msgspec.json.encode(reply)), route=LOADS_RPC)
+
+
+def decode_grpc_server_info(reply: dict[str, Any]) -> ServerInfo:
+    arguments = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value  # a Struct has no int
+        for name, value in reply.get("server_args", {}).items()
+    }
+    return decode_server_info(msgspec.json.encode({**arguments, "version": reply["sglang_version"] or None}))

@@ -1,0 +1,96 @@
+"""Polls a server that runs in gRPC mode. Importing this needs the `grpc` extra."""
+
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+import grpc
+from google.protobuf import json_format
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as messages
+from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
+
+from sglscope.collectors import limits
+from sglscope.collectors.errors import DecodeError
+from sglscope.collectors.protocol.grpc_replies import (
+    INFO_RPC,
+    LOADS_RPC,
+    decode_grpc_loads,
+    decode_grpc_server_info,
+)
+from sglscope.collectors.protocol.loads import Loads
+from sglscope.collectors.protocol.server_info import ServerInfo
+from sglscope.collectors.settings import Settings
+from sglscope.collectors.sources import failures
+from sglscope.collectors.sources.failures import PollError
+from sglscope.collectors.sources.poller import Listener, Poller
+from sglscope.collectors.targets import Target
+
+_OPTIONS = (
+    ("grpc.primary_user_agent", "sglscope"),
+    ("grpc.max_receive_message_length", limits.LOADS_BYTES),
+    # By default gRPC backs off for up to two minutes, and would show a restarted server as down for as long.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+
+
+class GrpcPoller(Poller):
+    def __init__(self, target: Target, settings: Settings, listener: Listener) -> None:
+        address = urlsplit(target.url)
+        sidecar = target.metrics_url or f"http://{target.host}:{(address.port or 0) % 65_535 + 1}"
+        super().__init__(replace(target, metrics_url=sidecar), settings, listener)
+        options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not target.is_local)))
+        if address.scheme == "grpcs":
+            trusted = grpc.ssl_channel_credentials(target.ca_file.read_bytes() if target.ca_file else None)
+            self._channel = grpc.aio.secure_channel(f"dns:///{address.netloc}", trusted, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(f"dns:///{address.netloc}", options)
+        self._resources.push_async_callback(self._channel.close)
+        self._stub = SglangSchedulerStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {target.api_key}"),) if target.api_key else ()
+
+    async def _read_loads(self) -> Loads:
+        reply = await self._call(LOADS_RPC, messages.GetLoadsRequest(include=["all"]))
+        try:
+            return decode_grpc_loads(reply)
+        except DecodeError as error:
+            raise failures.unreadable(LOADS_RPC, error) from None
+
+    async def _read_server_info(self) -> ServerInfo:
+        return decode_grpc_server_info(await self._call(INFO_RPC, messages.GetServerInfoRequest()))
+
+    async def _call(self, rpc: str, request: object) -> dict[str, Any]:
+        timeout_s = self._settings.timeout_s
+        try:
+            reply = await getattr(self._stub, rpc)(request, timeout=timeout_s, metadata=self._metadata)
+        except grpc.aio.AioRpcError as error:
+            raise _explain(rpc, error, timeout_s) from None
+        try:
+            return json_format.MessageToDict(
+                reply, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+            )
+        except (AttributeError, ValueError, json_format.Error):  # gRPC gives None for what it cannot parse
+            raise failures.unreadable(rpc, DecodeError("a message that cannot be read")) from None
+
+
+def _explain(rpc: str, error: grpc.aio.AioRpcError, timeout_s: float) -> PollError:
+    """The server's own words are left out, since they could quote a key."""
+    code = error.code()
+    match code:
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return failures.timed_out(rpc, timeout_s)
+        case grpc.StatusCode.UNAVAILABLE if "Connection refused" in (error.details() or ""):
+            return failures.from_transport(rpc, ConnectionRefusedError())
+        case grpc.StatusCode.UNAVAILABLE:
+            return PollError(
+                "unreachable",
+                "No gRPC connection. Check the address, and the scheme: http:// unless the server runs in "
+                "gRPC mode, and grpcs:// with --ca-file if it has TLS.",
+            )
+        case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
+            return PollError("unauthorized", f"gRPC {code.name}. Give the server's key with --api-key.")
+        case grpc.StatusCode.UNIMPLEMENTED:
+            cure = "It needs --grpc-mode and SGLang 0.5.8 or later. With --grpc-port, give the HTTP port."
+        case _:
+            cure = "Check the server's log."
+    return PollError("bad-reply", f"{rpc} answered {code.name}. {cure}", bad_reply=f"gRPC {code.name}")

@@ -1,0 +1,134 @@
+"""The things that stand for several servers: a router, a DNS name, a file."""
+
+import asyncio
+import socket
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from sglscope.collectors import limits
+from sglscope.collectors.errors import DecodeError
+from sglscope.collectors.protocol.loads import LOADS_ROUTE
+from sglscope.collectors.protocol.router import WORKER_LISTS, Worker, decode_workers
+from sglscope.collectors.sources.failures import PollError, StatusError, unreadable
+from sglscope.collectors.sources.file_sd import read_file_sd
+from sglscope.collectors.sources.http import Connection
+from sglscope.collectors.targets import DNS_PREFIX, Target, is_log_template, parse_target
+
+
+@dataclass(frozen=True)
+class FileLookUp:
+    path: Path
+    template: Target | None
+
+    def read(self) -> list[Target]:
+        listed = read_file_sd(self.path)
+        return [_inherit(self.template, target) if self.template else target for target in listed]
+
+    async def find(self, timeout_s: float) -> list[Target]:
+        return await asyncio.to_thread(self.read)
+
+
+@dataclass(frozen=True)
+class DnsLookUp:
+    service: Target
+
+    async def find(self, timeout_s: float) -> list[Target]:
+        url = urlsplit(self.service.url.removeprefix(DNS_PREFIX))
+        try:
+            async with asyncio.timeout(timeout_s):
+                records = await asyncio.get_running_loop().getaddrinfo(
+                    url.hostname, None, type=socket.SOCK_STREAM
+                )
+        except OSError as error:
+            reason = error.strerror or f"no answer in {timeout_s:g} s"
+            raise PollError("unreachable", f"DNS gave no address for {url.hostname} ({reason}).") from None
+        addresses = {str(record[4][0]) for record in records}
+        # A dual-stack pod has an address of each kind, and must not count twice.
+        hosts = [host for host in addresses if ":" not in host] or [f"[{host}]" for host in addresses]
+        port = "" if url.port is None else f":{url.port}"
+        members = (parse_target(f"{url.scheme}://{host}{port}{url.path}") for host in sorted(hosts))
+        return [_inherit(self.service, replace(m, labels={"dns": self.service.name})) for m in members]
+
+
+@dataclass(frozen=True)
+class RouterLookUp:
+    router: Target
+
+    async def find(self, timeout_s: float) -> list[Target]:
+        workers = await _read_workers(self.router, timeout_s)
+        if workers is None:
+            raise PollError("bad-reply", "It no longer lists workers.")
+        return list(map(self._target_of, workers))
+
+    def _target_of(self, worker: Worker) -> Target:
+        listed = parse_target(worker.url)
+        if listed.is_local and not self.router.is_local:  # local to the router, not to us
+            listed = parse_target(listed.url.replace(listed.host, self.router.host, 1))
+        labels = {"router": self.router.name} | ({"role": worker.role} if worker.role else {})
+        # A URL's password is for whatever stands in front of the router, and would displace the key.
+        return _inherit(replace(self.router, basic_auth=None), replace(listed, labels=labels))
+
+
+LookUp = FileLookUp | DnsLookUp | RouterLookUp
+
+
+async def is_router(target: Target, timeout_s: float) -> bool:
+    """Raises a PollError if that cannot be told yet."""
+    connection = Connection(target)
+    try:
+        await connection.get(LOADS_ROUTE, timeout_s=timeout_s, max_bytes=limits.LOADS_BYTES)
+    except PollError as error:
+        if isinstance(error, StatusError) and error.status == 404:
+            return await _read_workers(target, timeout_s) is not None
+        if error.state != "bad-reply":
+            raise
+    finally:
+        await connection.close()
+    return False
+
+
+async def _read_workers(router: Target, timeout_s: float) -> list[Worker] | None:
+    connection = Connection(router)
+    try:
+        for route in WORKER_LISTS:
+            try:
+                body = await connection.get(route, timeout_s=timeout_s, max_bytes=limits.SERVER_INFO_BYTES)
+                return decode_workers(route, body)
+            except DecodeError as error:
+                raise unreadable(route, error) from None
+            except StatusError as error:
+                if error.status not in (404, 405):
+                    raise
+    finally:
+        await connection.close()
+    return None
+
+
+def _inherit(parent: Target, found: Target) -> Target:
+    """`found`, with those options of its parent that can hold for many servers."""
+    return replace(
+        parent,
+        name=found.name,
+        url=found.url,
+        basic_auth=found.basic_auth or parent.basic_auth,
+        labels={**parent.labels, **found.labels},
+        logs=tuple(filter(is_log_template, parent.logs)),
+        kv_endpoints={},
+        metrics_url=None,
+    )
+
+
+def not_inherited(parent: Target) -> str | None:
+    """What to say about options that can only be one server's."""
+    if not all(map(is_log_template, parent.logs)):
+        return (
+            f"One log cannot stand for all the servers of {parent.name}. Put {{host}} and {{port}} in its "
+            "path, or list the server that writes it as a target too and give the log for that."
+        )
+    if parent.kv_endpoints or parent.metrics_url:
+        return (
+            f"A KV endpoint or metrics URL cannot stand for all the servers of {parent.name}. "
+            "List the server that it belongs to as a target too, and give it for that."
+        )
+    return None
