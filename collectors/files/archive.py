@@ -3,16 +3,16 @@
 import io
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from math import inf
-from typing import TypeVar
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import msgspec
 import pyarrow as pa
 
 from sglscope.collectors.errors import InputError
-from sglscope.collectors.files import formats, parquet, record_tables, sample_tables
+from sglscope.collectors.files import formats, parquet, record_tables, sample_tables, steps
 from sglscope.collectors.files.excerpts import Excerpt
 from sglscope.collectors.files.formats import DamageError, Manifest
 from sglscope.collectors.files.layouts import LAYOUTS, Layout
@@ -22,9 +22,6 @@ from sglscope.collectors.limits import MIB
 from sglscope.collectors.series.history import History, Origin
 from sglscope.collectors.series.records import TABLES, Event, Row, TargetInfo
 from sglscope.collectors.series.store import Store
-
-ShapeT = TypeVar("ShapeT")
-ItemT = TypeVar("ItemT")
 
 _MANIFEST = "manifest.json"
 _SLICE_S = 900  # of raw samples that are read at once
@@ -56,23 +53,26 @@ def pack(
         return record_tables.to_table(record_type, [*map(redactor.record, rows)] if redactor else rows)
 
     tables = {
-        formats.TARGETS_TABLE: [records(TargetInfo, excerpt.targets)],
-        formats.EVENTS_TABLE: [records(Event, excerpt.events)],
-        **{formats.named_table(name): [records(row, excerpt.tables[row])] for name, row in TABLES.items()},
+        formats.TARGETS_TABLE: records(TargetInfo, excerpt.targets),
+        formats.EVENTS_TABLE: records(Event, excerpt.events),
+        **{formats.named_table(name): records(row, excerpt.tables[row]) for name, row in TABLES.items()},
     }
-    inflated = sum(table.nbytes for (table,) in tables.values())
+    inflated = sum(table.nbytes for table in tables.values())
     for layout in LAYOUTS:
+        slices = []
         for table in _slices(history, excerpt, layout, shown):
-            tables.setdefault(layout.name, []).append(table)
+            slices.append(table)
             inflated += table.nbytes + len(table) * parquet.VALUE_BYTES
             _refuse_past(inflated, formats.INFLATED_BYTES, "in memory")
+        if slices:
+            tables[layout.name] = steps.recode(pa.concat_tables(slices), layout.metrics)
 
     buffer = io.BytesIO()
     with ZipFile(buffer, "w") as archive:
         archive.writestr(ZipInfo(_MANIFEST), manifest)
-        for name, parts in tables.items():
-            if len(table := pa.concat_tables(parts)):
-                archive.writestr(ZipInfo(f"{name}.parquet"), parquet.encode(table))
+        for name, table in tables.items():
+            if len(table):
+                archive.writestr(ZipInfo(f"{name}.parquet"), parquet.encode_tightly(table))
     _refuse_past(buffer.tell(), _PACKED_BYTES, "in the file")
     return buffer.getvalue()
 
@@ -154,23 +154,24 @@ class _Unpacker:
             for target, rows in by_target.items():
                 store.put_rows(row_type, target, rows)
         for layout in LAYOUTS:
-            for target, run in self._read(layout.name, layout.columns, layout, sample_tables.from_table):
-                layout.load(store, target, run)
+            with self._table(layout.name) as table:
+                if table:
+                    for target, run in sample_tables.from_table(
+                        layout, steps.restore(table), self._allowance
+                    ):
+                        layout.load(store, target, run)
         return store
 
-    def _records(self, name: str, record_type: type[RecordT]) -> Iterator[RecordT]:
-        return self._read(name, record_tables.columns_of(record_type), record_type, record_tables.from_table)
+    def _records(self, name: str, record_type: type[RecordT]) -> list[RecordT]:
+        with self._table(name) as table:
+            return record_tables.from_table(record_type, table) if table else []
 
-    def _read(
-        self,
-        name: str,
-        columns: Collection[str],
-        shape: ShapeT,
-        convert: Callable[[ShapeT, pa.Table], Iterable[ItemT]],
-    ) -> Iterator[ItemT]:
+    @contextmanager
+    def _table(self, name: str) -> Iterator[pa.Table | None]:
+        """Damage that is found while the table is in use is reported under its name."""
+        data = self._member(f"{name}.parquet", _PACKED_BYTES)
         try:
-            if (data := self._member(f"{name}.parquet", _PACKED_BYTES)) is not None:
-                yield from convert(shape, parquet.decode(data, columns, self._allowance))
+            yield None if data is None else parquet.decode(data, self._allowance)
         except DamageError as error:
             raise DamageError(f"the table {name} cannot be read, as {error}") from None
 

@@ -46,7 +46,7 @@ class Part(NamedTuple):
             raise DamageError(f"the system reports: {error.strerror}") from None
 
     def read(self, columns: Collection[str] | None = None) -> pa.Table:
-        return parquet.decode(self.data(), columns, parquet.Allowance())
+        return parquet.decode(self.data(), parquet.Allowance(), columns)
 
     def complaint(self, error: DamageError) -> str:
         return f"{self.path} is damaged and was skipped: {error}. Delete it; the other files do not need it."

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from sglscope.collectors.files import formats, parquet, record_tables, sample_tables
 from sglscope.collectors.files.folder import Part, list_parts
@@ -16,6 +17,8 @@ from sglscope.collectors.series.records import TABLES, Event, Row, TargetInfo
 from sglscope.collectors.series.samples import Series
 
 T = TypeVar("T")
+
+_DEPARTED = {"state": "departed", "detail": "No longer watched.", "failed_polls": 0, "aggregate": {}}
 
 
 class FolderReader:
@@ -81,16 +84,21 @@ class FolderReader:
         return [event for events in by_write.values() for event in events]
 
     def targets(self) -> list[TargetInfo]:
-        """The last word on every target that was ever recorded."""
+        """The last word on every target that was recorded. One that the last write lacks has departed."""
 
-        def read(part: Part) -> list[TargetInfo]:
+        def read(part: Part) -> list[tuple[TargetInfo, float]]:
             table = part.read()
             with parquet.as_damage():
                 last_rows = [rows[-1] for rows in parquet.rows_by_value(table["name"]).values()]
-                return record_tables.from_table(TargetInfo, table.take(pa.array(last_rows, pa.int64())))
+                table = table.take(pa.array(last_rows, pa.int64()))
+                return list(
+                    zip(record_tables.from_table(TargetInfo, table), parquet.times_in(table), strict=True)
+                )
 
         found = self.each(formats.TARGETS_TABLE, read)
-        return list({info.name: info for infos in found for info in infos}.values())
+        words = {info.name: (info, time) for infos in found for info, time in infos}.values()
+        last = max((time for _, time in words), default=inf)
+        return [info if time == last else replace(info, **_DEPARTED) for info, time in words]
 
     def rows(self, name: str, targets: Collection[str]) -> dict[str, list[Row]]:
         """The last state of a named table, by target."""
@@ -113,4 +121,4 @@ class FolderReader:
 
 
 def runs_in(layout: Layout, part: Part) -> list[tuple[str, Series]]:
-    return list(sample_tables.from_table(layout, part.read(layout.columns)))
+    return list(sample_tables.from_table(layout, part.read(layout.columns), parquet.Allowance()))

@@ -56,7 +56,7 @@ class Layout:
         if not self.metrics:
             return
         series = self._read(history, target, self.metrics, start, end)
-        known = ~np.isnan(series.values).all(axis=0)
+        known = np.asarray(~np.isnan(series.values).all(axis=0))
         for rows in steady_rows(known):
             run = Series(series.metrics, series.times[rows], series.keys, series.values[:, rows])
             if not known[rows.start].all():

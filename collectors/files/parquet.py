@@ -16,6 +16,9 @@ from sglscope.collectors.series.samples import Floats
 TIME = pa.timestamp("us", "UTC")
 VALUE_BYTES = 8
 
+_DELTA = "DELTA_BINARY_PACKED"
+_TRIAL_ROWS = 32_768
+
 
 def microseconds(seconds: ArrayLike) -> NDArray[np.int64]:
     return np.asarray(np.rint(np.multiply(seconds, 1e6)), dtype=np.int64)
@@ -41,15 +44,35 @@ def rows_by_value(column: pa.ChunkedArray) -> dict[str, NDArray[np.intp]]:
 
 
 def encode(table: pa.Table) -> bytes:
+    """Quickly, and in encodings that every Parquet reader knows."""
     # Times and counters grow in small steps, so their differences pack far better than they do.
-    stepping = [field.name for field in table.schema if field.type in (TIME, pa.int64())]
+    return _write(table, {field.name: _DELTA for field in table.schema if field.type in (TIME, pa.int64())})
+
+
+def encode_tightly(table: pa.Table) -> bytes:
+    """With the encoding for each column of numbers that packs its first rows best."""
+    numbers = [field.name for field in table.schema if field.type in (pa.int64(), pa.float64())]
+    trial = table.select(numbers).slice(0, _TRIAL_ROWS)
+    sizes = {}
+    for encoding in (None, "PLAIN", "BYTE_STREAM_SPLIT") if numbers else ():
+        data = _write(trial, dict.fromkeys(numbers, encoding) if encoding else {})
+        group = pq.read_metadata(pa.BufferReader(data)).row_group(0)
+        sizes[encoding] = [group.column(index).total_compressed_size for index in range(len(numbers))]
+    best = {name: min(sizes, key=lambda tried: sizes[tried][index]) for index, name in enumerate(numbers)}
+    chosen = {name: encoding for name, encoding in best.items() if encoding}
+    return _write(table, chosen | {field.name: _DELTA for field in table.schema if field.type == TIME})
+
+
+def _write(table: pa.Table, encodings: dict[str, str]) -> bytes:
+    """Columns without an encoding get a dictionary."""
     sink = pa.BufferOutputStream()
     pq.write_table(
         table,
         sink,
         compression="zstd",
-        use_dictionary=[name for name in table.column_names if name not in stepping],
-        column_encoding=dict.fromkeys(stepping, "DELTA_BINARY_PACKED"),
+        compression_level=6,
+        use_dictionary=[name for name in table.column_names if name not in encodings],
+        column_encoding=encodings,
         write_statistics=["time"],
         write_page_checksum=True,
         store_schema=False,
@@ -79,6 +102,9 @@ class Allowance:
         if self._left < 0:
             raise DamageError(f"it inflates to more than the limit of {INFLATED_BYTES // MIB} MiB")
 
+    def spend_values(self, count: int) -> None:
+        self.spend(count * VALUE_BYTES)
+
 
 def count_values(data: bytes) -> int:
     with as_damage():
@@ -86,7 +112,7 @@ def count_values(data: bytes) -> int:
         return int(footer.num_rows * footer.num_columns)
 
 
-def decode(data: bytes, columns: Collection[str] | None, allowance: Allowance) -> pa.Table:
+def decode(data: bytes, allowance: Allowance, columns: Collection[str] | None = None) -> pa.Table:
     """Those of the columns that the file has, or all."""
     with as_damage():
         footer = pq.read_metadata(pa.BufferReader(data))

@@ -42,7 +42,7 @@ class _Column(NamedTuple):
 
 
 @cache
-def columns_of(record_type: type[msgspec.Struct]) -> dict[str, _Column]:
+def _columns_of(record_type: type[msgspec.Struct]) -> dict[str, _Column]:
     columns = {}
     for field in msgspec.structs.fields(record_type):
         kind = inspect.type_info(field.type)
@@ -61,7 +61,7 @@ def _form_of(kind: inspect.Type) -> _Form:
 
 def to_table(record_type: type[RecordT], records: Sequence[RecordT]) -> pa.Table:
     arrays = {}
-    for name, (form, _) in columns_of(record_type).items():
+    for name, (form, _) in _columns_of(record_type).items():
         values = (getattr(record, name) for record in records)
         arrays[name] = pa.array([None if value is None else form.write(value) for value in values], form.type)
     return pa.table(arrays)
@@ -73,7 +73,7 @@ def from_table(record_type: type[RecordT], table: pa.Table) -> list[RecordT]:
         raise DamageError(f"it has more than the limit of {RECORD_ROWS:,} rows")
     rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
     with parquet.as_damage():
-        for name, (form, optional) in columns_of(record_type).items():
+        for name, (form, optional) in _columns_of(record_type).items():
             if name not in table.column_names:
                 continue
             values = parquet.times_in(table).tolist() if form is _TIME else table[name].to_pylist()

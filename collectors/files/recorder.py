@@ -84,8 +84,8 @@ class Recorder:
             "It resumes by itself, with all that is still in memory.",
         )
         self._damaged = {path: text for path, text in self._damaged.items() if path.exists()}
-        first, *others = [*self._damaged.values()] or [None]
-        self._report("recorded files", f"{first} So are {len(others)} more." if others else first)
+        first, count = next(iter(self._damaged.values()), None), len(self._damaged)
+        self._report("recorded files", f"{first} In all, {count} files are damaged." if count > 1 else first)
 
     def _report(self, subject: str, problem: str | None) -> None:
         if self._store.set_problem(subject, problem) and problem:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from math import inf
 from pathlib import Path
 
+import numpy as np
+
 from sglscope.collectors.files import formats
 from sglscope.collectors.files.folder import Part
 from sglscope.collectors.files.folder_reader import FolderReader, runs_in
@@ -58,13 +60,18 @@ class Recording(Store):
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
         layout, names = Layout(METRICS[metrics[0]].group), tuple(metrics)
         end = min(end, just_after(self.now()))
-        found = []
         with self._reading:
-            for tracks in self._reader.each(layout.name, lambda part: self._tracks(layout, part), start, end):
-                if target in tracks and len(series := tracks[target].read(names, start, end)):
-                    found.append(series)
-                    start = just_after(series.times[-1])
-        return join(names, found)
+            files = self._reader.each(layout.name, lambda part: self._tracks(layout, part), start, end)
+            found = join(
+                names, [tracks[target].read(names, start, end) for tracks in files if target in tracks]
+            )
+        # A merge can bring rows a second time, and a clock that was set back can bring them out of order.
+        times, rows = np.unique(found.times, return_index=True)
+        return (
+            found
+            if np.array_equal(times, found.times)
+            else Series(names, times, found.keys, found.values[:, rows])
+        )
 
     def raw_start(self, target: str, group: Group) -> float:
         with self._reading:
@@ -74,7 +81,7 @@ class Recording(Store):
             return starts.get(target, inf)
 
     def _tracks(self, layout: Layout, part: Part) -> dict[str, Track]:
-        self._cache[part] = self._cache.pop(part, None) or _decode(layout, part)
+        self._cache[part] = self._cache.pop(part) if part in self._cache else _decode(layout, part)
         while len(self._cache) > 1 and sum(size for _, size in self._cache.values()) > CACHED_VALUES:
             del self._cache[next(iter(self._cache))]
         return self._cache[part][0]

@@ -68,8 +68,9 @@ class Redactor:
     def record(self, record: RecordT) -> RecordT:
         fields = {name: value for name, value in asdict(record).items() if name not in _OUR_TERMS}
         changes = {name: self._value(value) for name, value in fields.items()}
-        if "target" in fields:
-            changes["target"] = self.target(fields["target"])
+        for name, value in fields.items():
+            if name.endswith("target") and isinstance(value, str):
+                changes[name] = self.target(value)
         if isinstance(record, TargetInfo):
             alias = changes["name"] = self.target(record.name)
             changes["url"] = f"{urlsplit(record.url).scheme}://{alias}"

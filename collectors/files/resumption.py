@@ -50,6 +50,13 @@ def endings(events: Iterable[Event], table: Iterable[Row], stopped: float) -> li
         replace(found, until=max(stopped, found.since)) for key, found in latest.items() if key not in ended
     ]
     return [
-        Event(found.until or stopped, found.target, "finding-end", found.message, found.dp_ranks, found)
+        Event(
+            found.until or stopped,
+            found.target,
+            "finding-end",
+            f"Ended: {found.message}",
+            found.dp_ranks,
+            found,
+        )
         for found in closed
     ]

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from math import prod
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from sglscope.collectors.files import parquet
 from sglscope.collectors.files.formats import encodable
@@ -53,13 +55,14 @@ def _column(values: Floats, integer: bool) -> pa.Array:
     return pa.array(np.rint(np.where(fits, values, 0)).astype(np.int64), mask=~fits)
 
 
-def from_table(layout: Layout, table: pa.Table) -> Iterator[tuple[str, Series]]:
+def from_table(layout: Layout, table: pa.Table, allowance: parquet.Allowance) -> Iterator[tuple[str, Series]]:
     """Each target's runs in order of time. Rows may come in any order; an absent column is unknown."""
     with parquet.as_damage():
         every_time = parquet.times_in(table)
         keys, every_place = _keys_in(layout, table)
-        every_value = np.full((len(layout.metrics), len(table)), np.nan)
         present = set(table.column_names)
+        allowance.spend_values(len(table) * len(set(layout.metrics) - present))
+        every_value = np.full((len(layout.metrics), len(table)), np.nan)
         for row, name in enumerate(layout.metrics):
             if name in present:
                 every_value[row] = table[name].to_numpy()
@@ -67,7 +70,7 @@ def from_table(layout: Layout, table: pa.Table) -> Iterator[tuple[str, Series]]:
             times, at_time = np.unique(every_time[rows], return_inverse=True)
             places, at_key = np.unique(every_place[rows], return_inverse=True)
             shape = (len(layout.metrics), len(times), len(places))
-            parquet.Allowance().spend(shape[0] * shape[1] * shape[2] * parquet.VALUE_BYTES)
+            parquet.Allowance().spend_values(prod(shape))
             values, exists = np.full(shape, np.nan), np.zeros(shape[1:], dtype=bool)
             values[:, at_time, at_key] = every_value[:, rows]
             exists[at_time, at_key] = places[at_key] >= 0
@@ -77,7 +80,7 @@ def from_table(layout: Layout, table: pa.Table) -> Iterator[tuple[str, Series]]:
                 yield target, Series(layout.metrics, times[run], own_keys, values[:, run][:, :, own])
 
 
-def _keys_in(layout: Layout, table: pa.Table) -> tuple[list[Key], Floats]:
+def _keys_in(layout: Layout, table: pa.Table) -> tuple[list[Key], NDArray[np.intp]]:
     """The keys in order, and each row's place among them; -1 where it has none."""
     if (name := layout.group.key) is None:
         return list(NO_KEY), np.zeros(len(table), dtype=int)

@@ -11,7 +11,7 @@ _ORDINARY = re.compile(
     r"|queue|ranks?|replay|router|second|server|sglang|sglscope|short|slow|small|storage|target|test|the"
     r"|tokens?|true|false|two|was|worker"
 )
-_SENTENCE_START = r"(?:^|(?<=[.!?] ))"  # where an ordinary word would have a capital
+_SENTENCE_START = r"(?:^|(?<=[.!?] )|(?<=^Ended: ))"  # where an ordinary word would have a capital
 _AFTER_A_NAME = r"(?= ranks? \d|:\d)"
 _NEVER_AFTER_AN_ARTICLE = r"(?=[,.;:)]?$|[,.;:)]\s|['’]s\b| (?:is|was|has|had|and|or|at|to|runs|holds)\b)"
 
