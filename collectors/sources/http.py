@@ -6,6 +6,7 @@ import ssl
 import zlib
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -41,10 +42,11 @@ class Connection:
     async def get(self, route: str, *, timeout_s: float, max_bytes: int, query: str = "") -> bytes:
         """The body of a 200 reply, or a PollError. The timeout covers the whole exchange."""
         connect_only = httpx.Timeout(None, connect=timeout_s * 0.9)
+        url, extensions = self._url + route + query, {"trace": _HandshakeGuard().trace}
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                self._client.stream("GET", self._url + route + query, timeout=connect_only) as reply,
+                self._client.stream("GET", url, timeout=connect_only, extensions=extensions) as reply,
             ):
                 if reply.status_code != 200:
                     raise failures.StatusError(route, reply.status_code, self._has_key)
@@ -58,6 +60,16 @@ class Connection:
 
     async def close(self) -> None:
         await self._client.aclose()
+
+
+class _HandshakeGuard:
+    """httpcore leaves the socket open if a TLS handshake is cancelled, as it is by our timeout."""
+
+    async def trace(self, event: str, info: dict[str, Any]) -> None:
+        if event == "connection.connect_tcp.complete":
+            self._stream = info["return_value"]
+        elif event == "connection.start_tls.failed":
+            await self._stream.aclose()
 
 
 @cache
