@@ -41,13 +41,9 @@ def pack(
     redactor = Redactor(history) if redact else None
     shown: Callable[[str], str] = redactor.target if redactor else str
     if note:
+        if len(note) > formats.NOTE_CHARS:
+            raise InputError(f"The note is longer than the limit of {formats.NOTE_CHARS:,} characters.")
         note = formats.encodable(redactor.text(note) if redactor else note)
-    origin, name = history.origin, formats.format_name("snapshot")
-    manifest = msgspec.json.encode(
-        Manifest(name, formats.VERSION, origin.interval_s, origin.simulated, float(excerpt.now), note, redact)
-    )
-    if len(manifest) > formats.MANIFEST_BYTES:
-        raise InputError(f"The note is longer than the limit of {formats.MANIFEST_BYTES // MIB} MiB.")
 
     def records(record_type: type[RecordT], rows: list[RecordT]) -> pa.Table:
         return record_tables.to_table(record_type, [*map(redactor.record, rows)] if redactor else rows)
@@ -67,12 +63,21 @@ def pack(
         if slices:
             tables[layout.name] = steps.recode(pa.concat_tables(slices), layout.metrics)
 
+    manifest = Manifest(
+        formats.format_name("snapshot"),
+        formats.VERSION,
+        history.origin.interval_s,
+        history.origin.simulated,
+        end=float(excerpt.now),
+        note=note,
+        redacted=redact,
+        tables=tuple(name for name, table in tables.items() if len(table)),
+    )
     buffer = io.BytesIO()
     with ZipFile(buffer, "w") as archive:
-        archive.writestr(ZipInfo(_MANIFEST), manifest)
-        for name, table in tables.items():
-            if len(table):
-                archive.writestr(ZipInfo(f"{name}.parquet"), parquet.encode_tightly(table))
+        archive.writestr(ZipInfo(_MANIFEST), msgspec.json.encode(manifest))
+        for name in manifest.tables:
+            archive.writestr(ZipInfo(f"{name}.parquet"), parquet.encode_tightly(tables[name]))
     _refuse_past(buffer.tell(), _PACKED_BYTES, "in the file")
     return buffer.getvalue()
 
@@ -125,14 +130,11 @@ class _Unpacker:
     def __init__(self, archive: ZipFile, title: str) -> None:
         self._archive, self._title = archive, title
         self._allowance = parquet.Allowance()
-        for member in archive.infolist():
-            archive.open(member).close()  # compares its two headers, lest a damaged name hide a table
+        text = self._member(_MANIFEST, formats.MANIFEST_BYTES)
+        self._manifest = formats.decode_manifest(text, "snapshot", title)
 
     def store(self) -> Store:
-        text = self._member(_MANIFEST, formats.MANIFEST_BYTES)
-        if text is None:
-            raise DamageError("it has no manifest")
-        manifest = formats.decode_manifest(text, "snapshot", self._title)
+        manifest = self._manifest
         if (end := manifest.end) is None:
             raise DamageError("its manifest has no end time")
         origin = Origin(
@@ -169,15 +171,15 @@ class _Unpacker:
     @contextmanager
     def _table(self, name: str) -> Iterator[pa.Table | None]:
         """Damage that is found while the table is in use is reported under its name."""
-        data = self._member(f"{name}.parquet", _PACKED_BYTES)
+        data = self._member(f"{name}.parquet", _PACKED_BYTES) if name in self._manifest.tables else None
         try:
             yield None if data is None else parquet.decode(data, self._allowance)
         except DamageError as error:
             raise DamageError(f"the table {name} cannot be read, as {error}") from None
 
-    def _member(self, name: str, limit: int) -> bytes | None:
+    def _member(self, name: str, limit: int) -> bytes:
         if name not in self._archive.namelist():
-            return None
+            raise DamageError(f"{name} is missing")
         member = self._archive.getinfo(name)
         if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
             raise DamageError(f"{name} is neither stored nor deflated")

@@ -35,7 +35,10 @@ class Excerpt:
     @classmethod
     def of(cls, history: History, start: float, end: float, targets: Collection[str] | None) -> Self:
         present = history.now()
-        now, end = (present, just_after(present)) if end >= present else (end, end)
+        now = end
+        if end >= present:
+            now = max(present, round(present, 6))  # as a sample of this moment was rounded
+            end = just_after(now)
         infos = [info for info in history.targets() if targets is None or info.name in targets]
         names = {info.name for info in infos}
         tables = {

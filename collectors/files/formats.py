@@ -9,6 +9,7 @@ from sglscope.collectors.limits import MIB
 
 VERSION = 1
 
+NOTE_CHARS = 10_000
 MANIFEST_BYTES = MIB
 SNAPSHOT_BYTES = 256 * MIB  # the HTML file
 INFLATED_BYTES = 1024 * MIB  # all of a snapshot's tables, or one file of a recording
@@ -37,6 +38,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     end: float | None = None  # this and the rest are a snapshot's
     note: str | None = None
     redacted: bool = False
+    tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
 
 
 def format_name(kind: Kind) -> str:

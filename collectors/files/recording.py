@@ -16,7 +16,7 @@ from sglscope.collectors.files.layouts import MINUTES, SAMPLES, Layout, just_aft
 from sglscope.collectors.series.catalog import METRICS, Group
 from sglscope.collectors.series.history import Origin
 from sglscope.collectors.series.records import TABLES
-from sglscope.collectors.series.samples import Series, join
+from sglscope.collectors.series.samples import Sample, Series, join, with_keys
 from sglscope.collectors.series.store import Store
 from sglscope.collectors.series.track import Track
 
@@ -72,6 +72,13 @@ class Recording(Store):
             if np.array_equal(times, found.times)
             else Series(names, times, found.keys, found.values[:, rows])
         )
+
+    def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
+        """With only the keys of that moment."""
+        if (sample := super().latest(target, group, at)) is None:
+            return None
+        keys = Layout(group).outline(self, target, sample.time, just_after(sample.time)).keys
+        return Sample(group, sample.time, keys, with_keys(sample, keys))
 
     def raw_start(self, target: str, group: Group) -> float:
         with self._reading:

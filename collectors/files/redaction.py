@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sglscope.collectors.files.vocabulary import is_ordinary, name_patterns
+from sglscope.collectors.files.vocabulary import is_ordinary, name_pattern
 from sglscope.collectors.series.history import History
 from sglscope.collectors.series.records import Caller, TargetInfo
 
@@ -24,7 +24,7 @@ _MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # an org/model id is none
 
 _END = r"[^\s\"'<>(),;]*[^\s\"'<>(),;.:]"  # the rest of a URL or path, without the sentence's punctuation
 _LOG = r"(?<=Cannot read ).+?(?=: )|(?<=Stopped following ).+?(?= after )|^.+?(?= matches \d+ files)"
-_URL = r"(?<![\w+.-])(?P<scheme>[a-z][a-z0-9+]*://)(?:[^\s/]*@)?(?P<host>\[[^\s\]]*\]|[\w.*-]*[\w*])?"
+_URL = r"(?P<scheme>\b[a-z][a-z0-9+]{0,15}://)(?:[^\s/]*@)?(?P<host>\[[^\s\]]*\]|[\w.*-]*[\w*])?"
 _URL += rf"(?P<port>:\d+)?(?P<rest>[/?#](?:{_END})?)?"
 _MAIL = r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*"
 _PATH = rf"(?<![\w/.…-])(?:(?:~|\.\.?)?/(?!v\d+/)[\w.*@+-]+/|[a-z]:\\){_END}"
@@ -51,12 +51,20 @@ class Redactor:
             self._learn(row.name, self._alias("client", row.name))
         for info in infos:
             self._learn_from(info)
-        names = "|".join(name_patterns([name for name in self._names if not _is_address(name)]))
-        self._pattern = re.compile(
-            f"(?P<log>{_LOG})|(?P<url>{_URL})|(?P<mail>{_MAIL})|(?P<path>{_PATH})|(?P<domain>{_DOMAIN})"
-            f"|(?P<name>{names or '(?!)'})|(?P<address>{_ADDRESS})",
-            re.IGNORECASE,
-        )
+        names = [name for name in self._names if not _is_address(name)]
+        compound = {name for name in names if re.search(r"[./:\\]", name)}
+        # The first that matches wins: a name like a.b.c:80/d before its domain, a domain before a name in it.
+        kinds = {
+            "log": _LOG,
+            "url": _URL,
+            "mail": _MAIL,
+            "compound": name_pattern(compound),
+            "path": _PATH,
+            "domain": _DOMAIN,
+            "name": name_pattern(set(names) - compound),
+            "address": _ADDRESS,
+        }
+        self._pattern = re.compile("|".join(f"(?P<{kind}>{kinds[kind]})" for kind in kinds), re.IGNORECASE)
 
     def target(self, name: str) -> str:
         return self._numbered("server", name)
@@ -97,6 +105,7 @@ class Redactor:
         url, alias = urlsplit(info.url), self.target(info.name)
         host = url.hostname or ""
         self._hosts.setdefault(url.netloc.lower(), alias)
+        self._learn(url.netloc + url.path, alias)
         self._hosts.setdefault(host, alias)
         self._learn(host, alias)
         if not _is_address(host):
@@ -127,7 +136,7 @@ class Redactor:
             return found
         if known := self._names.get(found.lower()):
             return known
-        if kind in ("domain", "name"):
+        if kind == "domain":
             return self._host(found)
         return self._numbered("host" if kind == "address" else kind, found)
 

@@ -49,7 +49,7 @@ def _as_integers(values: NDArray[np.float64 | np.int64]) -> tuple[int, NDArray[n
 
 def restore(table: pa.Table) -> pa.Table:
     """Undo `recode`, with every recoded column as float64."""
-    columns = {}
+    columns: dict[str, pa.Array | pa.ChunkedArray] = {}
     with parquet.as_damage():
         for label, column in zip(table.column_names, table.columns, strict=True):
             if "=" in label:

@@ -20,10 +20,14 @@ def is_ordinary(name: str) -> bool:
     return _ORDINARY.fullmatch(name) is not None
 
 
-def name_patterns(names: Collection[str]) -> Iterator[str]:
+def name_pattern(names: Collection[str]) -> str:
     """A distinctive name matches wherever it stands alone; an ordinary word only where a name must be."""
+    return "|".join(_alternatives(names)) or "(?!)"
+
+
+def _alternatives(names: Collection[str]) -> Iterator[str]:
     longest_first = sorted(names, key=len, reverse=True)
-    words = [name for name in longest_first if is_ordinary(name) and name[0].isalpha()]
+    words = [re.escape(name) for name in longest_first if is_ordinary(name) and name[0].isalpha()]
     if distinctive := [re.escape(name) for name in longest_first if not is_ordinary(name)]:
         yield rf"(?<![^\W_])(?:{'|'.join(distinctive)})(?![^\W_])"
     if codes := [word for word in words if not word.isalpha()]:
