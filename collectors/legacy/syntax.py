@@ -34,10 +34,11 @@ def _triple_quoted(quote: str) -> str:
 
 _SLASHES = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
 _CHARACTER = r"'(?:[^'\\\n]|\\[^\n][^'\n]{0,8})'"
+_RAW = r'\bb?r(?P<fence>#*)".*?(?:"(?P=fence)|\Z)'
 _DOUBLE, _SINGLE = _quoted('"'), _quoted("'")
 
 PYTHON = _language(r"#[^\n]*", _triple_quoted('"'), _triple_quoted("'"), _DOUBLE, _SINGLE)
-RUST = _language(_SLASHES, r'\bb?r(?P<fence>#*)".*?"(?P=fence)', _quoted('"', one_line=False), _CHARACTER)
+RUST = _language(_SLASHES, _RAW, _quoted('"', one_line=False), _CHARACTER)
 GO = _language(_SLASHES, _DOUBLE, r"`[^`]*`", _CHARACTER)
 JAVASCRIPT = _language(_SLASHES, _DOUBLE, _SINGLE, _quoted("`", one_line=False))
 LIKE_C = _language(_SLASHES, _triple_quoted('"'), _DOUBLE, _CHARACTER)

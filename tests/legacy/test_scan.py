@@ -125,3 +125,17 @@ def test_a_table_of_the_users_own(tmp_path):
     ours = Legacy("/v1/old", "route", "/v2/new", None, None, "Call /v2/new.")
     path = write(tmp_path / "poll.py", SOURCE + 'get(f"{url}/v1/old")')
     assert [(use.line, use.legacy) for use in scan([path], [ours]).uses] == [(5, ours)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'get(url + "/get_load", api_key="hunter2")',
+        'get(url + "/get_load", headers={"X-API-Key": "hunter2"})',
+        'run("poll --password hunter2 http://gpu-a/get_load")',
+    ],
+)
+def test_a_named_secret_on_the_line_is_not_shown(tmp_path, line):
+    (tmp_path / "a.py").write_text(line)
+    (use,) = scan([tmp_path]).uses
+    assert use.text == line.replace("hunter2", "***")
