@@ -10,6 +10,8 @@ from sglscope.collectors.analysis.findings import SEVERITIES
 from sglscope.collectors.analysis.rules import RULES, Rule
 from sglscope.collectors.analysis.scene import Scene
 from sglscope.collectors.analysis.verdicts import Firing, Needs, Verdict
+from sglscope.collectors.series.catalog import LOADS
+from sglscope.collectors.series.history import validity_s
 from sglscope.collectors.series.records import CannotTell, Event, Finding
 from sglscope.collectors.series.store import Store
 from sglscope.collectors.thresholds import Thresholds
@@ -33,7 +35,7 @@ class Evaluator:
         scenes = {
             info.name: Scene(self._store, info, now, self._thresholds)
             for info in self._store.targets()
-            if str(info.state) != "departed"
+            if info.state != "departed"
         }
         for name in self._dockets.keys() - scenes.keys():
             self._dockets.pop(name).close(now)
@@ -93,6 +95,8 @@ class _Docket:
         hold_s = thresholds.recovered_s if rule.recovers and verdict is None else thresholds.clear_s
         if rule.reads != "anything" and (is_down or (rule.hides and scene.hides_any(before.dp_ranks))):
             hold_s = 0  # an earlier rule has taken over
+        elif isinstance(verdict, Needs):
+            hold_s = max(hold_s, validity_s(scene.history, LOADS))  # outlast one failed poll at any interval
 
         if not isinstance(verdict, Firing):
             case.cleared_at = case.cleared_at or now

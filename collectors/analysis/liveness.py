@@ -1,6 +1,6 @@
 """Rules on whether a server and its ranks are there at all."""
 
-from math import inf, nextafter
+from math import inf, isnan, nextafter
 
 import numpy as np
 
@@ -83,7 +83,9 @@ def rank_silent(scene: Scene) -> Verdict:
     ages = sample["heartbeat_age_s"]
     columns = [column for column, state in enumerate(scene.states.values()) if state == "silent"]
     if not columns:
-        return None if scene.reports(ages) else Needs("two replies with rank timestamps (SGLang 0.5.16)")
+        pairs = zip(scene.states.values(), ages.tolist(), strict=True)
+        in_doubt = any(isnan(age) for state, age in pairs if state == "ok")
+        return Needs("a few seconds of rank timestamps (SGLang 0.5.16)") if in_doubt else None
 
     ranks = tuple(sample.keys[column] for column in columns)
     age, spread = float(ages[columns].max()), float(np.ptp(ages[columns]))

@@ -1,6 +1,7 @@
 """Rules on the prefix cache, and on the KV events that show it."""
 
 from math import isnan
+from statistics import median
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def cache_cold(scene: Scene) -> Verdict:
     rates, traffic = series.values[..., 0]
     if isnan(rates[-1]):
         return None
-    usual = float(np.median(rates[~np.isnan(rates)]))
+    usual = median(rates[~np.isnan(rates)].tolist())
     cold = rates < thresholds.cold_share * usual
     if not cold[-1] or usual < thresholds.cold_min_hit_rate:
         return None

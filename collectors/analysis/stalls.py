@@ -96,7 +96,7 @@ def kv_leak(scene: Scene) -> Verdict:
         return None
 
     def leaking(then: Figures) -> Bools:
-        idle = then.running + then.waiting + np.nansum(then.stages, axis=0) == 0
+        idle: Bools = then.running + then.waiting + np.nansum(then.stages, axis=0) == 0
         held: Bools = (then.usage > thresholds.leak_usage) & (abs(then.usage - latest.usage) <= _LEAK_DRIFT)
         return held & idle
 

@@ -42,7 +42,10 @@ class Scenario:
 OLD_ROUTER = LegacyCaller("10.0.3.17", "/get_load", every_s=30, server_index=0)
 OLD_INVENTORY_JOB = LegacyCaller("10.0.8.4", "/get_server_info", every_s=60, server_index=-1)
 
-LONG_PROMPTS = Workload(requests_per_s=4.0, own_tokens=(4500, 8500), patience=(8, 24))
+# Long outputs outgrow the room that was kept for them, which is what forces retractions.
+LONG_PROMPTS = Workload(
+    requests_per_s=4.0, own_tokens=(4500, 8500), output_tokens=(2000, 9000), patience=(8, 24)
+)
 MANY_SHORT_PROMPTS = Workload(requests_per_s=5.0, own_tokens=(300, 900), patience=(10, 30))
 BATCH_JOB = Workload(requests_per_s=5.0, output_tokens=(20, 100))
 STICKY_TENANT = Workload(
@@ -51,14 +54,14 @@ STICKY_TENANT = Workload(
 DATED_PROMPTS = Workload(prefixes=((Segment(1 << 24, 512),),), own_tokens=(2500, 6000))
 # Reading in a circle through a little more than fits is the worst case for LRU eviction.
 CIRCLING_DOCUMENTS = Workload(
-    requests_per_s=0.95,
+    requests_per_s=0.75,
     prefixes=tuple(
         (prompt, Segment((1 << 28) + (number << 16), 4096, prompt.end))
         for number, (prompt,) in enumerate(SYSTEM_PROMPTS * 9)
     ),
     prefixes_take_turns=True,
     own_tokens=(200, 600),
-    output_tokens=(200, 800),
+    output_tokens=(100, 500),
 )
 
 
