@@ -9,7 +9,6 @@ from sglscope.collectors.targets import parse_target
 from sglscope.simulation.spec import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.support.scripted_server import ScriptedServer
-from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -29,12 +28,6 @@ def simulate(resources):
     return lambda **spec: resources.enter_context(FleetThread(FleetSpec(1, 2, kv_events=False, **spec)))
 
 
-def let_go(collector):
-    """Ends the pollers one by one. If its loop ends as it connects, httpx leaks a socket, which warns."""
-    collector.watch(())
-    wait_for(lambda: all(info.state == "departed" for info in collector.store.targets()))
-
-
 @pytest.fixture
 def watch(resources):
     """Start a quick collector on targets named a and b, and return its store."""
@@ -44,8 +37,6 @@ def watch(resources):
             replace(parse_target(url), name=name, **options) for name, url in zip("ab", urls, strict=False)
         )
         settings = Settings(targets, interval_s=0.05, metrics_interval_s=0.2, timeout_s=timeout_s)
-        collector = resources.enter_context(Collector(settings))
-        resources.callback(let_go, collector)
-        return collector.store
+        return resources.enter_context(Collector(settings)).store
 
     return watch
