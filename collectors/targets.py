@@ -128,9 +128,12 @@ def with_own_logs(target: Target) -> Target:
 
 def metrics_source(target: Target) -> Target | None:
     """Where `/metrics` is, if not at the target's own URL. That is another party, so it gets no key."""
-    if target.metrics_url is None:
+    url = target.metrics_url
+    if url is None and target.is_grpc:
+        url = f"http://{target.host}:{(urlsplit(target.url).port or DEFAULT_PORT) + 1}"
+    if url is None:
         return None
-    source = parse_target(re.sub(r"/metrics/*$", "", target.metrics_url.strip()))
+    source = parse_target(re.sub(r"/metrics/*$", "", url.strip()))
     if source.is_grpc or source.is_dns:
         raise InputError(f"The metrics URL of {target.name} must start with http:// or https://.")
     return replace(source, ca_file=target.ca_file)

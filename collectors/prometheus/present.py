@@ -94,7 +94,8 @@ def _target(row: Fields) -> TargetInfo:
     labels = {
         name.removeprefix(USER_LABEL): text for name, text in row.items() if name.startswith(USER_LABEL)
     }
-    return record(TargetInfo, row, name=row["target"], labels=labels)
+    kv_detail = row.get("kv_detail", _NO_KV_DETAIL)
+    return record(TargetInfo, row, name=row["target"], labels=labels, kv_detail=kv_detail)
 
 
 def _aggregate(sample: Sample) -> dict[str, int | float | None]:

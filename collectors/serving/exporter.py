@@ -23,6 +23,7 @@ from sglscope.collectors.series.samples import Floats, Sample, with_keys
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_DEAD = ("departed", "unreachable")
 _EVENT_KINDS = ("restart", "gap", "recovery", "clear")
 _EVENT_SHOWN_S = 300.0
 _PROCESS = ProcessCollector(registry=None)
@@ -49,7 +50,7 @@ class _Collector:
             yield from _families(layout, rows)
 
     def _group(self, group: Group, targets: list[TargetInfo]) -> Iterator[Family]:
-        dead = ("departed",) if group is HEALTH else ("departed", "unreachable")
+        dead = ("departed",) if group is HEALTH else _DEAD
         alive = (target.name for target in targets if target.state not in dead)
         samples = {name: sample for name in alive if (sample := self._history.latest(name, group))}
         if not samples:
@@ -78,6 +79,8 @@ class _Collector:
     def _records(self, targets: list[TargetInfo]) -> dict[Layout, list[Fields]]:
         history, origin = self._history, self._history.origin
         present = {target.name for target in targets if target.state != "departed"}
+        alive = {target.name for target in targets if target.state not in _DEAD}
+        streams = [stream for stream in history.table(KvStream) if stream.target in alive]
         events = history.events()
         findings = [finding for finding in history.table(Finding) if finding.target in present]
         found, figures = _finding_rows(findings, events, self._now)
@@ -96,14 +99,14 @@ class _Collector:
             layouts.EVENTS: list(latest_events.values()),
             layouts.KV_TIERS: [
                 {"target": stream.target, "dp_rank": stream.dp_rank, "tier": name, **asdict(tier)}
-                for stream in history.table(KvStream)
+                for stream in streams
                 for name, tier in stream.tiers.items()
-                if stream.target in present
             ],
             **{
                 layout: [asdict(row) for row in history.table(row_type) if row.target in present]
                 for row_type, layout in layouts.TABLES.items()
             },
+            layouts.TABLES[KvStream]: list(map(asdict, streams)),
         }
 
     def _target_row(self, target: TargetInfo) -> Fields:

@@ -1,6 +1,5 @@
 """Polls a server that runs in gRPC mode. Importing this needs the `grpc` extra."""
 
-from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,13 +31,15 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
+_ALL: tuple[str, ...] = ("all",)
+# smg-grpc-servicer 0.9.1 raises on the PD section of SGLang 0.5.20, even where PD is off.
+_WITHOUT_PD = ("core", "memory", "spec", "lora", "queues")
 
 
 class GrpcPoller(Poller):
     def __init__(self, target: Target, settings: Settings, listener: Listener) -> None:
+        super().__init__(target, settings, listener)
         address = urlsplit(target.url)
-        sidecar = target.metrics_url or f"http://{target.host}:{(address.port or 0) % 65_535 + 1}"
-        super().__init__(replace(target, metrics_url=sidecar), settings, listener)
         options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not target.is_local)))
         if address.scheme == "grpcs":
             trusted = grpc.ssl_channel_credentials(target.ca_file.read_bytes() if target.ca_file else None)
@@ -46,11 +47,20 @@ class GrpcPoller(Poller):
         else:
             self._channel = grpc.aio.insecure_channel(f"dns:///{address.netloc}", options)
         self._resources.push_async_callback(self._channel.close)
+        self._sections = _ALL
         self._stub = SglangSchedulerStub(self._channel)
         self._metadata = (("authorization", f"Bearer {target.api_key}"),) if target.api_key else ()
 
     async def _read_loads(self) -> Loads:
-        reply = await self._call(LOADS_RPC, messages.GetLoadsRequest(include=["all"]))
+        sections, self._sections = self._sections, _ALL  # what answers after a failure may be another release
+        try:
+            reply = await self._call(LOADS_RPC, messages.GetLoadsRequest(include=sections))
+        except PollError as error:
+            if error.bad_reply != "gRPC UNKNOWN" or sections != _ALL:
+                raise
+            self._sections = _WITHOUT_PD
+            return await self._read_loads()
+        self._sections = sections
         try:
             return decode_grpc_loads(reply)
         except DecodeError as error:

@@ -59,9 +59,9 @@ class RouterLookUp:
         workers = await _read_workers(self.router, timeout_s)
         if workers is None:
             raise PollError("bad-reply", "It no longer lists workers.")
-        return list(map(self._target_of, workers))
+        return list(map(self.target_of, workers))
 
-    def _target_of(self, worker: Worker) -> Target:
+    def target_of(self, worker: Worker) -> Target:
         listed = parse_target(worker.url)
         if listed.is_local and not self.router.is_local:  # local to the router, not to us
             listed = parse_target(listed.url.replace(listed.host, self.router.host, 1))

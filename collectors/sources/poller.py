@@ -148,7 +148,12 @@ class Poller:
             pause = self._settings.metrics_interval_s
 
     async def _get_quickly(self, route: str, max_bytes: int) -> bytes:
-        body = await self._get(route, max_bytes, self._settings.timeout_s)
+        try:
+            body = await self._get(route, max_bytes, self._settings.timeout_s)
+        except StatusError as error:
+            if route in WORKER_LISTS and error.status == 401:  # a router with a key, and no dead end
+                raise PollError(error.state, error.detail) from None
+            raise
         if route in WORKER_LISTS:  # asked for only where /v1/loads is missing
             with suppress(DecodeError):
                 decode_workers(route, body)
