@@ -1,5 +1,8 @@
 """The error tree. Each message names the cause and is fit to show to a user."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 
 class SglscopeError(Exception):
     """The base of every error that sglscope raises on purpose."""
@@ -11,3 +14,9 @@ class InputError(SglscopeError, ValueError):
 
 class DecodeError(SglscopeError):
     """A server sent something that SGLang would not send."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to follow an error's first one, or nothing."""
+    close = get_close_matches(word[:100].lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,1 +1,29 @@
-"""See what every data-parallel rank of an SGLang fleet is doing."""
+"""See what every data-parallel rank of an SGLang fleet is doing, and what is wrong.
+
+>>> fleet = sglscope.watch("gpu-a:30000")  # or sglscope.read("incident.html"), or sglscope.demo()
+>>> fleet.frame(last="5m")
+>>> fleet.plot("num_waiting_reqs")
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from sglscope.collectors.errors import InputError, SglscopeError
+
+if TYPE_CHECKING:
+    from sglscope.api import Fleet, demo, read, watch
+
+__version__ = "0.1.0"
+__all__ = ["Fleet", "InputError", "SglscopeError", "__version__", "demo", "read", "watch"]
+
+
+def __getattr__(name: str) -> Any:
+    """Importing on first use keeps `import sglscope` and the command line quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'sglscope' has no attribute {name!r}")
+    from sglscope import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,78 @@
+"""Findings, restarts, cache clears and retractions, marked on the charts."""
+
+from typing import Any
+
+from bokeh.core.property.vectorization import Field
+from bokeh.models import ColumnDataSource, GlyphRenderer, Scatter, VSpan, VStrip
+
+from sglscope.collectors.analysis.findings import findings_between
+from sglscope.collectors.series.records import Finding
+from sglscope.dashboard.charts.palette import NEUTRAL, SEVERITY_COLOURS
+from sglscope.dashboard.scope import Scope
+
+_MOST_MARKS = 40
+_OPEN_ENDED_S = 400 * 86_400
+_NOT_ABOUT_LOAD = ("legacy-caller",)
+
+
+class Moments:
+    def __init__(self) -> None:
+        self.source = ColumnDataSource(_moments([]), syncable=False)
+        self._spans = ColumnDataSource(_spans([]), syncable=False)
+
+    def renderers(self, with_retractions: bool) -> list[GlyphRenderer]:
+        strip = VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
+        line = VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
+        drawn = [GlyphRenderer(data_source=self._spans, glyph=strip)]
+        drawn.append(GlyphRenderer(data_source=self.source, glyph=line))
+        if with_retractions:
+            colour = SEVERITY_COLOURS["critical"]
+            pin = Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=colour, line_color=None)
+            drawn.append(GlyphRenderer(data_source=self.source, glyph=pin))
+        return drawn
+
+    def show(self, scope: Scope) -> None:
+        findings = [
+            found
+            for found in findings_between(scope.history, scope.start, scope.end)
+            if found.severity != "info"
+            and found.rule not in _NOT_ABOUT_LOAD
+            and scope.covers(found.target, found.dp_ranks)
+        ]
+        marks = [
+            (found.since, f"{found.target}: {found.rule} began", SEVERITY_COLOURS[found.severity], False)
+            for found in findings[-_MOST_MARKS:]
+        ]
+        events = [
+            e for e in scope.history.events(scope.start, scope.end) if scope.covers(e.target, e.dp_ranks)
+        ]
+        for kinds, is_pin in ((("restart", "clear"), False), (("retraction",), True)):
+            latest = [event for event in events if event.kind in kinds][-_MOST_MARKS:]
+            marks += [(event.time, f"{event.target}: {event.message}", NEUTRAL, is_pin) for event in latest]
+        for source, data in ((self.source, _moments(marks)), (self._spans, _spans(findings))):
+            if data != source.data:
+                source.data = data
+
+
+def _moments(marks: list[tuple[float, str, str, bool]]) -> dict[str, Any]:
+    """A mark is a line or a pin. The other of the two is put at time 0, which is out of sight."""
+    return {
+        "line_x": [0 if is_pin else time * 1000 for time, _, _, is_pin in marks],
+        "pin_x": [time * 1000 if is_pin else 0 for time, _, _, is_pin in marks],
+        "text": [text for _, text, _, _ in marks],
+        "colour": [colour for _, _, colour, _ in marks],
+    }
+
+
+def _spans(findings: list[Finding]) -> dict[str, Any]:
+    """Overlapping findings of one severity merge, since their shades would add up."""
+    spans: dict[str, list[Any]] = {"x0": [], "x1": [], "colour": []}
+    for found in sorted(findings, key=lambda finding: (finding.severity, finding.since)):
+        start, colour = found.since * 1000, SEVERITY_COLOURS[found.severity]
+        end = (found.until or found.since + _OPEN_ENDED_S) * 1000
+        if spans["colour"][-1:] == [colour] and start <= spans["x1"][-1]:
+            spans["x1"][-1] = max(end, spans["x1"][-1])
+        else:
+            for column, value in zip(spans.values(), (start, end, colour), strict=True):
+                column.append(value)
+    return {**spans}

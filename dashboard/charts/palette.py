@@ -1,0 +1,68 @@
+"""One look per rank, on every chart and in every table."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sglscope.dashboard.choice import Rank
+
+# After Okabe and Ito's and Paul Tol's colour-blind-safe sets, in tones that show on white and on near black.
+COLOURS = ("#3d85e0", "#e69f00", "#14a37f", "#d6709f", "#5cc2ee", "#dd5f1b", "#8c6fe0", "#a3a832")
+NEUTRAL = "#8791a3"
+SEVERITY_COLOURS = {"critical": "#e5484d", "warning": "#e8a013"}
+
+MOST_LINES = 16
+WORST_FEW = 4
+
+
+class Look(NamedTuple):
+    colour: str
+    dotted: bool = False
+
+    @classmethod
+    def of_slot(cls, slot: int) -> "Look":
+        return cls(COLOURS[slot % len(COLOURS)], slot >= len(COLOURS))
+
+
+class Palette:
+    """The ranks that have a line of their own, by slot. A rank keeps its slot for as long as it can."""
+
+    def __init__(self) -> None:
+        self.slots: dict[int, Rank] = {}
+        self.crowded = False
+        self._remembered: dict[Rank, int] = {}
+
+    def look(self, rank: Rank) -> Look | None:
+        return next((Look.of_slot(slot) for slot, holder in self.slots.items() if holder == rank), None)
+
+    def places(self, ranks: Sequence[Rank]) -> dict[int, int]:
+        """Where each slot's rank stands among `ranks`."""
+        return {slot: ranks.index(rank) for slot, rank in self.slots.items()}
+
+    def assign(self, ranks: Sequence[Rank], worst: Sequence[Rank], fleet: Sequence[Rank]) -> None:
+        self.crowded = len(ranks) > MOST_LINES
+        if self.crowded:
+            # Whoever is still among the worst keeps a slot, so that a change of tab changes no colour.
+            few = worst[:WORST_FEW]
+            kept = {slot: rank for slot, rank in self.slots.items() if slot < WORST_FEW and rank in few}
+            others = (rank for rank in few if rank not in kept.values())
+            self.slots = {slot: kept.get(slot) or next(others) for slot in range(WORST_FEW)}
+            return
+        # From the whole fleet where it fits, so that a filter does not change a rank's colour.
+        owners = fleet if len(fleet) <= MOST_LINES else ranks
+        known = {rank: slot for rank, slot in self._remembered.items() if rank in owners}
+        free = (slot for slot in range(MOST_LINES) if slot not in known.values())
+        for rank in owners:
+            if rank not in known:
+                known[rank] = next(free)
+        self._remembered = known
+        self.slots = {known[rank]: rank for rank in ranks}
+
+    def swap_one(self, worst: Sequence[Rank]) -> int | None:
+        """In a crowd, give the slot of the least troubled rank to one that is now among the worst."""
+        newcomer = next((rank for rank in worst[:WORST_FEW] if rank not in self.slots.values()), None)
+        if not self.crowded or newcomer is None:
+            return None
+        place = {rank: index for index, rank in enumerate(worst)}
+        slot = max(self.slots, key=lambda slot: place[self.slots[slot]])
+        self.slots[slot] = newcomer
+        return slot

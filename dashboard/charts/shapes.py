@@ -1,0 +1,123 @@
+"""From a chart's declaration to its lines and areas, and from samples to the columns that they draw."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sglscope.collectors.series.catalog import METRICS
+from sglscope.collectors.series.samples import Floats
+from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, Look
+
+DOTS = (2, 3)
+_DASHES = (6, 4)
+_LEAST_WEIGHT = 1e-6  # so that a lull leaves no gap
+_SHARE_COLOURS = (COLOURS[0], COLOURS[2], NEUTRAL)
+
+
+@dataclass(frozen=True)
+class Line:
+    column: str
+    colour: str
+    label: str | None = None  # None where the label is that of a rank, and can change
+    slot: int | None = None
+    dash: tuple[int, ...] = ()
+    width: float = 1.5
+    beside: str | None = None  # a second column for the tooltip
+
+
+@dataclass(frozen=True)
+class Area:
+    low: str
+    high: str
+    colour: str
+    alpha: float
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Marks:
+    lines: list[Line] = field(default_factory=list)
+    areas: list[Area] = field(default_factory=list)
+
+
+def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence[str]) -> Marks:
+    marks = Marks()
+    if chart.shape in ("combined", "weighted", "routes"):
+        labels = routes if chart.shape == "routes" else chart.labels
+        marks.lines.extend(
+            Line(f"line{i}", COLOURS[i % 8], label, width=1.8) for i, label in enumerate(labels)
+        )
+    elif chart.shape == "shares":
+        for i, (label, colour) in enumerate(zip(chart.labels, _SHARE_COLOURS, strict=False)):
+            marks.areas.append(
+                Area(f"top{i}", f"top{i + 1}", colour, 0.14 if colour == NEUTRAL else 0.55, label)
+            )
+    else:
+        if crowded:
+            marks.areas.append(Area("min", "max", NEUTRAL, 0.18, "min to max"))
+            marks.lines.append(Line("median", NEUTRAL, "median", width=2))
+        gap = chart.shape == "gap"
+        for slot in slots:
+            colour, dotted = Look.of_slot(slot)
+            dash, total = DOTS if dotted else (), f"total{slot}" if gap else None
+            marks.lines.append(Line(f"rank{slot}", colour, slot=slot, dash=dash, beside=total))
+            if total:
+                marks.areas.append(Area(f"rank{slot}", total, colour, 0.3))
+        if gap:
+            marks.lines.append(Line("limit", NEUTRAL, chart.labels[2], dash=_DASHES))
+    return marks
+
+
+def columns_of(chart: Chart, values: Floats, places: Mapping[int, int], crowded: bool) -> dict[str, Floats]:
+    """`values[metric, step, key]`; `places` gives the key of each slot."""
+    if chart.shape == "routes":
+        return {f"line{i}": line for i, line in enumerate(values[0].T)}
+    if chart.shape == "combined":
+        return {f"line{i}": combine(values[i], METRICS[name].combine) for i, name in enumerate(chart.metrics)}
+    if chart.shape == "weighted":
+        weights = np.where(np.isnan(values[0]), np.nan, np.nan_to_num(values[1]) + _LEAST_WEIGHT)
+        return {"line0": combine(values[0] * weights, "sum") / combine(weights, "sum")}
+    if chart.shape == "shares":
+        tops = np.cumsum([combine(part, "sum") for part in values], axis=0)
+        shares = tops / np.where(tops[-1] > 0, tops[-1], np.nan)
+        return {"top0": shares[0] * 0, **{f"top{i + 1}": share for i, share in enumerate(shares)}}
+    columns = slot_columns(chart, values, places)
+    if crowded:
+        columns |= _band(_main(chart, values))
+    if chart.shape == "gap":
+        columns["limit"] = combine(np.where(values[2] > 0, values[2], np.nan), "max")
+    return columns
+
+
+def slot_columns(chart: Chart, values: Floats, places: Mapping[int, int]) -> dict[str, Floats]:
+    main = _main(chart, values)
+    columns = {f"rank{slot}": main[:, place] for slot, place in places.items()}
+    if chart.shape == "gap":
+        columns |= {f"total{slot}": values[1][:, place] for slot, place in places.items()}
+    return columns
+
+
+def combine(values: Floats, how: str) -> Floats:
+    """Over the last axis. Unknown only where every value is."""
+    if how == "max":
+        highest: Floats = np.fmax.reduce(values, axis=-1, initial=np.nan)
+        return highest
+    known = ~np.isnan(values)
+    counts = known.sum(axis=-1)
+    totals: Floats = np.where(counts, np.where(known, values, 0).sum(axis=-1), np.nan)
+    return totals / np.maximum(counts, 1) if how == "mean" else totals
+
+
+def _main(chart: Chart, values: Floats) -> Floats:
+    main: Floats = values.sum(axis=0) if chart.shape == "ranks" and len(values) > 1 else values[0]
+    return main
+
+
+def _band(values: Floats) -> dict[str, Floats]:
+    ordered = np.sort(values, axis=1)  # unknowns go last
+    last = np.maximum((~np.isnan(values)).sum(axis=1) - 1, 0)
+    steps = np.arange(len(values))
+    median = (ordered[steps, last // 2] + ordered[steps, (last + 1) // 2]) / 2
+    return {"min": ordered[:, 0], "median": median, "max": ordered[steps, last]}

@@ -1,0 +1,55 @@
+"""The templates and static files. Templates escape everything, so text from servers and logs stays text."""
+
+from functools import cache
+from importlib.resources import files
+from math import isfinite
+from typing import Any
+from urllib.parse import quote
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from sglscope.collectors import words
+
+
+@cache
+def static(name: str) -> str:
+    return (files("sglscope.dashboard") / "static" / name).read_text(encoding="utf-8")
+
+
+def _width(share: float | None) -> str:
+    """A share as a CSS length."""
+    return f"{min(max(share, 0), 1):.1%}" if share is not None and isfinite(share) else "0%"
+
+
+ICON = "data:image/svg+xml," + quote(static("icon.svg"))
+
+_templates = Environment(
+    loader=PackageLoader("sglscope.dashboard"),
+    autoescape=True,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=StrictUndefined,
+)
+_templates.filters |= {
+    "number": words.number,
+    "whole": words.whole,
+    "percent": words.percent,
+    "duration": words.duration,
+    "quantity": words.quantity,
+    "counted": words.count,
+    "clock": words.clock,
+    "width": _width,
+}
+_templates.globals["icon"] = ICON
+_templates.tests["known"] = lambda value: value is not None and value == value
+
+
+def render(template: str, **context: Any) -> str:
+    return _templates.get_template(template).render(context)
+
+
+def render_macro(template: str, macro: str, *arguments: Any) -> str:
+    """Empty if the template has no such macro."""
+    found = getattr(_templates.get_template(template).module, macro, None)
+    return str(found(*arguments)).strip() if found else ""

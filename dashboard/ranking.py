@@ -1,0 +1,23 @@
+"""Which ranks need a look first."""
+
+import numpy as np
+
+from sglscope.dashboard.scope import SILENT_S, Scope
+
+
+def worst_first(scope: Scope) -> list[int]:
+    """Places in `scope.ranks`. The keys are coarse, so that rows do not swap under the pointer each second."""
+    loads = scope.latest()
+    severity = np.zeros(len(scope.ranks))
+    if scope.severities:
+        weights = {"critical": 2, "warning": 1}
+        severity[:] = [weights.get(scope.severities.get(rank, ""), 0) for rank in scope.ranks]
+    departed = {target.name for target in scope.targets if target.state == "departed"}
+    gone = (
+        np.array([rank.target in departed for rank in scope.ranks]) if departed else np.zeros_like(severity)
+    )
+    mute = np.isnan(loads["num_running_reqs"]) | (loads["heartbeat_age_s"] >= SILENT_S)
+    queue = np.floor(np.log2(1 + np.nan_to_num(loads["num_waiting_reqs"]).clip(0)))
+    usage = np.floor(np.nan_to_num(loads["token_usage"]) * 10)
+    order: list[int] = np.lexsort((-usage, -queue, -severity, ~mute, gone)).tolist()
+    return order

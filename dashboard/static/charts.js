@@ -1,0 +1,118 @@
+// What the charts call, on the live page and in a snapshot: number formats and the tooltip.
+globalThis.sglscope ??= (() => {
+  const three = (value) => String(Number(value.toPrecision(3)))
+
+  function number(value) {
+    for (const [size, suffix] of [[1e12, "T"], [1e9, "G"], [1e6, "M"], [1e3, "k"]]) {
+      if (Math.abs(value) >= size * 0.9995) return three(value / size) + suffix
+    }
+    return three(value)
+  }
+
+  function quantity(value, unit) {
+    if (!Number.isFinite(value)) return "–"
+    if (unit === "ratio") return `${Math.round(value * 100)}%`
+    if (value === 0) return "0"
+    if (unit === "ms") return quantity(value / 1000, "s")
+    if (unit === "s") return value < 1 ? `${three(value * 1000)} ms` : `${number(value)} s`
+    return unit.startsWith("GB") ? `${number(value)} ${unit}` : number(value)
+  }
+
+  const pointer = { x: 0, y: 0 }
+  addEventListener("pointermove", (event) => Object.assign(pointer, { x: event.clientX, y: event.clientY }), true)
+  addEventListener("scroll", hideTooltip, true)
+  let tooltip
+
+  // Text only ever enters as a text node, so no name from a server can become markup.
+  function element(css, ...children) {
+    const node = document.createElement("div")
+    node.style.cssText = css
+    node.append(...children)
+    return node
+  }
+
+  function row(label, value, colour, dotted) {
+    const line = `width:12px;border-top:3px ${dotted ? "dotted" : "solid"} ${colour ?? "transparent"}`
+    const parts = [element(line), element("flex:1", label), element("font-weight:600;padding-left:12px", value)]
+    return element("display:flex;align-items:center;gap:6px", ...parts)
+  }
+
+  function showTooltip(time, rows) {
+    hideTooltip()
+    const when = `${new Date(time).toISOString().slice(0, 19).replace("T", " ")} UTC`
+    tooltip = element(
+      `position:fixed;z-index:9999;max-width:380px;padding:7px 10px;border:1px solid #394255;border-radius:8px;
+       background:#1c222ef2;color:#eef1f6;box-shadow:0 6px 20px #0004;pointer-events:none;
+       font:12px/1.5 Inter,system-ui,sans-serif;font-variant-numeric:tabular-nums`,
+      element("color:#a4aebf;margin-bottom:2px", when),
+      ...rows,
+    )
+    tooltip.role = "tooltip"
+    document.body.append(tooltip)
+    const { width, height } = tooltip.getBoundingClientRect()
+    const fitsRight = pointer.x + 18 + width < document.documentElement.clientWidth
+    tooltip.style.left = `${fitsRight ? pointer.x + 18 : pointer.x - 18 - width}px`
+    tooltip.style.top = `${Math.max(4, Math.min(pointer.y - 20, innerHeight - height - 8))}px`
+  }
+
+  function hideTooltip() {
+    tooltip?.remove()
+  }
+
+  function lineTooltip(event, { source, moments, rows, prefix, unit }) {
+    const times = source.get("x")
+    const step = Math.round((event.x - times[0]) / (times[1] - times[0] || 1))
+    if (!(step >= 0 && step < times.length)) return hideTooltip()
+    const at = (column) => source.get(prefix + column)[step]
+    const lines = rows.map((spec) => {
+      const [value, other] = [at(spec.column), spec.beside ? at(spec.beside) : NaN]
+      let text = quantity(spec.share ? other - value : value, unit)
+      if (!spec.share && Number.isFinite(other)) text += `${spec.range ? " to " : " / "}${quantity(other, unit)}`
+      const order = spec.label ? -2 : Number.isFinite(other) ? other : Number.isFinite(value) ? value : -1
+      return { order, node: row(spec.label ?? source.tags[0][spec.slot], text, spec.colour, spec.dotted) }
+    })
+    const reach = (times.at(-1) - times[0]) / 100
+    const near = (index) => Math.abs((moments.get("line_x")[index] || moments.get("pin_x")[index]) - event.x) < reach
+    const notes = moments.get("text").filter((_, index) => near(index)).slice(0, 4)
+    showTooltip(times[step], [
+      ...lines.sort((a, b) => b.order - a.order).map((line) => line.node),
+      ...notes.map((note) => element("margin-top:3px;color:#f2c36b", note)),
+    ])
+  }
+
+  function heatTooltip(event, { source, names, unit }) {
+    const [image] = source.get("image")
+    const [height, width] = image.shape
+    const [y, x] = [event.y, ((event.x - source.get("x")[0]) / source.get("dw")[0]) * width].map(Math.floor)
+    if (!(y >= 0 && y < height && x >= 0 && x < width)) return hideTooltip()
+    const level = image[y * width + x]
+    const text = level === 255 ? "–" : unit === "ratio" ? `${level}%` : level === 254 ? "254+" : `${level}`
+    showTooltip(event.x, [row(names[y], text)])
+  }
+
+  // The choice of theme lasts, where the browser lets a page store it.
+  function offerThemes(app) {
+    const stored = (action) => {
+      try {
+        return action(localStorage)
+      } catch {
+        return null
+      }
+    }
+    const notebook = { true: "light", false: "dark" }[document.body.dataset.jpThemeLight]
+    const apply = (theme) => {
+      app.dataset.theme = theme
+      if (app.classList.contains("whole-page")) document.documentElement.style.colorScheme = theme
+    }
+    const first = notebook ?? stored((storage) => storage.getItem("sglscope-theme"))
+    if (first) apply(first)
+    app.addEventListener("click", (event) => {
+      if (!event.target.closest("[data-theme-switch]")) return
+      const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"
+      apply((app.dataset.theme ?? system) === "dark" ? "light" : "dark")
+      stored((storage) => storage.setItem("sglscope-theme", app.dataset.theme))
+    })
+  }
+
+  return { quantity, lineTooltip, heatTooltip, hideTooltip, offerThemes }
+})()

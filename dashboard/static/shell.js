@@ -1,0 +1,140 @@
+// The live page's frame. The server sends each region as HTML; clicks go back as changes to the URL's query.
+const REGIONS = ["bar", "pulse", "lead", "cards", "tables", "details"]
+const ACKNOWLEDGE_EVERY = 4
+const STALE_AFTER_MS = 4000
+const pages = new WeakMap()
+
+// Changes only what differs, so that focus, selections, open menus and typed text survive each update.
+function morph(node, wanted) {
+  const [present, next] = [[...node.childNodes], [...wanted.childNodes]]
+  next.forEach((child, index) => {
+    const old = present[index]
+    if (!old) node.append(child)
+    else if (old.nodeName !== child.nodeName) old.replaceWith(child)
+    else if (old.nodeType !== Node.ELEMENT_NODE) old.data === child.data || (old.data = child.data)
+    else if (!old.isEqualNode(child)) morphElement(old, child)
+  })
+  present.slice(next.length).forEach((extra) => extra.remove())
+}
+
+function morphElement(old, wanted) {
+  if (old.matches(".menu[open]")) return
+  const keepsContent = ["plot", "region"].some((kind) => kind in old.dataset && kind in wanted.dataset)
+  for (const { name } of [...old.attributes]) {
+    if (name !== "open" && !wanted.hasAttribute(name)) old.removeAttribute(name)
+  }
+  for (const { name, value } of wanted.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value)
+  }
+  const chosen = wanted.value
+  if (!keepsContent) morph(old, wanted)
+  if (old.matches("select, input[step]")) old.value = chosen
+}
+
+class Page {
+  constructor(model, host) {
+    this.model = model
+    this.ownsWindow = "sglscope" in document.body.dataset
+    this.app = document.createElement("div")
+    this.app.className = this.ownsWindow ? "app whole-page" : "app"
+    this.app.innerHTML = `<div class="head"><div data-region="bar"></div><p class="banner" role="alert" hidden></p></div>
+      <main>${REGIONS.slice(2).map((name) => `<div data-region="${name}"></div>`).join("")}</main>`
+    this.alert = this.app.querySelector("[role=alert]")
+    this.heardAt = Date.now()
+    sglscope.offerThemes(this.app)
+    this.listen()
+    // Panel empties the host while it swaps the plots, which would throw the page to its top.
+    new ResizeObserver(() => this.app.isConnected && (host.style.minHeight = `${this.app.offsetHeight}px`)).observe(this.app)
+    this.watchdog = setInterval(() => this.checkContact(), 1000)
+  }
+
+  listen() {
+    const { app } = this
+    app.addEventListener("click", (event) => {
+      const change = event.target.closest("[data-set]")?.dataset.set
+      if (change !== undefined) this.send({ change })
+      for (const menu of app.querySelectorAll(".menu[open]")) menu.open = menu.contains(event.target)
+    })
+    app.addEventListener("change", ({ target }) => {
+      const { choose, also = "" } = target.dataset
+      if (choose) this.send({ change: `${choose}=${encodeURIComponent(target.value)}&${also}` })
+    })
+    app.addEventListener("submit", (event) => {
+      event.preventDefault()
+      const form = event.target
+      const fields = new URLSearchParams(new FormData(form))
+      if (form.dataset.download) window.open(`${form.dataset.download}?${this.model.query}&${fields}`, "_self")
+      else this.send({ change: String(fields) })
+      form.closest(".menu").open = false
+    })
+    document.addEventListener("visibilitychange", () => {
+      this.heardAt = Date.now()
+      if (!document.hidden) this.send({ seen: this.model.beat })
+    })
+    if (this.ownsWindow) addEventListener("popstate", () => this.send({ query: location.search.slice(1) }))
+  }
+
+  send(message) {
+    sglscope.hideTooltip()
+    this.model.send_msg(message)
+  }
+
+  // Panel calls this again whenever the plots are replaced, having dropped every watcher.
+  attach() {
+    const { model } = this
+    for (const region of REGIONS) {
+      this.paint(region)
+      model.on(region, () => this.paint(region))
+    }
+    model.on("beat", () => {
+      this.heardAt = Date.now()
+      this.checkContact()
+      // Without these the server stops sending, so a hidden or slow page costs nothing and builds no backlog.
+      if (model.beat % ACKNOWLEDGE_EVERY === 0 && !document.hidden) model.send_msg({ seen: model.beat })
+    })
+    model.on("query", () => this.showQuery())
+    model.on("remove", () => clearInterval(this.watchdog))
+    model.send_msg({ seen: model.beat })
+    const slots = this.app.querySelectorAll("[data-plot]")
+    model.get_child("plots").forEach((plot, index) => slots[index]?.replaceChildren(plot))
+  }
+
+  paint(region) {
+    const wanted = document.createElement("template")
+    wanted.innerHTML = this.model[region]
+    const node = this.app.querySelector(`[data-region="${region}"]`)
+    if (node) morph(node, wanted.content)
+    if (region === "bar") this.paint("pulse")
+  }
+
+  showQuery() {
+    const { query } = this.model
+    if (this.ownsWindow && query !== location.search.slice(1)) {
+      history.pushState(null, "", query ? `?${query}` : location.pathname)
+    }
+  }
+
+  async checkContact() {
+    const silence = Date.now() - this.heardAt
+    const stale = this.model.live && !document.hidden && silence > STALE_AFTER_MS
+    this.app.classList.toggle("stale", stale)
+    this.alert.hidden = !stale
+    if (!stale) return
+    const next = this.ownsWindow ? "Reconnecting…" : "The kernel is busy or has stopped."
+    this.alert.textContent = `No contact with sglscope for ${Math.round(silence / 1000)} s, so this page is out of date. ${next}`
+    if (!this.ownsWindow || this.probing) return
+    this.probing = true
+    const reply = await fetch("healthz", { signal: AbortSignal.timeout(3000) }).catch(() => null)
+    // If the server was only held up, its updates are about to arrive.
+    if (reply?.ok) await new Promise((resolve) => setTimeout(resolve, 1000))
+    if (reply?.ok && Date.now() - this.heardAt > STALE_AFTER_MS) location.reload()
+    else this.probing = false
+  }
+}
+
+export function render({ model, el, view }) {
+  if (!pages.has(view)) pages.set(view, new Page(model, el))
+  const page = pages.get(view)
+  el.append(page.app)
+  page.attach()
+}

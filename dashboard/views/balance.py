@@ -1,0 +1,37 @@
+"""The two budgets by which SGLang's balancer picks a rank."""
+
+from functools import cached_property
+
+from sglscope.collectors.analysis.balance import Balance, RankBudget, balance
+from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.views.view import View
+
+_CHARTS = [
+    Chart("Request budget", ("num_running_reqs", "num_waiting_reqs"), note="running + waiting, per rank"),
+    Chart(
+        "Token budget",
+        ("num_total_tokens",),
+        note="used + queued tokens, per rank",
+        empty="No total tokens in this window. Older releases leave them out of /v1/loads.",
+    ),
+]
+
+
+class DpBalance(View):
+    key, title = "balance", "Balance"
+
+    def charts(self) -> list[Chart]:
+        return _CHARTS
+
+    @cached_property
+    def servers(self) -> list[tuple[str, Balance]]:
+        """Those with ranks to choose from, the most skewed first."""
+        found = ((name, balance(self.scope.history, name, self.scope.at)) for name in self.scope.names)
+        several = [(name, each) for name, each in found if each and len(each.ranks) > 1]
+        return sorted(several, key=lambda pair: -round(pair[1].request_skew or 0))
+
+    def budgets(self, found: Balance) -> list[RankBudget]:
+        """The picks and the busiest ranks, if not all fit."""
+        picks = (found.next_by_requests, found.next_by_tokens)
+        telling = sorted(found.ranks, key=lambda rank: (rank.dp_rank not in picks, -rank.requests))
+        return sorted(self.some(telling, 8), key=lambda rank: rank.dp_rank)

@@ -1,0 +1,72 @@
+"""Who calls legacy routes, and what an upgrade would break."""
+
+from functools import cached_property
+from urllib.parse import quote
+
+from sglscope.collectors.legacy import verdict
+from sglscope.collectors.legacy.listing import callers_csv
+from sglscope.collectors.protocol.deprecations import ROUTES
+from sglscope.collectors.protocol.releases import NEWEST, Release, format_release, parse_release
+from sglscope.collectors.series.records import Caller, Sight
+from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.views.view import View, by_reason
+
+_CALLS = Chart(
+    "Legacy calls",
+    ("legacy_calls_per_min",),
+    "routes",
+    note="in the last minute, per route",
+    empty="No call in this window.",
+)
+
+
+class Deprecations(View):
+    key, title = "deprecations", "Deprecations"
+
+    def charts(self) -> list[Chart]:
+        return [_CALLS] if self.callers else []
+
+    @cached_property
+    def callers(self) -> list[Caller]:
+        return verdict.worst_first(row for row in self.scope.table(Caller) if not row.own)
+
+    @property
+    def own_calls(self) -> list[Caller]:
+        return [row for row in self.scope.table(Caller) if row.own]
+
+    @property
+    def release(self) -> Release:
+        return parse_release(self.scope.choice.upgrade_to) or NEWEST
+
+    @property
+    def releases(self) -> list[tuple[str, bool]]:
+        """Each on offer, and whether it is the chosen one."""
+        offered = sorted({self.release, *verdict.releases_to_offer(self.callers)}, reverse=True)
+        return [(format_release(release), release == self.release) for release in offered]
+
+    @property
+    def verdict(self) -> verdict.Verdict:
+        present = [target.name for target in self.scope.targets if target.state != "departed"]
+        return verdict.verdict(self.scope.history, present, self.release)
+
+    def breaks(self, row: Caller) -> bool:
+        return verdict.breaks_in(row, self.release)
+
+    @property
+    def notices(self) -> list[tuple[str, str]]:
+        return by_reason({sight.target: sight.log_detail for sight in self.scope.table(Sight)})
+
+    @property
+    def migrations(self) -> list[tuple[Caller, tuple[tuple[str, str], ...]]]:
+        """A row for each route that is called, with the mapping of its fields."""
+        by_route = {row.route: row for row in reversed(self.callers)}
+        return [
+            (row, ROUTES[route].fields if route in ROUTES else ())
+            for route, row in reversed(by_route.items())
+        ]
+
+    @property
+    def csv_link(self) -> str:
+        if self.stage.medium == "server":
+            return f"api/callers.csv?{self.scope.choice.query}"
+        return "data:text/csv;charset=utf-8," + quote(callers_csv(self.scope.table(Caller)))

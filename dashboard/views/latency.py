@@ -1,0 +1,91 @@
+"""Are users hurting? Latencies, throughput and errors."""
+
+from math import isnan
+
+import numpy as np
+
+from sglscope.collectors.series.catalog import LATENCIES, PERCENTILES, SERVER
+from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.views.view import View, by_reason
+
+_NO_REQUEST = "No request has finished in this window."
+_ESTIMATE = "per rank, estimated from the counters in /v1/loads"
+_WHERE_REPORTED = [
+    Chart("Decode step time", ("est_step_time_ms",), note=_ESTIMATE),
+    Chart("Prefill share of busy time", ("est_prefill_share",), note=_ESTIMATE),
+    Chart("Speculative accept length", ("spec_accept_length",), note="tokens per step, lifetime mean"),
+    Chart("Speculative accept rate", ("spec_accept_rate",), note="per rank"),
+    Chart("LoRA slots in use", ("lora_slots_used",), note="per rank"),
+]
+_FROM_METRICS = [
+    Chart(
+        "Requests",
+        ("requests_per_s", "errors_per_s", "aborts_per_s"),
+        "combined",
+        ("finished", "5xx", "aborted"),
+        "per second",
+    ),
+    Chart("Retractions", ("retractions_per_s",), note="per rank and second"),
+    Chart(
+        "Prefix-cache hit rate",
+        ("token_hit_rate", "prompt_tokens_per_s"),
+        "weighted",
+        ("cached / prompt tokens",),
+        "over a minute",
+        _NO_REQUEST,
+    ),
+]
+
+
+def throughput_chart(scope: Scope) -> Chart:
+    measured = scope.knows("gen_throughput") or not scope.knows("est_throughput")
+    return Chart(
+        "Generated tokens per second",
+        ("gen_throughput" if measured else "est_throughput",),
+        note="per rank" if measured else _ESTIMATE,
+        empty="No throughput in this window. It needs --enable-metrics, or a newer SGLang for an estimate.",
+        marks_retractions=True,
+    )
+
+
+class Latency(View):
+    key, title = "latency", "Latency"
+
+    def charts(self) -> list[Chart]:
+        def ever(chart: Chart) -> bool:
+            """Charts must not come and go with each lull."""
+            series = (scope.history.series(name, chart.metrics, scope.end - 900) for name in scope.names)
+            return scope.knows(chart.metrics[0]) or any(not np.isnan(s.values).all() for s in series)
+
+        scope = self.scope
+        reported = self.recall("reported", lambda: list(filter(ever, _WHERE_REPORTED)))
+        if not self.scraped:
+            return [throughput_chart(scope), *reported]
+        note = "over a minute" + (", of the worst server" if len(scope.names) > 1 else "")
+        labels = tuple(f"p{percentile}" for percentile in PERCENTILES)
+        latencies = [
+            Chart(
+                title, tuple(f"{prefix}_{label}" for label in labels), "combined", labels, note, _NO_REQUEST
+            )
+            for prefix, title in LATENCIES.values()
+        ]
+        return [*latencies, throughput_chart(scope), *_FROM_METRICS, *reported]
+
+    @property
+    def scraped(self) -> bool:
+        history = self.scope.history
+        return any(history.raw_start(name, SERVER) <= self.scope.end for name in self.scope.names) or any(
+            target.metrics_detail is None for target in self.scope.targets
+        )
+
+    @property
+    def notices(self) -> list[tuple[str, str]]:
+        return by_reason({target.name: target.metrics_detail for target in self.scope.targets})
+
+    @property
+    def rows(self) -> list[tuple[str, dict[str, float]]]:
+        """Servers, slowest first."""
+        waits = self.scope.latest(SERVER)["ttft_p99"].tolist()
+        places = sorted(range(len(waits)), key=lambda place: 0 if isnan(waits[place]) else -waits[place])
+        return [(self.scope.names[place], self.figures(place, SERVER)) for place in self.some(places)]

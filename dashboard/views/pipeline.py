@@ -1,0 +1,58 @@
+"""Prefill/decode disaggregation: the stages that a request passes through, in order."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.charts.shapes import combine
+from sglscope.dashboard.scope import Scope
+
+# `queues_waiting` is the main queue alone: `num_waiting_reqs` would count the stage queues twice.
+_STAGES = {
+    "prefill": {
+        "Bootstrap": "disagg_prefill_bootstrap_queue_reqs",
+        "Queue": "queues_waiting",
+        "Prefilling": "num_running_reqs",
+        "Sending KV": "disagg_prefill_inflight_queue_reqs",
+    },
+    "decode": {
+        "Prealloc": "disagg_decode_prealloc_queue_reqs",
+        "Receiving KV": "disagg_decode_transfer_queue_reqs",
+        "Queue": "queues_waiting",
+        "Decoding": "num_running_reqs",
+        "Retracted": "disagg_decode_retracted_queue_reqs",
+    },
+}
+_OWN_QUEUES = {
+    label.lower().replace("kv", "KV"): metric
+    for stages in _STAGES.values()
+    for label, metric in stages.items()
+    if metric.startswith("disagg_")
+}
+
+PD_CHARTS = [
+    Chart(
+        "PD stage queues", tuple(_OWN_QUEUES.values()), "combined", tuple(_OWN_QUEUES), "in pipeline order"
+    ),
+    Chart("KV transfer speed", ("disagg_kv_transfer_speed_gb_s",), note="per rank, latest transfer"),
+    Chart("KV transfer latency", ("disagg_kv_transfer_latency_ms",), note="per rank, latest transfer"),
+]
+
+
+class Side(NamedTuple):
+    role: str
+    servers: list[str]
+    stages: dict[str, float]
+
+
+def sides_of(scope: Scope) -> list[Side]:
+    sides = []
+    for role, stages in _STAGES.items():
+        if servers := [target.name for target in scope.targets if target.role == role]:
+            own = np.isin([rank.target for rank in scope.ranks], servers)
+            totals = {
+                label: float(combine(scope.latest()[name][own], "sum")) for label, name in stages.items()
+            }
+            sides.append(Side(role, servers, totals))
+    return sides

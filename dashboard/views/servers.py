@@ -1,0 +1,80 @@
+"""Can I trust this page? Each server, and what we can and cannot read of it."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from sglscope.collectors.series.catalog import HEALTH
+from sglscope.collectors.series.records import CannotTell, KvStream, Sight, TargetInfo
+from sglscope.dashboard.views.view import View, by_reason
+
+_MAIN_SETTINGS = (
+    *("dp_size", "tp_size", "load_balance_method", "max_total_num_tokens", "max_running_requests"),
+    *("mem_fraction_static", "page_size"),
+)
+
+
+class Source(NamedTuple):
+    name: str
+    working: bool
+    text: str
+
+
+class ServerRow(NamedTuple):
+    info: TargetInfo
+    ranks: int
+    sources: list[Source]
+    main_settings: dict[str, object]
+
+
+class Servers(View):
+    key, title = "servers", "Servers"
+
+    @property
+    def rows(self) -> list[ServerRow]:
+        order = sorted(self.scope.targets, key=lambda target: {"up": 1, "departed": 2}.get(target.state, 0))
+        return [
+            ServerRow(
+                info,
+                len(self.scope.ranks_of(info.name)),
+                self._sources(info),
+                {name: info.settings[name] for name in _MAIN_SETTINGS if info.settings.get(name) is not None},
+            )
+            for info in self.some(order, 12)
+        ]
+
+    @property
+    def untold(self) -> list[tuple[str, str, str]]:
+        """Each rule that cannot tell, where, and what it needs."""
+        needs: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
+        for row in self.scope.table(CannotTell):
+            needs[row.rule][row.target] = row.needs
+        return [(rule, *pair) for rule, by_target in needs.items() for pair in by_reason(by_target)]
+
+    def _sources(self, info: TargetInfo) -> list[Source]:
+        history = self.scope.history
+        health = history.latest(info.name, HEALTH)
+        took = f", in {health['poll_duration_s'][0] * 1000:.0f} ms" if health and health["up"][0] == 1 else ""
+        streams = history.table(KvStream, info.name)
+        silent = [row.detail for row in streams if row.state == "not-connected"]
+        heard = f"{len(streams) - len(silent)} of {len(streams)} ranks connected"
+        sight = next(iter(history.table(Sight, info.name)), Sight(info.name))
+        logged = sight.logged_since is not None
+        return [
+            Source("Loads", info.state == "up", info.detail or f"{info.source}{took}"),
+            Source(
+                "Settings",
+                bool(info.settings),
+                info.info_detail or ("/server_info" if info.settings else "Not read yet."),
+            ),
+            Source("Metrics", not info.metrics_detail, info.metrics_detail or "/metrics"),
+            Source(
+                "KV events",
+                bool(streams) and not silent,
+                info.kv_detail or ". ".join([heard, *filter(None, silent[:1])]),
+            ),
+            Source(
+                "Access log",
+                logged,
+                sight.log_detail or ("Followed" if logged else "None given. --log names callers."),
+            ),
+        ]

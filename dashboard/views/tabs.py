@@ -1,0 +1,67 @@
+"""The views in their order, and the bar that chooses among them."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+
+from sglscope.dashboard.scope import Scope, facets_of
+from sglscope.dashboard.views.balance import DpBalance
+from sglscope.dashboard.views.deprecations import Deprecations
+from sglscope.dashboard.views.kv_cache import KvCache
+from sglscope.dashboard.views.latency import Latency
+from sglscope.dashboard.views.overview import Overview
+from sglscope.dashboard.views.rank import RankDetail
+from sglscope.dashboard.views.servers import Servers
+from sglscope.dashboard.views.view import Stage, View
+
+TABS: dict[str, type[View]] = {
+    view.key: view for view in (Overview, KvCache, Latency, DpBalance, Deprecations, Servers)
+}
+WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "24h": 86_400}
+
+
+def view_of(tab: str, scope: Scope, stage: Stage) -> View:
+    view = TABS.get(tab, Overview)
+    return (RankDetail if view is Overview and scope.choice.rank and scope.ranks else view)(scope, stage)
+
+
+class Bar(View):
+    key = "bar"
+    windows = WINDOWS
+
+    @property
+    def tabs(self) -> list[tuple[str, str, int]]:
+        """Key, title, and the count that the tab shows."""
+        counts = {
+            "deprecations": len(Deprecations(self.scope, self.stage).callers),
+            "servers": sum(target.state not in ("up", "departed") for target in self.scope.targets),
+        }
+        return [(key, view.title, counts.get(key, 0)) for key, view in TABS.items()]
+
+    @property
+    def filters(self) -> dict[str, list[str]]:
+        """The values of each facet that tells servers apart."""
+        values = defaultdict(list)
+        for target in self.scope.fleet:
+            for facet, value in facets_of(target).items():
+                values[facet].append(value)
+        count = len(self.scope.fleet)
+        telling = {
+            facet: found for facet, found in values.items() if len(set(found)) > 1 or len(found) < count
+        }
+        return {
+            facet: sorted(set(telling[facet])) for facet in sorted(telling, key=lambda f: (f == "server", f))
+        }
+
+    @property
+    def servers(self) -> int:
+        return sum(target.state != "departed" for target in self.scope.targets)
+
+    @property
+    def silence_s(self) -> float | None:
+        replies = [target.last_reply for target in self.scope.targets if target.last_reply]
+        return max(0, self.scope.now - max(replies)) if replies else None
+
+    @property
+    def range_inputs(self) -> list[str]:
+        times = (max(0, self.scope.start), self.scope.end)
+        return [datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%S") for time in times]

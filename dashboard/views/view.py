@@ -1,0 +1,87 @@
+"""What every view has. A view is made afresh for each moment, and works out only what its template asks for."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Literal, TypeVar
+
+from markupsafe import Markup
+
+from sglscope.collectors.series.catalog import LOADS, Group, rows_in
+from sglscope.dashboard import markup
+from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.charts.palette import Palette
+from sglscope.dashboard.choice import Rank
+from sglscope.dashboard.ranking import worst_first
+from sglscope.dashboard.scope import Scope
+
+T = TypeVar("T")
+
+_USUAL_ROWS = 16
+_MOST_ROWS = 1024
+_RECALL_S = 10
+
+
+@dataclass
+class Stage:
+    """What lasts from one moment to the next."""
+
+    medium: Literal["server", "notebook", "snapshot"]
+    palette: Palette = field(default_factory=Palette)
+    recalled: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)
+
+
+class View:
+    """Its template has up to three macros: `lead` above the charts, and `tables` and `details` below."""
+
+    key: ClassVar[str]
+    title: ClassVar[str]
+
+    def __init__(self, scope: Scope, stage: Stage) -> None:
+        self.scope, self.stage = scope, stage
+
+    def charts(self) -> list[Chart]:
+        return []
+
+    def html(self, part: str) -> Markup:
+        return Markup(markup.render_macro(f"{self.key}.html", part, self))
+
+    @cached_property
+    def worst(self) -> list[int]:
+        return worst_first(self.scope)
+
+    def assign_colours(self) -> None:
+        scope = self.scope
+        fleet = [
+            Rank(target.name, dp_rank) for target in scope.fleet for dp_rank in scope.ranks_of(target.name)
+        ]
+        self.stage.palette.assign(scope.ranks, [scope.ranks[place] for place in self.worst], fleet)
+
+    def some(self, rows: Sequence[T], usual: int = _USUAL_ROWS) -> Sequence[T]:
+        return rows[: _MOST_ROWS if self.scope.choice.all_rows else usual]
+
+    def figures(self, place: int, group: Group = LOADS) -> dict[str, float]:
+        """The latest values of one rank, or of one target if the group has no key."""
+        return dict(zip(rows_in(group), self.scope.latest(group).values[:, place].tolist(), strict=True))
+
+    def recall(self, key: Hashable, work_out: Callable[[], T]) -> T:
+        """For what is costly and changes slowly. Keys expire at different moments, to spread the cost."""
+        period = (self.scope.end + hash(key) % 100 / 100 * _RECALL_S) // _RECALL_S
+        recalled = self.stage.recalled
+        if key not in recalled or recalled[key][0] != period:
+            recalled[key] = (period, work_out())
+        value: T = recalled[key][1]
+        return value
+
+
+def by_reason(reasons: dict[str, str | None], most: int = 3) -> list[tuple[str, str]]:
+    """Each reason once, with the names that it holds for."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        if reason:
+            names.setdefault(reason, []).append(name)
+    return [(_listed(holders), reason) for reason, holders in list(names.items())[:most]]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

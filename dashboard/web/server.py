@@ -1,0 +1,63 @@
+"""The Panel server that gives each viewer a page."""
+
+import logging
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlencode
+
+import panel as pn
+from markupsafe import Markup
+from panel.io.server import Server, get_server
+from tornado.ioloop import IOLoop
+
+from sglscope.collectors.series.history import History
+from sglscope.collectors.serving.access import Access, guard
+from sglscope.collectors.serving.routes import plain_routes
+from sglscope.dashboard import markup
+from sglscope.dashboard.web.downloads import download_routes
+from sglscope.dashboard.web.page import Page
+
+_SESSION_CHECK_MS = 5000
+
+
+def start_page_server(history: History, port: int, access: Access) -> Server:
+    """On the running event loop. Raises OSError if the port cannot be had."""
+    # It would warn that any origin is allowed, which is the gate's business, and log every 404.
+    for chatty in ("bokeh.server", "tornado.access"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+    server = get_server(
+        lambda: _open_page(history),
+        port=port,
+        address=access.host,
+        prefix=access.prefix,
+        loop=IOLoop.current(),
+        websocket_origin="*",
+        location=False,
+        extra_patterns=[*plain_routes(history), *download_routes(history)],
+        # Bokeh would copy these, login included, into a token in the page.
+        include_headers=[],
+        include_cookies=[],
+        check_unused_sessions_milliseconds=_SESSION_CHECK_MS,
+    )
+    guard(server._tornado, access, _login_page)
+    server.start()
+    return server
+
+
+def _open_page(history: History) -> pn.Template:
+    arguments: dict[str, Any] = pn.state.session_args
+    page = Page(history, "server", urlencode({name: values[-1] for name, values in arguments.items()}))
+    if history.origin.live:
+        pn.state.add_periodic_callback(page.tick, round(page.tick_s * 1000))
+    if document := pn.state.curdoc:  # the shell tells of a lost connection, and mends it
+        document.config.update(reconnect_session=False, notify_connection_status=False)
+    template = pn.Template(
+        (files("sglscope.dashboard") / "templates" / "page.html").read_text(encoding="utf-8")
+    )
+    template.add_variable("icon", markup.ICON)
+    template.add_panel("shell", page.shell)
+    return template
+
+
+def _login_page(failure: str | None) -> str:
+    return markup.render("login.html", failure=failure, style=Markup(markup.static("page.css")))

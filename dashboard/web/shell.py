@@ -1,0 +1,35 @@
+"""The Panel component that holds a page's HTML and its plots. Its other half is static/shell.js."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import param
+from panel.custom import Children, JSComponent
+
+from sglscope.dashboard.markup import static
+
+
+class Shell(JSComponent):
+    bar = param.String()
+    pulse = param.String()
+    lead = param.String()
+    cards = param.String()
+    tables = param.String()
+    details = param.String()
+    plots = Children()
+    query = param.String()
+    live = param.Boolean()
+    beat = param.Integer()
+
+    owner: object = None  # whatever has to live for as long as the page does
+
+    _esm = static("charts.js") + ";\n" + static("shell.js")
+    _stylesheets: ClassVar[list[Any]] = [static("page.css")]
+
+    def __init__(self, on_message: Callable[[dict[str, Any]], None], **params: Any) -> None:
+        super().__init__(sizing_mode="stretch_width", margin=0, **params)  # type: ignore[no-untyped-call]
+        self._on_message = on_message
+
+    def _handle_msg(self, data: Any) -> None:
+        if isinstance(data, dict):
+            self._on_message(data)

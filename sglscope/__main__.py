@@ -1,0 +1,5 @@
+"""`python -m sglscope`."""
+
+from sglscope.cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""The three ways to get a Fleet."""
+
+import os
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from sglscope.collectors.collector import Collector
+from sglscope.collectors.settings import Settings
+from sglscope.fleet import Fleet
+from sglscope.options import settings_from
+from sglscope.watching import collecting, demo_spec, simulating
+
+__all__ = ["Fleet", "demo", "read", "watch"]
+
+PROMETHEUS_TOKEN_VARIABLE = "SGLSCOPE_PROMETHEUS_TOKEN"
+
+_in_notebook: WeakValueDictionary[Hashable, Fleet] = WeakValueDictionary()
+
+
+def watch(
+    *targets: str | Sequence[str],
+    interval: str | float | None = None,
+    timeout: str | float | None = None,
+    retention: str | float | None = None,
+    api_key: str | None = None,
+    ca_file: Path | str | None = None,
+    log: Path | str | Sequence[str] = (),
+    record: Path | str | None = None,
+    config: Path | str | None = None,
+) -> Fleet:
+    """Start watching servers in the background, and return at once.
+
+    A target is `host:port` or a URL, with an optional `name=` in front. The key defaults to SGLANG_API_KEY.
+    `log` takes `[name=]path`, to name the callers of legacy routes. `config` is a TOML file with all the rest.
+
+    Watching ends with `.close()`, at the end of a `with` block, or when the Fleet is no longer referred to.
+    In a notebook it also ends when the same targets are watched again, so a cell can be run any number of times.
+    """
+    settings = settings_from(
+        [target for given in targets for target in ([given] if isinstance(given, str) else given)],
+        config,
+        [str(log)] if isinstance(log, str | Path) else [str(each) for each in log],
+        interval=interval,
+        timeout=timeout,
+        retention=retention,
+        api_key=api_key,
+        ca_file=ca_file and str(ca_file),
+        record=record and str(record),
+    )
+    return _live((*(target.url for target in settings.targets), *settings.file_sd), collecting(settings))
+
+
+def demo(
+    scenario: str = "default",
+    *,
+    servers: int = 3,
+    ranks: int = 4,
+    release: str = "1.0.1",
+    seed: int = 1,
+    history: str | float = "15m",
+) -> Fleet:
+    """Watch a simulated fleet, which comes with a past. `sglscope demo --help` lists the scenarios."""
+    spec = demo_spec(servers, ranks, scenario, release, seed, history)
+    return _live(spec, simulating(Settings(), spec))
+
+
+def read(source: Path | str) -> Fleet:
+    """Open a snapshot, a recording's folder, or the URL of a Prometheus that scrapes sglscope.
+
+    Nothing in a file is run. Prometheus's bearer token, if any, comes from SGLSCOPE_PROMETHEUS_TOKEN.
+    """
+    resources = ExitStack()
+    if str(source).lower().startswith(("http://", "https://")):
+        from sglscope.collectors.prometheus import open_prometheus
+
+        token = os.environ.get(PROMETHEUS_TOKEN_VARIABLE)
+        return Fleet(resources.enter_context(open_prometheus(str(source), token=token)), resources)
+    from sglscope.collectors.files.reading import open_history
+
+    return Fleet(open_history(source), resources)
+
+
+def _live(identity: Hashable, running: AbstractContextManager[Collector]) -> Fleet:
+    # A notebook keeps old outputs alive, so there the earlier Fleet would never be let go.
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    if shell and (earlier := _in_notebook.get(identity)):
+        earlier.close()
+    resources = ExitStack()
+    collector = resources.enter_context(running)
+    _in_notebook[identity] = fleet = Fleet(collector.store, resources)
+    return fleet

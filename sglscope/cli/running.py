@@ -1,0 +1,127 @@
+"""Runs a server process until a signal ends it. Process-wide tuning is done here, and never on import."""
+
+import asyncio
+import errno
+import gc
+import os
+import signal
+import socket
+import threading
+import webbrowser
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tornado.httpserver import HTTPServer
+from tornado.netutil import bind_sockets
+from tornado.web import Application
+
+from sglscope.cli.flags import Listening
+from sglscope.collectors.collector import Collector
+from sglscope.collectors.errors import InputError
+from sglscope.collectors.series.history import History
+from sglscope.collectors.serving.access import Access, guard
+from sglscope.collectors.serving.bridge import bridge
+from sglscope.collectors.serving.routes import plain_routes
+
+if TYPE_CHECKING:
+    from sglscope.cli.serve import Beside
+
+_EXIT_WITHIN_S = 1.8
+_LARGEST_REQUEST_BYTES = 1 << 20
+
+
+def check_ports(listening: Listening, beside: "Beside") -> None:
+    """Before anything slow is started."""
+    for host, port in ((listening.host, listening.port), (beside.bridge_host, beside.bridge_port)):
+        for listener in _bind(host, port) if port else ():
+            listener.close()
+
+
+def raise_file_limit() -> None:
+    """Each rank takes a few sockets, and the usual soft limit is 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+
+
+def serve_page(
+    history: History, port: int, access: Access, beside: "Beside", collector: Collector | None = None
+) -> None:
+    from sglscope import incidents
+    from sglscope.dashboard.web.server import start_page_server
+
+    if collector and beside.snapshot_dir:
+        snapshots = incidents.IncidentSnapshots(collector.store, beside.snapshot_dir)
+        collector.workers.repeat("automatic snapshots", incidents.CHECK_EVERY_S, snapshots.check)
+
+    def start() -> None:
+        if collector and beside.bridge_port is not None:
+            bridge_port = _listen(bridge(collector), beside.bridge_host, beside.bridge_port)
+            print(f"The bridge is at {_url(beside.bridge_host, bridge_port)}<target>/get_load", flush=True)
+        try:
+            server = start_page_server(history, port, access)
+        except OSError as error:
+            raise _cannot_listen(access.host, port, error) from None
+        url = _url(access.host, server.port or port, access.prefix)
+        print(f"sglscope is at {url} (Ctrl-C stops it)", flush=True)
+        if beside.open:
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+
+    asyncio.run(_until_signalled(start))
+
+
+def serve_metrics(history: History, port: int, access: Access) -> None:
+    def start() -> None:
+        routes = [
+            (access.prefix + path, handler, arguments) for path, handler, arguments in plain_routes(history)
+        ]
+        app = Application(list(routes), log_function=lambda _: None)
+        guard(app, access)
+        url = _url(access.host, _listen(app, access.host, port), access.prefix)
+        print(f"sglscope is at {url}metrics (Ctrl-C stops it)", flush=True)
+
+    asyncio.run(_until_signalled(start))
+
+
+async def _until_signalled(start: Callable[[], None]) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError):  # on Windows, Ctrl-C cancels this task instead
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    # A full collection takes some 300 ms with Panel loaded, and would make polls late.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    start()
+    await stop.wait()
+    # A thread that is stuck in a look-up or on a dead disk must not hold the exit up.
+    last_resort = threading.Timer(_EXIT_WITHIN_S, os._exit, [0])
+    last_resort.daemon = True
+    last_resort.start()
+
+
+def _listen(app: Application, host: str, port: int) -> int:
+    listeners = _bind(host, port)
+    HTTPServer(app, max_body_size=_LARGEST_REQUEST_BYTES).add_sockets(listeners)
+    return int(listeners[0].getsockname()[1])
+
+
+def _bind(host: str, port: int) -> list[socket.socket]:
+    try:
+        return bind_sockets(port, host.strip("[]"))
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> InputError:
+    if error.errno == errno.EADDRINUSE:
+        return InputError(f"Port {port} is in use. Stop what is there, or choose another port.")
+    return InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.")
+
+
+def _url(host: str, port: int, prefix: str = "") -> str:
+    shown = "localhost" if host in ("0.0.0.0", "::", "") else f"[{host}]" if ":" in host else host
+    return f"http://{shown}:{port}{prefix}/"

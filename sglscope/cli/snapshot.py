@@ -1,0 +1,62 @@
+"""`snapshot`: one HTML file, from live servers, a running sglscope, a recording or another snapshot."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sglscope.cli.flags import TOKEN_VARIABLE, Watching, secret, text
+from sglscope.collectors.errors import InputError
+
+
+def snapshot(
+    watching: Watching,
+    output: Annotated[Path, text("FILE", "The HTML file to write.", "-o", "--output")],
+    sources: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="SOURCE...",
+            help="Servers to watch; or one running sglscope's URL, one recording or one snapshot.",
+            show_default=False,
+        ),
+    ] = None,
+    duration: Annotated[str | None, text("TIME", "How long to watch servers. Default: 60s.", "--for")] = None,
+    last: Annotated[
+        str | None, text("TIME", "How much to take. Default: 15m of a running sglscope, all of a file.")
+    ] = None,
+    note: Annotated[str | None, text("TEXT", "Words for the top of the report.")] = None,
+    redact: Annotated[
+        bool, Option("--redact", help="Replace hosts and callers' addresses by aliases.")
+    ] = False,
+    token_file: Annotated[
+        Path | None, text("FILE", f"A running sglscope's token. Default: {TOKEN_VARIABLE}.")
+    ] = None,
+) -> None:
+    """Write an incident report as one HTML file, with its data inside."""
+    from sglscope.cli import capture
+    from sglscope.cli.sources import stored_source
+    from sglscope.collectors.files.atomic import write_atomically
+    from sglscope.collectors.words import parse_duration
+
+    sources = sources or []
+    if duration and last:
+        raise InputError(
+            "Give --for to watch servers, or --last to take from what was already gathered; not both."
+        )
+    capture.check_writable(output)
+    request = capture.Request(parse_duration(last) if last else None, note, redact)
+    ca_file = Path(watching.ca_file) if watching.ca_file else None
+    if stored := stored_source(sources):
+        if duration:
+            raise InputError(f"{stored} is not live, so --for does not apply. --last takes its end.")
+        html = capture.from_file(stored, request)
+    elif not duration and len(sources) == 1 and (url := capture.running_sglscope(sources[0], ca_file)):
+        html = capture.from_sglscope(url, request, secret(token_file, TOKEN_VARIABLE, "token"), ca_file)
+    elif last:
+        raise InputError(
+            "--last needs a running sglscope, a recording or a snapshot. To watch servers, use --for."
+        )
+    else:
+        html = capture.from_servers(watching.settings(sources), parse_duration(duration or 60), request)
+    write_atomically(output.expanduser(), html)
+    print(f"Wrote {output} ({len(html) / 1e6:.1f} MB)")

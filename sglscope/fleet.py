@@ -1,0 +1,185 @@
+"""A History as Python users see it. pandas, HoloViews and Panel are imported when first needed."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from sglscope.collectors import words
+from sglscope.collectors.analysis.findings import active_findings, findings_between
+from sglscope.collectors.errors import InputError, did_you_mean
+from sglscope.collectors.legacy.verdict import verdict, worst_first
+from sglscope.collectors.series.catalog import GROUPS, LOADS
+from sglscope.collectors.series.history import History
+from sglscope.collectors.series.records import TABLES, Caller, Event, Finding
+from sglscope.collectors.serving.status import status_of
+from sglscope.options import named_release
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Duration = str | float
+
+
+class Fleet:
+    """Servers over time, live or from a file. `sglscope.watch`, `read` and `demo` make one.
+
+    Wherever a method takes `last`, it is a duration such as "5m" or a number of seconds, counted back from now
+    or from the end of a file. Without it, everything that is kept is used. All times are UTC.
+    """
+
+    def __init__(self, history: History, resources: ExitStack) -> None:
+        self._history, self._resources = history, resources
+        self._finalizer = weakref.finalize(self, resources.close)
+        self._stop_page: Callable[[], None] = lambda: None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        history = self._history
+        targets, origin = history.targets(), history.origin
+        ranks = sum(len(sample.keys) for target in targets if (sample := history.latest(target.name, LOADS)))
+        kind = ("simulated, " if origin.simulated else "") + (
+            "live" if origin.live else origin.title or "closed"
+        )
+        lines = [
+            f"<Fleet ({kind}): {words.count(len(targets), 'server')}, {words.count(ranks, 'rank')}, "
+            f"{words.clock(history.start())} to {words.clock(history.now(), history.start())} UTC>",
+            *(
+                f"  {target.name} is {target.state}: {target.detail}"
+                for target in targets
+                if target.state != "up"
+            ),
+            *(f"  {finding.severity}: {finding.message}" for finding in active_findings(history)),
+            *(f"  problem: {problem}" for problem in origin.problems),
+        ]
+        return "\n".join(lines[:12] + [f"  and {len(lines) - 12} more"] * (len(lines) > 12))
+
+    def close(self) -> None:
+        """Stop collecting. What was collected can still be read."""
+        self._finalizer()
+        self._stop_page()
+
+    def wait(self, duration: Duration) -> Self:
+        """Return once there is this much data, at once if there is already or if no more will come."""
+        seconds, history = words.parse_duration(duration), self._history
+        while history.origin.live and history.now() - history.start() < seconds:
+            time.sleep(0.05)
+        return self
+
+    def frame(
+        self, last: Duration | None = None, group: str | None = None, minutes: bool = False
+    ) -> pd.DataFrame:
+        """A row per poll and rank: `time`, `target`, `dp_rank` and a column per metric. Unknown is NA.
+
+        The KV and pool figures, which are sampled apart, are those in force at each poll. `group` gives one
+        group as it was sampled instead: loads, kv, pool, server, histograms, routes or health. `minutes` gives
+        each minute's minimum, mean and maximum, which are kept for longer.
+        """
+        from sglscope import frames
+
+        if group is not None and group not in GROUPS:
+            raise InputError(f"There is no group {group!r}. The groups are {', '.join(GROUPS)}.")
+        start = self._start(last) if last is not None else float("-inf")
+        if group is None and not minutes:
+            return frames.rank_frame(self._history, start)
+        return frames.group_frame(self._history, GROUPS[group or LOADS.name], start, minutes)
+
+    def plot(self, metric: str, last: Duration | None = None, target: str | None = None) -> Any:
+        """A HoloViews overlay of any metric, of "total_vs_used" or of "kv_pool". Each step shows its peak."""
+        from sglscope.dashboard import notebook
+        from sglscope.dashboard.choice import Choice
+
+        choice = Choice(window=max(5, self._history.now() - self._start(last)))
+        if target is not None:
+            choice = replace(choice, only=f"server:{self._named(target)}")
+        return notebook.plot(self._history, metric, choice)
+
+    def findings(self, last: Duration | None = None) -> pd.DataFrame:
+        """What the rules found, by onset. `until` is NaT while a finding lasts."""
+        return _records(
+            Finding, findings_between(self._history, self._start(last) if last else float("-inf"))
+        )
+
+    def events(self, last: Duration | None = None) -> pd.DataFrame:
+        """Restarts, gaps and recoveries, cache clears, retractions, and findings as they began and ended."""
+        events = self._history.events(self._start(last) if last else float("-inf"))
+        return _records(Event, events).drop(columns="finding")
+
+    def callers(self) -> pd.DataFrame:
+        """Who calls legacy routes. `caller` is NA for calls that only a counter shows; ours are left out."""
+        rows = worst_first(row for row in self._history.table(Caller) if not row.own)
+        return _records(Caller, rows).drop(columns="own")
+
+    def upgrade_verdict(self, release: str) -> str:
+        """What upgrading to that release would break, in words, or why that cannot be seen."""
+        names = [target.name for target in self._history.targets() if target.state != "departed"]
+        found = verdict(self._history, names, named_release(release))
+        return f"{found.headline}. {found.detail}"
+
+    def cache_sizing(self, last: Duration | None = None, target: str | None = None) -> pd.DataFrame:
+        """The prefill that 1.5, 2 and 4 times the KV capacity would have saved. Empty if nothing was stored."""
+        from sglscope import frames
+
+        names = [self._named(target)] if target else [each.name for each in self._history.targets()]
+        return frames.sizing_frame(self._history, names, self._start(last) if last else None)
+
+    def table(self, name: str) -> pd.DataFrame:
+        """The present state of kv_streams, kv_sharing, kv_overlap, cannot_tell or sight."""
+        if name not in TABLES:
+            raise InputError(f"There is no table {name!r}. The tables are {', '.join(TABLES)}.")
+        return _records(TABLES[name], self._history.table(TABLES[name]))
+
+    def status(self) -> dict[str, Any]:
+        """The present state, as `sglscope status --json` prints it."""
+        return status_of(self._history)
+
+    def dashboard(self, query: str = "") -> Any:
+        """The page, as a Panel object to show in a notebook. `query` is that of its URL, such as "tab=kv".
+
+        The latest one that was asked for is kept up to date.
+        """
+        from sglscope.dashboard import notebook
+
+        self._stop_page()
+        page, self._stop_page = notebook.inline_page(self._history, query)
+        page.owner = self  # so that collecting goes on for as long as the page is in use
+        return page
+
+    def snapshot(
+        self, path: Path | str, last: Duration | None = None, note: str | None = None, redact: bool = False
+    ) -> Path:
+        """Write one HTML file that opens offline and that `sglscope.read` reads back.
+
+        `redact` replaces hosts and callers' addresses by aliases.
+        """
+        from sglscope.collectors.files.atomic import write_atomically
+        from sglscope.dashboard.snapshot import snapshot_html
+
+        path, history = Path(path).expanduser(), self._history
+        write_atomically(path, snapshot_html(history, self._start(last), history.now(), None, note, redact))
+        return path
+
+    def _start(self, last: Duration | None) -> float:
+        return self._history.start() if last is None else self._history.now() - words.parse_duration(last)
+
+    def _named(self, target: str) -> str:
+        names = [each.name for each in self._history.targets()]
+        if target not in names:
+            raise InputError(f"No target is named {target!r}.{did_you_mean(target, names)}")
+        return target
+
+
+def _records(shape: Any, rows: Any) -> pd.DataFrame:
+    from sglscope import frames
+
+    return frames.record_frame(shape, rows)

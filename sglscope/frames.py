@@ -1,0 +1,75 @@
+"""The DataFrames of the Python API."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+from msgspec import Struct, structs, to_builtins
+
+from sglscope.collectors.analysis.cache_metrics import KV_METRICS_INPUTS, kv_metrics
+from sglscope.collectors.analysis.cache_sizing import sizing
+from sglscope.collectors.files.frames import frame, minute_frame
+from sglscope.collectors.series.catalog import KV, LOADS, POOL, Group
+from sglscope.collectors.series.history import History, validity_s
+from sglscope.collectors.series.samples import Series
+
+_TIMES = ("time", "since", "until", "first_seen", "last_seen", "counted_since", "logged_since")
+_DTYPES = {int: "Int64", float: "float64", bool: "boolean", str: "string"}
+
+
+def group_frame(history: History, group: Group, start: float, minutes: bool) -> pd.DataFrame:
+    return (minute_frame if minutes else frame)(history, group, start, inf)
+
+
+def rank_frame(history: History, start: float) -> pd.DataFrame:
+    """The loads, beside the KV and pool figures in force at each poll, and SGLang's KvMetrics."""
+    ranks = _by_rank(frame(history, LOADS, start))
+    for group in (KV, POOL):
+        valid_s = validity_s(history, group)
+        beside = _by_rank(frame(history, group, start - valid_s))
+        ranks = pd.merge_asof(
+            ranks, beside, on="time", by=["target", "dp_rank"], tolerance=pd.Timedelta(seconds=valid_s)
+        )
+    inputs = ranks[list(KV_METRICS_INPUTS)].to_numpy(dtype=np.float64, na_value=np.nan).T[:, None]
+    figures = kv_metrics(Series(KV_METRICS_INPUTS, np.zeros(1), tuple(ranks["dp_rank"]), inputs))
+    derived = pd.DataFrame({name: values[0] for name, values in figures.items()})
+    whole = [name for name in derived if not str(name).startswith("gpu_")]
+    return pd.concat(
+        [ranks, derived.round(dict.fromkeys(whole, 0)).astype(dict.fromkeys(whole, "Int64"))], axis=1
+    )
+
+
+def record_frame(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
+    columns = {}
+    for field in structs.fields(shape):
+        values = [to_builtins(getattr(row, field.name)) for row in rows]
+        if field.name in _TIMES:
+            microseconds = pd.Series([value and round(value * 1e6) for value in values], dtype="Int64")
+            columns[field.name] = pd.to_datetime(microseconds, unit="us", utc=True).dt.as_unit("us")
+        else:
+            columns[field.name] = pd.Series(values, dtype=_dtype(field.type))
+    return pd.DataFrame(columns)
+
+
+def sizing_frame(history: History, targets: Sequence[str], start: float | None) -> pd.DataFrame:
+    found = sizing(history, targets, start)
+    rows = [
+        (factor, found.saved_tokens.get(factor, 0), share, found.computed_tokens, found.restored_tokens, found.accuracy)
+        for factor, share in found.curve.items()
+    ] if found else []  # fmt: skip
+    names = ["capacity", "saved_tokens", "saved_share", "computed_tokens", "restored_tokens", "accuracy"]
+    return pd.DataFrame(rows, columns=names)
+
+
+def _by_rank(samples: pd.DataFrame) -> pd.DataFrame:
+    """Without the rows from before a target's first reply, which belong to no rank."""
+    return samples.dropna(subset="dp_rank").astype({"dp_rank": "int64"}).reset_index(drop=True)
+
+
+def _dtype(annotation: object) -> str:
+    if getattr(annotation, "__origin__", None) in (tuple, dict):
+        return "object"
+    kind = next(iter(get_args(annotation)), annotation)  # of `X | None`, or a Literal's first value
+    return "string" if isinstance(kind, str) or get_args(kind) else _DTYPES.get(kind, "object")  # type: ignore[call-overload]
