@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import isfinite
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
+from msgspec.msgpack import Decoder
 
 from sglscope.collectors.errors import DecodeError
 from sglscope.collectors.protocol.releases import NEWEST, parse_release
@@ -85,36 +86,37 @@ class _ClearedArray(_ClearedMap, tag="AllBlocksCleared", array_like=True):
     pass
 
 
-class _Envelope(Struct, array_like=True):
-    time: float
-    events: Raw
-
-
 _Map = _StoredMap | _RemovedMap | _ClearedMap
 _Array = _StoredArray | _RemovedArray | _ClearedArray
+_EventT = TypeVar("_EventT")
 
-_ENVELOPE = msgspec.msgpack.Decoder(_Envelope)
-_RAW_EVENTS = msgspec.msgpack.Decoder(list[Raw])
-_ALL_EVENTS = (msgspec.msgpack.Decoder(list[_Map]), msgspec.msgpack.Decoder(list[_Array]))
-_ONE_EVENT = (msgspec.msgpack.Decoder(_Map), msgspec.msgpack.Decoder(_Array))
+
+class _Envelope(Struct, Generic[_EventT], array_like=True):
+    time: float
+    events: list[_EventT]
+
+
+_WHOLE_BATCH = (Decoder(_Envelope[_Map]), Decoder(_Envelope[_Array]))
+_RAW_BATCH = (Decoder(_Envelope[Raw]),)
+_ONE_EVENT = (Decoder(_Map), Decoder(_Array))
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 
 def decode_batch(sequence: int, payload: bytes) -> Batch:
     """An unreadable payload or event is counted, not raised: its place in the sequence still matters."""
-    envelope: _Envelope | None = _decode(payload, [_ENVELOPE])
-    if envelope is not None and isfinite(envelope.time):
-        if (events := _decode(envelope.events, _ALL_EVENTS)) is not None:
-            return Batch(sequence, envelope.time, _join(events))
-        if (raws := _decode(envelope.events, [_RAW_EVENTS])) is not None:
-            events = [event for raw in raws if (event := _decode(raw, _ONE_EVENT)) is not None]
-            errors = len(raws) - len(events)
-            error = "an event of an unknown shape" if errors else None
-            return Batch(sequence, envelope.time, _join(events), errors, error)
-    return Batch(sequence, None, [], 1, "a payload that is not a batch of events")
+    whole = _decode(payload, _WHOLE_BATCH)
+    envelope = whole or _decode(payload, _RAW_BATCH)
+    if envelope is None or not isfinite(envelope.time):
+        return Batch(sequence, None, [], 1, "a payload that is not a batch of events")
+    if whole:
+        return Batch(sequence, whole.time, _join(whole.events))
+    events = [event for raw in envelope.events if (event := _decode(raw, _ONE_EVENT)) is not None]
+    errors = len(envelope.events) - len(events)
+    error = "an event of an unknown shape" if errors else None
+    return Batch(sequence, envelope.time, _join(events), errors, error)
 
 
-def _decode(data: bytes | Raw, decoders: Iterable[msgspec.msgpack.Decoder[Any]]) -> Any:
+def _decode(data: bytes | Raw, decoders: Iterable[Decoder[Any]]) -> Any:
     """By the first decoder that fits, else None."""
     for decoder in decoders:
         try:

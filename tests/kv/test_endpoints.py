@@ -133,8 +133,9 @@ def test_a_port_check_does_not_hide_a_connected_server(watch, publishers, port):
         check.shutdown(socket.SHUT_WR)
         while check.recv(100):
             pass
-    publisher.publish(0)
-    watch.row(state="exact", blocks=1)
+    for sequence in range(2):  # a second round, by which the subscriber has surely heard of the check
+        publisher.publish(sequence)
+        watch.row(state="exact", blocks=sequence + 1)
 
 
 def test_a_port_in_use_is_named_and_taken_once_it_is_free(watch, port):

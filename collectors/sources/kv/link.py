@@ -12,7 +12,7 @@ from sglscope.collectors.sources.kv.plan import Feed
 from sglscope.collectors.sources.kv.sockets import REPLAYS_AT_ONCE, Socket, Sockets
 from sglscope.collectors.sources.kv.stream import RankStream
 
-QUEUED_LIVE = 256  # further batches wait at the publisher, which drops them at its own limit
+QUEUED_LIVE = 32  # further batches wait at the publisher, which drops them at its own limit
 QUEUED_REPLAYED = 1000
 REPLAY_SILENCE_S = 3.0
 REPLAY_LIMIT_S = 60.0  # retries included
@@ -100,11 +100,13 @@ class Link:
 
     def _drain(self, current: Callable[[], Socket | None], handle: Callable[[list[bytes]], None]) -> bool:
         deadline = time.monotonic() + _TURN_S
+        taken = 0
         while (socket := current()) is not None:
             try:
                 frames = socket.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
-                return False
+                return taken >= QUEUED_LIVE  # the queue was full, so more is on its way
+            taken += 1
             try:
                 handle(frames)
             except DecodeError as error:

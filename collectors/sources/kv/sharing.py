@@ -16,7 +16,8 @@ from sglscope.collectors.sources.kv.meter import RankMeter
 Hashes = NDArray[np.int64]
 
 MAPPED_RANKS = 32
-# The pause after a comparison grows with its cost, which keeps it near 1% of a core for any fleet.
+_USUAL_PAUSE_S = 5.0
+# The pause after a comparison also grows with its cost, so a large fleet takes no more of a core.
 _BLOCKS_PER_SECOND_OF_PAUSE = 20_000
 _RANK_COSTS_BLOCKS = 200
 
@@ -30,7 +31,7 @@ class Sharing:
     def __init__(self, store: Store, meters: Mapping[str, Mapping[int, RankMeter]]) -> None:
         self._store, self._meters = store, meters
         self._asked_at: float | None = None
-        self._due = 0.0
+        self._due = self._standing_since = 0.0
         self._standing: list[object] = []
 
     def refresh(self, now: float) -> None:
@@ -44,9 +45,12 @@ class Sharing:
             for info in infos
             for meter in self._meters[info.name].values()
         ]
-        if now >= self._due or standing != self._standing:
-            self._standing = standing
-            self._due = now + self._compare(infos) / _BLOCKS_PER_SECOND_OF_PAUSE
+        if standing != self._standing:
+            self._standing, self._standing_since, self._due = standing, now, now
+        if now >= self._due:
+            # Caches that have just been joined or flushed change fastest, and `status` looks only briefly.
+            usual_s = min(_USUAL_PAUSE_S, (now - self._standing_since) / 5)
+            self._due = now + max(usual_s, self._compare(infos) / _BLOCKS_PER_SECOND_OF_PAUSE)
 
     def _compare(self, infos: Iterable[TargetInfo]) -> int:
         """Returns the cost, in blocks."""

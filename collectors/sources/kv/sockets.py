@@ -1,6 +1,8 @@
 """What the links of one subscriber share: a ZeroMQ context, a selector and a few turns at replaying."""
 
+import resource
 import selectors
+from contextlib import suppress
 from typing import Any, Self
 
 import zmq
@@ -14,8 +16,18 @@ REPLAYS_AT_ONCE = 16
 _MOST_SOCKETS = 65_535
 
 
+def allow_many_files() -> None:
+    """A rank takes four file descriptors, so the usual soft limit of 1024 would not do for a large fleet."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_SOCKETS if hard == resource.RLIM_INFINITY else min(hard, _MOST_SOCKETS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # then each rank that cannot connect says so
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 class Sockets:
     def __init__(self) -> None:
+        allow_many_files()
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, min(_MOST_SOCKETS, int(self._context.get(zmq.SOCKET_LIMIT))))
         self._selector = selectors.DefaultSelector()
