@@ -66,6 +66,8 @@ def from_transport(route: str, error: Exception) -> PollError:
             )
     if isinstance(error, httpx.ConnectTimeout):
         return PollError("timeout", "Connecting timed out. Check the host, the network and any firewall.")
+    if isinstance(error, httpx.InvalidURL):
+        return PollError("unreachable", "This is not a valid address. Check it for a typing error.")
     if isinstance(error, httpx.LocalProtocolError):
         return PollError("unauthorized", "The key holds a line break, so it cannot be sent. Copy it again.")
     if isinstance(error, httpx.ProxyError):

@@ -55,7 +55,7 @@ class Connection:
             raise failures.timed_out(route, timeout_s) from None
         except DecodeError as error:
             raise failures.unreadable(route, error) from None
-        except (httpx.HTTPError, OSError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise failures.from_transport(route, error) from None
 
     async def close(self) -> None:

@@ -121,3 +121,10 @@ def test_a_handshake_that_is_given_up_closes_its_socket(resources):
         assert peer.recv(65_536)
     assert peer.recv(65_536) == b""
     gc.collect()  # a socket that was left to the garbage collector warns, which is an error
+
+
+def test_an_address_that_cannot_be_sent_is_named_and_crashes_nothing(serve, watch):
+    server = serve()
+    store = watch(server.url, url=f"{server.url}/\x01")
+    reaches(store, "unreachable", "not a valid address")
+    assert store.origin.problems == ()
