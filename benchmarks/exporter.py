@@ -1,4 +1,4 @@
-"""What a scrape costs, and reading it back from real Prometheus: `python -m benchmarks.exporter [SERVERS]`."""
+"""What a scrape costs, and reading it back from Prometheus: `python -m benchmarks.exporter [SERVERS]`."""
 
 import sys
 import time

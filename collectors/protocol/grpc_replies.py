@@ -1,15 +1,19 @@
 """Replies of SGLang's gRPC scheduler service, given as dictionaries. They mirror the HTTP ones."""
 
 from dataclasses import replace
+from math import nan
 from typing import Any
 
 import msgspec
 
 from sglscope.collectors.protocol.loads import Loads, decode_loads
+from sglscope.collectors.protocol.metrics import Scrape
 from sglscope.collectors.protocol.server_info import ServerInfo, decode_server_info
 
 LOADS_RPC = "GetLoads"
 INFO_RPC = "GetServerInfo"
+
+_FRONTEND_COUNTERS = ("num_requests", "num_aborted_requests", "prompt_tokens", "cached_tokens")
 
 
 def decode_grpc_loads(reply: dict[str, Any]) -> Loads:
@@ -26,3 +30,8 @@ def decode_grpc_server_info(reply: dict[str, Any]) -> ServerInfo:
         for name, value in reply.get("server_args", {}).items()
     }
     return decode_server_info(msgspec.json.encode({**arguments, "version": reply["sglang_version"] or None}))
+
+
+def without_frontend(scrape: Scrape) -> Scrape:
+    """The sidecar has only the schedulers' series, so a counter that it lacks is unknown and not 0."""
+    return replace(scrape, totals=scrape.totals or {f"{name}_total": nan for name in _FRONTEND_COUNTERS})

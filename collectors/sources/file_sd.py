@@ -1,5 +1,6 @@
 """Prometheus's `file_sd` files: JSON or YAML lists of `{targets: [...], labels: {...}}`."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -13,6 +14,7 @@ from sglscope.collectors.errors import InputError
 from sglscope.collectors.protocol.log_bytes import utf16_encoding
 from sglscope.collectors.targets import Target, parse_target
 
+_FENCE_OR_COMMENT = re.compile(r"^[ \t]*(```|//).*", re.MULTILINE)
 _SHAPE = 'Write a list, as in [{"targets": ["gpu-a:30000"], "labels": {"zone": "a"}}].'
 
 
@@ -77,15 +79,21 @@ def _documents(text: str) -> list[object]:
             return [msgspec.json.decode(text)]
         except msgspec.DecodeError:
             # Every value stays text, so that the label 1.10 is not read as 1.1, nor "no" as false.
-            return list(yaml.load_all(text.expandtabs(2), yaml.BaseLoader))
+            return list(yaml.load_all(_plain(text), yaml.BaseLoader))
     except RecursionError:
         raise InputError("it is nested too deeply.") from None
     except yaml.YAMLError as error:
         # Only the place: the error quotes the line, which could hold a password.
+        tabs = " YAML is indented with spaces, not tabs." if "\t" in text else ""
         mark = getattr(error, "problem_mark", None)
         raise InputError(
-            "it is neither JSON nor YAML" + (f" (line {mark.line + 1})." if mark else ".")
+            "it is neither JSON nor YAML" + (f" (line {mark.line + 1})." if mark else ".") + tabs
         ) from None
+
+
+def _plain(text: str) -> str:
+    """Without what comes along when a file is pasted together: code fences, `//` comments, odd spaces."""
+    return _FENCE_OR_COMMENT.sub("", text).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2)
 
 
 def _label(value: object) -> str:

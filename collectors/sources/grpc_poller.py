@@ -15,8 +15,10 @@ from sglscope.collectors.protocol.grpc_replies import (
     LOADS_RPC,
     decode_grpc_loads,
     decode_grpc_server_info,
+    without_frontend,
 )
 from sglscope.collectors.protocol.loads import Loads
+from sglscope.collectors.protocol.metrics import Scrape
 from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.collectors.settings import Settings
 from sglscope.collectors.sources import failures
@@ -68,6 +70,9 @@ class GrpcPoller(Poller):
 
     async def _read_server_info(self) -> ServerInfo:
         return decode_grpc_server_info(await self._call(INFO_RPC, messages.GetServerInfoRequest()))
+
+    def _decode_metrics(self, body: bytes) -> Scrape:
+        return without_frontend(super()._decode_metrics(body))
 
     async def _call(self, rpc: str, request: object) -> dict[str, Any]:
         timeout_s = self._settings.timeout_s

@@ -136,9 +136,7 @@ class Poller:
         while True:
             await self._answering.wait()
             try:
-                scrape = await self._get_slowly(
-                    "/metrics", limits.METRICS_BYTES, lambda body: decode_metrics(body, self._settings.routes)
-                )
+                scrape = await self._get_slowly("/metrics", limits.METRICS_BYTES, self._decode_metrics)
                 self._listener.on_scrape(time.time(), scrape)
             except PollError as error:
                 off = isinstance(error, StatusError) and error.status == 404
@@ -146,6 +144,9 @@ class Poller:
                 self._listener.on_scrape_failure(time.time(), detail)
             await asyncio.sleep(pause)
             pause = self._settings.metrics_interval_s
+
+    def _decode_metrics(self, body: bytes) -> Scrape:
+        return decode_metrics(body, self._settings.routes)
 
     async def _get_quickly(self, route: str, max_bytes: int) -> bytes:
         try:

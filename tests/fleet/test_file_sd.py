@@ -31,6 +31,7 @@ def write(path, *servers):
         json.dumps(json.loads(JSON), indent="\t").encode(),
         JSON.replace('"]', '",]').encode(),
         JSON[1:-1].encode(),
+        f"```json\n// the fleet\n{JSON}\n```\n".encode(),
         f"---\n# the fleet\n{YAML}- targets:\n  labels:\n---\n".replace("\n", "\r\n").encode(),
     ],
 )

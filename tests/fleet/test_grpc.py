@@ -13,7 +13,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as messages
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as services
 
 from sglscope.collectors.errors import InputError
-from sglscope.collectors.series.catalog import LOADS, POOL
+from sglscope.collectors.series.catalog import LOADS, POOL, SERVER
 from sglscope.collectors.series.records import KvStream
 from sglscope.collectors.targets import metrics_source, parse_target
 from sglscope.simulation.spec import FleetSpec
@@ -107,6 +107,12 @@ def test_the_key_goes_to_the_server_and_metrics_come_without_it(enter, watch, si
     assert wait_for(lambda: store.latest("a", POOL))["kv_used_tokens"].tolist() == [640]
     assert keys == {"Bearer secret"}
     assert "Authorization" not in sidecar.requests[0].headers
+
+
+def test_request_rates_that_the_sidecar_lacks_are_unknown(enter, watch, sidecar):
+    store = watch(enter(Scheduler()).url)
+    wait_for(lambda: sidecar.calls("/metrics") > 2)
+    assert isnan(store.latest("a", SERVER)["requests_per_s"][0])
 
 
 def test_kv_events_are_followed_where_the_server_says(enter, watch):
