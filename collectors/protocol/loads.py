@@ -81,6 +81,7 @@ class Loads:
     process_start_time: float | None = None
     role: str | None = None  # "prefill" or "decode" under PD disaggregation
     has_aggregate: bool = False
+    body: bytes | None = None  # of /v1/loads, for the bridge to pass on
 
     def __getitem__(self, field: str) -> NDArray[np.float64]:
         row: NDArray[np.float64] = self.values[_ROW[field]]
@@ -103,6 +104,7 @@ def decode_loads(body: bytes) -> Loads:
         process_start_time=started if started > 0 else None,
         role=next((mode for mode in modes if mode in ("prefill", "decode")), None),
         has_aggregate="aggregate" in reply,
+        body=body,
     )
 
 
