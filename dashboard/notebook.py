@@ -48,7 +48,7 @@ def inline_page(history: History, query: str) -> tuple[Shell, Callable[[], None]
     ticking = pn.state.add_periodic_callback(page.tick, round(page.tick_s * 1000))
 
     def stop() -> None:
-        ticking.stop()
+        ticking.stop()  # type: ignore[no-untyped-call]
         page.stop()
 
     return page.shell, stop

@@ -6,7 +6,7 @@ from sglscope.dashboard.scope import SILENT_S, Scope
 
 
 def worst_first(scope: Scope) -> list[int]:
-    """Places in `scope.ranks`. The keys are coarse, so that rows do not swap under the pointer each second."""
+    """Places in `scope.ranks`. The keys are coarse, so that rows seldom swap under the pointer."""
     loads = scope.latest()
     severity = np.zeros(len(scope.ranks))
     if scope.severities:

@@ -106,7 +106,7 @@ class Scope:
         return self.ranks_by_target if group.key == "dp_rank" else dict.fromkeys(self.names, NO_KEY)
 
     def latest(self, group: Group = LOADS) -> Sample:
-        """The group's latest values, with a column for each of `ranks`, or for each target if it has no key."""
+        """The group's latest values, a column for each of `ranks`, or for each target if it has no key."""
         if group not in self._latest:
             parts = [np.empty((len(names_in(group)), 0))]
             for name, keys in self.keys_for(group).items():

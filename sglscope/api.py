@@ -34,10 +34,10 @@ def watch(
     """Start watching servers in the background, and return at once.
 
     A target is `host:port` or a URL, with an optional `name=` in front. The key defaults to SGLANG_API_KEY.
-    `log` takes `[name=]path`, to name the callers of legacy routes. `config` is a TOML file with all the rest.
+    `log` takes `[name=]path`, to name the callers of legacy routes. `config` is a TOML file for the rest.
 
     Watching ends with `.close()`, at the end of a `with` block, or when the Fleet is no longer referred to.
-    In a notebook it also ends when the same targets are watched again, so a cell can be run any number of times.
+    In a notebook it also ends when the same targets are watched again, so a cell can be run over again.
     """
     settings = settings_from(
         [target for given in targets for target in ([given] if isinstance(given, str) else given)],
@@ -58,7 +58,7 @@ def demo(
     *,
     servers: int = 3,
     ranks: int = 4,
-    release: str = "1.0.1",
+    release: str = "0.5.20",
     seed: int = 1,
     history: str | float = "15m",
 ) -> Fleet:

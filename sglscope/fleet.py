@@ -29,8 +29,8 @@ Duration = str | float
 class Fleet:
     """Servers over time, live or from a file. `sglscope.watch`, `read` and `demo` make one.
 
-    Wherever a method takes `last`, it is a duration such as "5m" or a number of seconds, counted back from now
-    or from the end of a file. Without it, everything that is kept is used. All times are UTC.
+    Wherever a method takes `last`, it is a duration such as "5m" or a number of seconds, counted back from
+    now or from the end of a file. Without it, everything that is kept is used. All times are UTC.
     """
 
     def __init__(self, history: History, resources: ExitStack) -> None:
@@ -82,8 +82,8 @@ class Fleet:
         """A row per poll and rank: `time`, `target`, `dp_rank` and a column per metric. Unknown is NA.
 
         The KV and pool figures, which are sampled apart, are those in force at each poll. `group` gives one
-        group as it was sampled instead: loads, kv, pool, server, histograms, routes or health. `minutes` gives
-        each minute's minimum, mean and maximum, which are kept for longer.
+        group as it was sampled instead: loads, kv, pool, server, histograms, routes or health. `minutes`
+        gives each minute's minimum, mean and maximum, which are kept for longer.
         """
         from sglscope import frames
 
@@ -127,7 +127,7 @@ class Fleet:
         return f"{found.headline}. {found.detail}"
 
     def cache_sizing(self, last: Duration | None = None, target: str | None = None) -> pd.DataFrame:
-        """The prefill that 1.5, 2 and 4 times the KV capacity would have saved. Empty if nothing was stored."""
+        """The prefill that 1.5, 2 and 4 times the KV capacity would have saved; empty without stores."""
         from sglscope import frames
 
         names = [self._named(target)] if target else [each.name for each in self._history.targets()]

@@ -55,12 +55,14 @@ def record_frame(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
 
 def sizing_frame(history: History, targets: Sequence[str], start: float | None) -> pd.DataFrame:
     found = sizing(history, targets, start)
-    rows = [
-        (factor, found.saved_tokens.get(factor, 0), share, found.computed_tokens, found.restored_tokens, found.accuracy)
-        for factor, share in found.curve.items()
-    ] if found else []  # fmt: skip
-    names = ["capacity", "saved_tokens", "saved_share", "computed_tokens", "restored_tokens", "accuracy"]
-    return pd.DataFrame(rows, columns=names)
+    curve = found.curve if found else {}
+    sizes = pd.DataFrame({"capacity": list(curve), "saved_share": list(curve.values())}, dtype="float64")
+    return sizes.assign(
+        saved_tokens=[found.saved_tokens.get(factor, 0) for factor in curve] if found else [],
+        computed_tokens=found and found.computed_tokens,
+        restored_tokens=found and found.restored_tokens,
+        accuracy=found and found.accuracy,
+    )
 
 
 def _by_rank(samples: pd.DataFrame) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from sglscope.collectors.errors import InputError, did_you_mean
 from sglscope.collectors.legacy.addresses import AddressBook
 from sglscope.collectors.protocol.deprecations import ROUTES, Legacy
 from sglscope.collectors.protocol.releases import Release, parse_release
+from sglscope.collectors.series.history import LONGEST_SCRAPE_INTERVAL_S
 from sglscope.collectors.settings import Settings
 from sglscope.collectors.targets import Target, distinct, is_log_template, parse_kv_endpoint, parse_target
 from sglscope.config import Config, RouteEntry, TargetEntry, TargetOptions, read_config, read_small_text
@@ -125,6 +126,8 @@ def _amounts(config: Config) -> dict[str, Any]:
             if amounts[name] < least:
                 shown = words.duration(least) if parse is words.parse_duration else f"{least / 2**20:g} MB"
                 raise InputError(f"{key}: {value} is too little. The least is {shown}.")
+    if amounts.get("metrics_interval_s", 0) > LONGEST_SCRAPE_INTERVAL_S:
+        raise InputError(f"metrics_interval: the most is {words.duration(LONGEST_SCRAPE_INTERVAL_S)}.")
     return amounts
 
 

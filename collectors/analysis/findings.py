@@ -14,7 +14,7 @@ def active_findings(history: History, at: float | None = None) -> list[Finding]:
         found = history.table(Finding)
     else:
         found = [finding for finding in findings_between(history, at, at) if finding.until != at]
-    return sorted(found, key=lambda finding: (SEVERITIES.index(finding.severity), finding.since))
+    return sorted(found, key=_urgency)
 
 
 def findings_between(history: History, start: float = -inf, end: float = inf) -> list[Finding]:
@@ -23,3 +23,8 @@ def findings_between(history: History, start: float = -inf, end: float = inf) ->
     latest = {(found.target, found.rule, found.since): found for found in recorded + history.table(Finding)}
     overlapping = [found for found in latest.values() if found.since <= end and (found.until or inf) >= start]
     return sorted(overlapping, key=lambda finding: finding.since)
+
+
+def _urgency(finding: Finding) -> tuple[int, bool, float]:
+    """A legacy caller is a standing chore, so it gives way to an incident of the same severity."""
+    return SEVERITIES.index(finding.severity), finding.rule == "legacy-caller", finding.since

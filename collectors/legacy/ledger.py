@@ -10,7 +10,7 @@ from sglscope.collectors import limits
 from sglscope.collectors.legacy.addresses import AddressBook
 from sglscope.collectors.legacy.tallies import Reading, RouteAccount, Tally
 from sglscope.collectors.protocol.access_log import Call
-from sglscope.collectors.protocol.deprecations import Legacy
+from sglscope.collectors.protocol.deprecations import BRIDGED, Legacy
 from sglscope.collectors.protocol.metrics import RouteCount
 from sglscope.collectors.protocol.releases import format_release, parse_release
 from sglscope.collectors.series.records import Caller
@@ -125,7 +125,7 @@ class Ledger:
             self._by_second[call.route][floor(time)] += 1
 
     def _row(self, key: _Key, tally: Tally, version: str | None) -> Caller:
-        legacy, release = self._routes[key.route], parse_release(version)
+        legacy, release = BRIDGED.get(key.route) or self._routes[key.route], parse_release(version)
         gone = release is not None and legacy.breaks_in(release)
         by_counter = key.seen_in == "counter"  # whose times are those of scrapes
         calls_before = min(tally.calls, tally.calls_before)

@@ -144,3 +144,9 @@ LEGACY: tuple[Legacy, ...] = (
 )
 
 ROUTES: dict[str, Legacy] = {legacy.name: legacy for legacy in LEGACY if legacy.kind == "route"}
+
+# Only the bridge can tell who wants `aggregate`, and lists those callers under this name.
+LOADS_WITH_AGGREGATE = "/v1/loads (aggregate)"
+BRIDGED: dict[str, Legacy] = {
+    LOADS_WITH_AGGREGATE: next(legacy for legacy in LEGACY if legacy.name == "aggregate")
+}

@@ -9,8 +9,6 @@ import numpy as np
 from sglscope.collectors.protocol.json_body import decode_json
 from sglscope.collectors.protocol.loads import Loads, aggregate
 
-LOADS_WITH_AGGREGATE = "/v1/loads (aggregate)"  # how its callers are listed
-
 # Each section of a rank, by its name in `include`.
 _SECTIONS = {
     "memory": "memory",

@@ -10,6 +10,8 @@ from sglscope.collectors.series.catalog import Group
 from sglscope.collectors.series.records import Event, Row, TargetInfo
 from sglscope.collectors.series.samples import Sample, Series
 
+LONGEST_SCRAPE_INTERVAL_S = 60.0
+
 RowT = TypeVar("RowT", bound=Row)
 
 
@@ -62,4 +64,6 @@ class History(Protocol):
 
 def validity_s(history: History, group: Group) -> float:
     """How long a sample stands for. Collectors mark the gaps they know of; this covers the rest."""
+    if group.needs == "--enable-metrics":
+        return LONGEST_SCRAPE_INTERVAL_S + 15
     return max(15.0, 2.5 * (group.period_s or history.origin.interval_s))

@@ -34,7 +34,7 @@ class Access:
 
     @cached_property
     def cookie_secret(self) -> bytes:
-        """From the password, so that a login outlasts a restart; slowly, so that a cookie does not betray it."""
+        """From the password, so that a login outlasts a restart; slow, so that a cookie hides it."""
         return hashlib.scrypt((self.password or "").encode(), salt=_COOKIE.encode(), n=2**14, r=8, p=1)
 
 

@@ -12,7 +12,8 @@ from sglscope.collectors.collector import Collector
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.legacy.addresses import AddressBook
 from sglscope.collectors.protocol.access_log import Call
-from sglscope.collectors.protocol.legacy_replies import LOADS_WITH_AGGREGATE, as_get_load, with_aggregate
+from sglscope.collectors.protocol.deprecations import LOADS_WITH_AGGREGATE
+from sglscope.collectors.protocol.legacy_replies import as_get_load, with_aggregate
 from sglscope.collectors.protocol.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads
 from sglscope.collectors.serving.access import has_bearer
 from sglscope.collectors.serving.routes import Handler

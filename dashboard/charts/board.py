@@ -135,7 +135,7 @@ class Board:
         self._note_slots(scope)
         rank, length = self._palette.slots[slot], len(self._source.data["x"])
         steps = Steps(self._steps.seconds, self._steps.last - length + 1, self._steps.last)
-        per_rank = {i: chart for i, chart in enumerate(self.layout.charts) if chart.shape in ("ranks", "gap")}
+        per_rank = {i: chart for i, chart in enumerate(self.layout.charts) if chart.per_rank}
         values = read_values(
             scope.history, list(per_rank.values()), {rank.target: (rank.dp_rank,)}, (), (), steps
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sglscope.collectors.series.catalog import METRICS, Group, Unit
+from sglscope.dashboard.charts.palette import COLOURS
 
 Shape = Literal["ranks", "gap", "combined", "weighted", "shares", "routes", "heat"]
 
@@ -27,7 +28,9 @@ class Chart:
     labels: tuple[str, ...] = ()  # of the metrics
     note: str = ""
     empty: str = ""  # why it might have nothing to show
+    colours: tuple[str, ...] = COLOURS  # of the labels
     marks_retractions: bool = False
+    wide: bool = False
 
     @property
     def group(self) -> Group:
@@ -35,7 +38,12 @@ class Chart:
 
     @property
     def unit(self) -> Unit:
-        return "ratio" if self.shape == "shares" else METRICS[self.metrics[0]].unit
+        by_shape: dict[Shape, Unit] = {"shares": "ratio", "routes": "count"}
+        return by_shape.get(self.shape, METRICS[self.metrics[0]].unit)
+
+    @property
+    def per_rank(self) -> bool:
+        return self.shape in ("ranks", "gap")
 
     @property
     def why_empty(self) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 from bokeh import events
 from bokeh.models import (
     BasicTicker,
-    BoxAnnotation,
     BoxZoomTool,
     CrosshairTool,
     CustomJS,
@@ -56,11 +55,8 @@ class Frames:
         self._reset = CustomJS(code="cb_obj.origin.reset.emit()")
 
     def plot(self, y_range: Range, y_axis: LinearAxis, tooltip: CustomJS) -> Plot:
-        shade = BoxAnnotation(
-            fill_color=COLOURS[0], fill_alpha=0.15, line_color=None, syncable=False, level="overlay", visible=False,
-            left_units="canvas", right_units="canvas", top_units="canvas", bottom_units="canvas",
-        )  # fmt: skip
-        zoom = BoxZoomTool(dimensions="width", overlay=shade)
+        zoom = BoxZoomTool(dimensions="width")
+        zoom.overlay.update(fill_color=COLOURS[0], fill_alpha=0.15, line_color=None)
         toolbar = Toolbar(tools=[zoom, CrosshairTool(overlay=self._crosshair)], active_drag=zoom, logo=None)
         ticker = DatetimeTicker(desired_num_ticks=6, num_minor_ticks=0)
         plot = Plot(

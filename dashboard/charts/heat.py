@@ -66,9 +66,10 @@ class HeatPlot:
             args={"source": self._source, "names": names, "unit": chart.unit},
             code="sglscope.heatTooltip(cb_obj, {source, names, unit})",
         )
-        axis = named_axis(
-            FixedTicker(ticks=ticks), [f"{row[0].target} · {row[0].dp_rank}" for row in self._rows][::-1]
-        )
+        labels = [
+            row[0].target if len(row) > 1 and not row[0].dp_rank else _name(row[:1]) for row in self._rows
+        ]
+        axis = named_axis(FixedTicker(ticks=ticks), labels[::-1])
         self.plot = frames.plot(Range1d(0, len(names)), axis, tooltip)
         colours = LinearColorMapper(palette=scale_of(chart), low=-0.5, high=_UNKNOWN + 0.5)
         image = Image(image="image", x="x", y=0, dw="dw", dh=len(names), color_mapper=colours)

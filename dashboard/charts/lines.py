@@ -72,7 +72,8 @@ class LinePlot:
             code="sglscope.lineTooltip(cb_obj, {source, moments, rows, prefix, unit})",
         )
         self.plot = frames.plot(y_range, value_axis(chart.unit), tooltip)
-        self.plot.renderers = [*moments.renderers(chart.marks_retractions), *drawn]
+        marked = [] if chart.shape == "routes" else moments.renderers(chart.marks_retractions)
+        self.plot.renderers = [*marked, *drawn]
 
     def stress(self, slots: Collection[int]) -> None:
         """Bring these ranks forward, and let the others recede."""

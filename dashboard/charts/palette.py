@@ -1,6 +1,6 @@
 """One look per rank, on every chart and in every table."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sglscope.dashboard.choice import Rank
@@ -57,12 +57,14 @@ class Palette:
         self._remembered = known
         self.slots = {known[rank]: rank for rank in ranks}
 
-    def swap_one(self, worst: Sequence[Rank]) -> int | None:
+    def swap_one(self, worst: Sequence[Rank], troubled: Collection[Rank]) -> int | None:
         """In a crowd, give the slot of the least troubled rank to one that is now among the worst."""
         newcomer = next((rank for rank in worst[:WORST_FEW] if rank not in self.slots.values()), None)
         if not self.crowded or newcomer is None:
             return None
-        place = {rank: index for index, rank in enumerate(worst)}
-        slot = max(self.slots, key=lambda slot: place[self.slots[slot]])
+        slot = max(self.slots, key=lambda slot: worst.index(self.slots[slot]))
+        # Healthy ranks trade places all the time, and lines that followed them would only flicker.
+        if newcomer not in troubled and worst.index(self.slots[slot]) < len(worst) // 2:
+            return None
         self.slots[slot] = newcomer
         return slot

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 
 import numpy as np
 
@@ -46,9 +47,8 @@ def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence
     marks = Marks()
     if chart.shape in ("combined", "weighted", "routes"):
         labels = routes if chart.shape == "routes" else chart.labels
-        marks.lines.extend(
-            Line(f"line{i}", COLOURS[i % 8], label, width=1.8) for i, label in enumerate(labels)
-        )
+        for i, (label, colour) in enumerate(zip(labels, cycle(chart.colours))):
+            marks.lines.append(Line(f"line{i}", colour, label, width=1.8))
     elif chart.shape == "shares":
         for i, (label, colour) in enumerate(zip(chart.labels, _SHARE_COLOURS, strict=False)):
             marks.areas.append(

@@ -28,7 +28,9 @@ class DpBalance(View):
         """Those with ranks to choose from, the most skewed first."""
         found = ((name, balance(self.scope.history, name, self.scope.at)) for name in self.scope.names)
         several = [(name, each) for name, each in found if each and len(each.ranks) > 1]
-        return sorted(several, key=lambda pair: -round(pair[1].request_skew or 0))
+        return sorted(
+            several, key=lambda pair: -int(2 * max(pair[1].request_skew or 0, pair[1].token_skew or 0))
+        )
 
     def budgets(self, found: Balance) -> list[RankBudget]:
         """The picks and the busiest ranks, if not all fit."""

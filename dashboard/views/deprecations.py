@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from sglscope.collectors.legacy import verdict
 from sglscope.collectors.legacy.listing import callers_csv
-from sglscope.collectors.protocol.deprecations import ROUTES
+from sglscope.collectors.protocol.deprecations import BRIDGED, ROUTES
 from sglscope.collectors.protocol.releases import NEWEST, Release, format_release, parse_release
 from sglscope.collectors.series.records import Caller, Sight
 from sglscope.dashboard.charts.chart import Chart
@@ -17,6 +17,7 @@ _CALLS = Chart(
     "routes",
     note="in the last minute, per route",
     empty="No call in this window.",
+    wide=True,
 )
 
 
@@ -59,11 +60,9 @@ class Deprecations(View):
     @property
     def migrations(self) -> list[tuple[Caller, tuple[tuple[str, str], ...]]]:
         """A row for each route that is called, with the mapping of its fields."""
-        by_route = {row.route: row for row in reversed(self.callers)}
-        return [
-            (row, ROUTES[route].fields if route in ROUTES else ())
-            for route, row in reversed(by_route.items())
-        ]
+        known = ROUTES | BRIDGED
+        by_route = {row.route: row for row in self.callers}
+        return [(row, known[route].fields if route in known else ()) for route, row in by_route.items()]
 
     @property
     def csv_link(self) -> str:

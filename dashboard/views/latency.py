@@ -6,11 +6,14 @@ import numpy as np
 
 from sglscope.collectors.series.catalog import LATENCIES, PERCENTILES, SERVER
 from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.view import View, by_reason
 
 _NO_REQUEST = "No request has finished in this window."
 _ESTIMATE = "per rank, estimated from the counters in /v1/loads"
+_PERCENTILE_COLOURS = (NEUTRAL, "#7c6be6", "#dd4fa0")
+_RETRACTIONS = Chart("Retractions", ("retractions_per_s",), note="per rank and second")
 _WHERE_REPORTED = [
     Chart("Decode step time", ("est_step_time_ms",), note=_ESTIMATE),
     Chart("Prefill share of busy time", ("est_prefill_share",), note=_ESTIMATE),
@@ -25,8 +28,8 @@ _FROM_METRICS = [
         "combined",
         ("finished", "5xx", "aborted"),
         "per second",
+        colours=(COLOURS[0], SEVERITY_COLOURS["critical"], SEVERITY_COLOURS["warning"]),
     ),
-    Chart("Retractions", ("retractions_per_s",), note="per rank and second"),
     Chart(
         "Prefix-cache hit rate",
         ("token_hit_rate", "prompt_tokens_per_s"),
@@ -66,11 +69,17 @@ class Latency(View):
         labels = tuple(f"p{percentile}" for percentile in PERCENTILES)
         latencies = [
             Chart(
-                title, tuple(f"{prefix}_{label}" for label in labels), "combined", labels, note, _NO_REQUEST
+                title,
+                tuple(f"{prefix}_{label}" for label in labels),
+                "combined",
+                labels,
+                note,
+                _NO_REQUEST,
+                _PERCENTILE_COLOURS,
             )
             for prefix, title in LATENCIES.values()
         ]
-        return [*latencies, throughput_chart(scope), *_FROM_METRICS, *reported]
+        return [*latencies, *_FROM_METRICS, throughput_chart(scope), _RETRACTIONS, *reported]
 
     @property
     def scraped(self) -> bool:

@@ -41,10 +41,8 @@ _LOAD_CHARTS = [
     TOTAL_VS_USED,
 ]
 _HEAT_MAPS = {
-    "token_usage": Chart("Token usage", ("token_usage",), "heat", note="every rank", empty=_NO_REPLY),
-    "num_waiting_reqs": Chart(
-        "Waiting requests", ("num_waiting_reqs",), "heat", note="every rank", empty=_NO_REPLY
-    ),
+    chart.metrics[0]: replace(chart, shape="heat", note="every rank; click one to focus on it", wide=True)
+    for chart in _LOAD_CHARTS[1:3]
 }
 _TOLD_IN_TIMELINE = ("restart", "clear", "gap", "recovery")
 

@@ -33,7 +33,12 @@ _OWN_QUEUES = {
 
 PD_CHARTS = [
     Chart(
-        "PD stage queues", tuple(_OWN_QUEUES.values()), "combined", tuple(_OWN_QUEUES), "in pipeline order"
+        "PD stage queues",
+        tuple(_OWN_QUEUES.values()),
+        "combined",
+        tuple(_OWN_QUEUES),
+        "in pipeline order",
+        wide=True,
     ),
     Chart("KV transfer speed", ("disagg_kv_transfer_speed_gb_s",), note="per rank, latest transfer"),
     Chart("KV transfer latency", ("disagg_kv_transfer_latency_ms",), note="per rank, latest transfer"),

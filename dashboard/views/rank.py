@@ -21,7 +21,7 @@ _SPARK_STEP_S, _SPARK_STEPS, _SPARK_HEIGHT = 5, 60, 20
 class SeriesRow(NamedTuple):
     metric: Metric
     value: float
-    spark: str  # an SVG path
+    spark: str  # an SVG path; empty if it would only be a line at 0
 
 
 class RankDetail(Overview):
@@ -41,7 +41,7 @@ class RankDetail(Overview):
             recent = peaks(scope.history, scope.ranks_by_target, names_in(group), steps)[:, :, 0]
             for (name, value), past in zip(self.figures(0, group).items(), recent, strict=True):
                 if not (isnan(value) and np.isnan(past).all()):
-                    rows.append(SeriesRow(METRICS[name], value, _spark(past)))
+                    rows.append(SeriesRow(METRICS[name], value, _spark(np.append(past, value))))
         return rows
 
     @property
@@ -54,7 +54,9 @@ class RankDetail(Overview):
 
 def _spark(values: Floats) -> str:
     top = np.fmax.reduce(values)
-    heights = _SPARK_HEIGHT * (1 - values.clip(0) / (top if top > 0 else 1))
+    if top <= 0:
+        return ""
+    heights = _SPARK_HEIGHT * (1 - values.clip(0) / top)
     path, drawing = [], False
     for x, y in enumerate(heights.tolist()):
         if not isnan(y):

@@ -8,8 +8,8 @@ from sglscope.collectors.series.records import CannotTell, KvStream, Sight, Targ
 from sglscope.dashboard.views.view import View, by_reason
 
 _MAIN_SETTINGS = (
-    *("dp_size", "tp_size", "load_balance_method", "max_total_num_tokens", "max_running_requests"),
-    *("mem_fraction_static", "page_size"),
+    *("dp_size", "tp_size", "load_balance_method"),
+    *("max_total_num_tokens", "max_running_requests", "mem_fraction_static"),
 )
 
 

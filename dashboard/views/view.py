@@ -1,4 +1,4 @@
-"""What every view has. A view is made afresh for each moment, and works out only what its template asks for."""
+"""What every view has. One is made for each moment, and works out only what its template asks for."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field

@@ -100,14 +100,15 @@ class Page:
         if board is None or board.layout != layout:
             self._board = board = Board(layout, palette, self._zoomed, self._picked)
             board.load(scope)
-            return board, [pn.pane.Bokeh(plot, margin=0) for plot in board.plots]
+            return board, [pn.pane.Bokeh(plot, margin=0) for plot in board.plots]  # type: ignore[no-untyped-call]
         if anew:
             board.load(scope)
             return board, None
         board.advance(scope)
         if palette.crowded and abs(scope.now - self._swapped_at) >= _SWAP_EVERY_S:
             self._swapped_at = scope.now
-            if (slot := palette.swap_one([scope.ranks[place] for place in view.worst])) is not None:
+            worst = [scope.ranks[place] for place in view.worst]
+            if (slot := palette.swap_one(worst, scope.severities)) is not None:
                 board.redraw_slot(scope, slot)
                 self._slow_parts_at = 0  # the legend has to follow at once
         return board, None

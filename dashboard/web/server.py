@@ -1,14 +1,17 @@
 """The Panel server that gives each viewer a page."""
 
+import asyncio
 import logging
 from importlib.resources import files
 from typing import Any
 from urllib.parse import urlencode
 
+import pandas  # noqa: F401 - Bokeh would trip over it while a snapshot's thread had it half imported
 import panel as pn
 from markupsafe import Markup
 from panel.io.server import Server, get_server
 from tornado.ioloop import IOLoop
+from tornado.websocket import WebSocketClosedError
 
 from sglscope.collectors.series.history import History
 from sglscope.collectors.serving.access import Access, guard
@@ -25,6 +28,7 @@ def start_page_server(history: History, port: int, access: Access) -> Server:
     # It would warn that any origin is allowed, which is the gate's business, and log every 404.
     for chatty in ("bokeh.server", "tornado.access"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
+    asyncio.get_running_loop().set_exception_handler(_ignore_departures)
     server = get_server(
         lambda: _open_page(history),
         port=port,
@@ -61,3 +65,9 @@ def _open_page(history: History) -> pn.Template:
 
 def _login_page(failure: str | None) -> str:
     return markup.render("login.html", failure=failure, style=Markup(markup.static("page.css")))
+
+
+def _ignore_departures(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A viewer who closes the page in the middle of an update is no error."""
+    if not isinstance(context.get("exception"), WebSocketClosedError):
+        loop.default_exception_handler(context)

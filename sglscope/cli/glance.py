@@ -65,6 +65,6 @@ def _no_answer(target: TargetInfo, since: float) -> Finding:
         severity="critical",
         dp_ranks=(),
         since=target.last_reply or since,
-        message=f"{target.name} {'stopped answering' if target.last_reply else 'never answered'} while it was watched.",
+        message=f"{target.name} {'stopped answering' if target.last_reply else 'never answered'}.",
         remedy=remedy or "It may be hung or slow. Watch for longer with --for.",
     )

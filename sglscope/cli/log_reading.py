@@ -57,7 +57,7 @@ def read_logs(arguments: Sequence[str], settings: Settings) -> Reading:
 
 
 def _by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
-    """A log without a server's name stands for a server of its own. A file counts once, however often named."""
+    """A log with no name in front is a server of its own. A file counts once, however often named."""
     servers: dict[str, list[str]] = {}
     seen = set()
     for argument in arguments:

@@ -44,7 +44,7 @@ def serve(
         list[str] | None,
         Argument(
             metavar="TARGET...",
-            help="host:port or a URL, with an optional name= in front; or one snapshot or recording to browse.",
+            help="host:port or a URL, with an optional name= in front; or one snapshot or recording.",
             show_default=False,
         ),
     ] = None,
@@ -96,7 +96,7 @@ def demo(
     servers: Annotated[int, Option(min=1, metavar="N")] = 3,
     ranks: Annotated[int, Option(min=1, metavar="N", help="In each server.")] = 4,
     scenario: Annotated[str, Option(metavar="NAME", help=_SCENARIOS)] = "default",
-    release: Annotated[str, Option(metavar="RELEASE", help="The SGLang release to speak as.")] = "1.0.1",
+    release: Annotated[str, Option(metavar="RELEASE", help="The SGLang release to speak as.")] = "0.5.20",
     seed: Annotated[int, Option(metavar="N")] = 1,
     history: Annotated[
         str, Option(metavar="TIME", help="How much past the page opens with; 0 for none.")
