@@ -128,7 +128,7 @@ class Collector:
     async def _poll(self, _: str, intake: Intake, phase: float) -> None:
         try:
             poller = _poller_type(intake.target)(intake.target, self.settings, intake)
-        except InputError as error:  # a discovered target, which must not stop the others
+        except InputError as error:  # one target's fault must not stop the others
             intake.on_poll_failure(self.store.now(), PollError("unreachable", str(error)))
             await asyncio.sleep(self.settings.interval_s)
         else:

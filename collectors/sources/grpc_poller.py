@@ -9,7 +9,7 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as messages
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from sglscope.collectors import limits
-from sglscope.collectors.errors import DecodeError
+from sglscope.collectors.errors import DecodeError, InputError
 from sglscope.collectors.protocol.grpc_replies import (
     INFO_RPC,
     LOADS_RPC,
@@ -40,6 +40,9 @@ _WITHOUT_PD = ("core", "memory", "spec", "lora", "queues")
 
 class GrpcPoller(Poller):
     def __init__(self, target: Target, settings: Settings, listener: Listener) -> None:
+        key = (target.api_key or "").strip()
+        if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it
+            raise InputError("The key holds a character that gRPC cannot send. Copy it again.")
         super().__init__(target, settings, listener)
         address = urlsplit(target.url)
         options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not target.is_local)))
@@ -51,7 +54,7 @@ class GrpcPoller(Poller):
         self._resources.push_async_callback(self._channel.close)
         self._sections = _ALL
         self._stub = SglangSchedulerStub(self._channel)
-        self._metadata = (("authorization", f"Bearer {target.api_key}"),) if target.api_key else ()
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
 
     async def _read_loads(self) -> Loads:
         sections, self._sections = self._sections, _ALL  # what answers after a failure may be another release

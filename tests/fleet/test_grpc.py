@@ -158,6 +158,12 @@ def test_a_server_that_fails_on_its_pd_section_is_read_without_it(enter, watch):
     assert scheduler.asked.count({"all"}) == 1
 
 
+def test_a_key_that_cannot_be_sent_is_named_and_never_logged(enter, watch, caplog):
+    store = watch(enter(Scheduler()).url, api_key="sec\nret")
+    assert "Copy it again" in in_state(store, "unreachable").detail
+    assert "ret" not in caplog.text
+
+
 def test_a_hung_server_times_out(enter, watch):
     scheduler, release = enter(Scheduler()), threading.Event()
     scheduler.before_loads = lambda _: release.wait(30)

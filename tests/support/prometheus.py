@@ -2,8 +2,8 @@
 
 import fcntl
 import json
-import re
 import shutil
+import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,12 @@ from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_for
 
 CACHE = Path.home() / ".cache" / "sglscope-tests" / "prometheus"
-_PROGRAMS = ("prometheus", "promtool")
+# Each command, and where it leaves its programs. conda-forge's package has no promtool.
+_RECIPES = (
+    ("apt-get download prometheus && dpkg-deb -x *.deb .", "usr/bin"),
+    ("apt-get download promtool && dpkg-deb -x *.deb .", "usr/bin"),
+    ("micromamba create -qy -p ./env --override-channels -c conda-forge prometheus", "env/bin"),
+)
 
 
 @cache
@@ -34,30 +39,21 @@ def program(name):
     with (CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (CACHE / name).exists():
-            _fetch()
+            _fetch(name)
     return str(CACHE / name)
 
 
-def _fetch():
-    # From Debian 13, promtool is a package of its own.
-    recipes = [
-        (f"apt-get download {names} && for f in *.deb; do dpkg-deb -x $f .; done", "usr/bin")
-        for names in ("prometheus", "prometheus promtool")
-    ]
-    recipes.append(
-        ("micromamba create -qy -p ./env --override-channels -c conda-forge prometheus", "env/bin")
-    )
+def _fetch(name):
     complaints = []
-    for command, folder in recipes:
+    for command, folder in _RECIPES:
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             done = subprocess.run(command, shell=True, cwd=scratch, capture_output=True, text=True)
-            programs = [Path(scratch, folder, name) for name in _PROGRAMS]
-            if all(path.exists() for path in programs):
-                for path in programs:
-                    path.rename(CACHE / path.name)
-                return
-            complaints.append(done.stderr[-300:])
-    raise AssertionError(f"Put prometheus and promtool on PATH. Fetching them failed: {complaints}")
+            for path in Path(scratch, folder).glob("prom*"):
+                path.replace(CACHE / path.name)
+        if (CACHE / name).exists():
+            return
+        complaints.append(done.stderr[-300:])
+    raise AssertionError(f"Put {name} on PATH. Fetching it failed: {complaints}")
 
 
 def promtool(*arguments, stdin=b""):
@@ -67,10 +63,12 @@ def promtool(*arguments, stdin=b""):
 
 
 @contextmanager
-def prometheus(ports=(), *flags, labels=None, past=None):
+def prometheus(ports=(), labels=None, past=None):
     """Scrapes the ports every second, and yields its URL. `past` is OpenMetrics text to load first."""
     group = {"targets": [f"127.0.0.1:{port}" for port in ports], "labels": labels or {}}
     job = {"job_name": "sglscope", "honor_labels": True, "static_configs": [group]}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
     with tempfile.TemporaryDirectory(prefix="sglscope-prometheus-") as folder:
         config, log, data, text = (Path(folder, name) for name in ("config.yml", "log", "data", "past"))
         config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
@@ -80,16 +78,14 @@ def prometheus(ports=(), *flags, labels=None, past=None):
         options = [
             f"--config.file={config}",
             f"--storage.tsdb.path={data}",
-            "--web.listen-address=127.0.0.1:0",
+            f"--web.listen-address={address}",
         ]
         with log.open("wb") as output:
-            process = subprocess.Popen(
-                [program("prometheus"), *options, *flags], stdout=output, stderr=output
-            )
+            process = subprocess.Popen([program("prometheus"), *options], stdout=output, stderr=output)
         try:
             wait_for(lambda: process.poll() is not None or "Server is ready" in log.read_text(), 60)
             assert process.poll() is None, log.read_text()
-            yield "http://" + re.search(r'"Listening on".* address=(\S+)', log.read_text())[1]
+            yield f"http://{address}"
         finally:
             process.kill()
             process.wait()
