@@ -6,10 +6,10 @@ from math import ceil, nextafter
 
 import numpy as np
 
-from sglscope.collectors.analysis.findings import active_findings
+from sglscope.collectors.analysis.findings import active_findings, findings_between
 from sglscope.collectors.series.catalog import LOADS, Group, names_in
 from sglscope.collectors.series.history import History, RowT
-from sglscope.collectors.series.records import Finding, Severity, TargetInfo
+from sglscope.collectors.series.records import Event, Finding, Severity, TargetInfo
 from sglscope.collectors.series.samples import NO_KEY, Sample, with_keys
 from sglscope.dashboard.choice import SHORTEST_WINDOW_S, Choice, Rank
 
@@ -83,6 +83,17 @@ class Scope:
         """The worst finding that names each rank."""
         named = [finding for finding in reversed(self.findings) if finding.severity != "info"]
         return {Rank(found.target, dp_rank): found.severity for found in named for dp_rank in found.dp_ranks}
+
+    @cached_property
+    def events(self) -> list[Event]:
+        in_window = self.history.events(self.start, nextafter(self.end, np.inf))
+        return [event for event in in_window if self.covers(event.target, event.dp_ranks)]
+
+    @cached_property
+    def past_findings(self) -> list[Finding]:
+        """All that overlap the window, ended or not."""
+        in_window = findings_between(self.history, self.start, self.end)
+        return [finding for finding in in_window if self.covers(finding.target, finding.dp_ranks)]
 
     @cached_property
     def _named(self) -> frozenset[str]:

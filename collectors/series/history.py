@@ -64,6 +64,5 @@ class History(Protocol):
 
 def validity_s(history: History, group: Group) -> float:
     """How long a sample stands for. Collectors mark the gaps they know of; this covers the rest."""
-    if group.needs == "--enable-metrics":
-        return LONGEST_SCRAPE_INTERVAL_S + 15
-    return max(15.0, 2.5 * (group.period_s or history.origin.interval_s))
+    shortest = LONGEST_SCRAPE_INTERVAL_S + 15 if group.needs == "--enable-metrics" else 15.0
+    return max(shortest, 2.5 * max(group.period_s or 0, history.origin.interval_s))

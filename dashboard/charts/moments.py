@@ -5,7 +5,6 @@ from typing import Any
 from bokeh.core.property.vectorization import Field
 from bokeh.models import ColumnDataSource, GlyphRenderer, Scatter, VSpan, VStrip
 
-from sglscope.collectors.analysis.findings import findings_between
 from sglscope.collectors.series.records import Finding
 from sglscope.dashboard.charts.palette import NEUTRAL, SEVERITY_COLOURS
 from sglscope.dashboard.scope import Scope
@@ -32,22 +31,13 @@ class Moments:
         return drawn
 
     def show(self, scope: Scope) -> None:
-        findings = [
-            found
-            for found in findings_between(scope.history, scope.start, scope.end)
-            if found.severity != "info"
-            and found.rule not in _NOT_ABOUT_LOAD
-            and scope.covers(found.target, found.dp_ranks)
-        ]
+        findings = [f for f in scope.past_findings if f.severity != "info" and f.rule not in _NOT_ABOUT_LOAD]
         marks = [
             (found.since, f"{found.target}: {found.rule} began", SEVERITY_COLOURS[found.severity], False)
             for found in findings[-_MOST_MARKS:]
         ]
-        events = [
-            e for e in scope.history.events(scope.start, scope.end) if scope.covers(e.target, e.dp_ranks)
-        ]
         for kinds, is_pin in ((("restart", "clear"), False), (("retraction",), True)):
-            latest = [event for event in events if event.kind in kinds][-_MOST_MARKS:]
+            latest = [event for event in scope.events if event.kind in kinds][-_MOST_MARKS:]
             marks += [(event.time, f"{event.target}: {event.message}", NEUTRAL, is_pin) for event in latest]
         for source, data in ((self.source, _moments(marks)), (self._spans, _spans(findings))):
             if data != source.data:

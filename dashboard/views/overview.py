@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglscope.collectors.analysis.findings import findings_between
 from sglscope.collectors.analysis.ranks import rank_states
 from sglscope.collectors.analysis.trend import Trend, usage_trend
 from sglscope.collectors.series.catalog import SERVER
@@ -142,11 +141,10 @@ class Overview(View):
         scope = self.scope
         entries = [
             Entry(found.since, found.severity, found.rule, found.message, found.until, found.until is None)
-            for found in findings_between(scope.history, scope.start, scope.end)
-            if scope.covers(found.target, found.dp_ranks)
+            for found in scope.past_findings
         ] + [
             Entry(event.time, "neutral", event.kind, f"{event.target}: {event.message}")
-            for event in scope.history.events(scope.start, scope.end)
-            if event.kind in _TOLD_IN_TIMELINE and scope.covers(event.target, event.dp_ranks)
+            for event in scope.events
+            if event.kind in _TOLD_IN_TIMELINE
         ]
         return sorted(entries, key=lambda entry: -entry.time)

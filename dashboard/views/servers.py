@@ -75,6 +75,6 @@ class Servers(View):
             Source(
                 "Access log",
                 logged,
-                sight.log_detail or ("Followed" if logged else "None given. --log names callers."),
+                sight.log_detail or ("Followed" if logged else "Give one with --log to name legacy callers."),
             ),
         ]

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LINKS := sglscope/collectors sglscope/dashboard
+
+.PHONY: run lab test test-real lint wheel bench screenshots
+
+# The page of the simulated fleet, or with TARGET="gpu-a:30000 gpu-b:30000", of real servers.
+run: .venv/has-base
+	$(BIN)/sglscope $(if $(TARGET),serve $(TARGET),demo) --open $(FLAGS)
+
+lab: .venv/has-notebook
+	$(BIN)/jupyter lab notebooks $(FLAGS)
+
+test: .venv/has-browser
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(FLAGS)
+
+test-real: .venv/has-browser
+	$(BIN)/pytest -m real tests/real $(FLAGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Builds the wheel, installs it outside the checkout, and tries it there.
+wheel: .venv/has-browser
+	$(BIN)/pytest -m install tests/install $(FLAGS)
+
+# ONLY="tick snapshot" runs some; FLAGS=--full adds those that take 15 minutes or more.
+bench: .venv/has-browser
+	$(BIN)/python -m benchmarks $(ONLY) $(FLAGS)
+
+screenshots: .venv/has-browser
+	$(BIN)/python -m benchmarks.screenshots
+
+.venv/has-browser: .venv/has-dev
+	$(BIN)/python -m tests.support.browser
+	touch $@
+
+.venv/has-base .venv/has-notebook .venv/has-dev: .venv/has-%: pyproject.toml | $(BIN)/python $(LINKS)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.$(if $(filter base,$*),,[$*])'
+	touch $@
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("sglscope needs Python 3.11 or later; name one with PYTHON=" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+# mypy and import-linter do not follow the package-dir mapping of pyproject.toml.
+$(LINKS):
+	ln -s ../$(@F) $@

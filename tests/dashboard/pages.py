@@ -1,0 +1,63 @@
+"""Reads a page as a viewer would: its words, and what its charts draw."""
+
+import html
+import re
+
+import numpy as np
+
+from sglscope.dashboard.web.page import Page
+
+REGIONS = ("bar", "pulse", "lead", "cards", "tables", "details")
+
+# In the browser: each chart's title, with the points of each line by the label of its rank.
+DRAWN = """(root) => Object.fromEntries([...root.querySelectorAll(".chart")].map((card) => {
+  const view = [...Bokeh.index.all_views()].find((v) => v.model.type === "Plot" && card.contains(v.el))
+  const lines = (view?.model.renderers ?? []).filter((renderer) => renderer.glyph.type === "Line")
+  return [card.querySelector("h3").textContent, Object.fromEntries(lines.map(({glyph, data_source}) => {
+    const column = glyph.y.field
+    return [data_source.tags[0][column.split("rank")[1]] ?? column, [...data_source.get(column)]]
+  }))]
+}))"""
+
+
+def page_of(store, query=""):
+    return Page(store, "server", query)
+
+
+def words(page, *regions):
+    markup = " ".join(getattr(page.shell, region) for region in regions or REGIONS)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def rank_rows(page):
+    table = page.shell.tables.partition('class="ranks"')[2].partition("<tbody>")[2]
+    return [" ".join(re.sub(r"<[^>]*>", " ", "<" + row).split()) for row in table.split("<tr")[1:]]
+
+
+def plot_of(page, title, last=False):
+    titles = [html.unescape(title) for title in re.findall(r"<h3>(.*?)</h3>", page.shell.cards)]
+    places = [place for place, each in enumerate(titles) if each == title]
+    return page.shell.plots[places[-1 if last else 0]].object
+
+
+def glyphs(plot, kind):
+    return [renderer for renderer in plot.renderers if type(renderer.glyph).__name__ == kind]
+
+
+def lines(page, title):
+    """Each line's points, by its rank's label or else its column's name."""
+    drawn = {}
+    for renderer in glyphs(plot_of(page, title), "Line"):
+        source, column = renderer.data_source, renderer.glyph.y.partition(".")[2]
+        label = source.tags[0].get(column.removeprefix("rank"), column)
+        drawn[label] = np.array(source.data[renderer.glyph.y], dtype=np.float32)
+    return drawn
+
+
+def tick(page):
+    page.shell._handle_msg({"seen": page.shell.beat})
+    page.tick()
+
+
+def drawn(browser_page):
+    return browser_page.locator(".app").evaluate(DRAWN)

@@ -1,0 +1,182 @@
+"""The real command, a simulated fleet and Chromium."""
+
+import signal
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+import sglscope
+from sglscope.dashboard.snapshot import snapshot_html
+from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.thread import FleetThread
+from tests.dashboard.hostile import MARKUP, hostile_store
+from tests.dashboard.pages import drawn
+from tests.support.browser import visiting
+from tests.support.processes import serving
+from tests.support.waiting import wait_for
+
+LIGHT, DARK = "rgb(244, 245, 248)", "rgb(15, 18, 24)"
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with FleetThread(FleetSpec(servers=2, ranks=2, scenario="legacy-caller", incident_at_s=0)) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def arguments(fleet):
+    targets = [f"{server.name}={server.url}" for server in fleet.servers]
+    return ["serve", *targets, *(f"--log={server.name}={server.log_path}" for server in fleet.servers)]
+
+
+@pytest.fixture(scope="module")
+def server(arguments):
+    with serving(*arguments) as running:
+        yield running
+        assert "Traceback" not in running.output
+
+
+@pytest.fixture
+def page(browser, server):
+    with visiting(browser, server.url + "?window=300") as visit:
+        expect(visit.page.locator(".ranks tbody tr")).to_have_count(4)
+        wait_for(lambda: drawn(visit.page)["Running requests"])
+        yield visit.page
+    assert visit.errors == []
+    assert visit.strays == []
+
+
+def points(page):
+    return [value for value in drawn(page)["Running requests"]["gpu-a · 0"] if value == value]
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def test_charts_move_until_paused_and_again_when_resumed(page):
+    first = points(page)
+    wait_for(lambda: len(points(page)) > len(first))
+    button(page, "Pause").click()
+    expect(page.locator(".pulse")).to_contain_text("paused at")
+    paused, beat = points(page), "Bokeh.documents[0].get_model_by_name('shell').data.beat"
+    page.wait_for_function(f"{beat} > {page.evaluate(beat)} + 5")
+    assert points(page) == paused
+    button(page, "Resume").click()
+    wait_for(lambda: len(points(page)) > len(paused) + 1)
+
+
+def test_the_url_follows_clicks_and_restores_the_view(page):
+    page.locator(".ranks").get_by_role("button", name="gpu-b · 1").click()
+    expect(page.get_by_text("All series")).to_be_visible()
+    wait_for(lambda: list(drawn(page)["Running requests"]) == ["gpu-b · 1"])
+    button(page, "KV cache").click()
+    button(page, "1h").click()
+    page.wait_for_function("location.search === '?tab=kv&window=3600&rank=gpu-b/1'")
+    page.reload()
+    wait_for(lambda: list(drawn(page).get("Stored", ())) == ["gpu-b · 1"])
+    page.go_back()
+    expect(button(page, "5m")).to_have_attribute("aria-pressed", "true")
+
+
+def test_every_tab_draws_all_of_its_charts(page):
+    for tab, heading in (
+        *(("KV cache", "Is it too small?"), ("Latency", "Time to first token"), ("Balance", "Token budget")),
+        *(("Deprecations", "Callers"), ("Servers", "gpu-a"), ("Overview", "Timeline")),
+    ):
+        page.locator("nav").get_by_role("button", name=tab).click()
+        expect(page.get_by_role("heading", name=heading)).to_be_visible()
+        expect(page.locator(".plot:not(:has(.bk-Plot))")).to_have_count(0)
+
+
+def test_zooming_pauses_on_the_dragged_range_and_hovering_names_the_ranks(page):
+    box = page.locator(".plot").first.bounding_box()
+    right, y = box["x"] + box["width"] - 22, box["y"] + 60
+    page.mouse.move(right, y, steps=3)
+    expect(page.get_by_role("tooltip")).to_contain_text("gpu-b · 1")
+    before = len(drawn(page)["Running requests"]["gpu-a · 0"])
+    page.mouse.down()
+    page.mouse.move(right - 150, y, steps=5)
+    page.mouse.up()
+    expect(button(page, "Resume")).to_be_visible()
+    assert "end=" in page.url
+    wait_for(lambda: len(drawn(page)["Running requests"]["gpu-a · 0"]) < before / 2)
+
+
+def test_a_filter_and_a_note_go_into_the_snapshot(page):
+    page.get_by_label("Servers", exact=True).select_option("server:gpu-b")
+    expect(page.locator(".ranks tbody tr")).to_have_count(2)
+    page.get_by_text("Snapshot", exact=True).click()
+    page.get_by_label("Note").fill("Slow & odd")
+    first = page.locator(".ranks").inner_text()
+    wait_for(lambda: page.locator(".ranks").inner_text() != first)  # typed text has to outlast updates
+    with page.expect_download() as download:
+        button(page, "Download").click()
+    assert download.value.suggested_filename.endswith(".html")
+    assert "Slow &amp; odd" in download.value.path().read_text(encoding="utf-8")
+    assert set(sglscope.read(download.value.path()).frame()["target"]) == {"gpu-b"}
+    first = page.locator(".ranks").inner_text()
+    wait_for(lambda: page.locator(".ranks").inner_text() != first)  # and the page has to outlast the download
+
+
+def test_a_legacy_caller_is_named_and_can_be_downloaded(page):
+    page.locator("button.finding", has_text="/get_load").click()
+    expect(page.locator(".verdict")).to_contain_text("Already broken: 404s now for 1 caller")
+    with page.expect_download() as download:
+        page.get_by_text("Download CSV").click()
+    assert "gpu-a,/get_load,10.0.3.17," in download.value.path().read_text()
+
+
+def test_the_theme_follows_the_system_and_then_the_choice(page):
+    expect(page.locator(".app")).to_have_css("background-color", LIGHT)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator(".app")).to_have_css("background-color", DARK)
+    button(page, "Light or dark").click()
+    page.reload()
+    expect(page.locator(".app")).to_have_css("background-color", LIGHT)
+
+
+def test_a_hung_rank_is_named_and_a_click_on_the_finding_focuses_it(page, fleet):
+    fleet.freeze("gpu-b", 1)
+    try:
+        page.locator("button.finding", has_text="gpu-b rank 1 has been silent").click()
+        expect(page.locator(".ranks tbody tr")).to_have_count(1)
+        expect(page.locator(".ranks tr.stale")).to_contain_text("silent")
+    finally:
+        fleet.thaw("gpu-b", 1)
+    expect(page.locator(".timeline")).to_contain_text("cleared after")
+
+
+def test_a_page_that_loses_its_server_says_so_and_comes_back_by_itself(browser, arguments):
+    with serving(*arguments) as first, visiting(browser, first.url + "?tab=balance") as visit:
+        expect(visit.page.locator(".budgets")).to_have_count(2)
+        first.process.send_signal(signal.SIGKILL)
+        expect(visit.page.get_by_role("alert")).to_contain_text("No contact with sglscope")
+        with serving(*arguments, port=httpx.URL(first.url).port):
+            expect(visit.page.get_by_role("alert")).to_be_hidden()
+            expect(visit.page.locator(".budgets")).to_have_count(2)
+
+
+def test_a_served_file_has_a_range_picker_and_a_heat_map_and_keeps_markup_as_text(browser, tmp_path):
+    store, path = hostile_store(ranks=9), tmp_path / "hostile.html"
+    path.write_text(snapshot_html(store, store.start(), store.now(), note=MARKUP), encoding="utf-8")
+    with serving("serve", path) as server, visiting(browser, server.url) as visit:
+        page = visit.page
+        page.get_by_text("Range", exact=True).click()
+        page.get_by_label("To (UTC)").fill("2026-01-01T00:00:09")
+        button(page, "Show").click()
+        expect(page.locator(".pulse")).to_contain_text("as of 2026-01-01 00:00:09")
+
+        heat_map = page.locator(".tall .plot")
+        heat_map.hover()
+        expect(page.get_by_role("tooltip")).to_contain_text(MARKUP)
+        heat_map.click()
+        expect(page.locator("nav .focus")).to_contain_text(MARKUP)
+        for tab in ("KV cache", "Latency", "Balance", "Deprecations", "Servers"):
+            page.locator("nav").get_by_role("button", name=tab).click()
+            expect(page.locator("nav [aria-current=true]")).to_contain_text(tab)
+            expect(page.locator("main")).to_contain_text(MARKUP)
+            assert page.locator("img:not(.logo)").count() == 0
+    assert visit.errors == []
