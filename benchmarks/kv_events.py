@@ -1,4 +1,4 @@
-"""The KV subscriber's speed and memory: `python -m benchmarks.kv_events`.
+"""The KV subscriber's speed and memory.
 
 Publishers run in another process, and each case in a fresh one, so CPU time and memory are the subscriber's
 alone, ZeroMQ's thread included. A block is one hash in a store or a removal.
@@ -6,7 +6,6 @@ alone, ZeroMQ's thread included. A block is one hash in a store or a removal.
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
@@ -17,6 +16,7 @@ import numpy as np
 import psutil
 import zmq
 
+from benchmarks.measuring import MEGABYTE, Line, at_least, in_fresh_process
 from sglscope.collectors.collector import Collector
 from sglscope.collectors.series.records import KvStream
 from sglscope.collectors.settings import Settings
@@ -30,7 +30,6 @@ from tests.kv.watch import Watch
 from tests.support.waiting import wait_for
 
 SPAWN = get_context("spawn")
-MEGABYTE = 1_000_000
 FLOOD_S = 10
 
 
@@ -107,7 +106,7 @@ def publishing(case: Case, flood: bool = False) -> Iterator[tuple[Connection, di
     process.join()
 
 
-def speed(case: Case) -> str:
+def speed(case: Case) -> Line:
     with publishing(case) as (pipe, endpoints, blocks), closing(Watch()) as watch:
         store, process = watch.store, psutil.Process()
         store.update_target("a", settings={"max_total_num_tokens": case.capacity * case.page})
@@ -126,13 +125,11 @@ def speed(case: Case) -> str:
         wait_for(finished, timeout=600)
         cpu_s = time.process_time() - cpu_before
         assert not any(row.lost_batches or row.decode_errors for row in store.table(KvStream))
-    return (
-        f"{case.name:<34}{blocks:>12,} blocks{blocks / cpu_s:>12,.0f} per CPU second"
-        f"{(peak - before) / MEGABYTE:>6.0f} MB more at peak, 1 in {one_in} tracked"
-    )
+    remark = f" ({(peak - before) / MEGABYTE:.0f} MB, 1 in {one_in} tracked)"
+    return at_least(f"Blocks per CPU second: {case.name}", round(blocks / cpu_s, -4), 300_000, "", remark)
 
 
-def flood(case: Case) -> str:
+def flood(case: Case) -> Line:
     with publishing(case, flood=True) as (pipe, endpoints, _), FleetThread(FleetSpec(1, 1)) as fleet:
         target = Target("a", fleet.servers[0].url, kv_endpoints=endpoints)
         with Collector(Settings((target,))) as collector:
@@ -144,18 +141,15 @@ def flood(case: Case) -> str:
             polls = store.series("a", ["up", "poll_duration_s", "poll_lateness_s"], began)
             lost = sum(row.lost_batches for row in store.table(KvStream))
     slowest_s = np.max(polls["poll_duration_s"] + polls["poll_lateness_s"])
-    return (
-        f"a flood of {FLOOD_S} s: {lost:,} batches lost; {polls['up'].sum():.0f} of {len(polls)} polls"
-        f" answered, the slowest {slowest_s * 1000:.0f} ms after it was due"
+    answered = int(polls["up"].sum())
+    measured = (
+        f"{lost:,} batches lost; {answered} of {len(polls)} polls answered, within {slowest_s * 1000:.0f} ms"
     )
+    return Line(f"A flood of {FLOOD_S} s", measured, "polls go on", answered >= FLOOD_S - 1)
 
 
-def main() -> None:
+def lines() -> Iterator[Line]:
     allow_many_files()
-    for measure, case in (*((speed, case) for case in CASES), (flood, CASES[0])):
-        with ProcessPoolExecutor(1, SPAWN) as pool:
-            print(pool.submit(measure, case).result(), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    for case in CASES:
+        yield in_fresh_process(speed, case)
+    yield in_fresh_process(flood, CASES[0])

@@ -1,24 +1,19 @@
-"""How fast, and in how much memory, a large log is read: `python -m benchmarks.logs [MEGABYTES]`."""
+"""`sglscope callers` on large logs made of recorded lines: speed by the clock, and peak memory."""
 
 import gzip
 import json
 import re
-import resource
-import sys
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime, timedelta
-from multiprocessing import get_context
 from pathlib import Path
 
-from sglscope.collectors.protocol.access_log import LogDecoder
-from sglscope.collectors.protocol.deprecations import ROUTES
-from sglscope.collectors.sources.logs import read_log
+from benchmarks.measuring import MEGABYTE, Line, amount, at_least, memory_mb
+from tests.support.processes import COMMAND
 from tests.support.recordings import Recording
 
-MEGABYTE = 1_000_000
 RECORDED = Recording("1.0.1").bytes("server.log").decode().splitlines()
 ONLY_CALLS = [
     line for line in Recording("0.5.20").bytes("server.log").decode().splitlines() if "/get_" in line
@@ -47,36 +42,29 @@ def repeat(lines: list[str], wrap: Callable[[str, str], str], size: int) -> Iter
         yield text
 
 
-def read(path: Path) -> tuple[int, float, float, float]:
-    """Calls, seconds, seconds of processor time, and the process's peak memory in megabytes."""
-    began, cpu_before = time.perf_counter(), time.process_time()
-    calls = sum(1 for _ in read_log(str(path), LogDecoder(ROUTES)))
-    seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_before
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return calls, seconds, cpu_seconds, peak / MEGABYTE
-
-
-def measure(name: str, text: Iterator[bytes], compress: bool = False) -> None:
+def measure(text: Iterator[bytes], compress: bool = False) -> tuple[float, str]:
+    """Megabytes of text per second, and a remark on memory."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "server.log")
         with gzip.open(path, "wb", compresslevel=1) if compress else path.open("wb") as file:
             megabytes = sum(map(file.write, text)) / MEGABYTE
-        # A process of its own, so that the peak is the reader's alone.
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            calls, seconds, cpu_seconds, peak = pool.submit(read, path).result()
-    print(
-        f"{name:<24}{megabytes:>6.0f} MB{calls:>11,} calls{megabytes / seconds:>6.0f} MB/s"
-        f" ({megabytes / cpu_seconds:.0f} per CPU second){peak:>5.0f} MB peak"
-    )
+        began, peak = time.perf_counter(), 0.0
+        with subprocess.Popen([*COMMAND, "callers", path], stdout=subprocess.PIPE) as process:
+            while process.poll() is None:
+                peak = max(peak, memory_mb(process.pid))
+                time.sleep(0.02)
+            assert b"/get_load" in process.stdout.read()
+        return megabytes / (time.perf_counter() - began), f" ({peak:.0f} MB of memory)"
 
 
-def main(megabytes: int = 1000) -> None:
-    size = megabytes * MEGABYTE
-    measure("as recorded", repeat(RECORDED, plain, size))
-    measure("gzip", repeat(RECORDED, plain, size // 4), compress=True)
-    measure("Docker's JSON lines", repeat(RECORDED, docker, size // 4))
-    measure("only calls and warnings", repeat(ONLY_CALLS, plain, size // 10))
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+def lines() -> Iterator[Line]:
+    size = 1000 * MEGABYTE
+    speed, memory = measure(repeat(RECORDED, plain, size))
+    yield at_least("`callers` on 1 GB as SGLang writes it", speed, 100, "MB/s", memory)
+    for what, text, compress in (
+        ("250 MB, gzipped", repeat(RECORDED, plain, size // 4), True),
+        ("250 MB of Docker's JSON lines", repeat(RECORDED, docker, size // 4), False),
+        ("100 MB of nothing but legacy calls", repeat(ONLY_CALLS, plain, size // 10), False),
+    ):
+        speed, memory = measure(text, compress)
+        yield Line(what, amount(speed, "MB/s") + memory)

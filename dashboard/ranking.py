@@ -1,5 +1,7 @@
 """Which ranks need a look first."""
 
+from itertools import repeat
+
 import numpy as np
 
 from sglscope.dashboard.scope import SILENT_S, Scope
@@ -8,10 +10,8 @@ from sglscope.dashboard.scope import SILENT_S, Scope
 def worst_first(scope: Scope) -> list[int]:
     """Places in `scope.ranks`. The keys are coarse, so that rows seldom swap under the pointer."""
     loads = scope.latest()
-    severity = np.zeros(len(scope.ranks))
-    if scope.severities:
-        weights = {"critical": 2, "warning": 1}
-        severity[:] = [weights.get(scope.severities.get(rank, ""), 0) for rank in scope.ranks]
+    weights = {rank: 2 if severity == "critical" else 1 for rank, severity in scope.severities.items()}
+    severity = np.fromiter(map(weights.get, scope.ranks, repeat(0)), np.int8, len(scope.ranks))
     departed = {target.name for target in scope.targets if target.state == "departed"}
     gone = (
         np.array([rank.target in departed for rank in scope.ranks]) if departed else np.zeros_like(severity)

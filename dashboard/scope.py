@@ -1,11 +1,13 @@
 """A History as one viewer sees it at one moment: the chosen servers, their ranks and their latest figures."""
 
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain, starmap
 from math import ceil, nextafter
 
 import numpy as np
 
+from sglscope.collectors import limits
 from sglscope.collectors.analysis.findings import active_findings, findings_between
 from sglscope.collectors.series.catalog import LOADS, Group, names_in
 from sglscope.collectors.series.history import History, RowT
@@ -71,7 +73,7 @@ class Scope:
 
     @cached_property
     def ranks(self) -> list[Rank]:
-        return [Rank(name, dp_rank) for name, ranks in self.ranks_by_target.items() for dp_rank in ranks]
+        return list(chain.from_iterable(starmap(_named_ranks, self.ranks_by_target.items())))
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -142,3 +144,8 @@ class Scope:
 
     def label(self, rank: Rank) -> str:
         return f"rank {rank.dp_rank}" if len(self.fleet) == 1 else f"{rank.target} · {rank.dp_rank}"
+
+
+@lru_cache(maxsize=limits.TARGETS)
+def _named_ranks(target: str, dp_ranks: tuple[int, ...]) -> tuple[Rank, ...]:
+    return tuple(Rank(target, dp_rank) for dp_rank in dp_ranks)

@@ -76,6 +76,7 @@ class Board:
             for index, (chart, marks) in enumerate(zip(layout.charts, self._marks, strict=True))
         ]
         self._steps = Steps(1, 0, 0)
+        self._oldest = 0.0
         self._places: dict[int, int] = {}
         self._filled: set[int] = set()
         self._stressed: set[int] = set()
@@ -91,6 +92,7 @@ class Board:
 
     def load(self, scope: Scope) -> None:
         """Show the scope's whole window."""
+        self._oldest = scope.history.start() if scope.moving else 0
         self._steps = steps = self._window(scope)
         self._filled = set()
         self._note_slots(scope)
@@ -151,7 +153,7 @@ class Board:
         start = scope.start
         if scope.moving and scope.choice.window <= 3600:
             # Just after a start, a window of 15 minutes would be all but empty.
-            start = max(start, min(scope.history.start(), scope.end - 60))
+            start = max(start, min(self._oldest, scope.end - 60))
         seconds = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s).seconds
         return Steps(seconds, int(start // seconds), int(scope.end // seconds))
 

@@ -34,6 +34,7 @@ function morphElement(old, wanted) {
 class Page {
   constructor(model, host) {
     this.model = model
+    this.content = model.content
     this.ownsWindow = "sglscope" in document.body.dataset
     this.app = document.createElement("div")
     this.app.className = this.ownsWindow ? "app whole-page" : "app"
@@ -43,6 +44,7 @@ class Page {
     this.heardAt = Date.now()
     sglscope.offerThemes(this.app)
     this.listen()
+    this.follow()
     // Panel empties the host while it swaps the plots, which would throw the page to its top.
     new ResizeObserver(() => this.app.isConnected && (host.style.minHeight = `${this.app.offsetHeight}px`)).observe(this.app)
     this.watchdog = setInterval(() => this.checkContact(), 1000)
@@ -63,13 +65,13 @@ class Page {
       event.preventDefault()
       const form = event.target
       const fields = new URLSearchParams(new FormData(form))
-      if (form.dataset.download) window.open(`${form.dataset.download}?${this.model.query}&${fields}`, "_self")
+      if (form.dataset.download) window.open(`${form.dataset.download}?${this.content.query}&${fields}`, "_self")
       else this.send({ change: String(fields) })
       form.closest(".menu").open = false
     })
     document.addEventListener("visibilitychange", () => {
       this.heardAt = Date.now()
-      if (!document.hidden) this.send({ seen: this.model.beat })
+      if (!document.hidden) this.acknowledge()
     })
     if (this.ownsWindow) addEventListener("popstate", () => this.send({ query: location.search.slice(1) }))
   }
@@ -79,36 +81,44 @@ class Page {
     this.model.send_msg(message)
   }
 
-  // Panel calls this again whenever the plots are replaced, having dropped every watcher.
-  attach() {
-    const { model } = this
+  follow() {
+    const { content } = this
+    const watch = (name, action) => content.properties[name].change.connect(action)
     for (const region of REGIONS) {
       this.paint(region)
-      model.on(region, () => this.paint(region))
+      watch(region, () => this.paint(region))
     }
-    model.on("beat", () => {
+    watch("query", () => this.showQuery())
+    watch("beat", () => {
       this.heardAt = Date.now()
       this.checkContact()
       // Without these the server stops sending, so a hidden or slow page costs nothing and builds no backlog.
-      if (model.beat % ACKNOWLEDGE_EVERY === 0 && !document.hidden) model.send_msg({ seen: model.beat })
+      if (content.beat % ACKNOWLEDGE_EVERY === 0 && !document.hidden) this.acknowledge()
     })
-    model.on("query", () => this.showQuery())
-    model.on("remove", () => clearInterval(this.watchdog))
-    model.send_msg({ seen: model.beat })
+    this.acknowledge()
+  }
+
+  acknowledge() {
+    this.model.send_msg({ seen: this.content.beat })
+  }
+
+  // Panel renders again whenever the plots are replaced.
+  placePlots() {
     const slots = this.app.querySelectorAll("[data-plot]")
-    model.get_child("plots").forEach((plot, index) => slots[index]?.replaceChildren(plot))
+    this.model.get_child("plots").forEach((plot, index) => slots[index]?.replaceChildren(plot))
+    this.model.on("remove", () => clearInterval(this.watchdog))
   }
 
   paint(region) {
     const wanted = document.createElement("template")
-    wanted.innerHTML = this.model[region]
+    wanted.innerHTML = this.content[region]
     const node = this.app.querySelector(`[data-region="${region}"]`)
     if (node) morph(node, wanted.content)
     if (region === "bar") this.paint("pulse")
   }
 
   showQuery() {
-    const { query } = this.model
+    const { query } = this.content
     if (this.ownsWindow && query !== location.search.slice(1)) {
       history.pushState(null, "", query ? `?${query}` : location.pathname)
     }
@@ -136,5 +146,5 @@ export function render({ model, el, view }) {
   if (!pages.has(view)) pages.set(view, new Page(model, el))
   const page = pages.get(view)
   el.append(page.app)
-  page.attach()
+  page.placePlots()
 }

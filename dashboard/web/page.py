@@ -23,6 +23,7 @@ _SWAP_EVERY_S = 5.0
 class Page:
     def __init__(self, history: History, medium: Literal["server", "notebook"], query: str = "") -> None:
         self.shell = Shell(self._on_message, live=history.origin.live)
+        self._content: Any = self.shell.content
         self._history, self._stage = history, Stage(medium)
         self._choice = self._choice_in(query)
         self._board: Board | None = None
@@ -37,12 +38,12 @@ class Page:
         return min(max(self._history.origin.interval_s / 2, 0.125), 1)
 
     def tick(self) -> None:
-        if self.shell.beat - self._seen_beat >= _MOST_UNSEEN_BEATS:
+        if self._content.beat - self._seen_beat >= _MOST_UNSEEN_BEATS:
             return
         with pn.io.hold():
             if self._choice.end is None:
                 self._draw(anew=False)
-            self.shell.beat += 1
+            self._content.beat += 1
         self._push()
 
     def stop(self) -> None:
@@ -55,7 +56,7 @@ class Page:
 
     def _choose(self, choice: Choice) -> None:
         self._choice = choice
-        with pn.io.hold():
+        with pn.io.hold(freeze=True):
             self._draw(anew=True)
         self._push()
 
@@ -86,8 +87,8 @@ class Page:
             self._slow_parts_at = scope.now
             parts |= {"bar": bar.html("bar"), "details": view.html("details"), "query": scope.choice.query}
             parts["cards"] = markup.render_macro("cards.html", "cards", view, board.cards)
-        changed = {name: str(html) for name, html in parts.items() if html != getattr(self.shell, name)}
-        self.shell.param.update(**changed)
+        changed = {name: str(html) for name, html in parts.items() if html != getattr(self._content, name)}
+        self._content.param.update(**changed)
         if plots is not None:
             self.shell.plots = plots
 

@@ -10,17 +10,23 @@ from panel.viewable import Children
 from sglscope.dashboard.markup import static
 
 
-class Shell(JSComponent):
+class Content(param.Parameterized):
+    """Kept apart, since Panel walks through every plot when a parameter of the Shell itself changes."""
+
     bar = param.String()
     pulse = param.String()
     lead = param.String()
     cards = param.String()
     tables = param.String()
     details = param.String()
-    plots = Children()
     query = param.String()
-    live = param.Boolean()
     beat = param.Integer()
+
+
+class Shell(JSComponent):
+    content = param.ClassSelector(class_=Content)
+    plots = Children()
+    live = param.Boolean()
 
     owner: object = None  # whatever has to live for as long as the page does
 
@@ -28,7 +34,7 @@ class Shell(JSComponent):
     _stylesheets: ClassVar[list[Any]] = [static("page.css")]
 
     def __init__(self, on_message: Callable[[dict[str, Any]], None], **params: Any) -> None:
-        super().__init__(sizing_mode="stretch_width", margin=0, **params)  # type: ignore[no-untyped-call]
+        super().__init__(content=Content(), sizing_mode="stretch_width", margin=0, **params)  # type: ignore[no-untyped-call]
         self._on_message = on_message
 
     def _handle_msg(self, data: Any) -> None:

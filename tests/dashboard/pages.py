@@ -25,17 +25,17 @@ def page_of(store, query=""):
 
 
 def words(page, *regions):
-    markup = " ".join(getattr(page.shell, region) for region in regions or REGIONS)
+    markup = " ".join(getattr(page.shell.content, region) for region in regions or REGIONS)
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
 
 def rank_rows(page):
-    table = page.shell.tables.partition('class="ranks"')[2].partition("<tbody>")[2]
+    table = page.shell.content.tables.partition('class="ranks"')[2].partition("<tbody>")[2]
     return [" ".join(re.sub(r"<[^>]*>", " ", "<" + row).split()) for row in table.split("<tr")[1:]]
 
 
 def plot_of(page, title, last=False):
-    titles = [html.unescape(title) for title in re.findall(r"<h3>(.*?)</h3>", page.shell.cards)]
+    titles = [html.unescape(title) for title in re.findall(r"<h3>(.*?)</h3>", page.shell.content.cards)]
     places = [place for place, each in enumerate(titles) if each == title]
     return page.shell.plots[places[-1 if last else 0]].object
 
@@ -55,7 +55,7 @@ def lines(page, title):
 
 
 def tick(page):
-    page.shell._handle_msg({"seen": page.shell.beat})
+    page.shell._handle_msg({"seen": page.shell.content.beat})
     page.tick()
 
 

@@ -165,7 +165,7 @@ def test_a_viewer_that_stops_reading_is_sent_nothing_more(incident):
     page = page_of(incident)
     for _ in range(40):
         page.tick()
-    held_at = page.shell.beat
+    held_at = page.shell.content.beat
     tick(page)
     assert held_at < 20
-    assert page.shell.beat == held_at + 1
+    assert page.shell.content.beat == held_at + 1

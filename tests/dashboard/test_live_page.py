@@ -61,7 +61,7 @@ def test_charts_move_until_paused_and_again_when_resumed(page):
     wait_for(lambda: len(points(page)) > len(first))
     button(page, "Pause").click()
     expect(page.locator(".pulse")).to_contain_text("paused at")
-    paused, beat = points(page), "Bokeh.documents[0].get_model_by_name('shell').data.beat"
+    paused, beat = points(page), "Bokeh.documents[0].get_model_by_name('shell').data.content.beat"
     page.wait_for_function(f"{beat} > {page.evaluate(beat)} + 5")
     assert points(page) == paused
     button(page, "Resume").click()

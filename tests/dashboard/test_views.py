@@ -55,7 +55,7 @@ def test_a_frozen_ranks_figures_are_marked_as_stale():
     page = page_of(store)
     assert rank_rows(page)[0].startswith("gpu-b · 1 silent")
     assert rank_rows(page)[0].endswith("s ago")
-    assert page.shell.tables.count('class="stale"') == 1
+    assert page.shell.content.tables.count('class="stale"') == 1
     assert "3 of 4 ranks reporting" in words(page, "lead")
 
 

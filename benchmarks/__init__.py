@@ -1,0 +1,1 @@
+"""Speed and memory. `make bench` runs them, and docs/performance.md has the method and the figures."""
