@@ -1,15 +1,18 @@
 """The page and single plots, inside a notebook."""
 
 import asyncio
-from collections.abc import Callable
-from functools import cache
+import sys
+import weakref
+from contextlib import suppress
 from typing import Any
 
 import holoviews as hv
 import panel as pn
+from bokeh.models import UIElement
+from panel.io.notebook import patch_inline_stylesheets
 
 from sglscope.collectors.errors import InputError, did_you_mean
-from sglscope.collectors.series.catalog import HISTOGRAMS, METRICS
+from sglscope.collectors.series.catalog import HISTOGRAMS, LATENCIES, METRICS
 from sglscope.collectors.series.history import History
 from sglscope.dashboard.charts.chart import chart_of
 from sglscope.dashboard.charts.elements import overlay
@@ -27,41 +30,62 @@ CHARTS = {
     **{name: chart_of(name) for name, metric in METRICS.items() if metric.group is not HISTOGRAMS},
 }
 
+_scripts_in: dict[str | None, int] = {}  # the cell whose output holds the scripts, and which run of it
+
 
 def plot(history: History, name: str, choice: Choice) -> Any:
+    if name in LATENCIES:
+        raise InputError(f"{name} is a histogram. Plot a percentile of it, such as {LATENCIES[name][0]}_p90.")
     if name not in CHARTS:
-        raise InputError(
-            f"There is no metric {name!r}.{did_you_mean(name, CHARTS)} docs/metrics.md lists them."
-        )
+        raise InputError(f"There is no metric {name!r}.{did_you_mean(str(name), CHARTS)}")
     _load_scripts()
     view = Overview(Scope(history, choice), Stage("notebook"))
     view.assign_colours()
     return overlay(CHARTS[name], view.scope, view.stage.palette)
 
 
-def inline_page(history: History, query: str) -> tuple[Shell, Callable[[], None]]:
-    """Returns the page, and what stops its updates."""
+def inline_page(history: History, query: str) -> Shell:
     _load_scripts()
     page = Page(history, "notebook", query)
-    if not history.origin.live or not _has_event_loop():
-        return page.shell, lambda: None
-    ticking = pn.state.add_periodic_callback(page.tick, round(page.tick_s * 1000))
+    if history.origin.live:
+        with suppress(RuntimeError):  # a script has no event loop, and nobody to show updates to
+            asyncio.get_running_loop().call_soon(_keep_ticking, weakref.ref(page), history)
+    return page.shell
 
-    def stop() -> None:
-        ticking.stop()  # type: ignore[no-untyped-call]
+
+def _keep_ticking(reference: "weakref.ref[Page]", history: History) -> None:
+    """Until the History ends, or nothing holds the page any more."""
+    if (page := reference()) is None:
+        return
+    if history.origin.live:
+        page.tick()
+        asyncio.get_running_loop().call_later(page.tick_s, _keep_ticking, reference, history)
+    else:
         page.stop()
 
-    return page.shell, stop
+
+def _inline_styles(_: object, root: Any) -> None:
+    """Even when told to inline them, Panel leaves a HoloViews plot's style sheets on its CDN."""
+    for model in root.select({"type": UIElement}):
+        patch_inline_stylesheets(model)
 
 
-def _has_event_loop() -> bool:
-    try:
-        return asyncio.get_running_loop().is_running()
-    except RuntimeError:
-        return False
-
-
-@cache
 def _load_scripts() -> None:
-    """Inline, since the machines near a GPU fleet often have no way out to a CDN."""
-    hv.extension("bokeh", inline=True, logo=False)
+    """Inline, since the machines near a GPU fleet often have no way out to a CDN.
+
+    That is megabytes, so one cell's output holds them for all, until that cell is run again or deleted.
+    """
+    shell: Any = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    if not hasattr(shell, "kernel"):
+        if hv.Store.current_backend not in hv.Store.renderers:
+            hv.Store.set_current_backend("bokeh")
+        return
+    request = shell.get_parent().get("metadata", {})
+    cell, run = request.get("cellId"), shell.execution_count
+    for deleted in request.get("deletedCells", ()):
+        _scripts_in.pop(deleted, None)
+    if not _scripts_in or (cell and _scripts_in.get(cell, run) != run):
+        _scripts_in[cell] = run
+        hv.extension("bokeh", inline=True, logo=False)
+    if _inline_styles not in (hooks := pn.viewable.Viewable._preprocessing_hooks):
+        hooks.append(_inline_styles)

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from sglscope.collectors.collector import Collector
+from sglscope.collectors.errors import InputError
 from sglscope.collectors.settings import Settings
 from sglscope.fleet import Fleet
 from sglscope.options import settings_from
@@ -27,7 +28,7 @@ def watch(
     retention: str | float | None = None,
     api_key: str | None = None,
     ca_file: Path | str | None = None,
-    log: Path | str | Sequence[str] = (),
+    log: Path | str | Sequence[Path | str] = (),
     record: Path | str | None = None,
     config: Path | str | None = None,
 ) -> Fleet:
@@ -40,7 +41,7 @@ def watch(
     In a notebook it also ends when the same targets are watched again, so a cell can be run over again.
     """
     settings = settings_from(
-        [target for given in targets for target in ([given] if isinstance(given, str) else given)],
+        [target for given in targets for target in _addresses(given)],
         config,
         [str(log)] if isinstance(log, str | Path) else [str(each) for each in log],
         interval=interval,
@@ -62,7 +63,10 @@ def demo(
     seed: int = 1,
     history: str | float = "15m",
 ) -> Fleet:
-    """Watch a simulated fleet, which comes with a past. `sglscope demo --help` lists the scenarios."""
+    """Watch a simulated fleet of `servers` with `ranks` each. `sglscope demo --help` lists the scenarios.
+
+    It comes with a past as long as `history`, which takes some seconds per five minutes to make.
+    """
     spec = demo_spec(servers, ranks, scenario, release, seed, history)
     return _live(spec, simulating(Settings(), spec))
 
@@ -81,6 +85,14 @@ def read(source: Path | str) -> Fleet:
     from sglscope.collectors.files.reading import open_history
 
     return Fleet(open_history(source), resources)
+
+
+def _addresses(given: object) -> list[str]:
+    addresses = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for address in addresses:
+        if not isinstance(address, str):
+            raise InputError(f'A target is text such as "gpu-a:30000", not {type(address).__name__}.')
+    return list(map(str, addresses))
 
 
 def _live(identity: Hashable, running: AbstractContextManager[Collector]) -> Fleet:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,8 +23,11 @@ from sglscope.options import named_release
 
 if TYPE_CHECKING:
     import pandas as pd
+    from msgspec import Struct
 
 Duration = str | float
+
+_MOST_REPR_LINES = 12
 
 
 class Fleet:
@@ -35,8 +39,7 @@ class Fleet:
 
     def __init__(self, history: History, resources: ExitStack) -> None:
         self._history, self._resources = history, resources
-        self._finalizer = weakref.finalize(self, resources.close)
-        self._stop_page: Callable[[], None] = lambda: None
+        weakref.finalize(self, _let_go, resources)
 
     def __enter__(self) -> Self:
         return self
@@ -62,12 +65,13 @@ class Fleet:
             *(f"  {finding.severity}: {finding.message}" for finding in active_findings(history)),
             *(f"  problem: {problem}" for problem in origin.problems),
         ]
-        return "\n".join(lines[:12] + [f"  and {len(lines) - 12} more"] * (len(lines) > 12))
+        if len(lines) > _MOST_REPR_LINES:
+            lines[_MOST_REPR_LINES:] = [f"  and {len(lines) - _MOST_REPR_LINES} more"]
+        return "\n".join(lines)
 
     def close(self) -> None:
         """Stop collecting. What was collected can still be read."""
-        self._finalizer()
-        self._stop_page()
+        self._resources.close()
 
     def wait(self, duration: Duration) -> Self:
         """Return once there is this much data, at once if there is already or if no more will come."""
@@ -89,31 +93,30 @@ class Fleet:
 
         if group is not None and group not in GROUPS:
             raise InputError(f"There is no group {group!r}. The groups are {', '.join(GROUPS)}.")
-        start = self._start(last) if last is not None else float("-inf")
+        start = self._since(last)
         if group is None and not minutes:
             return frames.rank_frame(self._history, start)
         return frames.group_frame(self._history, GROUPS[group or LOADS.name], start, minutes)
 
     def plot(self, metric: str, last: Duration | None = None, target: str | None = None) -> Any:
-        """A HoloViews overlay of any metric, of "total_vs_used" or of "kv_pool". Each step shows its peak."""
-        from sglscope.dashboard import notebook
-        from sglscope.dashboard.choice import Choice
+        """A HoloViews overlay of any metric, of "total_vs_used" or of "kv_pool". Each step shows its peak.
 
-        choice = Choice(window=max(5, self._history.now() - self._start(last)))
-        if target is not None:
-            choice = replace(choice, only=f"server:{self._named(target)}")
-        return notebook.plot(self._history, metric, choice)
+        Findings are shaded. Above 16 ranks it has their range, their median and the worst four.
+        """
+        from sglscope.dashboard import notebook
+        from sglscope.dashboard.choice import SHORTEST_WINDOW_S, Choice
+
+        window = max(SHORTEST_WINDOW_S, self._history.now() - self._start(last))
+        only = "" if target is None else f"server:{self._named(target)}"
+        return notebook.plot(self._history, metric, Choice(window=window, only=only))
 
     def findings(self, last: Duration | None = None) -> pd.DataFrame:
         """What the rules found, by onset. `until` is NaT while a finding lasts."""
-        return _records(
-            Finding, findings_between(self._history, self._start(last) if last else float("-inf"))
-        )
+        return _records(Finding, findings_between(self._history, self._since(last)))
 
     def events(self, last: Duration | None = None) -> pd.DataFrame:
         """Restarts, gaps and recoveries, cache clears, retractions, and findings as they began and ended."""
-        events = self._history.events(self._start(last) if last else float("-inf"))
-        return _records(Event, events).drop(columns="finding")
+        return _records(Event, self._history.events(self._since(last))).drop(columns="finding")
 
     def callers(self) -> pd.DataFrame:
         """Who calls legacy routes. `caller` is NA for calls that only a counter shows; ours are left out."""
@@ -130,8 +133,8 @@ class Fleet:
         """The prefill that 1.5, 2 and 4 times the KV capacity would have saved; empty without stores."""
         from sglscope import frames
 
-        names = [self._named(target)] if target else [each.name for each in self._history.targets()]
-        return frames.sizing_frame(self._history, names, self._start(last) if last else None)
+        names = self._names() if target is None else [self._named(target)]
+        return frames.sizing_frame(self._history, names, None if last is None else self._since(last))
 
     def table(self, name: str) -> pd.DataFrame:
         """The present state of kv_streams, kv_sharing, kv_overlap, cannot_tell or sight."""
@@ -146,12 +149,11 @@ class Fleet:
     def dashboard(self, query: str = "") -> Any:
         """The page, as a Panel object to show in a notebook. `query` is that of its URL, such as "tab=kv".
 
-        The latest one that was asked for is kept up to date.
+        It is kept up to date until the Fleet is closed, except while a cell is running.
         """
         from sglscope.dashboard import notebook
 
-        self._stop_page()
-        page, self._stop_page = notebook.inline_page(self._history, query)
+        page = notebook.inline_page(self._history, query)
         page.owner = self  # so that collecting goes on for as long as the page is in use
         return page
 
@@ -169,17 +171,31 @@ class Fleet:
         write_atomically(path, snapshot_html(history, self._start(last), history.now(), None, note, redact))
         return path
 
+    def _since(self, last: Duration | None) -> float:
+        return -inf if last is None else self._history.now() - words.parse_duration(last)
+
     def _start(self, last: Duration | None) -> float:
-        return self._history.start() if last is None else self._history.now() - words.parse_duration(last)
+        """As `_since`, but not before the data."""
+        return max(self._history.start(), self._since(last))
+
+    def _names(self) -> list[str]:
+        return [target.name for target in self._history.targets()]
 
     def _named(self, target: str) -> str:
-        names = [each.name for each in self._history.targets()]
-        if target not in names:
-            raise InputError(f"No target is named {target!r}.{did_you_mean(target, names)}")
+        if target not in (names := self._names()):
+            raise InputError(f"No target is named {target!r}.{did_you_mean(str(target), names)}")
         return target
 
 
-def _records(shape: Any, rows: Any) -> pd.DataFrame:
+def _let_go(resources: ExitStack) -> None:
+    """The garbage collector can run in a collector's own thread, which cannot wait for itself to end."""
+    if threading.current_thread() is threading.main_thread():
+        resources.close()
+    else:
+        threading.Thread(target=resources.close, name="sglscope closing").start()
+
+
+def _records(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
     from sglscope import frames
 
     return frames.record_frame(shape, rows)

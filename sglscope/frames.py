@@ -19,16 +19,28 @@ _TIMES = ("time", "since", "until", "first_seen", "last_seen", "counted_since", 
 _DTYPES = {int: "Int64", float: "float64", bool: "boolean", str: "string"}
 
 
-def group_frame(history: History, group: Group, start: float, minutes: bool) -> pd.DataFrame:
-    return (minute_frame if minutes else frame)(history, group, start, inf)
+class _Size(Struct):
+    capacity: float  # as a multiple of today's
+    saved_share: float
+    saved_tokens: int
+    computed_tokens: int
+    restored_tokens: int
+    accuracy: str
+
+
+def group_frame(history: History, group: Group, start: float, minutes: bool = False) -> pd.DataFrame:
+    samples = (minute_frame if minutes else frame)(history, group, start, inf)
+    # By way of objects, as pandas cannot join on a column that comes from an empty Arrow table.
+    texts = [name for name in ("target", "route") if name in samples]
+    return samples.astype(dict.fromkeys(texts, object)).astype(dict.fromkeys(texts, "string"))
 
 
 def rank_frame(history: History, start: float) -> pd.DataFrame:
     """The loads, beside the KV and pool figures in force at each poll, and SGLang's KvMetrics."""
-    ranks = _by_rank(frame(history, LOADS, start))
+    ranks = _by_rank(group_frame(history, LOADS, start))
     for group in (KV, POOL):
         valid_s = validity_s(history, group)
-        beside = _by_rank(frame(history, group, start - valid_s))
+        beside = _by_rank(group_frame(history, group, start - valid_s))
         ranks = pd.merge_asof(
             ranks, beside, on="time", by=["target", "dp_rank"], tolerance=pd.Timedelta(seconds=valid_s)
         )
@@ -55,14 +67,13 @@ def record_frame(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
 
 def sizing_frame(history: History, targets: Sequence[str], start: float | None) -> pd.DataFrame:
     found = sizing(history, targets, start)
-    curve = found.curve if found else {}
-    sizes = pd.DataFrame({"capacity": list(curve), "saved_share": list(curve.values())}, dtype="float64")
-    return sizes.assign(
-        saved_tokens=[found.saved_tokens.get(factor, 0) for factor in curve] if found else [],
-        computed_tokens=found and found.computed_tokens,
-        restored_tokens=found and found.restored_tokens,
-        accuracy=found and found.accuracy,
-    )
+    if found is None:
+        return record_frame(_Size, [])
+    totals = (found.computed_tokens, found.restored_tokens, found.accuracy)
+    sizes = [
+        _Size(size, share, found.saved_tokens.get(size, 0), *totals) for size, share in found.curve.items()
+    ]
+    return record_frame(_Size, sizes)
 
 
 def _by_rank(samples: pd.DataFrame) -> pd.DataFrame:

@@ -1,0 +1,100 @@
+import shutil
+
+import nbformat
+import pytest
+from jupyter_client import KernelManager
+from nbclient import NotebookClient
+from pandas.testing import assert_frame_equal
+
+import sglscope
+from notebooks.data.make_incident import RECORDING, write_incident
+from tests.api.fleets import ROOT
+from tests.api.lab import notebook_of, private_environment
+
+FOLDER = ROOT / "notebooks"
+# For each notebook, what its prose says of its results.
+CLAIMS = {
+    "1-live-tour": "by_rank.num_waiting_reqs.max() > 0.7 * by_rank.num_waiting_reqs.sum()",
+    "2-post-mortem": "worst.dp_rank == 1 and worst.num_running_reqs + worst.num_waiting_reqs == 16 "
+    "and round(spent['seconds with a queue'][after.dp_rank == 1].sum() / 15) == 3",
+    "3-tokens-and-balance": "share_on_top(tokens[1])['gpu-a', 1] > 0.9 "
+    "and share_on_top(tokens[0]).get(('gpu-a', 1), 0) < 0.5",
+    "4-upgrade-audit": "callers.period_s.notna().sum() == 2"
+    " and 'breaks 1' in fleet.upgrade_verdict('0.5.21')",
+    "5-cache-sizing": "sizes.saved_share[1] > 0.8 * sizes.saved_share.max() > 0.4",
+}
+
+
+def notebook_named(name):
+    return nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
+
+
+@pytest.fixture(scope="module")
+def execute(tmp_path_factory):
+    """One kernel, with its names cleared for each notebook, since its imports take longer than they do."""
+    home = tmp_path_factory.mktemp("kernel")
+    shutil.copytree(FOLDER / "data", home / "data")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in private_environment(home).items():
+            patch.setenv(name, value)
+        kernel = KernelManager()
+        kernel.start_kernel(cwd=home)
+    connection = kernel.client()
+    connection.start_channels()
+    connection.wait_for_ready(60)
+
+    def run(cells):
+        client = NotebookClient(notebook_of(["%reset -f", *cells]), km=kernel, timeout=100)
+        try:
+            return [output for cell in client.execute().cells for output in cell.outputs]
+        finally:
+            client.kc.stop_channels()
+
+    yield run
+    connection.stop_channels()
+    kernel.shutdown_kernel()
+
+
+def test_every_notebook_is_tested():
+    assert {path.stem for path in FOLDER.glob("*.ipynb")} == set(CLAIMS)
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_a_notebook_has_no_outputs_and_one_line_to_change(name):
+    cells = [cell for cell in notebook_named(name).cells if cell.cell_type == "code"]
+    assert not any(cell.outputs or cell.execution_count for cell in cells)
+    assert sum(cell.source.count("# yours") for cell in cells) == 1
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_a_notebook_runs_without_warnings_and_shows_what_it_says(execute, name):
+    cells = [cell.source for cell in notebook_named(name).cells if cell.cell_type == "code"]
+    outputs = execute([*cells, f"assert {CLAIMS[name]}", "if 'fleet' in dir(): fleet.close()"])
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    assert any("application/vnd.holoviews_exec.v0+json" in output.get("data", {}) for output in outputs)
+
+
+def test_running_a_cell_again_leaks_no_threads_or_sockets(execute, server):
+    setup = f"""
+import sys, threading, psutil, sglscope
+sys.path.append({str(ROOT)!r})
+from tests.support.waiting import wait_for
+
+def in_use():
+    sockets = [each for each in psutil.Process().net_connections() if each.laddr.port not in own]
+    return sum(thread.name.startswith("sglscope") for thread in threading.enumerate()), len(sockets)
+
+own = [each.laddr.port for each in psutil.Process().net_connections()]
+"""
+    cell = f"fleet = sglscope.watch({server!r}).wait(0.3)\nfleet.dashboard()"  # which the output keeps alive
+    check = "assert in_use()[0] == threads > 0; fleet.close(); wait_for(lambda: in_use() == (0, 0))"
+    outputs = execute([setup, cell, "threads = in_use()[0]", cell, cell, check])
+    assert outputs[-1].data["text/plain"] == "True"
+
+
+def test_the_bundled_snapshot_is_what_its_script_builds(tmp_path):
+    write_incident(tmp_path / "incident.html")
+    built, bundled = sglscope.read(tmp_path / "incident.html"), sglscope.read(FOLDER / "data/incident.html")
+    assert_frame_equal(built.frame(), bundled.frame())
+    calls = bundled.callers().set_index(["caller", "route"]).calls
+    assert {caller: dict(calls[caller]) for caller, _ in calls.index} == RECORDING.facts["legacy_calls"]
