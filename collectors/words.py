@@ -18,7 +18,7 @@ _UNITS = {
 }
 _PART = re.compile(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*([a-z]*)\s*")
 _LONGEST_S = 3650 * 86_400
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)\s*(?:([kmgt])i?)?b?")
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?|\.\d{1,9})\s*(?:([kmgt])i?)?b?")
 
 
 def parse_duration(value: str | float) -> float:
@@ -83,6 +83,11 @@ def quantity(value: float | None, unit: str) -> str:
     if seconds := {"s": 1, "ms": 1e-3, "µs": 1e-6}.get(unit):
         return duration(value * seconds)
     return number(value) + {"GB": " GB", "GB/s": " GB/s", "/s": "/s", "tokens/s": "/s"}.get(unit, "")
+
+
+def printable(text: str) -> str:
+    """With nothing that a terminal would obey."""
+    return text if text.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
 def count(amount: int, noun: str) -> str:

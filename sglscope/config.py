@@ -1,5 +1,6 @@
 """The config file, version 1. Flags and keyword arguments fill in the same structure."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -85,8 +86,10 @@ def read_config(path: Path) -> Config:
     try:
         document = tomllib.loads(text)
         version = next((value for key, value in document.items() if key.lower() == "version"), VERSION)
-        if isinstance(version, int) and version != VERSION:
-            raise InputError(f"it is of config version {version}, and this sglscope reads version {VERSION}.")
+        if str(version) != str(VERSION):
+            raise InputError(
+                f"it is of config version {str(version)[:20]}, and this sglscope reads version {VERSION}."
+            )
         return msgspec.convert(_checked(document, Config, "", path.absolute().parent), Config, strict=False)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
@@ -116,7 +119,7 @@ def read_small_text(path: Path, what: str) -> str:
 
 
 def _checked(table: dict[str, Any], shape: type[Struct], place: str, folder: Path) -> dict[str, Any]:
-    """With keys as we spell them, and paths made absolute. An unknown key is named, with a suggestion."""
+    """With keys as we spell them, text trimmed and paths absolute. An unknown key gets a suggestion."""
     checked: dict[str, Any] = {}
     for written, value in table.items():
         key = written.strip().lower().replace("-", "_")
@@ -129,8 +132,10 @@ def _checked(table: dict[str, Any], shape: type[Struct], place: str, folder: Pat
             if key in _TABLES and isinstance(item, dict):
                 inner = f"{key}[{index}]." if isinstance(value, list) else f"{key}."
                 items[index] = _checked(item, _TABLES[key], inner, folder)
-            elif key in _PATHS and isinstance(item, str) and item != "-":
-                items[index] = str(folder / Path(item.strip()).expanduser())
+            elif isinstance(item, str):
+                text = items[index] = item.strip()
+                if key in _PATHS and text not in ("-", ""):
+                    items[index] = str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path's can raise
         checked[key] = items if isinstance(value, list) else items[0]
     return checked
 

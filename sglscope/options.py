@@ -153,7 +153,9 @@ def _with_options(target: Target, layers: Sequence[TargetOptions]) -> Target:
         target,
         api_key=_key(next(keyed, TargetOptions())),
         ca_file=Path(ca_file).expanduser() if (ca_file := said("ca_file")) else None,
-        labels={name: str(value) for layer in reversed(layers) for name, value in layer.labels.items()},
+        labels={
+            name: str(value).strip() for layer in reversed(layers) for name, value in layer.labels.items()
+        },
         logs=tuple(_as_list(said("logs", []))),
         legacy_on_error=said("legacy_on_error", False),
         kv_events=said("kv_events", True),
@@ -167,7 +169,11 @@ def _key(options: TargetOptions) -> str | None:
     if options.api_key_file:
         key = read_secret(Path(options.api_key_file), "key")
     elif options.api_key_env and not (key := os.environ.get(options.api_key_env)):
-        raise InputError(f"api_key_env: the variable {options.api_key_env} is not set.")
+        # Anything but a variable's name may be the key itself, in the wrong place.
+        name = (
+            options.api_key_env if re.fullmatch(r"[A-Z][A-Z0-9_]*", options.api_key_env) else "that it names"
+        )
+        raise InputError(f"api_key_env: the variable {name} is not set.")
     key = (key or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError("The API key has a character that an HTTP header cannot carry.")

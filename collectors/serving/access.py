@@ -1,23 +1,33 @@
 """Who may use the server. One gate stands before its router, so no route can be left out."""
 
-import asyncio
 import hashlib
 import hmac
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
 
 from tornado.httputil import HTTPServerRequest
-from tornado.web import Application, create_signed_value, decode_signed_value
+from tornado.web import Application, RequestHandler, create_signed_value, decode_signed_value
 
 from sglscope.collectors.serving.routes import HEALTH_ROUTE, Handler
 
 _COOKIE = "sglscope-login"
 _LOGIN_DAYS = 14
-_GUESS_DELAY_S = 0.5
+
+LoginRoute = tuple[type[RequestHandler], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class OAuth:
+    provider: str
+    users: tuple[str, ...]  # patterns, as in a shell
+    secret: str = field(repr=False)
+
+    def allows(self, user: str) -> bool:
+        return any(fnmatchcase(user.lower(), pattern.strip().lower()) for pattern in self.users)
 
 
 @dataclass(frozen=True)
@@ -27,15 +37,21 @@ class Access:
     public_names: tuple[str, ...] = ()  # by which a proxy's users reach us
     password: str | None = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
+    oauth: OAuth | None = None
+
+    @property
+    def has_login(self) -> bool:
+        return bool(self.password or self.oauth)
 
     @property
     def needs_credentials(self) -> bool:
-        return bool(self.password or self.token)
+        return self.has_login or bool(self.token)
 
     @cached_property
     def cookie_secret(self) -> bytes:
-        """From the password, so that a login outlasts a restart; slow, so that a cookie hides it."""
-        return hashlib.scrypt((self.password or "").encode(), salt=_COOKIE.encode(), n=2**14, r=8, p=1)
+        """A login outlasts a restart, but not a change of who may log in. Slow, to hide the password."""
+        source = repr((self.oauth.secret, self.oauth) if self.oauth else self.password)
+        return hashlib.scrypt(source.encode(), salt=_COOKIE.encode(), n=2**14, r=8, p=1)
 
 
 def is_loopback(host: str) -> bool:
@@ -45,10 +61,9 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def guard(app: Application, access: Access, login_page: Callable[[str | None], str] | None = None) -> None:
-    """`login_page` is given the reason why the last try failed."""
+def guard(app: Application, access: Access, login: LoginRoute | None = None) -> None:
+    """`login` answers a stranger at the page's URL, and calls `admit` once it knows them."""
     find_route = app.find_handler
-    login = {"access": access, "page": login_page, "guessing": asyncio.Lock()}
 
     def find_handler(request: HTTPServerRequest, **kwargs: Any) -> Any:
         if request.path == access.prefix + HEALTH_ROUTE:
@@ -57,12 +72,24 @@ def guard(app: Application, access: Access, login_page: Callable[[str | None], s
             return app.get_handler_delegate(request, _Refusal, {"status": 403, "reason": reason})
         if not access.needs_credentials or _is_known(request, access):
             return find_route(request, **kwargs)
-        if access.password and login_page and request.path.rstrip("/") == access.prefix:
-            return app.get_handler_delegate(request, _Login, login)
-        reason = "Log in first, or send the header Authorization: Bearer <token>."
+        if login and request.path.rstrip("/") == access.prefix:
+            return app.get_handler_delegate(request, *login)
+        reason = f"{'Log in first, or send' if login else 'Send'} the header Authorization: Bearer <token>."
         return app.get_handler_delegate(request, _Refusal, {"status": 401, "reason": reason})
 
     app.find_handler = find_handler  # type: ignore[method-assign]
+
+
+def admit(handler: RequestHandler, access: Access) -> None:
+    handler.set_cookie(
+        _COOKIE,
+        create_signed_value(access.cookie_secret, _COOKIE, "viewer"),
+        expires_days=_LOGIN_DAYS,
+        path=access.prefix or "/",
+        httponly=True,
+        samesite="Lax",
+        secure=handler.request.headers.get("X-Forwarded-Proto") == "https",
+    )
 
 
 def _foreign(request: HTTPServerRequest, access: Access) -> str | None:
@@ -92,7 +119,7 @@ def _is_known(request: HTTPServerRequest, access: Access) -> bool:
     if has_bearer(request, access.token):
         return True
     cookie = request.cookies.get(_COOKIE)
-    if cookie is None or not access.password:
+    if cookie is None or not access.has_login:
         return False
     return (
         decode_signed_value(access.cookie_secret, _COOKIE, cookie.value, _LOGIN_DAYS, min_version=2)
@@ -102,10 +129,10 @@ def _is_known(request: HTTPServerRequest, access: Access) -> bool:
 
 def has_bearer(request: HTTPServerRequest, secret: str | None) -> bool:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and _matches(given.strip(), secret)
+    return scheme.lower() == "bearer" and matches(given.strip(), secret)
 
 
-def _matches(given: str, secret: str | None) -> bool:
+def matches(given: str, secret: str | None) -> bool:
     return bool(secret) and hmac.compare_digest(given.encode(), (secret or "").encode())
 
 
@@ -117,34 +144,3 @@ class _Refusal(Handler):
         if self._refusal[1] == 401:
             self.set_header("WWW-Authenticate", "Bearer")
         self.send_json(*self._refusal)
-
-
-class _Login(Handler):
-    """It stands in for the page at the page's own URL, so a link to a view survives the login."""
-
-    def initialize(self, access: Access, page: Callable[[str | None], str], guessing: asyncio.Lock) -> None:
-        self._access, self._page, self._guessing = access, page, guessing
-
-    def get(self, failure: str | None = None) -> None:
-        self.set_status(401)
-        self.finish(self._page(failure))
-
-    async def post(self) -> None:
-        access = self._access
-        async with self._guessing:  # one guess at a time, however many connections make them
-            if not _matches(self.get_body_argument("password", "", strip=False), access.password):
-                await asyncio.sleep(_GUESS_DELAY_S)
-                self.get("That is not the password.")
-                return
-        self.set_cookie(
-            _COOKIE,
-            create_signed_value(access.cookie_secret, _COOKIE, "viewer"),
-            expires_days=_LOGIN_DAYS,
-            path=access.prefix or "/",
-            httponly=True,
-            samesite="Lax",
-            secure=self.request.headers.get("X-Forwarded-Proto") == "https",
-        )
-        self.redirect(
-            f"{access.prefix}/" + (f"?{self.request.query}" if self.request.query else ""), status=303
-        )

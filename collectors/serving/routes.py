@@ -12,6 +12,8 @@ from sglscope.collectors.serving import exporter
 from sglscope.collectors.serving.status import status_of
 
 HEALTH_ROUTE = "/healthz"
+HEALTHY = {"sglscope": "ok"}
+REQUEST_BYTES = 1 << 20  # of a body; only a password is ever sent in one
 
 Route = tuple[str, type[RequestHandler], dict[str, Any]]
 
@@ -45,7 +47,7 @@ class HistoryHandler(Handler):
 
 class _Health(Handler):
     def get(self) -> None:
-        self.send_json({"sglscope": "ok"})
+        self.send_json(HEALTHY)
 
     head = get
 

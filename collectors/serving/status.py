@@ -9,7 +9,15 @@ from sglscope.collectors.analysis.ranks import rank_states
 from sglscope.collectors.legacy.listing import callers_json
 from sglscope.collectors.series.catalog import LOADS, METRICS
 from sglscope.collectors.series.history import History
-from sglscope.collectors.series.records import Caller, CannotTell, Finding, KvSharing, KvStream, TargetInfo
+from sglscope.collectors.series.records import (
+    Caller,
+    CannotTell,
+    Finding,
+    KvSharing,
+    KvStream,
+    Sight,
+    TargetInfo,
+)
 
 _AGGREGATE = (
     *("total_running_reqs", "total_waiting_reqs", "total_reqs", "total_used_tokens", "total_tokens"),
@@ -49,6 +57,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
 
 def _target(history: History, target: TargetInfo) -> dict[str, Any]:
     sharing = next(iter(history.table(KvSharing, target.name)), KvSharing(target.name))
+    sight = next(iter(history.table(Sight, target.name)), Sight(target.name))
     return {
         "name": target.name,
         "url": target.url,
@@ -59,6 +68,9 @@ def _target(history: History, target: TargetInfo) -> dict[str, Any]:
         "model": target.model,
         "role": target.role,
         "labels": target.labels,
+        "server_info_detail": target.info_detail,
+        "metrics_detail": target.metrics_detail,
+        "log_detail": sight.log_detail,
         "bad_replies": target.bad_replies,
         "aggregate": {name: target.aggregate.get(name) for name in _AGGREGATE},
         "kv_duplicate_ratio": sharing.kv_duplicate_ratio,

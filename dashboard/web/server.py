@@ -2,22 +2,23 @@
 
 import asyncio
 import logging
+import signal
 from importlib.resources import files
 from typing import Any
 from urllib.parse import urlencode
 
 import pandas  # noqa: F401 - Bokeh would trip over it while a snapshot's thread had it half imported
 import panel as pn
-from markupsafe import Markup
 from panel.io.server import Server, get_server
 from tornado.ioloop import IOLoop
 from tornado.websocket import WebSocketClosedError
 
 from sglscope.collectors.series.history import History
 from sglscope.collectors.serving.access import Access, guard
-from sglscope.collectors.serving.routes import plain_routes
+from sglscope.collectors.serving.routes import REQUEST_BYTES, plain_routes
 from sglscope.dashboard import markup
 from sglscope.dashboard.web.downloads import download_routes
+from sglscope.dashboard.web.login import login_route
 from sglscope.dashboard.web.page import Page
 
 _SESSION_CHECK_MS = 5000
@@ -29,6 +30,7 @@ def start_page_server(history: History, port: int, access: Access) -> Server:
     for chatty in ("bokeh.server", "tornado.access"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
     asyncio.get_running_loop().set_exception_handler(_ignore_departures)
+    on_interrupt = signal.getsignal(signal.SIGINT)
     server = get_server(
         lambda: _open_page(history),
         port=port,
@@ -42,8 +44,12 @@ def start_page_server(history: History, port: int, access: Access) -> Server:
         include_headers=[],
         include_cookies=[],
         check_unused_sessions_milliseconds=_SESSION_CHECK_MS,
+        http_server_kwargs={"max_body_size": REQUEST_BYTES},
+        cookie_secret=access.cookie_secret.hex() if access.oauth else None,  # signs the state of a login
     )
-    guard(server._tornado, access, _login_page)
+    if signal.getsignal(signal.SIGINT) is not on_interrupt:  # Panel's own would stop the loop with no flush
+        signal.signal(signal.SIGINT, on_interrupt)
+    guard(server._tornado, access, login_route(access))
     server.start()
     return server
 
@@ -61,10 +67,6 @@ def _open_page(history: History) -> pn.Template:
     template.add_variable("icon", markup.ICON)
     template.add_panel("shell", page.shell)
     return template
-
-
-def _login_page(failure: str | None) -> str:
-    return markup.render("login.html", failure=failure, style=Markup(markup.static("page.css")))
 
 
 def _ignore_departures(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
+import io
 import logging
 import signal
 import sys
@@ -9,7 +10,8 @@ import typer
 
 import sglscope
 from sglscope.cli import audit, serve, snapshot, status
-from sglscope.cli.flags import grouped
+from sglscope.cli.command import add_command
+from sglscope.collectors.words import printable
 
 app = typer.Typer(
     help="See what every data-parallel rank of an SGLang fleet is doing, and what is wrong.",
@@ -29,7 +31,7 @@ for command in (
     audit.scan,
     serve.collect,
 ):
-    app.command()(grouped(command))
+    add_command(app, command)
 
 
 def _show_version(asked: bool) -> None:
@@ -44,14 +46,29 @@ def _global_flags(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", level=logging.WARNING)
-    logging.getLogger("sglscope").setLevel(logging.INFO)
+    """Typer shows the flags of this function before the commands."""
+
+
+class _LogFormat(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {printable(record.message)}"
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it unwinds as Ctrl-C does
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe's encoding may lack our dashes
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogFormat())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("sglscope").setLevel(logging.INFO)
+    invoke(sys.argv[1:])
+
+
+def invoke(arguments: list[str]) -> None:
+    """Ends by raising SystemExit."""
     try:
-        app(prog_name="sglscope")
+        app(arguments, prog_name="sglscope")
     except sglscope.SglscopeError as error:
-        print(f"sglscope: {error}", file=sys.stderr)
+        print(f"sglscope: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

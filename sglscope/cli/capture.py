@@ -1,11 +1,13 @@
 """Gets a snapshot's HTML from each kind of source."""
 
+import json
 import os
 import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import parse_qsl
 
 import httpx
 from rich.progress import BarColumn, Progress, TimeRemainingColumn
@@ -14,12 +16,13 @@ from sglscope.cli.flags import TOKEN_VARIABLE
 from sglscope.cli.printing import console
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.series.history import History
+from sglscope.collectors.serving.routes import HEALTH_ROUTE, HEALTHY
 from sglscope.collectors.settings import Settings
 from sglscope.collectors.sources.http import tls_context
 from sglscope.collectors.targets import Target, parse_target
 from sglscope.watching import collecting
 
-_BUILD_TIMEOUT_S = 300
+_PROBE_TIMEOUT_S, _BUILD_TIMEOUT_S = 3, 300
 
 
 class Request(NamedTuple):
@@ -31,11 +34,11 @@ class Request(NamedTuple):
 def check_writable(path: Path) -> None:
     """Now, and not after minutes of watching."""
     path = path.expanduser()
-    if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
-        reason = (
-            "it is a folder" if path.is_dir() else "its folder does not exist, or is not ours to write in"
-        )
-        raise InputError(f"Cannot write {path}: {reason}.")
+    folder = path.absolute().parent
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder. Name a file in it.")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write {path}: its folder does not exist, or is not ours to write in.")
 
 
 def from_file(path: Path, request: Request) -> str:
@@ -48,7 +51,9 @@ def from_file(path: Path, request: Request) -> str:
 def from_servers(settings: Settings, seconds: float, request: Request) -> str:
     errors = console(stderr=True)
     columns = ("Watching; Ctrl-C writes what there is", BarColumn(), TimeRemainingColumn())
-    with collecting(replace(settings, retention_s=max(settings.retention_s, seconds + 60))) as collector:
+    with collecting(
+        replace(settings, retention_s=max(settings.retention_s, seconds + 60), record=None)
+    ) as collector:
         bar = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
         with suppress(KeyboardInterrupt), bar:
             task, began = bar.add_task("", total=seconds), time.monotonic()
@@ -59,28 +64,24 @@ def from_servers(settings: Settings, seconds: float, request: Request) -> str:
     return _report(collector.store, request)
 
 
-def running_sglscope(source: str, ca_file: Path | None) -> Target | None:
-    target = parse_target(source.partition("?")[0])
-    with suppress(httpx.HTTPError, ValueError):
-        reply = httpx.get(
-            f"{target.url}/healthz", auth=target.basic_auth, verify=tls_context(ca_file), timeout=3
-        )
-        if reply.json() == {"sglscope": "ok"}:
-            return target
-    return None
+def is_sglscope(url: str, ca_file: Path | None) -> bool:
+    with (
+        suppress(httpx.HTTPError, ValueError),
+        _client(url, ca_file, _PROBE_TIMEOUT_S) as client,
+        client.stream("GET", HEALTH_ROUTE) as reply,
+    ):
+        return bool(json.loads(next(reply.iter_raw(), b"")) == HEALTHY)  # a stranger's may never end
+    return False
 
 
-def from_sglscope(server: Target, request: Request, token: str | None, ca_file: Path | None) -> str:
-    query = {"last": request.last_s, "note": request.note, "redact": request.redact}
+def from_sglscope(url: str, request: Request, token: str | None, ca_file: Path | None) -> str:
+    """A URL that was copied from the page brings the page's window and filter."""
+    server, asked = _server(url), {"last": request.last_s, "note": request.note, "redact": request.redact}
+    query = dict(parse_qsl(url.partition("?")[2])) | {name: value for name, value in asked.items() if value}
     try:
-        reply = httpx.get(
-            f"{server.url}/api/snapshot",
-            params={name: value for name, value in query.items() if value},
-            headers={"Authorization": f"Bearer {token}"} if token else {},
-            auth=server.basic_auth,
-            verify=tls_context(ca_file),
-            timeout=_BUILD_TIMEOUT_S,
-        )
+        with _client(url, ca_file, _BUILD_TIMEOUT_S) as client:
+            headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
+            reply = client.get("/api/snapshot", params=query, headers=headers)
     except httpx.HTTPError as error:
         raise InputError(f"{server.url} gave no snapshot: {type(error).__name__}.") from None
     if reply.status_code == 401:
@@ -90,6 +91,21 @@ def from_sglscope(server: Target, request: Request, token: str | None, ca_file: 
     if reply.status_code != 200:
         raise InputError(f"{server.url} gave no snapshot: HTTP {reply.status_code}, {reply.text[:300]!r}")
     return reply.text
+
+
+def _server(url: str) -> Target:
+    return parse_target(url.partition("?")[0])
+
+
+def _client(url: str, ca_file: Path | None, timeout_s: float) -> httpx.Client:
+    server = _server(url)
+    return httpx.Client(
+        base_url=server.url,
+        auth=server.basic_auth,
+        verify=tls_context(ca_file),
+        timeout=timeout_s,
+        trust_env=not server.is_local,
+    )
 
 
 def _report(history: History, request: Request) -> str:

@@ -1,23 +1,16 @@
 """The flags that several commands share. A command takes a whole group as one parameter."""
 
-import inspect
 import os
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, is_dataclass
-from functools import wraps
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from sglscope.collectors.errors import InputError
-
 if TYPE_CHECKING:
-    from sglscope.collectors.serving.access import Access
     from sglscope.collectors.settings import Settings
 
-PASSWORD_VARIABLE = "SGLSCOPE_PASSWORD"
 TOKEN_VARIABLE = "SGLSCOPE_TOKEN"
 
 
@@ -40,6 +33,8 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 @dataclass
 class Watching:
+    """How to watch."""
+
     config: ConfigFile = None
     interval: Annotated[str | None, text("TIME", "How often to poll. Default: 1s.")] = None
     timeout: Annotated[str | None, text("TIME", "How long to wait for a reply. Default: 3s.")] = None
@@ -63,7 +58,8 @@ class Watching:
         False
     )
     kv_endpoint: Annotated[
-        list[str] | None, text("[TARGET/]RANK=URL[,REPLAY]", "Where one rank publishes KV events.")
+        list[str] | None,
+        text("RANK=URL", "Where one rank publishes KV events: [TARGET/]RANK=URL[,REPLAY_URL]."),
     ] = None
 
     def settings(self, targets: Sequence[str] | None, **more: Any) -> "Settings":
@@ -83,6 +79,8 @@ class Watching:
 
 @dataclass
 class Keeping:
+    """What to keep."""
+
     retention: Annotated[
         str | None, text("TIME", "How long to keep every sample in memory. Default: 1h.")
     ] = None
@@ -99,63 +97,7 @@ class Keeping:
     )
 
 
-@dataclass
-class Listening:
-    port: Annotated[int, Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")] = 5006
-    host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs a login or --no-auth.")] = (
-        "127.0.0.1"
-    )
-    prefix: Annotated[str, text("PATH", "Serve under this path, behind a proxy.")] = ""
-    allow_host: Annotated[
-        list[str] | None, text("NAME", "A name by which a proxy's users reach this server.")
-    ] = None
-    password_file: Annotated[
-        Path | None, text("FILE", f"The page's password. Default: {PASSWORD_VARIABLE}.")
-    ] = None
-    token_file: Annotated[
-        Path | None, text("FILE", f"A bearer token for scripts and Prometheus. Default: {TOKEN_VARIABLE}.")
-    ] = None
-    no_auth: Annotated[bool, Option("--no-auth", help="Let anyone who can reach the port in.")] = False
-
-    def access(self, has_page: bool = True) -> "Access":
-        from sglscope.collectors.serving.access import Access, is_loopback
-
-        prefix = f"/{self.prefix.strip().strip('/')}".rstrip("/")
-        if not re.fullmatch(r"(/[\w-]+)*", prefix, re.ASCII):
-            raise InputError(f"--prefix: {self.prefix!r} must be a path of letters, digits, - and _.")
-        password = secret(self.password_file, PASSWORD_VARIABLE, "password") if has_page else None
-        token = secret(self.token_file, TOKEN_VARIABLE, "token")
-        if self.no_auth:
-            password = token = None
-        elif not is_loopback(self.host) and not (password if has_page else token):
-            cure = (
-                f"{PASSWORD_VARIABLE} or --password-file" if has_page else f"{TOKEN_VARIABLE} or --token-file"
-            )
-            raise InputError(f"--host {self.host} is open to the network. Set {cure}, or say --no-auth.")
-        elif has_page and not password:
-            token = None  # a token alone would lock every browser out of a page that is on loopback anyway
-        return Access(self.host.strip("[]"), prefix, tuple(self.allow_host or ()), password, token)
-
-
 def secret(path: Path | None, variable: str, what: str) -> str | None:
     from sglscope.options import read_secret
 
-    return read_secret(path, what) if path else os.environ.get(variable) or None
-
-
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
-    parameters = inspect.signature(command).parameters.values()
-    groups = {each.name: each.annotation for each in parameters if is_dataclass(each.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
-    flat = [each for each in parameters if each.name not in groups]
-    flat += [member for group in members.values() for member in group.values()]
-
-    @wraps(command)
-    def run(**values: Any) -> None:
-        made = {name: groups[name](**{key: values.pop(key) for key in members[name]}) for name in groups}  # type: ignore[operator]
-        command(**made, **values)
-
-    run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in flat}
-    return run
+    return read_secret(path, what) if path else os.environ.get(variable, "").strip() or None

@@ -2,11 +2,13 @@
 
 import time
 from dataclasses import replace
+from math import isnan
 from typing import Any
 
 from sglscope.collectors.collector import Collector
 from sglscope.collectors.series.catalog import LOADS
 from sglscope.collectors.series.records import Finding, TargetInfo
+from sglscope.collectors.series.samples import Sample
 from sglscope.collectors.serving.status import finding_record, status_of
 from sglscope.collectors.settings import Settings
 from sglscope.watching import collecting
@@ -24,8 +26,9 @@ def glance(settings: Settings, seconds: float | None) -> dict[str, Any]:
         time.sleep(seconds or USUAL_S)
         while seconds is None and time.monotonic() - began < LONGEST_S and _in_doubt(collector):
             time.sleep(0.1)
-        collector.evaluate(store.now(), final=True)
-        report = status_of(store)
+    _believe_timestamps(collector)
+    collector.evaluate(store.now(), final=True)
+    report = status_of(store)
     told = {finding["target"] for finding in report["findings"] if finding["rule"] == "unreachable"}
     mute = [target for target in store.targets() if _is_mute(target) and target.name not in told]
     report["findings"][:0] = [finding_record(_no_answer(target, store.start())) for target in mute]
@@ -47,9 +50,34 @@ def _in_doubt(collector: Collector) -> bool:
         sample = store.latest(target.name, LOADS)
         if sample is None or target.failed_polls or store.now() - (target.last_reply or 0) > _SUSPECT_AFTER_S:
             return True
-        if (sample["heartbeat_age_s"] > _SUSPECT_AFTER_S).any():
+        if (sample["heartbeat_age_s"] > _SUSPECT_AFTER_S).any() or _claimed_ages(collector, sample, target):
             return True
     return False
+
+
+def _claimed_ages(collector: Collector, sample: Sample, target: TargetInfo) -> dict[int, float]:
+    """By column, how old the reply says a rank is, where we have not watched it for long enough to know."""
+    intake = collector.intakes.get(target.name)
+    loads = intake and intake.last_reply
+    if not loads or loads.sent_at is None or target.failed_polls:
+        return {}
+    stamps = dict(zip(loads.ranks, loads["timestamp"].tolist(), strict=True))
+    return {
+        column: round(max(0, loads.sent_at - stamps[rank]), 1)
+        for column, rank in enumerate(sample.keys)
+        if isnan(sample["heartbeat_age_s"][column]) and stamps.get(rank, 0) > 0
+    }
+
+
+def _believe_timestamps(collector: Collector) -> None:
+    """There will be no further poll to clear the doubt, and a hung rank must not pass as fine."""
+    store = collector.store
+    for target in store.targets():
+        sample = store.latest(target.name, LOADS)
+        if sample is not None and (ages := _claimed_ages(collector, sample, target)):
+            last = Sample(LOADS, store.now(), sample.keys, sample.values.copy())
+            last["heartbeat_age_s"][list(ages)] = list(ages.values())
+            store.append(target.name, last)
 
 
 def _is_mute(target: TargetInfo) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,17 +14,21 @@ from sglscope.cli.printing import console
 from sglscope.collectors import words
 from sglscope.collectors.legacy.addresses import AddressBook
 from sglscope.collectors.legacy.ledger import Ledger
-from sglscope.collectors.protocol.access_log import LogDecoder
+from sglscope.collectors.protocol.access_log import Call, LogDecoder
 from sglscope.collectors.series.records import Caller
 from sglscope.collectors.settings import Settings
+from sglscope.collectors.sources.log_tally import Tally
 from sglscope.collectors.sources.logs import NO_ACCESS_LINE, expand, read_log
+
+_ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.gz)?$")
 
 
 @dataclass
 class Reading:
+    servers: int
     rows: list[Caller] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    saw_access_line: bool = False
+    blind: list[str] = field(default_factory=list)  # the servers whose logs have no access line
     times: list[float] = field(default_factory=list)
 
     @property
@@ -39,38 +43,58 @@ def read_logs(arguments: Sequence[str], settings: Settings) -> Reading:
     servers = _by_server(arguments)
     paths = [path for files in servers.values() for path in files]
     size = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
-    reading, errors = Reading(), console(stderr=True)
+    reading, errors = Reading(len(servers)), console(stderr=True)
     columns = ("Reading", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
         task = progress.add_task("", total=size)
         for server, files in servers.items():
             ledger = Ledger(server, settings.routes, AddressBook(settings.caller_names), time.time())
-            release = None
-            for path in files:
-                decoder = LogDecoder(settings.routes, settings.log_zone)
+            tally, release, seen = Tally(tuple(settings.routes), settings.log_zone), None, False
+            for path in sorted(files, key=_modified):  # so that the last release and status are the newest
+                decoder = tally.decoder()
                 calls = read_log(path, decoder, lambda read: progress.advance(task, read))
-                ledger.logged(calls, backlog=True, now=0)
-                release = decoder.release or release
+                ledger.logged(_not_yet_counted(calls, path, decoder, tally), backlog=True, now=0)
+                release, seen = decoder.release or release, seen or decoder.saw_access_line
                 _take_stock(reading, path, decoder)
             reading.rows += [replace(row, calls_before=0) for row in ledger.rows(release)]
+            reading.blind += [] if seen else [server]
     return reading
 
 
 def _by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
-    """A log with no name in front is a server of its own. A file counts once, however often named."""
-    servers: dict[str, list[str]] = {}
-    seen = set()
+    """A log with no name in front is a server of its own, with its rotations. A file counts once."""
+    files: dict[str, tuple[str | None, str]] = {}
     for argument in arguments:
         named = None if os.path.lexists(argument) else re.fullmatch(r"([^=/\\*]+)=(.+)", argument)
         for path in expand(named[2] if named else argument):
-            if (real := Path(path).resolve()) not in seen:
-                seen.add(real)
-                servers.setdefault(named[1] if named else "stdin" if path == "-" else path, []).append(path)
+            files.setdefault(os.path.realpath(path), (named and named[1], path))
+    unnamed = {path for name, path in files.values() if name is None}
+    servers: dict[str, list[str]] = {}
+    for name, path in files.values():
+        current = _ROTATION.sub("", path, count=1)
+        server = name or ("stdin" if path == "-" else current if current in unnamed else path)
+        servers.setdefault(server, []).append(path)
     return servers
 
 
+def _modified(path: str) -> float:
+    try:
+        return Path(path).stat().st_mtime
+    except OSError:  # reading it will say why
+        return 0
+
+
+def _not_yet_counted(calls: Iterable[Call], path: str, decoder: LogDecoder, tally: Tally) -> Iterator[Call]:
+    """Rotation can leave a copy of a log, or of its beginning, beside it."""
+    log = None
+    for number, call in enumerate(calls, 1):
+        log = log or tally.recognise(path, decoder.first_access_line or b"")
+        if number > log.delivered:
+            log.delivered = number
+            yield call
+
+
 def _take_stock(reading: Reading, path: str, decoder: LogDecoder) -> None:
-    reading.saw_access_line |= decoder.saw_access_line
     reading.times += filter(None, (decoder.first_time, decoder.last_time))
     if decoder.damage:
         reading.remarks.append(f"{path} was read only in part: {decoder.damage}")

@@ -13,29 +13,27 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tornado.httpserver import HTTPServer
-from tornado.netutil import bind_sockets
 from tornado.web import Application
 
-from sglscope.cli.flags import Listening
+from sglscope.cli.listening import Listening
 from sglscope.collectors.collector import Collector
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.series.history import History
 from sglscope.collectors.serving.access import Access, guard
 from sglscope.collectors.serving.bridge import bridge
-from sglscope.collectors.serving.routes import plain_routes
+from sglscope.collectors.serving.routes import REQUEST_BYTES, plain_routes
 
 if TYPE_CHECKING:
     from sglscope.cli.serve import Beside
 
 _EXIT_WITHIN_S = 1.8
-_LARGEST_REQUEST_BYTES = 1 << 20
 
 
 def check_ports(listening: Listening, beside: "Beside") -> None:
     """Before anything slow is started."""
     for host, port in ((listening.host, listening.port), (beside.bridge_host, beside.bridge_port)):
-        for listener in _bind(host, port) if port else ():
-            listener.close()
+        if port:
+            _bind(host, port).close()
 
 
 def raise_file_limit() -> None:
@@ -104,14 +102,17 @@ async def _until_signalled(start: Callable[[], None]) -> None:
 
 
 def _listen(app: Application, host: str, port: int) -> int:
-    listeners = _bind(host, port)
-    HTTPServer(app, max_body_size=_LARGEST_REQUEST_BYTES).add_sockets(listeners)
-    return int(listeners[0].getsockname()[1])
+    listener = _bind(host, port)
+    listener.setblocking(False)
+    HTTPServer(app, max_body_size=REQUEST_BYTES).add_socket(listener)
+    return int(listener.getsockname()[1])
 
 
-def _bind(host: str, port: int) -> list[socket.socket]:
+def _bind(host: str, port: int) -> socket.socket:
     try:
-        return bind_sockets(port, host.strip("[]"))
+        return socket.create_server(
+            (host.strip("[]"), port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
     except OSError as error:
         raise _cannot_listen(host, port, error) from None
 
@@ -119,7 +120,9 @@ def _bind(host: str, port: int) -> list[socket.socket]:
 def _cannot_listen(host: str, port: int, error: OSError) -> InputError:
     if error.errno == errno.EADDRINUSE:
         return InputError(f"Port {port} is in use. Stop what is there, or choose another port.")
-    return InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.")
+    return InputError(
+        f"Cannot listen on {host}, port {port}: {(error.strerror or '').partition(' (while')[0]}."
+    )
 
 
 def _url(host: str, port: int, prefix: str = "") -> str:

@@ -10,35 +10,35 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sglscope.cli.flags import Keeping, Listening, Targets, Watching, text
+from sglscope.cli.flags import Keeping, Targets, Watching, text
+from sglscope.cli.listening import Listening, Login
 from sglscope.collectors.errors import InputError
 
 _RULES_NEED_S = 180
-_SCENARIOS = (
-    "default, healthy, pd, speculative, or a rule's id: unreachable, rank-silent, rank-missing, no-progress, "
-    "kv-exhausted, slots-full, backlog, imbalance, pd-stuck, kv-leak, cache-cold, cache-thrash, "
-    "kv-events-unreliable, legacy-caller."
-)
 
 
 @dataclass
 class Beside:
-    """What can run beside the collectors."""
+    """Beside the page."""
 
+    open: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False
     snapshot_dir: Annotated[
         Path | None, text("DIR", "Write a snapshot here around each critical finding.")
     ] = None
     bridge_port: Annotated[
-        int | None, Option(min=0, max=65535, metavar="PORT", help="Answer legacy load requests here.")
+        int | None, Option(min=0, max=65535, metavar="N", help="Answer legacy load requests on this port.")
     ] = None
-    bridge_host: Annotated[str, Option(metavar="ADDRESS", help="Where the bridge listens.")] = "127.0.0.1"
-    open: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False
+    bridge_host: Annotated[str, text("ADDRESS", "Where the bridge listens.")] = "127.0.0.1"
+    trusted_proxy: Annotated[
+        list[str] | None, text("CIDR", "A proxy whose X-Forwarded-For the bridge believes.")
+    ] = None
 
 
 def serve(
-    listening: Listening,
     watching: Watching,
     keeping: Keeping,
+    listening: Listening,
+    login: Login,
     beside: Beside,
     targets: Annotated[
         list[str] | None,
@@ -51,16 +51,13 @@ def serve(
     prometheus: Annotated[
         str | None, text("URL", "Show the fleet that this Prometheus scrapes from `collect`.")
     ] = None,
-    trusted_proxy: Annotated[
-        list[str] | None, text("CIDR", "A proxy whose X-Forwarded-For the bridge believes.")
-    ] = None,
 ) -> None:
     """Show the live page."""
     from sglscope.cli import running
     from sglscope.cli.sources import stored_source
     from sglscope.watching import collecting
 
-    access = listening.access()
+    access = listening.access(login)
     running.check_ports(listening, beside)
     stored = stored_source(targets or [])
     if prometheus and targets:
@@ -84,7 +81,7 @@ def serve(
 
             running.serve_page(open_history(stored), listening.port, access, beside)
         else:
-            settings = watching.settings(targets, **asdict(keeping), trusted_proxies=trusted_proxy)
+            settings = watching.settings(targets, **asdict(keeping), trusted_proxies=beside.trusted_proxy)
             running.raise_file_limit()
             collector = resources.enter_context(collecting(settings))
             running.serve_page(collector.store, listening.port, access, beside, collector)
@@ -92,52 +89,64 @@ def serve(
 
 def demo(
     listening: Listening,
+    login: Login,
     beside: Beside,
-    servers: Annotated[int, Option(min=1, metavar="N")] = 3,
-    ranks: Annotated[int, Option(min=1, metavar="N", help="In each server.")] = 4,
-    scenario: Annotated[str, Option(metavar="NAME", help=_SCENARIOS)] = "default",
-    release: Annotated[str, Option(metavar="RELEASE", help="The SGLang release to speak as.")] = "0.5.20",
-    seed: Annotated[int, Option(metavar="N")] = 1,
+    servers: Annotated[int, Option(min=1, metavar="N", help="How many servers.")] = 3,
+    ranks: Annotated[int, Option(min=1, metavar="N", help="How many ranks in each.")] = 4,
+    scenario: Annotated[str, Option(metavar="NAME", help="What happens; see above.")] = "default",
+    release: Annotated[
+        str, Option("--release", metavar="RELEASE", help="The SGLang release to speak as.")
+    ] = "0.5.20",
+    seed: Annotated[int, Option(metavar="N", help="Another seed gives other traffic.")] = 1,
     history: Annotated[
         str, Option(metavar="TIME", help="How much past the page opens with; 0 for none.")
     ] = "15m",
     interval: Annotated[str | None, text("TIME", "How often to poll. Default: 1s.")] = None,
 ) -> None:
-    """Show the live page of a simulated fleet."""
+    """Show the live page of a simulated fleet.
+
+    \b
+    Scenarios: default, healthy, pd, speculative,
+      unreachable, rank-silent, rank-missing, no-progress, kv-exhausted,
+      slots-full, backlog, imbalance, pd-stuck, kv-leak, cache-cold,
+      cache-thrash, kv-events-unreliable, legacy-caller.
+    """
     from sglscope.cli import running
     from sglscope.options import settings_from
     from sglscope.watching import demo_spec, simulating
 
-    access = listening.access()
+    access = listening.access(login)
     running.check_ports(listening, beside)
     spec = demo_spec(servers, ranks, scenario, release, seed, history)
+    settings = settings_from([], interval=interval, trusted_proxies=beside.trusted_proxy)
     running.raise_file_limit()
     print("Starting the simulated fleet…", file=sys.stderr)
-    with simulating(settings_from([], interval=interval), spec) as collector:
+    with simulating(settings, spec) as collector:
         running.serve_page(collector.store, listening.port, access, beside, collector)
 
 
 def collect(
-    listening: Listening,
     watching: Watching,
     keeping: Keeping,
+    listening: Listening,
     targets: Targets = None,
     shard: Annotated[str | None, text("I/N", "Take share I of N of the targets, counting from 0.")] = None,
 ) -> None:
     """Collect without a page, for Prometheus or a recording."""
     from sglscope.cli import running
+    from sglscope.collectors.settings import Settings
     from sglscope.watching import collecting
 
-    access = listening.access(has_page=False)
+    access = listening.access()
     running.check_ports(listening, Beside())
     settings = watching.settings(targets, **asdict(keeping))
     if shard is not None:
         if not (parts := re.fullmatch(r"\s*(\d{1,5})\s*/\s*(\d{1,5})\s*", shard)):
             raise InputError(f"{shard!r} is not a shard. Write I/N, with I from 0 to N-1.")
         settings = replace(settings, shard=(int(parts[1]), int(parts[2])))
-    if keeping.retention is None:
+    if settings.retention_s == Settings.retention_s and keeping.retention is None:
         settings = replace(settings, retention_s=_RULES_NEED_S)
-    if keeping.minute_retention is None:
+    if settings.minute_retention_s == Settings.minute_retention_s and keeping.minute_retention is None:
         settings = replace(settings, minute_retention_s=settings.thresholds.cold_baseline_s + 120)
     running.raise_file_limit()
     with collecting(settings) as collector:

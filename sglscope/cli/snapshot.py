@@ -36,6 +36,7 @@ def snapshot(
     from sglscope.cli import capture
     from sglscope.cli.sources import stored_source
     from sglscope.collectors.files.atomic import write_atomically
+    from sglscope.collectors.files.formats import NOTE_CHARS
     from sglscope.collectors.words import parse_duration
 
     sources = sources or []
@@ -43,6 +44,8 @@ def snapshot(
         raise InputError(
             "Give --for to watch servers, or --last to take from what was already gathered; not both."
         )
+    if len(note or "") > NOTE_CHARS:
+        raise InputError(f"The note is over the limit of {NOTE_CHARS:,} characters.")
     capture.check_writable(output)
     request = capture.Request(parse_duration(last) if last else None, note, redact)
     ca_file = Path(watching.ca_file) if watching.ca_file else None
@@ -50,8 +53,12 @@ def snapshot(
         if duration:
             raise InputError(f"{stored} is not live, so --for does not apply. --last takes its end.")
         html = capture.from_file(stored, request)
-    elif not duration and len(sources) == 1 and (url := capture.running_sglscope(sources[0], ca_file)):
-        html = capture.from_sglscope(url, request, secret(token_file, TOKEN_VARIABLE, "token"), ca_file)
+    elif len(sources) == 1 and capture.is_sglscope(sources[0], ca_file):
+        if duration:
+            raise InputError("That is a running sglscope, so --for does not apply. --last takes its past.")
+        html = capture.from_sglscope(
+            sources[0], request, secret(token_file, TOKEN_VARIABLE, "token"), ca_file
+        )
     elif last:
         raise InputError(
             "--last needs a running sglscope, a recording or a snapshot. To watch servers, use --for."

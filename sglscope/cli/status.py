@@ -12,17 +12,19 @@ def status(
     watching: Watching,
     targets: Targets = None,
     duration: Annotated[
-        str | None, text("TIME", "Watch for exactly this long. Default: 3s, and up to 12s in doubt.", "--for")
+        str | None,
+        text("TIME", "Watch for exactly this long. Default: 3s, and up to 12s if in doubt.", "--for"),
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Watch briefly and print the state. Exits 1 if something is critical."""
-    from sglscope.cli import printing
     from sglscope.cli.glance import glance
+    from sglscope.cli.printing import print_json
+    from sglscope.cli.reports import print_status
     from sglscope.collectors.words import parse_duration
 
     logging.getLogger("sglscope").setLevel(logging.ERROR)  # the report says it all
     report = glance(watching.settings(targets), parse_duration(duration) if duration else None)
-    (printing.print_json if as_json else printing.print_status)(report)
+    (print_json if as_json else print_status)(report)
     if any(finding["severity"] == "critical" for finding in report["findings"]) or not report["targets"]:
         raise Exit(1)

@@ -1,0 +1,141 @@
+import time
+
+import pytest
+
+from sglscope.cli import glance
+from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.thread import FleetThread
+from tests.cli.terminal import on_terminal
+from tests.support.faults import half_open, healthy
+from tests.support.replies import loads_body, rank
+from tests.support.scripted_server import ScriptedServer, reply
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with FleetThread(FleetSpec(1, 2, release="0.5.20", scenario="default", history_s=40)) as running:
+        yield running
+
+
+def serving_loads(behaviour):
+    return ScriptedServer({"/v1/loads": behaviour})
+
+
+def with_rank_1(timestamp):
+    def body():
+        now = time.time()
+        return loads_body(rank(0, timestamp=now), rank(1, timestamp=timestamp(now)), sent_at=now)
+
+    return reply(body)
+
+
+def rules(report):
+    return [(finding["rule"], finding["severity"], finding["dp_ranks"]) for finding in report["findings"]]
+
+
+def test_json_has_the_documented_shape(cli, fleet):
+    ((name, url, log),) = fleet.servers
+    outcome = cli("status", f"{name}={url}", "--log", log, "--json")
+    report = outcome.json
+    (target,) = report["targets"]
+    assert (outcome.code, outcome.err) == (0, "")
+    expected = {
+        "name": name,
+        "url": url,
+        "version": "0.5.20",
+        "source": "/v1/loads",
+        "state": "up",
+        "detail": None,
+    }
+    assert target.items() >= expected.items()
+    assert target["aggregate"]["total_tokens"] == sum(each["num_total_tokens"] for each in target["ranks"])
+    assert target["aggregate"].keys() >= {
+        "total_reqs",
+        "avg_token_usage",
+        "avg_throughput",
+        "avg_utilization",
+    }
+    assert [each["dp_rank"] for each in target["ranks"]] == [0, 1]
+    assert target["ranks"][0].keys() >= {
+        *("num_running_reqs", "num_waiting_reqs", "num_used_tokens", "max_total_num_tokens"),
+        *("token_usage", "gen_throughput", "heartbeat_age_s"),
+    }
+    assert target["ranks"][0]["kv"].keys() >= {
+        "state",
+        "resident_blocks",
+        "resident_tokens",
+        "lost_batches",
+        "decode_errors",
+    }
+    assert report["findings"][0].keys() == {
+        "rule",
+        "severity",
+        "target",
+        "dp_ranks",
+        "since",
+        "message",
+        "remedy",
+    }
+    assert report["cannot_tell"][0].keys() == {"rule", "target", "needs"}
+    caller = {
+        "target": name,
+        "route": "/get_load",
+        "caller": "10.0.3.17",
+        "state": "deprecated",
+        "replacement": "/v1/loads",
+    }
+    assert report["legacy"][0].items() >= caller.items()
+
+
+def test_the_table_fits_80_columns(fleet):
+    ((_, url, log),) = fleet.servers
+    lines = on_terminal(80, "status", url, "--log", log).splitlines()
+    assert max(map(len, lines)) <= 80
+    assert [line.split()[:2] for line in lines if " ok " in line] == [["0", "ok"], ["1", "ok"]]
+    assert any(line.startswith("  10.0.3.17 ") for line in lines)
+
+
+def test_a_healthy_server_is_not_watched_for_the_longest_time(cli):
+    with serving_loads(healthy()) as server:
+        code, out, _ = cli("status", server.url)
+    assert (code, out.splitlines()[0]) == (0, "No findings.")
+    assert server.calls("/v1/loads") <= 10  # two a second, and a busy machine only makes them fewer
+
+
+@pytest.mark.parametrize("flags", [(), ("--for", "1s")], ids=["plain", "too short to be sure"])
+def test_a_rank_that_froze_long_ago_is_critical(cli, flags):
+    frozen = time.time() - 600
+    with serving_loads(with_rank_1(lambda _: frozen)) as server:
+        outcome = cli("status", server.url, "--json", *flags)
+    assert (outcome.code, rules(outcome.json)) == (1, [("rank-silent", "critical", [1])])
+    assert outcome.json["targets"][0]["ranks"][1]["heartbeat_age_s"] >= 600
+
+
+def test_a_rank_whose_clock_is_behind_is_not_taken_for_hung(cli, monkeypatch):
+    monkeypatch.setattr(glance, "USUAL_S", 0.1)  # as if the first reply had come at the last moment
+    with serving_loads(with_rank_1(lambda now: now - 600)) as server:
+        outcome = cli("status", server.url, "--json")
+    assert (outcome.code, rules(outcome.json)) == (0, [])
+
+
+def test_an_explicit_time_is_not_stretched_for_a_target_that_never_answers(cli):
+    with serving_loads(half_open) as server:
+        began = time.monotonic()
+        outcome = cli("status", server.url, "--for", "0.5s", "--timeout", "1m", "--json")
+    assert 0.5 <= time.monotonic() - began < glance.LONGEST_S
+    assert (outcome.code, rules(outcome.json)) == (1, [("unreachable", "critical", [])])
+    assert set(outcome.json["targets"][0]["aggregate"].values()) == {None}
+
+
+def test_a_refusal_is_critical_and_explained_once(cli):
+    with ScriptedServer() as server:
+        server.stop()
+        code, out, err = cli("status", server.url, "--for", "1s")
+    assert (code, err, out.count("refused")) == (1, "", 1)
+
+
+def test_a_server_s_words_stay_text(cli):
+    with serving_loads(reply(lambda: loads_body(version="1.0[red]\x1b]0;x\x07"))) as server:
+        out = cli("status", f"[bold]a\x1b[2J={server.url}", "--for", "1s").out
+    assert "[bold]a?[2J up SGLang 1.0[red]" in out
+    assert not {"\x1b", "\x07"} & set(out)

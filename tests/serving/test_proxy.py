@@ -1,0 +1,42 @@
+from playwright.sync_api import expect
+
+from tests.support.browser import visiting
+from tests.support.nginx import nginx
+from tests.support.processes import serving
+from tests.support.replies import loads_body, rank
+from tests.support.scripted_server import ScriptedServer, reply
+
+UNDER_A_PREFIX = """
+location /sglscope/ {
+    proxy_pass http://127.0.0.1:5006;
+    proxy_http_version 1.1;
+    proxy_set_header Host $http_host;
+    proxy_set_header Upgrade $http_upgrade;
+    proxy_set_header Connection "upgrade";
+    proxy_set_header X-Forwarded-Proto $scheme;
+    proxy_read_timeout 1h;
+}
+"""
+
+
+def test_a_viewer_logs_in_through_nginx_under_a_prefix_and_the_page_updates(browser):
+    with (
+        ScriptedServer({"/v1/loads": reply(lambda: loads_body(rank(num_waiting_reqs=731)))}) as server,
+        serving(
+            "serve", server.url, "--prefix", "/sglscope/", env={"SGLSCOPE_PASSWORD": "pässwörd"}
+        ) as running,
+        nginx(
+            UNDER_A_PREFIX.replace("http://127.0.0.1:5006", running.url.removesuffix("/sglscope/"))
+        ) as proxy,
+        visiting(browser, f"{proxy.url}/sglscope/") as visit,
+    ):
+        page = visit.page
+        page.get_by_label("Password").fill("pässwörd")
+        visit.errors.clear()  # the browser reports the form's own 401
+        page.get_by_role("button", name="Log in").click()
+        expect(page.get_by_role("cell", name="731", exact=True)).to_be_visible()
+        server.routes["/v1/loads"] = reply(lambda: loads_body(rank(num_waiting_reqs=842)))
+        expect(page.get_by_role("cell", name="842", exact=True)).to_be_visible()
+        assert (visit.errors, visit.strays) == ([], [])
+        assert all(url.startswith(f"{proxy.url}/sglscope/") for url in visit.requests)
+        assert "pässwörd" not in running.output
