@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from benchmarks.kv_events import Case, traffic
 from benchmarks.measuring import Line, at_most, cpu_of
 from sglscope.dashboard.web.page import Page
 from sglscope.simulation import offline
+from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.spec import FleetSpec
 from tests.support.playing import played, simulated
 
@@ -16,9 +18,9 @@ def ratio(small: Callable[[], object], large: Callable[[], object]) -> float:
 
 
 def lines() -> Iterator[Line]:
-    traffic = list(offline.play(FleetSpec(1, 8, kv_events=False), 60))
+    minute = list(offline.play(FleetSpec(1, 8, kv_events=False), 60))
     small, large = (
-        [each._replace(server=f"gpu-{copy}") for each in traffic for copy in range(servers)]
+        [each._replace(server=f"gpu-{copy}") for each in minute for copy in range(servers)]
         for servers in (12, 120)
     )
     yield at_most(
@@ -32,12 +34,7 @@ def lines() -> Iterator[Line]:
     pages = (partial(Page, store, "server", f"window={seconds}") for seconds in (300, 3000))
     yield at_most("A page of 50 minutes over one of 5", ratio(*pages), 10, "×")
 
-    events = [each for each in offline.play(FleetSpec(1, 8), 1200) if each.kind in ("server_info", "kv")]
-    tenth = events[: len(events) // 10]
-    times = sum(len(each.body) for each in events) / sum(len(each.body) for each in tenth)
-    yield at_most(
-        "Ten times the KV events",
-        ratio(partial(played, tenth), partial(played, events)) * 10 / times,
-        10,
-        "×",
-    )
+    bodies, _ = traffic(Case("", ranks=1, page=16, capacity=2000, prompt=64, requests=20_000))
+    batches = [Exchange(offline.DEFAULT_START, "a", "kv", body, 0, seq) for seq, body in enumerate(bodies)]
+    tenth = batches[: len(batches) // 10]
+    yield at_most("Ten times the KV events", ratio(partial(played, tenth), partial(played, batches)), 10, "×")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import tzinfo
 from pathlib import Path
 
+from sglscope.collectors import limits
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.protocol.deprecations import ROUTES, Legacy
 from sglscope.collectors.targets import Target
@@ -24,7 +25,7 @@ class Settings:
     metrics_interval_s: float = 10.0
     retention_s: float = 3600
     minute_retention_s: float = 86_400
-    kv_memory_bytes: int = 256 << 20
+    kv_memory_bytes: int = limits.KV_MEMORY_BYTES
     simulated: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
 

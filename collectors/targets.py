@@ -14,7 +14,7 @@ DEFAULT_PORT = 30000  # SGLang's
 DNS_PREFIX = "dns+"
 
 _SCHEMES = ("http", "https", "grpc", "grpcs")
-_NAMED = re.compile(r"(?P<name>[^=/:@]+?)\s*=\s*(?P<address>.*)", re.DOTALL)
+_NAMED = re.compile(r"(?P<name>[^=/:@?]+?)\s*=\s*(?P<address>.*)", re.DOTALL)
 _ROUTE_SUFFIX = re.compile(r"(/v1(/loads)?|/get_load)?/*$", re.IGNORECASE)
 _HOST = re.compile(r"[\w.-]{1,253}|[0-9a-f:.]+(%\w+)?")
 
@@ -77,12 +77,16 @@ def parse_target(text: str) -> Target:
     name = None
     if named := _NAMED.fullmatch(address):
         name, address = named["name"], named["address"]
+    if re.search(r"[\ud800-\udfff]", text):  # what Python makes of bytes that it could not decode
+        raise InputError("A target has bytes that are not UTF-8.")
     has_scheme = "://" in address
     shown = re.sub(r"[^/]*@|\?.*", "…", re.sub(r"(?<=://).*@", "@", address))[: limits.TEXT_CHARS]
     try:
         parts = urlsplit(address if has_scheme else f"http://{address}")
         host, port = parts.hostname or "", parts.port
         host.encode("idna")
+        if ":" in host:
+            ip_address(host)
     except ValueError:
         raise InputError(
             f"{shown!r} is not a target: the port must be a number up to 65535, and IPv6 needs [brackets]."

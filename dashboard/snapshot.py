@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 
+from bokeh.document import Document
 from bokeh.embed import components
 from bokeh.util.paths import bokehjs_path
 from markupsafe import Markup
@@ -46,6 +47,10 @@ def snapshot_html(
     plots = {
         f"{key}-{place}": plot for key, board in boards.items() for place, plot in enumerate(board.plots)
     }
+    document = Document()
+    with document.models.freeze():  # or Bokeh walks through all the plots again for each one that is added
+        for plot in plots.values():
+            document.add_root(plot)
     script, holders = components(plots)
     return markup.render(
         "snapshot.html",

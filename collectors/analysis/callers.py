@@ -34,8 +34,8 @@ def _firing(scene: Scene, rows: list[Caller], severity: Severity, since: float) 
         )
     message = f"{scene.name} has had {counted(worst.calls, 'call')} of {worst.route}{who}{when}; {fate}."
     if others := [row for row in rows if row is not worst]:
-        more = counted(len(others), "more caller uses", "more callers use")
-        message += f" {more} {listed(sorted({row.route for row in others}), 'or')}."
+        routes = listed(sorted({row.route for row in others}), "and")
+        message += f" It has had {counted(sum(row.calls for row in others), 'more call')} of {routes}."
     remedy = f"Move the client to {worst.replacement}." if worst.replacement else "Stop the client's calls."
     if worst.caller is None:
         remedy += " To see who calls, give sglscope the server's access log with --log."

@@ -11,7 +11,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from sglscope.collectors import limits
-from sglscope.collectors.series.catalog import METRICS, Group, names_in
+from sglscope.collectors.series.catalog import METRICS, SERVER, Group, names_in
 from sglscope.collectors.series.history import Origin, RowT, validity_s
 from sglscope.collectors.series.records import Event, Row, TargetInfo
 from sglscope.collectors.series.samples import Sample, Series, join
@@ -58,8 +58,10 @@ class Store:
 
     def timeline(self, target: str, group: Group) -> Timeline:
         if (timeline := self._timelines.get((target, group.name))) is None:
+            # The cache-cold rule looks far back in this group, which has one short row per scrape.
+            raw_s = max(self.raw_s, min(self.minutes_s, 3600)) if group is SERVER else self.raw_s
             with self._lock:
-                timeline = self._timelines[target, group.name] = Timeline(group, self.raw_s, self.minutes_s)
+                timeline = self._timelines[target, group.name] = Timeline(group, raw_s, self.minutes_s)
         return timeline
 
     def append(self, target: str, sample: Sample) -> None:

@@ -84,7 +84,7 @@ def _moments(scope: Scope, steps: Steps, value: Any) -> tuple[list[Any], Any]:
     """The page's marks: a shade while a finding lasts, and a pin at each onset, restart and cache clear."""
     moments = Moments()
     moments.show(scope)
-    spans, marks = (renderer.data_source.data for renderer in moments.renderers(with_retractions=False))
+    spans, marks = moments.spans.data, moments.source.data
     first, last = middles_ms(steps)[[0, -1]]
     shades = [
         hv.VSpan(*_times(np.clip([start, end], first, last))).opts(

@@ -17,18 +17,18 @@ _NOT_ABOUT_LOAD = ("legacy-caller",)
 class Moments:
     def __init__(self) -> None:
         self.source = ColumnDataSource(_moments([]), syncable=False)
-        self._spans = ColumnDataSource(_spans([]), syncable=False)
+        self.spans = ColumnDataSource(_spans([]), syncable=False)
+        self._strip = VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
+        self._line = VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
+        red = SEVERITY_COLOURS["critical"]
+        self._pin = Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=red, line_color=None)
 
     def renderers(self, with_retractions: bool) -> list[GlyphRenderer]:
-        strip = VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
-        line = VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
-        drawn = [GlyphRenderer(data_source=self._spans, glyph=strip)]
-        drawn.append(GlyphRenderer(data_source=self.source, glyph=line))
-        if with_retractions:
-            colour = SEVERITY_COLOURS["critical"]
-            pin = Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=colour, line_color=None)
-            drawn.append(GlyphRenderer(data_source=self.source, glyph=pin))
-        return drawn
+        drawn = [(self.spans, self._strip), (self.source, self._line), (self.source, self._pin)]
+        return [
+            GlyphRenderer(data_source=source, glyph=glyph)
+            for source, glyph in drawn[: 3 if with_retractions else 2]
+        ]
 
     def show(self, scope: Scope) -> None:
         findings = [f for f in scope.past_findings if f.severity != "info" and f.rule not in _NOT_ABOUT_LOAD]
@@ -39,7 +39,7 @@ class Moments:
         for kinds, is_pin in ((("restart", "clear"), False), (("retraction",), True)):
             latest = [event for event in scope.events if event.kind in kinds][-_MOST_MARKS:]
             marks += [(event.time, f"{event.target}: {event.message}", NEUTRAL, is_pin) for event in latest]
-        for source, data in ((self.source, _moments(marks)), (self._spans, _spans(findings))):
+        for source, data in ((self.source, _moments(marks)), (self.spans, _spans(findings))):
             if data != source.data:
                 source.data = data
 

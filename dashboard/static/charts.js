@@ -99,13 +99,15 @@ globalThis.sglscope ??= (() => {
         return null
       }
     }
-    const notebook = { true: "light", false: "dark" }[document.body.dataset.jpThemeLight]
+    const notebook = () => ({ true: "light", false: "dark" })[document.body.dataset.jpThemeLight]
     const apply = (theme) => {
       app.dataset.theme = theme
       if (app.classList.contains("whole-page")) document.documentElement.style.colorScheme = theme
     }
-    const first = notebook ?? stored((storage) => storage.getItem("sglscope-theme"))
+    const first = notebook() ?? stored((storage) => storage.getItem("sglscope-theme"))
     if (first) apply(first)
+    const followNotebook = new MutationObserver(() => apply(notebook()))
+    followNotebook.observe(document.body, { attributeFilter: ["data-jp-theme-light"] })
     app.addEventListener("click", (event) => {
       if (!event.target.closest("[data-theme-switch]")) return
       const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"

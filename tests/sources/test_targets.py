@@ -49,6 +49,9 @@ def test_names_and_addresses(text, name, url):
         ("::1:8000", "brackets"),
         ("ftp://gpu-a", "scheme"),
         ("gpu-a:30000?x=1", "query"),
+        ("gpu-a?key=secret", "query"),
+        ("\udcff=gpu-a", "UTF-8"),
+        ("\x01@[::]@[:", "brackets"),
     ],
 )
 def test_what_is_no_target_says_why(text, cause):

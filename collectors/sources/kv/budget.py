@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-DEFAULT_MEMORY_BYTES = 256_000_000
+from sglscope.collectors.limits import KV_MEMORY_BYTES
+
 BYTES_PER_BLOCK = 200  # the hash, its place in a dict that churns, and scratch; see benchmarks/kv_events.py
 
 # A block's draw depends on its hash alone, so every rank samples the same blocks, at every store and removal.
@@ -38,7 +39,7 @@ class Spender(Protocol):
 
 
 class Budget:
-    def __init__(self, memory_bytes: int = DEFAULT_MEMORY_BYTES) -> None:
+    def __init__(self, memory_bytes: int = KV_MEMORY_BYTES) -> None:
         self.most_blocks = memory_bytes // BYTES_PER_BLOCK
         self.blocks = 0
         self._accounts: dict[Spender, int] = {}

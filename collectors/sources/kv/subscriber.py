@@ -5,10 +5,11 @@ import threading
 import time
 from contextlib import suppress
 
+from sglscope.collectors.limits import KV_MEMORY_BYTES
 from sglscope.collectors.series.catalog import KV
 from sglscope.collectors.series.records import KvOverlap, KvSharing, KvStream
 from sglscope.collectors.series.store import Store
-from sglscope.collectors.sources.kv.budget import DEFAULT_MEMORY_BYTES, Budget
+from sglscope.collectors.sources.kv.budget import Budget
 from sglscope.collectors.sources.kv.link import Link
 from sglscope.collectors.sources.kv.meter import RankMeter
 from sglscope.collectors.sources.kv.plan import Plan
@@ -22,7 +23,7 @@ _REPLAY_PAUSE_S = 0.005  # other ranks may be waiting for their turn
 
 
 class Subscriber:
-    def __init__(self, store: Store, memory_bytes: int = DEFAULT_MEMORY_BYTES) -> None:
+    def __init__(self, store: Store, memory_bytes: int = KV_MEMORY_BYTES) -> None:
         """`memory_bytes` bounds the block hashes that are remembered, of all targets together."""
         self._store = store
         self._budget = Budget(memory_bytes)

@@ -1,0 +1,27 @@
+# From the checkout: micromamba create -f environment.yml
+name: sglscope
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python >=3.11
+  - bokeh >=3.8
+  - holoviews >=1.23.2
+  - httpx >=0.28
+  - jinja2 >=3.1
+  - jupyterlab >=4.2
+  - msgspec >=0.19
+  - numpy >=2.0
+  - pandas >=2.2
+  - panel >=1.9.2
+  - prometheus_client >=0.22
+  - pyarrow >=17
+  - pyyaml >=6
+  - pyzmq >=26
+  - rich >=13.8
+  - sniffio >=1.3
+  - tornado >=6.4
+  - typer >=0.16
+  - pip
+  - pip:
+      - . # sglscope itself
