@@ -92,7 +92,8 @@ def read_config(path: Path) -> Config:
             )
         return msgspec.convert(_checked(document, Config, "", path.absolute().parent), Config, strict=False)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+        hint = " It holds a no-break space, as text from a web page does." if "\xa0" in text else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a config.") from None
     except msgspec.ValidationError as error:

@@ -77,7 +77,7 @@ class _OAuthLogin(OAuthLoginHandler):
             admit(self, self._access)
         return user
 
-    def set_secure_cookie(self, name: str, *arguments: Any, **options: Any) -> None:  # type: ignore[override]
+    def set_secure_cookie(self, name: str, *arguments: Any, **options: Any) -> None:
         if name == STATE_COOKIE_NAME:  # Panel would also put the provider's tokens into cookies
             self.set_signed_cookie(name, *arguments, **options)
 

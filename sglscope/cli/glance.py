@@ -75,7 +75,7 @@ def _believe_timestamps(collector: Collector) -> None:
     for target in store.targets():
         sample = store.latest(target.name, LOADS)
         if sample is not None and (ages := _claimed_ages(collector, sample, target)):
-            last = Sample(LOADS, store.now(), sample.keys, sample.values.copy())
+            last = replace(sample, values=sample.values.copy())
             last["heartbeat_age_s"][list(ages)] = list(ages.values())
             store.append(target.name, last)
 

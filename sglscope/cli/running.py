@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import gc
+import importlib
 import os
 import signal
 import socket
+import sys
 import threading
 import webbrowser
 from collections.abc import Callable
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from sglscope.cli.serve import Beside
 
 _EXIT_WITHIN_S = 1.8
+_SWITCH_INTERVAL_S = 0.001  # beside a busy thread, polling waits this long after each of its system calls
 
 
 def check_ports(listening: Listening, beside: "Beside") -> None:
@@ -36,8 +39,17 @@ def check_ports(listening: Listening, beside: "Beside") -> None:
             _bind(host, port).close()
 
 
-def raise_file_limit() -> None:
-    """Each rank takes a few sockets, and the usual soft limit is 1,024."""
+def prepare_process(with_page: bool = True) -> None:
+    """Before the first poll, since this takes seconds, and polls would be missed."""
+    if with_page:
+        importlib.import_module("sglscope.dashboard.web.server")
+    # A full collection takes some 300 ms with Panel loaded. Collecting less often is no cure,
+    # since a cycle through an exception can hold a whole reply.
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # so that the frozen objects no longer count towards putting off the next one
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    # Each rank takes a few sockets, and the usual soft limit is 1,024.
     with suppress(ImportError, ValueError, OSError):
         import resource
 
@@ -89,10 +101,6 @@ async def _until_signalled(start: Callable[[], None]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         with suppress(NotImplementedError):  # on Windows, Ctrl-C cancels this task instead
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # A full collection takes some 300 ms with Panel loaded, and would make polls late.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
     start()
     await stop.wait()
     # A thread that is stuck in a look-up or on a dead disk must not hold the exit up.

@@ -75,14 +75,17 @@ def serve(
             opened = open_prometheus(
                 prometheus, token=os.environ.get(PROMETHEUS_TOKEN_VARIABLE), ca_file=ca_file
             )
+            running.prepare_process()
             running.serve_page(resources.enter_context(opened), listening.port, access, beside)
         elif stored:
             from sglscope.collectors.files.reading import open_history
 
-            running.serve_page(open_history(stored), listening.port, access, beside)
+            history = open_history(stored)
+            running.prepare_process()
+            running.serve_page(history, listening.port, access, beside)
         else:
             settings = watching.settings(targets, **asdict(keeping), trusted_proxies=beside.trusted_proxy)
-            running.raise_file_limit()
+            running.prepare_process()
             collector = resources.enter_context(collecting(settings))
             running.serve_page(collector.store, listening.port, access, beside, collector)
 
@@ -119,8 +122,8 @@ def demo(
     running.check_ports(listening, beside)
     spec = demo_spec(servers, ranks, scenario, release, seed, history)
     settings = settings_from([], interval=interval, trusted_proxies=beside.trusted_proxy)
-    running.raise_file_limit()
     print("Starting the simulated fleet…", file=sys.stderr)
+    running.prepare_process()
     with simulating(settings, spec) as collector:
         running.serve_page(collector.store, listening.port, access, beside, collector)
 
@@ -148,6 +151,6 @@ def collect(
         settings = replace(settings, retention_s=_RULES_NEED_S)
     if settings.minute_retention_s == Settings.minute_retention_s and keeping.minute_retention is None:
         settings = replace(settings, minute_retention_s=settings.thresholds.cold_baseline_s + 120)
-    running.raise_file_limit()
+    running.prepare_process(with_page=False)
     with collecting(settings) as collector:
         running.serve_metrics(collector.store, listening.port, access)

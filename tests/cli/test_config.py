@@ -121,6 +121,7 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(load, saved):
         ('[defaults]\napi_key_env = "NO_SUCH_KEY"', "NO_SUCH_KEY is not set"),
         ('[defaults]\napi_key = "hunter2\\n2"', "cannot carry"),
         ('targets = ["http://me:hunter2@a:port"]', "is not a target"),
+        ('interval =\xa0"1s"', "no-break space"),
         ('interval = "fast"', "interval: 'fast' is not a duration"),
         ('metrics_interval = "5m"', "metrics_interval: the most is 60 s"),
         ('interval = "1s"\nInterval = "2s"', "given twice"),
