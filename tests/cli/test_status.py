@@ -136,6 +136,6 @@ def test_a_refusal_is_critical_and_explained_once(cli):
 
 def test_a_server_s_words_stay_text(cli):
     with serving_loads(reply(lambda: loads_body(version="1.0[red]\x1b]0;x\x07"))) as server:
-        out = cli("status", f"[bold]a\x1b[2J={server.url}", "--for", "1s").out
+        out = cli("status", f"[bold]a\x1b[2J={server.url}").out
     assert "[bold]a?[2J up SGLang 1.0[red]" in out
     assert not {"\x1b", "\x07"} & set(out)
