@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 LINKS := sglscope/collectors sglscope/dashboard
 
+# The tests start dozens of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run lab test test-real lint wheel bench screenshots
 
 # The page of the simulated fleet, or with TARGET="gpu-a:30000 gpu-b:30000", of real servers.
@@ -11,8 +14,9 @@ run: .venv/has-base
 lab: .venv/has-notebook
 	$(BIN)/jupyter lab notebooks $(FLAGS)
 
+# Four workers even on two cores, since many of the tests wait on a server or a browser.
 test: .venv/has-browser
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(FLAGS)
+	$(BIN)/pytest -n 4 --dist loadfile $(FLAGS)
 
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)

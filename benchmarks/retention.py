@@ -5,7 +5,6 @@ that as its past, with the minutes repeated 24 times. Then the collectors and th
 """
 
 import asyncio
-import gc
 import pickle
 import tempfile
 import time
@@ -56,7 +55,7 @@ def an_hour() -> dict[str, tuple[Series, Series]]:
 
 
 def serve_and_measure(targets: list[str], past_path: Path) -> tuple[float, float, dict[str, float]]:
-    from sglscope.cli.running import tune_collection
+    from sglscope.cli.running import prepare_process
     from sglscope.dashboard.web.server import start_page_server
 
     async def viewer_costs() -> tuple[float, dict[str, float]]:
@@ -82,8 +81,7 @@ def serve_and_measure(targets: list[str], past_path: Path) -> tuple[float, float
             timeline.extend(replace(raw, times=raw.times + minute))
             timeline.minutes.extend(replace(minutes, times=minutes.times + minute))
     del raw, minutes
-    gc.collect()
-    tune_collection()
+    prepare_process()
     with collector:
         opening, changes = asyncio.run(viewer_costs())
         return memory_mb(), opening, changes

@@ -9,9 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from sglscope.collectors import limits
 from sglscope.collectors.errors import InputError, did_you_mean
-from sglscope.collectors.protocol.log_bytes import utf16_encoding
+from sglscope.collectors.small_files import read_small_text
 from sglscope.collectors.thresholds import Thresholds
 
 VERSION = 1
@@ -101,22 +100,6 @@ def read_config(path: Path) -> Config:
         raise InputError(f"{path}: {reason}.") from None
     except (InputError, ValueError) as error:
         raise InputError(f"{path}: {error}") from None
-
-
-def read_small_text(path: Path, what: str) -> str:
-    """Text as editors save it: with a byte-order mark, in UTF-16 or Windows-1252, with any line ends."""
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(limits.CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
-    if len(data) > limits.CONFIG_BYTES:
-        raise InputError(f"The {what} {path} is over the limit of {limits.CONFIG_BYTES // limits.MIB} MiB.")
-    try:
-        text = data.decode(utf16_encoding(data) or "utf-8")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a\0"))
 
 
 def _checked(table: dict[str, Any], shape: type[Struct], place: str, folder: Path) -> dict[str, Any]:

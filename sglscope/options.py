@@ -19,8 +19,9 @@ from sglscope.collectors.protocol.deprecations import ROUTES, Legacy
 from sglscope.collectors.protocol.releases import Release, parse_release
 from sglscope.collectors.series.history import LONGEST_SCRAPE_INTERVAL_S
 from sglscope.collectors.settings import Settings
+from sglscope.collectors.small_files import read_small_text
 from sglscope.collectors.targets import Target, distinct, is_log_template, parse_kv_endpoint, parse_target
-from sglscope.config import Config, RouteEntry, TargetEntry, TargetOptions, read_config, read_small_text
+from sglscope.config import Config, RouteEntry, TargetEntry, TargetOptions, read_config
 
 KEY_VARIABLE = "SGLANG_API_KEY"
 

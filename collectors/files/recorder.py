@@ -9,6 +9,7 @@ from math import inf
 from pathlib import Path
 
 import msgspec
+import pandas  # noqa: F401 - or Arrow imports it in the first flush, which may be the last one before an exit
 
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.files import formats, record_tables, sample_tables

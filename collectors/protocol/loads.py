@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import compress
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -54,6 +56,7 @@ FIELDS = (
     *_DECODE_MOMENTS,
     _UNFULFILLED,
 )
+_MAIN = FIELDS[: FIELDS.index("gen_throughput")]
 _ROW = {name: row for row, name in enumerate(FIELDS)}
 # SGLang does not clamp these; any other negative number, such as `utilization` -1, means "not applicable".
 _SIGNED = ("num_used_tokens", "num_total_tokens", "token_usage", "memory_weight_gb", "memory_graph_gb")
@@ -66,7 +69,9 @@ _NEED_METRICS = [
         *("lora_utilization", "queues_grammar", "queues_paused", "queues_retracted"),
     )
 ]
-_PD_ONLY = [row for name, row in _ROW.items() if name.startswith("disagg_")]
+_PD_ONLY = np.array([row for name, row in _ROW.items() if name.startswith("disagg_")])
+_AGGREGATED = (*_MAIN, "gen_throughput", "utilization")
+_AGGREGATED_ROWS = np.array([_ROW[name] for name in _AGGREGATED])
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +86,7 @@ class Loads:
     process_start_time: float | None = None
     role: str | None = None  # "prefill" or "decode" under PD disaggregation
     has_aggregate: bool = False
+    impossible: tuple[str, ...] = ()  # main fields that were negative or huge, and so are unknown
     body: bytes | None = None  # of /v1/loads, for the bridge to pass on
 
     def __getitem__(self, field: str) -> NDArray[np.float64]:
@@ -95,10 +101,13 @@ def decode_loads(body: bytes) -> Loads:
     by_rank = _by_rank(reply["loads"], required="num_running_reqs")
     modes = [_section(load, "disaggregation").get("mode") for load in by_rank.values()]
     started = _number(reply.get("process_start_time"))
+    sent = _matrix([_flatten(load) for load in by_rank.values()])
+    refused = _implausible(sent)
     return Loads(
         route=LOADS_ROUTE,
         ranks=tuple(by_rank),
-        values=_matrix([_flatten(load) for load in by_rank.values()]),
+        values=np.where(refused, np.nan, sent),
+        impossible=tuple(compress(_MAIN, map(any, refused[: len(_MAIN)].tolist()))),
         version=short_text(reply.get("version")),
         sent_at=_unix_time(short_text(reply.get("timestamp")) or ""),
         process_start_time=started if started > 0 else None,
@@ -122,7 +131,7 @@ def decode_get_load(body: bytes) -> Loads:
     values[_ROW["num_waiting_reqs"]] = waiting
     values[_ROW["num_total_tokens"]] = tokens
     values[_ROW["num_used_tokens"]] = np.subtract(tokens, pending)
-    return Loads(LEGACY_ROUTE, tuple(by_rank), _plausible(values))
+    return Loads(LEGACY_ROUTE, tuple(by_rank), np.where(_implausible(values), np.nan, values))
 
 
 def without_false_figures(loads: Loads, metrics_enabled: bool | None) -> Loads:
@@ -137,25 +146,26 @@ def without_false_figures(loads: Loads, metrics_enabled: bool | None) -> Loads:
         result.values[_PD_ONLY] = np.nan
     throughput = result["gen_throughput"]
     throughput[(loads["num_running_reqs"] == 0) & (throughput > 0)] = 0
-    starting = loads["max_total_num_tokens"] == 0
-    result.values[:, starting] = np.nan
-    result["max_total_num_tokens"][starting] = 0
+    if (starting := loads["max_total_num_tokens"] == 0).any():
+        result.values[:, starting] = np.nan
+        result["max_total_num_tokens"][starting] = 0
     return result
 
 
 def aggregate(loads: Loads) -> dict[str, float | None]:
     """The `aggregate` that releases up to 0.5.12 sent, by their formulas. Unknown in, unknown out."""
-    started = [capacity != 0 for capacity in loads["max_total_num_tokens"].tolist()]
+    started = loads["max_total_num_tokens"] != 0
+    by_field = dict(zip(_AGGREGATED, loads.values[_AGGREGATED_ROWS][:, started].tolist(), strict=True))
 
-    def known(*fields: str) -> list[float]:
-        values = [v for field in fields for v, up in zip(loads[field].tolist(), started, strict=True) if up]
-        return values if all(value == value for value in values) else []
+    def added(*fields: str) -> float | None:
+        figure = sum(sum(by_field[field]) for field in fields)
+        return figure if by_field[fields[0]] and not isnan(figure) else None
 
     def total(*fields: str) -> int | None:
-        return int(sum(values)) if (values := known(*fields)) else None
+        return None if (figure := added(*fields)) is None else int(figure)
 
     def mean(field: str, decimals: int) -> float | None:
-        return round(sum(values) / len(values), decimals) if (values := known(field)) else None
+        return None if (figure := added(field)) is None else round(figure / len(by_field[field]), decimals)
 
     return {
         "total_running_reqs": total("num_running_reqs"),
@@ -211,11 +221,11 @@ def _matrix(rows: list[list[object]]) -> NDArray[np.float64]:
         values = np.array(rows, dtype=np.float64).reshape(len(rows), len(FIELDS))
     except (TypeError, ValueError, OverflowError):  # one field of a new type must not cost us the rest
         values = np.array([list(map(_number, row)) for row in rows])
-    return _plausible(values.T)
+    return values.T
 
 
-def _plausible(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.where((values >= _SMALLEST) & (values < _LARGEST), values, np.nan)
+def _implausible(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    return (values < _SMALLEST) | (values >= _LARGEST)
 
 
 def _number(value: object) -> float:

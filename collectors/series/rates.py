@@ -31,14 +31,17 @@ class TrailingWindow:
             self._totals = deque([(time, np.zeros_like(values))])
             self.step = np.full_like(values, np.nan)
             return self.step, np.nan
-        self.step = increase(last, values, self._together)
-        unknown = np.isnan(self.step)
-        total = self._totals[-1][1] + np.where(unknown, 0, self.step)
+        self.step = known = values - last
+        if not (usual := known.min(initial=0) >= 0):  # something was reset, or is unknown
+            self.step = increase(last, values, self._together)
+            known = np.where(np.isnan(self.step), 0, self.step)
+        total = self._totals[-1][1] + known
         self._totals.append((time, total))
         while self._totals[1][0] <= time - self._seconds and len(self._totals) > 2:
             self._totals.popleft()
         first_time, first_total = self._totals[0]
-        return np.where(unknown, np.nan, total - first_total), time - first_time
+        grown = total - first_total
+        return grown if usual else np.where(np.isnan(self.step), np.nan, grown), time - first_time
 
     def rate(self, time: float, counters: ArrayLike) -> Floats:
         grown, seconds = self.add(time, counters)

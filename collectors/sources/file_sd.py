@@ -11,7 +11,7 @@ import yaml
 
 from sglscope.collectors import limits
 from sglscope.collectors.errors import InputError
-from sglscope.collectors.protocol.log_bytes import utf16_encoding
+from sglscope.collectors.small_files import read_small_text
 from sglscope.collectors.targets import Target, parse_target
 
 _FENCE_OR_COMMENT = re.compile(r"^[ \t]*(```|//).*", re.MULTILINE)
@@ -24,23 +24,17 @@ class _Group(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_file_sd(path: Path) -> tuple[Target, ...]:
+    text = read_small_text(path, "file_sd file")
     try:
-        with path.open("rb") as file:
-            data = file.read(limits.CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > limits.CONFIG_BYTES:
-        raise InputError(f"{path} is over the limit of {limits.CONFIG_BYTES // limits.MIB} MiB.")
-    try:
-        return _targets(data)
+        return _targets(text)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
 @lru_cache(maxsize=16)  # a file is read every few seconds, and seldom changes
-def _targets(data: bytes) -> tuple[Target, ...]:
+def _targets(text: str) -> tuple[Target, ...]:
     targets: list[Target] = []
-    for group in _groups(_text(data)):
+    for group in _groups(text):
         if len(targets) + len(group.targets) > limits.DISCOVERED:
             raise InputError(f"it has more than {limits.DISCOVERED:,} targets, which is the limit.")
         labels = {name: _label(value) for name, value in group.labels.items() if value not in (None, "")}
@@ -50,13 +44,6 @@ def _targets(data: bytes) -> tuple[Target, ...]:
             target = parse_target(f"{scheme}://{address}" if scheme and "://" not in address else address)
             targets.append(replace(target, labels=shown))
     return tuple(targets)
-
-
-def _text(data: bytes) -> str:
-    try:
-        return data.decode(utf16_encoding(data) or "utf-8").lstrip("\ufeff")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
 
 
 def _groups(text: str) -> Iterator[_Group]:

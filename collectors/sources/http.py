@@ -86,14 +86,14 @@ def tls_context(ca_file: Path | None) -> ssl.SSLContext:
 
 
 async def _read_body(reply: httpx.Response, max_bytes: int) -> bytes:
-    too_large = DecodeError(f"a body over the limit of {max_bytes // MIB} MiB")
+    too_large = f"a body over the limit of {max_bytes // MIB} MiB"
     if int(reply.headers.get("Content-Length", 0)) > max_bytes:
-        raise too_large
+        raise DecodeError(too_large)
     body = bytearray()
     async for chunk in reply.aiter_raw():
         body += chunk
         if len(body) > max_bytes:
-            raise too_large
+            raise DecodeError(too_large)
     if reply.headers.get("Content-Encoding", "identity").lower() == "identity":
         return bytes(body)
     # Some proxies compress unasked. httpx would inflate without a bound.
@@ -103,7 +103,7 @@ async def _read_body(reply: httpx.Response, max_bytes: int) -> bytes:
     except zlib.error:
         raise DecodeError("a compressed body that is not gzip") from None
     if len(inflated) > max_bytes:
-        raise too_large
+        raise DecodeError(too_large)
     if not inflater.eof:
         raise DecodeError("a truncated body")
     return inflated

@@ -72,6 +72,9 @@ class LoadsWriter:
         starting = not self._ranks or bool((sample["max_total_num_tokens"] == 0).all())
         state: TargetState = "starting" if starting else "up"
         remark = _ON_LEGACY_ROUTE if loads.route == protocol.LEGACY_ROUTE else None
+        if loads.impossible:
+            fields = ", ".join(loads.impossible)
+            remark = f"The reply has a negative or huge number in {fields}. That is shown as unknown."
         self._outages.end(now)
         self._store.update_target(
             self._target,

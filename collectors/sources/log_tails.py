@@ -19,6 +19,7 @@ CHUNK_BYTES = 1024 * 1024
 
 _OVERLAP_BYTES = 256
 _ENDED = "it has ended, so new calls go unseen. Pipe in a command that goes on, such as `kubectl logs -f`"
+_OVERLONG = "a line in it is too long, and was skipped. The rest is read"
 _CAUSES = {
     errno.ENOENT: "there is no such file. Check the path",
     errno.EISDIR: "it is a directory. Name the files in it, or give a glob such as '*.log'",
@@ -83,7 +84,8 @@ class Tail(ABC):
         except InputError as error:
             self.problem, self._unreadable = explain(self._path, error), True
         else:
-            damage = self._reading.decoder.damage
+            decoder = self._reading.decoder
+            damage = decoder.damage or (_OVERLONG if decoder.overlong_lines else None)
             self.problem = explain(self._path, InputError(damage)) if damage else None
 
 

@@ -33,6 +33,7 @@ MAX_FOLLOWED_FILES = 256
 LINGER_S = 300.0
 """A file that was renamed away or deleted is followed until it has been silent for this long."""
 MAX_PIPE_BACKLOG_S = 10.0
+_RESTART_AFTER_S = 1.0
 
 NO_ACCESS_LINE = (
     "The log has no access line, so it cannot show who calls. SGLang writes those lines to standard output, "
@@ -100,6 +101,7 @@ class LogFollower:
         self._tally = Tally(tuple(routes), zone)
         self._tails: dict[tuple[int, int], Tail] = {}  # by device and inode, which outlast a rename
         self._problems: list[str] = []
+        self._crash: str | None = None
         self._caught_up = False
         self._status = LogStatus(pattern, False, None, False, None)
         self._closing = threading.Event()
@@ -118,20 +120,25 @@ class LogFollower:
         return self._status
 
     def _run(self) -> None:
-        try:
-            self._discover()
-            self._read_backlog()
-            self._caught_up = True
-            self._publish()
-            while not self._closing.is_set():
+        while not self._closing.is_set():
+            try:
+                if not self._caught_up:
+                    self._discover()
+                    self._read_backlog()
+                    self._caught_up = True
+                    self._publish()
                 self._follow()
-        except Exception as error:
-            _logger.exception("Stopped following %s", self._pattern)
-            self._problems = [f"Stopped following {self._pattern} after {error!r}. Restart sglscope."]
-            self._publish()
-        finally:
-            for tail in self._tails.values():
-                tail.close()
+            except Exception as error:
+                if self._crash is None:
+                    _logger.exception("Following %s failed", self._pattern)
+                name = type(error).__name__
+                self._crash = (
+                    f"Stopped following {self._pattern} after {name}, and went on. Calls may be missing."
+                )
+                self._publish()
+                self._closing.wait(_RESTART_AFTER_S)
+        for tail in self._tails.values():
+            tail.close()
 
     def _read_backlog(self) -> None:
         for tail in self._tails.values():
@@ -217,7 +224,7 @@ class LogFollower:
             self._tally.saw_access_line,
             self._tally.first_time,
             self._caught_up,
-            problems[0] if problems else None,
+            problems[0] if problems else self._crash,
         )
 
 

@@ -55,8 +55,9 @@ class Servers(View):
         health = history.latest(info.name, HEALTH)
         took = f", in {health['poll_duration_s'][0] * 1000:.0f} ms" if health and health["up"][0] == 1 else ""
         streams = history.table(KvStream, info.name)
-        silent = [row.detail for row in streams if row.state == "not-connected"]
-        heard = f"{len(streams) - len(silent)} of {len(streams)} ranks connected"
+        silent = [row for row in streams if row.state == "not-connected"]
+        doubts = (f"Rank {row.dp_rank}: {row.detail}" for row in (*silent, *streams) if row.detail)
+        heard = f"{len(streams) - len(silent)} of {len(streams)} ranks connected. {next(doubts, '')}".strip()
         sight = next(iter(history.table(Sight, info.name)), Sight(info.name))
         logged = sight.logged_since is not None
         return [
@@ -70,7 +71,7 @@ class Servers(View):
             Source(
                 "KV events",
                 bool(streams) and not silent,
-                info.kv_detail or ". ".join([heard, *filter(None, silent[:1])]),
+                info.kv_detail or heard,
             ),
             Source(
                 "Access log",

@@ -4,6 +4,7 @@ import io
 import logging
 import signal
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -11,7 +12,10 @@ import typer
 import sglscope
 from sglscope.cli import audit, serve, snapshot, status
 from sglscope.cli.command import add_command
+from sglscope.cli.ending import exit_regardless
 from sglscope.collectors.words import printable
+
+_THREADS_END_WITHIN_S = 0.3
 
 app = typer.Typer(
     help="See what every data-parallel rank of an SGLang fleet is doing, and what is wrong.",
@@ -62,7 +66,13 @@ def main() -> None:
     handler.setFormatter(_LogFormat())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("sglscope").setLevel(logging.INFO)
-    invoke(sys.argv[1:])
+    try:
+        invoke(sys.argv[1:])
+    except SystemExit as end:
+        with suppress(OSError):
+            sys.stdout.flush()
+        exit_regardless(_THREADS_END_WITHIN_S, end.code if isinstance(end.code, int) else 1)
+        raise
 
 
 def invoke(arguments: list[str]) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import gc
 import importlib
-import os
 import signal
 import socket
 import sys
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING
 from tornado.httpserver import HTTPServer
 from tornado.web import Application
 
+from sglscope.cli.ending import exit_regardless
 from sglscope.cli.listening import Listening
 from sglscope.collectors.collector import Collector
 from sglscope.collectors.errors import InputError
@@ -24,11 +24,12 @@ from sglscope.collectors.series.history import History
 from sglscope.collectors.serving.access import Access, guard
 from sglscope.collectors.serving.bridge import bridge
 from sglscope.collectors.serving.routes import REQUEST_BYTES, plain_routes
+from sglscope.collectors.sources.kv.sockets import allow_many_files
 
 if TYPE_CHECKING:
     from sglscope.cli.serve import Beside
 
-_EXIT_WITHIN_S = 1.8
+_FLUSH_WITHIN_S = 15.0  # past that, the disk is taken to be dead
 _SWITCH_INTERVAL_S = 0.001  # beside a busy thread, polling waits this long after each of its system calls
 
 
@@ -49,12 +50,7 @@ def prepare_process(with_page: bool = True) -> None:
     gc.freeze()
     gc.collect()  # so that the frozen objects no longer count towards putting off the next one
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    # Each rank takes a few sockets, and the usual soft limit is 1,024.
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+    allow_many_files()
 
 
 def serve_page(
@@ -103,10 +99,7 @@ async def _until_signalled(start: Callable[[], None]) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     start()
     await stop.wait()
-    # A thread that is stuck in a look-up or on a dead disk must not hold the exit up.
-    last_resort = threading.Timer(_EXIT_WITHIN_S, os._exit, [0])
-    last_resort.daemon = True
-    last_resort.start()
+    exit_regardless(_FLUSH_WITHIN_S)
 
 
 def _listen(app: Application, host: str, port: int) -> int:

@@ -7,9 +7,9 @@ from sglscope.collectors.series.catalog import GROUPS, METRICS
 PATH = Path(__file__).parents[2] / "docs" / "metrics.md"
 _OPENING = """# Metrics
 
-Each group is sampled together. Every sample is kept for an hour. The metrics marked ● are also kept for 24 hours, as
-each minute's minimum, mean and maximum. Σ marks a counter. SGLang's own fields keep their names, with their section
-in front, as in `disagg_`.
+Each group is sampled together. Every sample is kept for an hour. The metrics marked ● are also kept for 24
+hours, as each minute's minimum, mean and maximum. Σ marks a counter. SGLang's own fields keep their names,
+with their section in front, as in `disagg_`.
 """
 
 

@@ -47,12 +47,14 @@ def all_felt(targets, report):
     return (
         all(cause in (targets[name]["detail"] or "") for name, (_, cause) in CAUSES.items())
         and flooded.get("GPU", 0) > 0.9 * FLOODED_BLOCKS
+        and targets["implausible"]["detail"]
         and any(row["caller"] == "10.0.0.2" for row in report["legacy"])
     )
 
 
 def all_mended(targets, report):
-    return all_up(targets, report) and targets["endless replay"]["ranks"][0]["kv"]["state"] == "exact"
+    exact = targets["endless replay"]["ranks"][0]["kv"]["state"] == "exact"
+    return all_up(targets, report) and exact and not targets["implausible"]["detail"]
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +111,7 @@ def test_the_log_repeats_nothing(run):
 def test_implausible_figures_are_unknown(run):
     (rank,) = run.during["targets"]["implausible"]["ranks"][:1]
     assert [rank[name] for name in ("num_running_reqs", "num_waiting_reqs", "token_usage")] == [3, None, None]
+    assert "negative or huge number in num_waiting_reqs" in run.cards["implausible"]
 
 
 @pytest.mark.parametrize("name", ["clock off", "clock steps"])
@@ -130,11 +133,13 @@ def test_a_restart_into_another_release_is_noticed(run):
 def test_a_kv_count_says_why_it_is_not_exact(run, name, state, cause):
     kv = run.during["targets"][name]["ranks"][0]["kv"]
     assert (kv["state"], cause in kv["detail"]) == (state, True)
+    assert cause in run.cards[name]
 
 
 def test_the_calls_on_both_sides_of_a_long_line_count(run):
     calls = {row["caller"]: row["calls"] for row in run.during["legacy"] if row["target"] == "long line"}
     assert calls == {"10.0.0.1": 1, "10.0.0.2": 1}
+    assert "a line in it is too long" in run.cards["long line"]
 
 
 def test_everything_recovers_with_no_restart(run):

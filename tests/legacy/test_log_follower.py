@@ -238,8 +238,17 @@ def test_closing_does_not_wait_for_a_silent_writer(follow, stdin):
     assert "sglscope log -" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_a_failing_callback_is_a_problem_not_a_silence(log):
-    follower = LogFollower(str(log), ROUTES, lambda calls, backlog: 1 / 0)
+def test_a_failure_is_shown_and_following_goes_on(log):
+    delivered = []
+
+    def fail_once(calls, backlog):
+        delivered.extend(call.caller for call in calls)
+        return 1 / (len(delivered) - len(calls))
+
+    follower = LogFollower(str(log), ROUTES, fail_once)
     follower.start()
     assert "ZeroDivisionError" in wait_for(lambda: follower.status().problem)
+    append(log, lines(59))
+    wait_for(lambda: "10.0.0.59" in delivered)
+    assert len(delivered) == len(set(delivered))
     follower.close()
