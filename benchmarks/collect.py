@@ -43,6 +43,6 @@ def lines() -> Iterator[Line]:
     )
 
     with fleet_of(1024) as targets, serving("collect", *targets) as ours:
-        (share,) = shares_of_a_core([ours.process.pid], min(RUN_S, 180))
+        (share,) = shares_of_a_core([ours.process.pid], min(RUN_S, 120))
         measured = f"{amount(share, '%')} of a core, {amount(memory_mb(ours.process.pid), 'MB')}"
     yield Line("The same with KV events and /metrics", measured)

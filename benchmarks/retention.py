@@ -25,7 +25,7 @@ from sglscope.options import settings_from
 from tests.support.playing import simulated
 
 HOUR_S = 3600
-RUN_S = 90  # for the caches to fill
+RUN_S = 60  # for the caches to fill
 CHANGES = (
     "window=86400",
     "tab=kv",

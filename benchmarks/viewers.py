@@ -19,9 +19,11 @@ class Viewer:
         self.query: str | None = None  # as the server last reported it
 
     async def load(self) -> None:
+        await self._socket.read_message()  # Bokeh is not ready to listen before it has spoken
         await self._send("PULL-DOC-REQ", {})
         while not self._model_id:
             frame = await self._socket.read_message()
+            assert frame is not None, "the server closed the connection"
             if isinstance(frame, str) and (shell := re.search(r'ReactiveESM",\s*"id":\s*"(\w+)"', frame)):
                 self._model_id = shell[1]
         await self.tell({"seen": 10**9})
@@ -56,7 +58,7 @@ async def viewing(url: str, query: str = "") -> AsyncIterator[Viewer]:
         url.replace("http", "ws") + "ws", subprotocols=["bokeh", token], max_message_size=1 << 28
     )
     viewer = Viewer(socket)
-    await viewer.load()
+    await asyncio.wait_for(viewer.load(), 120)
     reading = asyncio.create_task(viewer.read())
     try:
         yield viewer

@@ -10,7 +10,7 @@ from tests.real.servers import Server, sglang
 from tests.real.traffic import burst, call
 from tests.support.processes import serving
 
-IDLE_S = 40
+IDLE_S = 20
 ROUNDS = 3
 
 

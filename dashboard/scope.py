@@ -1,7 +1,7 @@
 """A History as one viewer sees it at one moment: the chosen servers, their ranks and their latest figures."""
 
 from collections import defaultdict
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, starmap
 from math import ceil, nextafter
 
@@ -42,6 +42,7 @@ class Scope:
         self.at = choice.end  # None means the latest
         self.end = self.now if choice.end is None else choice.end
         self.start = self.end - choice.window
+        self._sample = cache(partial(history.latest, at=self.at))
         self._latest: dict[Group, Sample] = {}
 
     @property
@@ -107,7 +108,7 @@ class Scope:
         return target in self._named and (rank is None or not dp_ranks or rank.dp_rank in dp_ranks)
 
     def ranks_of(self, target: str) -> tuple[int, ...]:
-        if sample := self.history.latest(target, LOADS, self.at):
+        if sample := self._sample(target, LOADS):
             return sample.keys
         # It is not there at the end of the window, but may have been earlier in it.
         minutes = self.history.minutes(target, LOADS, ["num_running_reqs_max"], self.start - 60, self.end)
@@ -123,7 +124,7 @@ class Scope:
         if group not in self._latest:
             parts = [np.empty((len(names_in(group)), 0))]
             for name, keys in self.keys_for(group).items():
-                sample = self.history.latest(name, group, self.at) or Sample.unknown(group, self.end, keys)
+                sample = self._sample(name, group) or Sample.unknown(group, self.end, keys)
                 parts.append(with_keys(sample, keys))
             self._latest[group] = Sample(group, self.end, (), np.concatenate(parts, axis=1))
         return self._latest[group]

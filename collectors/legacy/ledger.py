@@ -106,8 +106,9 @@ class Ledger:
         with self._lock:
             tallies = dict(self._tallies)
             for route, account in self._accounts.items():
-                tallies[_Key(route, None, "counter")] = account.unknown
-                if not account.own_logged:
+                if account.unknown.calls:
+                    tallies[_Key(route, None, "counter")] = account.unknown
+                if account.own_made and not account.own_logged:
                     tallies[_Key(route, None, "counter", own=True)] = Tally(account.own_made)
             return [self._row(key, tally, version) for key, tally in tallies.items() if tally.calls > 0]
 

@@ -22,7 +22,7 @@ Unit = Literal[
 _WHOLE_UNITS = ("requests", "tokens", "blocks", "count", "µs")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)  # hashed by identity, since every sample looks its group up
 class Group:
     """Metrics that are sampled together, and so share their times."""
 

@@ -53,10 +53,11 @@ def peaks(
     for target, wanted in keys.items():
         part = grid[:, :, column : column + len(wanted)]
         column += len(wanted)
-        raw_from = -inf
+        raw_from, merge = -inf, False
         if has_minutes and steps.seconds >= 60:
             minutes = history.minutes(target, group, maxima, start, end)
             _fill(part, minutes, wanted, edges, valid_s=0)
+            merge = True
             raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
         elif has_minutes and start < (raw_start := history.raw_start(target, group)):
             minutes = history.minutes(target, group, maxima, start - 120, min(end, raw_start))
@@ -64,23 +65,28 @@ def peaks(
             if len(minutes) and minutes.times[0] + 60 <= raw_start:
                 expired = int(edges[:-1].searchsorted(raw_start))
                 _fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)
-        _fill(
-            part, history.series(target, metrics, max(start - valid_s, raw_from), end), wanted, edges, valid_s
-        )
+                merge = True
+        raw = history.series(target, metrics, max(start - valid_s, raw_from), end)
+        _fill(part, raw, wanted, edges, valid_s, merge)
     return grid
 
 
-def _fill(part: Floats, series: Series, keys: tuple[Key, ...], edges: Floats, valid_s: float) -> None:
+def _fill(
+    part: Floats, series: Series, keys: tuple[Key, ...], edges: Floats, valid_s: float, merge: bool = False
+) -> None:
+    """`merge`: `part` holds peaks already."""
     if not len(series):
         return
     values = with_keys(series, keys)
     places = series.times.searchsorted(edges).tolist()
-    times = series.times.tolist()
     if len(edges) <= 4:  # a live tick: whole-array calls would cost more than they save
         for step, (first, last) in enumerate(pairwise(places)):
             if first < last:
-                np.fmax(part[:, step], np.fmax.reduce(values[:, first:last], axis=1), out=part[:, step])
-            elif first and edges[step] - times[first - 1] < valid_s:
+                peak = (
+                    values[:, first] if first + 1 == last else np.fmax.reduce(values[:, first:last], axis=1)
+                )
+                part[:, step] = np.fmax(part[:, step], peak) if merge else peak
+            elif first and edges[step] - series.times[first - 1] < valid_s:
                 part[:, step] = values[:, first - 1]
         return
     firsts, lasts = np.array(places[:-1]), np.array(places[1:])

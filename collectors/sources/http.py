@@ -4,6 +4,7 @@ import asyncio
 import re
 import ssl
 import zlib
+from contextlib import aclosing
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class Connection:
     def __init__(self, target: Target) -> None:
         self._url = target.url
         self._has_key = bool(target.api_key)
+        self._requests: dict[tuple[str, float], httpx.Request] = {}
         # Asked for OpenMetrics, some releases rename their series.
         headers = {b"Accept": b"application/json, text/plain", b"Accept-Encoding": b"identity"}
         headers[b"User-Agent"] = b"sglscope"
@@ -41,12 +43,11 @@ class Connection:
 
     async def get(self, route: str, *, timeout_s: float, max_bytes: int, query: str = "") -> bytes:
         """The body of a 200 reply, or a PollError. The timeout covers the whole exchange."""
-        connect_only = httpx.Timeout(None, connect=timeout_s * 0.9)
-        url, extensions = self._url + route + query, {"trace": _HandshakeGuard().trace}
         try:
+            request = self._request(route + query, timeout_s)
             async with (
                 asyncio.timeout(timeout_s),
-                self._client.stream("GET", url, timeout=connect_only, extensions=extensions) as reply,
+                aclosing(await self._client.send(request, stream=True)) as reply,
             ):
                 if reply.status_code != 200:
                     raise failures.StatusError(route, reply.status_code, self._has_key)
@@ -57,6 +58,17 @@ class Connection:
             raise failures.unreadable(route, error) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise failures.from_transport(route, error) from None
+
+    def _request(self, path: str, timeout_s: float) -> httpx.Request:
+        """Built once, which saves a tenth of a poll. Only one of each is in flight at a time."""
+        if (path, timeout_s) not in self._requests:
+            self._requests[path, timeout_s] = self._client.build_request(
+                "GET",
+                self._url + path,
+                timeout=httpx.Timeout(None, connect=timeout_s * 0.9),
+                extensions={"trace": _HandshakeGuard().trace} if self._url.startswith("https") else None,
+            )
+        return self._requests[path, timeout_s]
 
     async def close(self) -> None:
         await self._client.aclose()

@@ -85,7 +85,7 @@ class Overview(View):
 
     @property
     def first_token_p90(self) -> float:
-        return float(combine(self.scope.latest(SERVER)["ttft_p90"], "max"))
+        return self.recall("ttft", lambda: float(combine(self.scope.latest(SERVER)["ttft_p90"], "max")))
 
     @property
     def notices(self) -> list[tuple[str, str]]:

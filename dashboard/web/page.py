@@ -13,6 +13,7 @@ from sglscope.dashboard.ranking import worst_first
 from sglscope.dashboard.scope import Scope, opening_choice
 from sglscope.dashboard.views.tabs import Bar, view_of
 from sglscope.dashboard.views.view import Stage, View
+from sglscope.dashboard.web.pace import Pace
 from sglscope.dashboard.web.shell import Shell
 
 _MOST_UNSEEN_BEATS = 12
@@ -29,6 +30,7 @@ class Page:
         self._board: Board | None = None
         self._ranks: list[Rank] = []
         self._seen_beat = 0
+        self._pace = Pace()
         self._slow_parts_at = self._swapped_at = 0.0
         self._draw(anew=True)
 
@@ -38,11 +40,13 @@ class Page:
         return min(max(self._history.origin.interval_s / 2, 0.125), 1)
 
     def tick(self) -> None:
+        """The beat tells the browser that we are alive, even when there is nothing new."""
         if self._content.beat - self._seen_beat >= _MOST_UNSEEN_BEATS:
             return
         with pn.io.hold():
-            if self._choice.end is None:
-                self._draw(anew=False)
+            if self._choice.end is None and self._pace.allows_update():
+                with self._pace.updating():
+                    self._draw(anew=False)
             self._content.beat += 1
         self._push()
 

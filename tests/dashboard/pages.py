@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from sglscope.dashboard.web.pace import Pace
 from sglscope.dashboard.web.page import Page
 
 REGIONS = ("bar", "pulse", "lead", "cards", "tables", "details")
@@ -55,6 +56,8 @@ def lines(page, title):
 
 
 def tick(page):
+    """As for a lone viewer who keeps up, and whose turn has come."""
+    page._pace = Pace()
     page.shell._handle_msg({"seen": page.shell.content.beat})
     page.tick()
 

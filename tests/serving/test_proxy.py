@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 from playwright.sync_api import expect
 
 from tests.support.browser import visiting
@@ -6,17 +9,8 @@ from tests.support.processes import serving
 from tests.support.replies import loads_body, rank
 from tests.support.scripted_server import ScriptedServer, reply
 
-UNDER_A_PREFIX = """
-location /sglscope/ {
-    proxy_pass http://127.0.0.1:5006;
-    proxy_http_version 1.1;
-    proxy_set_header Host $http_host;
-    proxy_set_header Upgrade $http_upgrade;
-    proxy_set_header Connection "upgrade";
-    proxy_set_header X-Forwarded-Proto $scheme;
-    proxy_read_timeout 1h;
-}
-"""
+DEPLOYMENT = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text()
+(UNDER_A_PREFIX,) = re.findall(r"```nginx\n(.*?)```", DEPLOYMENT, re.DOTALL)
 
 
 def test_a_viewer_logs_in_through_nginx_under_a_prefix_and_the_page_updates(browser):

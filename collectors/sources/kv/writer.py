@@ -1,8 +1,11 @@
 """Writes what a target's KV streams add up to into the store."""
 
 from collections.abc import Callable, Mapping
+from math import nan
 
-from sglscope.collectors.series.catalog import KV, LOADS
+import numpy as np
+
+from sglscope.collectors.series.catalog import KV, LOADS, names_in
 from sglscope.collectors.series.records import Event, KvStream
 from sglscope.collectors.series.samples import Sample
 from sglscope.collectors.series.store import Store
@@ -42,10 +45,10 @@ class KvWriter:
         self._store.put_rows(KvStream, self._target, [row for row, _ in readings])
         if not meters:
             return
-        sample = Sample.unknown(KV, now, [meter.rank for meter in meters])
-        for column, (_, figures) in enumerate(readings):
-            for name, value in figures.items():
-                sample[name][column] = value
+        values = np.array(
+            [[figures.get(name, nan) for name in names_in(KV)] for _, figures in readings], float
+        )
+        sample = Sample(KV, now, tuple(meter.rank for meter in meters), values.T)
         self._store.append(self._target, sample)
         if cleared := [meter for meter in meters if meter.stream.cleared_live]:
             ranks = tuple(meter.rank for meter in cleared)
