@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import ClassVar
 from weakref import WeakSet
 
 _SHARE_OF_A_CORE = 0.12
@@ -12,7 +13,7 @@ _LONGEST_WAIT_S = 5.0
 class Pace:
     """One for each viewer."""
 
-    _everyone: "WeakSet[Pace]" = WeakSet()
+    _everyone: ClassVar[WeakSet["Pace"]] = WeakSet()
 
     def __init__(self) -> None:
         self._cost_s = 0.0
