@@ -10,6 +10,7 @@ from sglscope.collectors.protocol.releases import NEWEST, Release, format_releas
 from sglscope.collectors.series.history import History
 from sglscope.collectors.series.records import Caller, Sight
 
+_NOW_LASTS_S = 600
 _HOW_TO_SEE = (
     "Give the server's log with --log to name callers, or start it with --enable-metrics to count them."
 )
@@ -65,7 +66,7 @@ def verdict(history: History, targets: Sequence[str], release: Release) -> Verdi
     if blind:
         others = f" and {len(blind) - 3} more" if len(blind) > 3 else ""
         caveat = f"Calls to {', '.join(blind[:3])}{others} cannot be seen. {_HOW_TO_SEE}"
-    if found := judge_calls(rows, release):
+    if found := judge_calls(rows, release, history.now()):
         return Verdict(found.outcome, found.headline, f"{found.detail} {caveat}".strip())
     if blind or not targets:
         return Verdict("blind", "Cannot see whether anything would break", caveat or _HOW_TO_SEE)
@@ -76,20 +77,23 @@ def verdict(history: History, targets: Sequence[str], release: Release) -> Verdi
     return Verdict(
         "safe",
         f"Safe: {format_release(release)} breaks no caller seen in the last {watched}",
-        "The calls below go on working, but should still move to their replacements.",
+        "The legacy calls that were seen go on working, but should still move to their replacements.",
     )
 
 
-def judge_calls(rows: Collection[Caller], release: Release) -> Verdict | None:
+def judge_calls(rows: Collection[Caller], release: Release, now: float | None = None) -> Verdict | None:
     """None if none of these calls fails, now or on that release."""
     name = format_release(release)
     broken = [row for row in rows if row.state == "broken" and not row.own]
     breaking = [row for row in rows if row.state != "broken" and breaks_in(row, release)]
     if broken:
         more = f" Upgrading to {name} breaks {count_callers(breaking)} besides." if breaking else ""
-        return Verdict(
-            "broken", f"Already broken: 404s now for {count_callers(broken)}", _routes(broken) + more
-        )
+        headline = f"Already broken: 404s now for {count_callers(broken)}"
+        times = [row.last_seen for row in broken if row.last_seen is not None]
+        if now is not None and len(times) == len(broken) and now - max(times) > _NOW_LASTS_S:
+            ago = words.duration(now - max(times))
+            headline = f"Already broken: 404s for {count_callers(broken)}, the last {ago} ago"
+        return Verdict("broken", headline, _routes(broken) + more)
     if breaking:
         return Verdict("breaks", f"Upgrading to {name} breaks {count_callers(breaking)}", _routes(breaking))
     return None

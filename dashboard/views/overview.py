@@ -106,7 +106,10 @@ class Overview(View):
         places = self.some(self.worst)
         names = {scope.ranks[place].target for place in places}
         states = {name: rank_states(history, name, scope.at) for name in names}
-        trends = {name: self.recall(name, partial(usage_trend, history, name, scope.at)) for name in names}
+        trends = {
+            name: self.recall(("trend", name), partial(usage_trend, history, name, scope.at))
+            for name in names
+        }
         rows = []
         for place in places:
             name, dp_rank = rank = scope.ranks[place]

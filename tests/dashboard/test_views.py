@@ -101,6 +101,14 @@ def test_the_verdict_follows_the_chosen_release(incident):
     assert "Safe: 0.5.20 breaks no caller" in words(page, "lead")
 
 
+def test_calls_that_failed_long_ago_are_not_said_to_fail_now():
+    store = played(recorded_exchanges(Recording("1.0.1"))).store
+    assert "Already broken: 404s now" in words(page_of(store, "tab=deprecations"), "lead")
+    later = store.now() + 3 * 3600
+    store.clock = lambda: later
+    assert "the last 3 h ago" in words(page_of(store, "tab=deprecations"), "lead")
+
+
 def test_the_cache_view_shows_the_count_beside_the_servers_own_gauge():
     text = words(page_of(played(recorded_exchanges(Recording("1.0.1"))).store, "tab=kv"), "details")
     assert "a · 0 exact GPU 246 3,936" in text
