@@ -52,6 +52,7 @@ def snapshot_html(
         for plot in plots.values():
             document.add_root(plot)
     script, holders = components(plots)
+    ours = ";\n".join(map(markup.static, ("charts.js", "report.js")))
     return markup.render(
         "snapshot.html",
         scope=scope,
@@ -59,7 +60,7 @@ def snapshot_html(
         holders={name: Markup(holder) for name, holder in holders.items()},
         redacted=redact,
         style=Markup(markup.static("page.css") + markup.static("report.css")),
-        scripts=Markup(f"{_bokeh_js()}<script>{markup.static('charts.js')}</script>{script}"),
+        scripts=Markup(f"{_bokeh_js()}<script>{ours}</script>{script}"),
         data=Markup(embed(data)),
     )
 

@@ -24,11 +24,16 @@ class LinePlot:
         frames: Frames,
         moments: Moments,
     ) -> None:
-        # An area would be drawn straight across a gap.
+        # An area would be drawn straight across a gap, so there it drops to nothing, with upright sides.
         collapse_gaps = CustomJSTransform(v_func="return Float32Array.from(xs, (x) => x || 0)")
+
+        def upright(column: str) -> Field:
+            code = "return sglscope.uprightAtGaps(xs, source.get(column))"
+            return Field("x", CustomJSTransform(args={"source": source, "column": column}, v_func=code))
+
         areas = [
             models.VArea(
-                x="x",
+                x=upright(prefix + area.high),
                 y1=Field(prefix + area.low, collapse_gaps),
                 y2=Field(prefix + area.high, collapse_gaps),
                 fill_color=area.colour,

@@ -18,6 +18,12 @@ globalThis.sglscope ??= (() => {
     return unit.startsWith("GB") ? `${number(value)} ${unit}` : number(value)
   }
 
+  // Moves each unknown point that is next to a known one to that one's time.
+  function uprightAtGaps(times, values) {
+    const known = (index) => Number.isFinite(values[index])
+    return Float64Array.from(times, (_, index) => times[[index, index - 1, index + 1].find(known) ?? index])
+  }
+
   const pointer = { x: 0, y: 0 }
   addEventListener("pointermove", (event) => Object.assign(pointer, { x: event.clientX, y: event.clientY }), true)
   addEventListener("scroll", hideTooltip, true)
@@ -116,5 +122,5 @@ globalThis.sglscope ??= (() => {
     })
   }
 
-  return { quantity, lineTooltip, heatTooltip, hideTooltip, offerThemes }
+  return { quantity, uprightAtGaps, lineTooltip, heatTooltip, hideTooltip, offerThemes }
 })()

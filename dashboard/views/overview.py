@@ -64,6 +64,7 @@ class Entry(NamedTuple):
     text: str
     until: float | None = None
     ongoing: bool = False
+    remedy: str = ""
 
 
 class Overview(View):
@@ -143,8 +144,8 @@ class Overview(View):
     def timeline(self) -> list[Entry]:
         scope = self.scope
         entries = [
-            Entry(found.since, found.severity, found.rule, found.message, found.until, found.until is None)
-            for found in scope.past_findings
+            Entry(f.since, f.severity, f.rule, f.message, f.until, f.until is None, f.remedy)
+            for f in scope.past_findings
         ] + [
             Entry(event.time, "neutral", event.kind, f"{event.target}: {event.message}")
             for event in scope.events

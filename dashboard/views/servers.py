@@ -57,7 +57,7 @@ class Servers(View):
         streams = history.table(KvStream, info.name)
         silent = [row for row in streams if row.state == "not-connected"]
         doubts = (f"Rank {row.dp_rank}: {row.detail}" for row in (*silent, *streams) if row.detail)
-        heard = f"{len(streams) - len(silent)} of {len(streams)} ranks connected. {next(doubts, '')}".strip()
+        heard = f"Ranks connected: {len(streams) - len(silent)} of {len(streams)}. {next(doubts, '')}".strip()
         sight = next(iter(history.table(Sight, info.name)), Sight(info.name))
         logged = sight.logged_since is not None
         return [

@@ -62,6 +62,7 @@ def test_it_opens_offline_with_every_chart_drawn_and_zoom_and_hover_working(brow
         wait_for(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200, timeout=60)
         assert drawn(page)["Waiting requests"]["gpu-b · 1"][-1] > 10
 
+        page.locator(".plot").nth(1).scroll_into_view_if_needed()
         box = page.locator(".plot").nth(1).bounding_box()
         middle, y = box["x"] + box["width"] / 2, box["y"] + 60
         page.mouse.move(middle + 200, y, steps=3)
@@ -76,6 +77,18 @@ def test_it_opens_offline_with_every_chart_drawn_and_zoom_and_hover_working(brow
         page.mouse.dblclick(middle, y)
         wait_for(lambda: page.evaluate(span) == whole)
     assert visit.requests == []
+    assert visit.errors == []
+
+
+def test_on_paper_every_chart_is_whole(browser, report):
+    with visiting(browser, report.as_uri(), offline=True) as visit:
+        page = visit.page
+        wait_for(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200, timeout=60)
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
+        page.emulate_media(media="print")
+        page.set_viewport_size({"width": 1000, "height": 700})
+        fit = "(all) => all.map((c) => c.offsetWidth > 300 && c.offsetWidth <= c.parentNode.clientWidth)"
+        assert page.locator(".on-paper").evaluate_all(fit) == [True] * page.locator(".chart").count()
     assert visit.errors == []
 
 
