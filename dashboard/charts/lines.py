@@ -9,7 +9,7 @@ from bokeh.models import ColumnDataSource, CustomJS, CustomJSTransform, DataRang
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.frame import Frames, value_axis
 from sglscope.dashboard.charts.moments import Moments
-from sglscope.dashboard.charts.shapes import Marks
+from sglscope.dashboard.charts.shapes import Area, Marks
 
 
 class LinePlot:
@@ -24,23 +24,7 @@ class LinePlot:
         frames: Frames,
         moments: Moments,
     ) -> None:
-        # An area would be drawn straight across a gap, so there it drops to nothing, with upright sides.
-        collapse_gaps = CustomJSTransform(v_func="return Float32Array.from(xs, (x) => x || 0)")
-
-        def upright(column: str) -> Field:
-            code = "return sglscope.uprightAtGaps(xs, source.get(column))"
-            return Field("x", CustomJSTransform(args={"source": source, "column": column}, v_func=code))
-
-        areas = [
-            models.VArea(
-                x=upright(prefix + area.high),
-                y1=Field(prefix + area.low, collapse_gaps),
-                y2=Field(prefix + area.high, collapse_gaps),
-                fill_color=area.colour,
-                fill_alpha=area.alpha,
-            )
-            for area in marks.areas
-        ]
+        areas = [_area(area, prefix, source) for area in marks.areas]
         self._lines = {
             line: models.Line(
                 x="x",
@@ -88,3 +72,17 @@ class LinePlot:
                 glyph.update(
                     line_width=2.4 if stressed else 1.5, line_alpha=1 if stressed or not slots else 0.5
                 )
+
+
+def _area(area: Area, prefix: str, source: ColumnDataSource) -> models.VArea:
+    """Bokeh would draw it straight across a gap, so there it drops to nothing, with upright sides."""
+    known = {"source": source, "column": prefix + area.high}
+    flat = CustomJSTransform(args=known, v_func="return sglscope.flatAtGaps(xs, source.get(column))")
+    upright = CustomJSTransform(args=known, v_func="return sglscope.uprightAtGaps(xs, source.get(column))")
+    return models.VArea(
+        x=Field("x", upright),
+        y1=Field(prefix + area.low, flat),
+        y2=Field(prefix + area.high, flat),
+        fill_color=area.colour,
+        fill_alpha=area.alpha,
+    )

@@ -18,6 +18,8 @@ globalThis.sglscope ??= (() => {
     return unit.startsWith("GB") ? `${number(value)} ${unit}` : number(value)
   }
 
+  const flatAtGaps = (edge, values) => Float32Array.from(edge, (y, index) => (Number.isFinite(values[index]) && y) || 0)
+
   // Moves each unknown point that is next to a known one to that one's time.
   function uprightAtGaps(times, values) {
     const known = (index) => Number.isFinite(values[index])
@@ -122,5 +124,5 @@ globalThis.sglscope ??= (() => {
     })
   }
 
-  return { quantity, uprightAtGaps, lineTooltip, heatTooltip, hideTooltip, offerThemes }
+  return { quantity, flatAtGaps, uprightAtGaps, lineTooltip, heatTooltip, hideTooltip, offerThemes }
 })()
