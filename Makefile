@@ -16,7 +16,7 @@ lab: .venv/has-notebook
 
 # Four workers even on two cores, since many of the tests wait on a server or a browser.
 test: .venv/has-browser
-	$(BIN)/pytest -n 4 --dist loadfile $(FLAGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(FLAGS)
 
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)

@@ -11,6 +11,7 @@ import psutil
 from benchmarks.measuring import Line, amount, at_most, cpu_s, fleet_of, memory_mb
 from tests.support.processes import serving
 from tests.support.prometheus import prometheus, query
+from tests.support.waiting import wait_for
 
 RUN_S = float(os.environ.get("BENCH_SECONDS", 900))
 WARM_UP_S = 20
@@ -33,8 +34,8 @@ def lines() -> Iterator[Line]:
             (theirs,) = (child for child in psutil.Process().children() if child.name() == "prometheus")
             pids = [ours.process.pid, theirs.pid]
             cpu, memory = shares_of_a_core(pids, RUN_S), [memory_mb(pid) for pid in pids]
-            assert len(query(url, "sglang_num_running_reqs")) == 1024
-            assert {target["state"] for target in ours.status()["targets"]} == {"up"}
+            wait_for(lambda: len(query(url, "sglang_num_running_reqs")) == 1024)
+            wait_for(lambda: {target["state"] for target in ours.status()["targets"]} == {"up"})
     remark = f" ({cpu[0]:.1f}% and {cpu[1]:.1f}% of a core)"
     yield at_most("CPU over Prometheus's, 1,024 ranks at 1 Hz", cpu[0] / cpu[1], 1.5, "×", remark)
     remark = f" ({memory[0]:.0f} and {memory[1]:.0f} MB)"

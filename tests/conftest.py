@@ -11,3 +11,9 @@ expect.set_options(timeout=PATIENCE_MS)
 def browser():
     with chromium() as launched:
         yield launched
+
+
+def pytest_collection_modifyitems(items):
+    """The files with a browser take longest, so parallel workers have to start on them."""
+    slow = {item.path for item in items if "browser" in item.fixturenames}
+    items.sort(key=lambda item: item.path not in slow)

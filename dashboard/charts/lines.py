@@ -11,6 +11,11 @@ from sglscope.dashboard.charts.frame import Frames, value_axis
 from sglscope.dashboard.charts.moments import Moments
 from sglscope.dashboard.charts.shapes import Area, Marks
 
+# Not in charts.js, since transforms run before the page has loaded that.
+_KNOWN = "const values = source.get(column), known = (i) => Number.isFinite(values[i]);"
+_FLAT_AT_GAPS = _KNOWN + "return Float32Array.from(xs, (y, i) => (known(i) && y) || 0)"
+_UPRIGHT_AT_GAPS = _KNOWN + "return Float64Array.from(xs, (_, i) => xs[[i, i - 1, i + 1].find(known) ?? i])"
+
 
 class LinePlot:
     """Its columns in `source` begin with `prefix`. The source's tags hold the label of each slot."""
@@ -77,8 +82,8 @@ class LinePlot:
 def _area(area: Area, prefix: str, source: ColumnDataSource) -> models.VArea:
     """Bokeh would draw it straight across a gap, so there it drops to nothing, with upright sides."""
     known = {"source": source, "column": prefix + area.high}
-    flat = CustomJSTransform(args=known, v_func="return sglscope.flatAtGaps(xs, source.get(column))")
-    upright = CustomJSTransform(args=known, v_func="return sglscope.uprightAtGaps(xs, source.get(column))")
+    flat = CustomJSTransform(args=known, v_func=_FLAT_AT_GAPS)
+    upright = CustomJSTransform(args=known, v_func=_UPRIGHT_AT_GAPS)
     return models.VArea(
         x=Field("x", upright),
         y1=Field(prefix + area.low, flat),

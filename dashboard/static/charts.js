@@ -18,14 +18,6 @@ globalThis.sglscope ??= (() => {
     return unit.startsWith("GB") ? `${number(value)} ${unit}` : number(value)
   }
 
-  const flatAtGaps = (edge, values) => Float32Array.from(edge, (y, index) => (Number.isFinite(values[index]) && y) || 0)
-
-  // Moves each unknown point that is next to a known one to that one's time.
-  function uprightAtGaps(times, values) {
-    const known = (index) => Number.isFinite(values[index])
-    return Float64Array.from(times, (_, index) => times[[index, index - 1, index + 1].find(known) ?? index])
-  }
-
   const pointer = { x: 0, y: 0 }
   addEventListener("pointermove", (event) => Object.assign(pointer, { x: event.clientX, y: event.clientY }), true)
   addEventListener("scroll", hideTooltip, true)
@@ -124,5 +116,5 @@ globalThis.sglscope ??= (() => {
     })
   }
 
-  return { quantity, flatAtGaps, uprightAtGaps, lineTooltip, heatTooltip, hideTooltip, offerThemes }
+  return { quantity, lineTooltip, heatTooltip, hideTooltip, offerThemes }
 })()

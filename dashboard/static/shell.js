@@ -47,7 +47,11 @@ class Page {
     this.follow()
     // Panel empties the host while it swaps the plots, which would throw the page to its top.
     new ResizeObserver(() => this.app.isConnected && (host.style.minHeight = `${this.app.offsetHeight}px`)).observe(this.app)
-    this.watchdog = setInterval(() => this.checkContact(), 1000)
+    this.watchdog = setInterval(() => {
+      const waiting = this.model.live && this.content.beat === 0 // a notebook can drop the first acknowledgement
+      if (waiting) this.acknowledge()
+      this.checkContact()
+    }, 1000)
   }
 
   listen() {

@@ -29,7 +29,8 @@ class Page:
         self._choice = self._choice_in(query)
         self._board: Board | None = None
         self._ranks: list[Rank] = []
-        self._seen_beat = 0
+        # Nothing is sent before the browser has spoken: a notebook is thrown by what comes too early.
+        self._seen_beat = -_MOST_UNSEEN_BEATS
         self._pace = Pace()
         self._slow_parts_at = self._swapped_at = 0.0
         self._draw(anew=True)

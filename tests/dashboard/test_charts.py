@@ -163,9 +163,12 @@ def test_a_filter_changes_no_ranks_colour():
 
 def test_a_viewer_that_stops_reading_is_sent_nothing_more(incident):
     page = page_of(incident)
+    page.tick()
+    assert page.shell.content.beat == 0  # and nothing before it has begun
+    tick(page)
     for _ in range(40):
         page.tick()
     held_at = page.shell.content.beat
     tick(page)
-    assert held_at < 20
+    assert 1 < held_at < 20
     assert page.shell.content.beat == held_at + 1
