@@ -15,8 +15,10 @@ lab: .venv/has-notebook
 	$(BIN)/jupyter lab notebooks $(FLAGS)
 
 # Four workers even on two cores, since many of the tests wait on a server or a browser.
+# The fault suite checks that polling keeps its pace, so it gets the machine to itself.
 test: .venv/has-browser
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(FLAGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder --ignore tests/faults
+	$(BIN)/pytest tests/faults
 
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)

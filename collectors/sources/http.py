@@ -5,7 +5,7 @@ import re
 import ssl
 import zlib
 from contextlib import aclosing
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +33,25 @@ class Connection:
         headers[b"User-Agent"] = b"sglscope"
         if target.api_key:
             headers[b"Authorization"] = f"Bearer {target.api_key}".strip().encode(errors="replace")
-        self._client = httpx.AsyncClient(
+        self._new_client = partial(
+            httpx.AsyncClient,
             headers=headers,
             auth=target.basic_auth,
             verify=tls_context(target.ca_file),
             limits=_POOL,
             trust_env=not _LOOPBACK.fullmatch(target.host),  # a proxy's loopback is not ours
         )
+        self._client = self._new_client()
+        self._in_flight = 0
+        self._interrupted = False
 
     async def get(self, route: str, *, timeout_s: float, max_bytes: int, query: str = "") -> bytes:
         """The body of a 200 reply, or a PollError. The timeout covers the whole exchange."""
+        # A timeout at the wrong moment makes httpcore lose a place in its pool for good.
+        if self._interrupted and not self._in_flight:
+            spoilt, self._client, self._interrupted = self._client, self._new_client(), False
+            await spoilt.aclose()
+        self._in_flight += 1
         try:
             request = self._request(route + query, timeout_s)
             async with (
@@ -53,11 +62,14 @@ class Connection:
                     raise failures.StatusError(route, reply.status_code, self._has_key)
                 return await _read_body(reply, max_bytes)
         except TimeoutError:
+            self._interrupted = True
             raise failures.timed_out(route, timeout_s) from None
         except DecodeError as error:
             raise failures.unreadable(route, error) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise failures.from_transport(route, error) from None
+        finally:
+            self._in_flight -= 1
 
     def _request(self, path: str, timeout_s: float) -> httpx.Request:
         """Built once, which saves a tenth of a poll. Only one of each is in flight at a time."""
