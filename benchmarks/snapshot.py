@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from heapq import merge
 
 from benchmarks.measuring import MEGABYTE, Line, at_most
+from sglscope.cli.running import prepare_process
 from sglscope.dashboard.snapshot import snapshot_html
 from sglscope.simulation import offline
 from sglscope.simulation.exchange import Exchange
@@ -20,6 +21,7 @@ def half(seed: int) -> Iterator[Exchange]:
 
 def lines() -> Iterator[Line]:
     store = played(merge(half(1), half(2), key=lambda exchange: exchange.time)).store
+    prepare_process()  # as `serve` has, so that imports are not counted
     began = time.process_time()
     html = snapshot_html(store, store.start(), store.now())
     yield at_most("Building 64 ranks × 15 minutes", time.process_time() - began, 4, "s")
