@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python >=3.11
+  - aiohttp >=3.12
   - bokeh >=3.8
   - holoviews >=1.23.2
   - httpx >=0.28
@@ -19,9 +20,9 @@ dependencies:
   - pyyaml >=6
   - pyzmq >=26
   - rich >=13.8
-  - sniffio >=1.3
   - tornado >=6.4
   - typer >=0.16
+  - yarl >=1.17
   - pip
   - pip:
       - . # sglscope itself

@@ -43,6 +43,12 @@ def timed_out(route: str, seconds: float) -> PollError:
 
 
 def from_transport(route: str, error: Exception) -> PollError:
+    if isinstance(error, httpx.ProxyError):
+        return PollError(
+            "unreachable",
+            "The proxy is down, refused us, or is not an HTTP proxy. "
+            "Check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY.",
+        )
     for cause in _causes(error):
         if isinstance(cause, ConnectionRefusedError):
             return RefusedError(
@@ -54,27 +60,25 @@ def from_transport(route: str, error: Exception) -> PollError:
             if cause.errno == socket.EAI_AGAIN:
                 return PollError("unreachable", "DNS gave no answer. Check this machine's resolver.")
             return PollError("unreachable", "DNS does not know this host name. Check its spelling.")
-        if isinstance(cause, ssl.SSLCertVerificationError):
+        if type(cause) is ssl.SSLCertVerificationError:  # aiohttp's subclass has no message
             return PollError(
                 "unreachable",
                 f"The TLS certificate was not accepted ({cause.verify_message}). "
                 "Give its authority with --ca-file, and use the name that it was issued for.",
             )
-        if isinstance(cause, ssl.SSLError) and isinstance(error, httpx.ConnectError):
+        if type(cause) is ssl.SSLError and isinstance(error, httpx.ConnectError):
             return PollError(
                 "unreachable", "The TLS handshake failed. If the server has no TLS, use http://."
             )
     if isinstance(error, httpx.ConnectTimeout):
         return PollError("timeout", "Connecting timed out. Check the host, the network and any firewall.")
-    if isinstance(error, httpx.InvalidURL):
+    if isinstance(error, httpx.InvalidURL | httpx.UnsupportedProtocol):
         return PollError("unreachable", "This is not a valid address. Check it for a typing error.")
     if isinstance(error, httpx.LocalProtocolError):
         return PollError("unauthorized", "The key holds a line break, so it cannot be sent. Copy it again.")
-    if isinstance(error, httpx.ProxyError):
-        return PollError("unreachable", "The proxy refused the connection. Check HTTPS_PROXY and NO_PROXY.")
     if isinstance(error, httpx.ConnectError):
         return PollError("unreachable", "Could not connect. Check the address and the network.")
-    if "incomplete" in str(error) or "complete message body" in str(error):
+    if isinstance(error, httpx.ReadError):
         return unreadable(route, DecodeError("a truncated body"))
     return PollError(
         "unreachable",
@@ -104,7 +108,4 @@ def _explain_status(route: str, status: int, has_key: bool) -> tuple[TargetState
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        if isinstance(error, BaseExceptionGroup):  # one attempt per address
-            for attempt in error.exceptions:
-                yield from _causes(attempt)
         error = error.__cause__ or error.__context__

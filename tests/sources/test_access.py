@@ -11,6 +11,7 @@ import trustme
 from sglscope.collectors.collector import Collector
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.settings import Settings
+from sglscope.collectors.sources.transport import proxy_for
 from sglscope.collectors.targets import parse_target
 from tests.sources.stores import reaches, wait_for_polls
 from tests.support.faults import healthy
@@ -110,6 +111,46 @@ def test_loopback_is_not_asked_of_a_proxy(serve, watch, monkeypatch):
     monkeypatch.setenv("no_proxy", "")
     wait_for_polls(watch(server.url), 1)
     assert (server.calls("/v1/loads") > 0, proxy.requests) == (True, [])
+
+
+@pytest.fixture
+def use_proxy(monkeypatch):
+    def use_proxy(url, bypass=""):
+        for scheme in ("http", "https", "all"):
+            monkeypatch.setenv(f"{scheme}_proxy", url)
+        monkeypatch.setenv("no_proxy", bypass)
+
+    return use_proxy
+
+
+def test_another_host_is_asked_of_the_proxy_with_its_login(serve, watch, use_proxy):
+    proxy = serve({"http://gpu.invalid:30000/v1/loads": healthy()})
+    use_proxy(f"me:p%40ss@127.0.0.1:{proxy.port}")
+    reaches(watch("gpu.invalid:30000", api_key=KEY), "up")
+    headers = proxy.requests[0].headers
+    assert (headers["Proxy-Authorization"], headers["Authorization"]) == (
+        "Basic bWU6cEBzcw==",
+        f"Bearer {KEY}",
+    )
+
+
+@pytest.mark.parametrize("fault", ["down", "refusing", "socks5"])
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(serve, watch, use_proxy, caplog, fault):
+    proxy = serve()
+    if fault == "down":
+        proxy.stop()
+    use_proxy(f"{'socks5' if fault == 'socks5' else 'http'}://me:secret@127.0.0.1:{proxy.port}")
+    info = reaches(watch("https://gpu.invalid"), "unreachable", "The proxy")
+    assert "secret" not in info.detail + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("bypass", "direct"),
+    [("*", True), ("a, .invalid", True), ("GPU.invalid:30000", True), ("gpu.invalid:1,pu.invalid", False)],
+)
+def test_no_proxy_is_obeyed(use_proxy, bypass, direct):
+    use_proxy("http://127.0.0.1:1", bypass)
+    assert proxy_for("http://gpu.invalid:30000/llm") == (None if direct else "http://127.0.0.1:1")
 
 
 def test_a_handshake_that_is_given_up_closes_its_socket(resources):

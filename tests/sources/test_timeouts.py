@@ -2,16 +2,12 @@ import asyncio
 import gc
 from contextlib import suppress
 
-import pytest
-
 from sglscope.collectors.sources.failures import PollError
 from sglscope.collectors.sources.http import Connection
 from sglscope.collectors.targets import Target
 from tests.support.scripted_server import ScriptedServer, reply
 
 
-# A socket that is cut off while it connects is left by anyio to the garbage collector.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")
 def test_a_target_answers_again_whenever_its_timeouts_struck():
     async def time_out_after(turns, connection):
         """The loop's clock jumps, as it does for a process that was starved."""
