@@ -13,6 +13,7 @@ from sglscope.collectors.series.history import History, validity_s
 from sglscope.collectors.series.samples import Floats, Key, Series, with_keys
 
 MOST_STEPS = 480
+_FEW_STEPS = 3
 _ROUND_STEPS = (0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 300, 600)
 
 
@@ -44,6 +45,8 @@ def peaks(
     """`values[metric, step, key]`, with the keys of all targets side by side. The metrics share a group."""
     group = METRICS[metrics[0]].group
     valid_s = validity_s(history, group)
+    period_s = group.period_s or history.origin.interval_s
+    is_live_tick = len(steps) <= _FEW_STEPS and steps.seconds < 60
     edges = steps.edges
     start, end = float(edges[0]), float(edges[-1])
     has_minutes = all(METRICS[name].charted for name in metrics)
@@ -53,6 +56,11 @@ def peaks(
     for target, wanted in keys.items():
         part = grid[:, :, column : column + len(wanted)]
         column += len(wanted)
+        if is_live_tick:
+            raw = history.series(target, metrics, start - 2 * period_s, end)
+            if len(raw) and raw.times[0] < start:  # then nothing older can matter
+                _fill(part, raw, wanted, edges, valid_s)
+                continue
         raw_from, merge = -inf, False
         if has_minutes and steps.seconds >= 60:
             minutes = history.minutes(target, group, maxima, start, end)
@@ -79,7 +87,7 @@ def _fill(
         return
     values = with_keys(series, keys)
     places = series.times.searchsorted(edges).tolist()
-    if len(edges) <= 4:  # a live tick: whole-array calls would cost more than they save
+    if len(edges) <= _FEW_STEPS + 1:  # whole-array calls would cost more than they save
         for step, (first, last) in enumerate(pairwise(places)):
             if first < last:
                 peak = (

@@ -21,7 +21,8 @@ class _OpenChunk:
     def __init__(self, metric_count: int, keys: tuple[Key, ...]) -> None:
         self.keys = keys
         self.times: list[float] = []
-        self.values = np.empty((metric_count, CHUNK_ROWS, len(keys)))
+        # Seen by metric like any other values, but laid out by time, so that a new row is one short write.
+        self.values = np.empty((CHUNK_ROWS, metric_count, len(keys))).swapaxes(0, 1)
 
     def append(self, time: float, values: Floats) -> None:
         self.values[:, len(self.times)] = values

@@ -28,7 +28,7 @@ from sglscope.collectors.sources.log_tails import (
 )
 from sglscope.collectors.sources.log_tally import Tally
 
-POLL_INTERVAL_S = 0.2
+POLL_INTERVAL_S = 0.5
 MAX_FOLLOWED_FILES = 256
 LINGER_S = 300.0
 """A file that was renamed away or deleted is followed until it has been silent for this long."""
@@ -160,6 +160,8 @@ class LogFollower:
     def _follow(self) -> None:
         next_look = time.monotonic() + POLL_INTERVAL_S
         pipes = [tail for tail in self._tails.values() if isinstance(tail, PipeTail)]
+        if not pipes and self._closing.wait(POLL_INTERVAL_S):
+            return
         while (left := next_look - time.monotonic()) > 0 and not self._closing.is_set():
             for pipe in wait_for_input(pipes, left):
                 self._deliver(pipe.read())

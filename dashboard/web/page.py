@@ -17,6 +17,7 @@ from sglscope.dashboard.web.pace import Pace
 from sglscope.dashboard.web.shell import Shell
 
 _MOST_UNSEEN_BEATS = 12
+_MOST_RANKS_AT_ONCE = 256
 _SLOW_PARTS_S = 2.0
 _SWAP_EVERY_S = 5.0
 
@@ -32,7 +33,8 @@ class Page:
         # Nothing is sent before the browser has spoken: a notebook is thrown by what comes too early.
         self._seen_beat = -_MOST_UNSEEN_BEATS
         self._pace = Pace()
-        self._slow_parts_at = self._swapped_at = 0.0
+        self._slow_parts_at = self._swapped_at = self._ticked_at = 0.0
+        self._charts_turn = False
         self._draw(anew=True)
 
     @property
@@ -83,10 +85,15 @@ class Page:
             anew, self._ranks = True, scope.ranks
             self._stage.recalled.clear()
         view, bar = view_of(scope.choice.tab, scope, self._stage), Bar(scope, self._stage)
-        board, plots = self._draw_charts(view, anew)
+        charts_turn, text_turn = (True, True) if anew else self._turns(scope)
+        board, plots = self._board, None
+        if board is None or charts_turn:
+            board, plots = self._draw_charts(view, anew)
         parts: dict[str, Any] = {"pulse": bar.html("pulse")}
-        slow = anew or plots is not None or abs(scope.now - self._slow_parts_at) >= _SLOW_PARTS_S
-        if slow or not scope.choice.all_rows:
+        slow = (
+            anew or plots is not None or (text_turn and abs(scope.now - self._slow_parts_at) >= _SLOW_PARTS_S)
+        )
+        if slow or (text_turn and not scope.choice.all_rows):
             parts |= {"lead": view.html("lead"), "tables": view.html("tables")}
         if slow:
             self._slow_parts_at = scope.now
@@ -96,6 +103,14 @@ class Page:
         self._content.param.update(**changed)
         if plots is not None:
             self.shell.plots = plots
+
+    def _turns(self, scope: Scope) -> tuple[bool, bool]:
+        """Whether to draw the charts, and the text. In a large fleet each gets one of a poll's two ticks."""
+        since_last_s, self._ticked_at = scope.now - self._ticked_at, scope.now
+        if len(scope.ranks) <= _MOST_RANKS_AT_ONCE or since_last_s > 2 * self.tick_s:
+            return True, True
+        self._charts_turn = not self._charts_turn
+        return self._charts_turn, not self._charts_turn
 
     def _draw_charts(self, view: View, anew: bool) -> tuple[Board, list[pn.pane.Bokeh] | None]:
         """Returns the board, and its plots if they are new."""
@@ -116,7 +131,7 @@ class Page:
             worst = [scope.ranks[place] for place in view.worst]
             if (slot := palette.swap_one(worst, scope.severities)) is not None:
                 board.redraw_slot(scope, slot)
-                self._slow_parts_at = 0  # the legend has to follow at once
+                self._slow_parts_at = 0  # the legend has to follow
         return board, None
 
     def _zoomed(self, start: float, end: float) -> None:

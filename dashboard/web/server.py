@@ -57,10 +57,11 @@ def start_page_server(history: History, port: int, access: Access) -> Server:
 def _open_page(history: History) -> pn.Template:
     arguments: dict[str, Any] = pn.state.session_args
     page = Page(history, "server", urlencode({name: values[-1] for name, values in arguments.items()}))
-    if history.origin.live:
-        pn.state.add_periodic_callback(page.tick, round(page.tick_s * 1000))
-    if document := pn.state.curdoc:  # the shell tells of a lost connection, and mends it
+    if document := pn.state.curdoc:
+        # The shell tells of a lost connection, and mends it.
         document.config.update(reconnect_session=False, notify_connection_status=False)
+        if history.origin.live:  # not Panel's callback, whose busy indicator costs a tenth of a tick
+            document.add_periodic_callback(page.tick, round(page.tick_s * 1000))
     template = pn.Template(
         (files("sglscope.dashboard") / "templates" / "page.html").read_text(encoding="utf-8")
     )

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import filterfalse
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sglscope.collectors import limits
 from sglscope.collectors.protocol.kv_events import Removed, Stored, level_of
@@ -15,8 +16,8 @@ from sglscope.collectors.sources.kv.budget import Budget, sample
 from sglscope.collectors.sources.kv.evicted import Evicted
 
 
-class Stamp(NamedTuple):
-    """Shared by the blocks of one store."""
+class Stamp(Struct, frozen=True, gc=False):
+    """Shared by the blocks of one store. The garbage collector passes by a dict of these."""
 
     tokens: int  # per block
     time: float
