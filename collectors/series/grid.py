@@ -99,8 +99,13 @@ def _fill(
         return
     firsts, lasts = np.array(places[:-1]), np.array(places[1:])
     sampled = firsts < lasts
-    if sampled.any():
-        highest = np.fmax.reduceat(values[:, : lasts[-1]], firsts[sampled], axis=1)
-        part[:, sampled] = np.fmax(part[:, sampled], highest)
     held = ~sampled & (firsts > 0) & (edges[:-1] - series.times[firsts - 1] < valid_s)
     part[:, held] = values[:, firsts[held] - 1]
+    if not sampled.any():
+        return
+    # The first sample of every step, then the second, and so on: several times faster than `reduceat`.
+    firsts, lasts = firsts[sampled], lasts[sampled] - 1
+    highest = values.take(firsts, axis=1)
+    for later in range(1, (lasts - firsts).max() + 1):
+        np.fmax(highest, values.take(np.minimum(firsts + later, lasts), axis=1), out=highest)
+    part[:, sampled] = np.fmax(part[:, sampled], highest) if merge else highest

@@ -5,16 +5,14 @@ write while any number read, without a lock.
 """
 
 from bisect import bisect_left
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from sglscope.collectors.series.packing import PackedChunk
 from sglscope.collectors.series.samples import Floats, Key, Series, join
 
 CHUNK_ROWS = 64
-_UNKNOWN, _CONSTANT, _FLOAT32, _FLOAT64 = range(4)
 
 
 class _OpenChunk:
@@ -29,49 +27,12 @@ class _OpenChunk:
         self.times.append(time)  # last, so that a reader never sees a row that is half written
 
 
-class _PackedChunk:
-    """Keeps nothing of an unknown metric, one row of a constant one, and float32 where that is exact."""
-
-    __slots__ = ("_packs", "_places", "keys", "times")
-
-    def __init__(self, times: Floats, keys: tuple[Key, ...], values: Floats) -> None:
-        self.times, self.keys = times, keys
-        unknown = np.isnan(values)
-        forms = np.full(len(values), _FLOAT64, dtype=np.uint8)
-        forms[((values.astype(np.float32) == values) | unknown).all(axis=(1, 2))] = _FLOAT32
-        forms[((values == values[:, :1]) | (unknown & unknown[:, :1])).all(axis=(1, 2))] = _CONSTANT
-        forms[unknown.all(axis=(1, 2))] = _UNKNOWN
-        self._places = _places(forms.tobytes())
-        self._packs: dict[int, NDArray[Any]] = {
-            _CONSTANT: values[forms == _CONSTANT, 0],
-            _FLOAT32: values[forms == _FLOAT32].astype(np.float32),
-            _FLOAT64: values[forms == _FLOAT64],
-        }
-
-    def read(self, rows: list[int], first: int, last: int) -> Floats:
-        values = np.empty((len(rows), last - first, len(self.keys)))
-        for index, row in enumerate(rows):
-            form, place = self._places[row]
-            if form == _UNKNOWN:
-                values[index] = np.nan
-            else:
-                packed = self._packs[form][place]
-                values[index] = packed if form == _CONSTANT else packed[first:last]
-        return values
-
-
-@lru_cache(maxsize=1024)
-def _places(forms: bytes) -> tuple[tuple[int, int], ...]:
-    """Each metric's form and its place in that form's pack. Most chunks share one answer."""
-    return tuple((form, forms.count(form, 0, row)) for row, form in enumerate(forms))
-
-
 class Track:
     def __init__(self, metrics: tuple[str, ...]) -> None:
         self.metrics = metrics
         self._row_of = {name: row for row, name in enumerate(metrics)}
         # Replaced as one, so that a reader sees each row exactly once.
-        self._chunks: tuple[tuple[_PackedChunk, ...], _OpenChunk | None] = ((), None)
+        self._chunks: tuple[tuple[PackedChunk, ...], _OpenChunk | None] = ((), None)
 
     def append(self, time: float, keys: tuple[Key, ...], values: Floats) -> None:
         _, head = self._chunks
@@ -83,7 +44,7 @@ class Track:
     def extend(self, series: Series) -> None:
         """Add many later rows at once; `series` has every metric of the track."""
         rows = [slice(first, first + CHUNK_ROWS) for first in range(0, len(series), CHUNK_ROWS)]
-        added = (_PackedChunk(series.times[part], series.keys, series.values[:, part]) for part in rows)
+        added = (PackedChunk(series.times[part], series.keys, series.values[:, part]) for part in rows)
         self._chunks = ((*self._all_packed(), *added), None)
 
     def drop_before(self, time: float) -> None:
@@ -107,7 +68,7 @@ class Track:
                 if chunk.times[0] >= end:
                     break
                 first, last = chunk.times.searchsorted((start, end)).tolist()
-                values = chunk.read(rows, first, last)
+                values = chunk.read(tuple(rows), first, last)
                 parts.append(Series(metrics, chunk.times[first:last], chunk.keys, values))
         if head:
             first, last = bisect_left(head_times, start), bisect_left(head_times, end)
@@ -115,8 +76,8 @@ class Track:
             parts.append(Series(metrics, times, head.keys, head.values[rows, first:last]))
         return join(metrics, parts)
 
-    def _all_packed(self) -> tuple[_PackedChunk, ...]:
+    def _all_packed(self) -> tuple[PackedChunk, ...]:
         packed, head = self._chunks
         if head is None or not head.times:
             return packed
-        return (*packed, _PackedChunk(np.array(head.times), head.keys, head.values[:, : len(head.times)]))
+        return (*packed, PackedChunk(np.array(head.times), head.keys, head.values[:, : len(head.times)]))

@@ -170,7 +170,7 @@ def test_a_served_file_has_a_range_picker_and_a_heat_map_and_keeps_markup_as_tex
         expect(page.locator(".pulse")).to_contain_text("as of 2026-01-01 00:00:09")
 
         heat_map = page.locator(".tall .plot")
-        heat_map.hover()
+        wait_for(lambda: heat_map.hover() or page.get_by_role("tooltip").count())  # once it is drawn
         expect(page.get_by_role("tooltip")).to_contain_text(MARKUP)
         heat_map.click()
         expect(page.locator("nav .focus")).to_contain_text(MARKUP)

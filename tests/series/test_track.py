@@ -1,6 +1,7 @@
 from math import inf, nan
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -37,6 +38,27 @@ def test_any_range_reads_back_exactly(runs, start, end):
     series = track.read(METRICS[::-1], start, end)
     assert series.times.tolist() == times
     np.testing.assert_array_equal(with_keys(series, KEYS), values[::-1][:, times])
+
+
+@quick
+@given(st.data(), st.sampled_from([1, 10, 10_000, 7]), st.integers(0, 63), st.integers(0, 63))
+def test_numbers_of_any_size_and_spread_read_back_exactly(data, divisor, size_bits, spread_bits):
+    base = data.draw(st.integers(-(1 << size_bits), 1 << size_bits))
+    offsets = data.draw(st.lists(st.integers(0, 1 << spread_bits), min_size=4, max_size=4))
+    odd = data.draw(st.lists(st.floats(), min_size=4, max_size=4))
+    values = np.array([[(base + offset) / divisor for offset in offsets], odd]).reshape(2, 2, 2)
+    track = Track(("regular", "odd"))
+    track.extend(Series(track.metrics, np.arange(2.0), (0, 1), values))
+    np.testing.assert_array_equal(track.read(track.metrics, -inf, inf).values, values)
+
+
+@pytest.mark.parametrize("spread", [edge + step for edge in (1 << 8, 1 << 16, 1 << 32) for step in (-1, 0)])
+@pytest.mark.parametrize("divisor", [1, 10_000])
+def test_a_spread_at_the_edge_of_a_form_reads_back_exactly(spread, divisor):
+    values = (10**10 + np.array([[[0], [1], [spread]]])) / divisor
+    track = Track(("counter",))
+    track.extend(Series(track.metrics, np.arange(3.0), (0,), values))
+    np.testing.assert_array_equal(track.read(track.metrics, -inf, inf).values, values)
 
 
 @quick
