@@ -13,7 +13,6 @@ from bokeh.models import (
     CrosshairTool,
     CustomJS,
     CustomJSTickFormatter,
-    DatetimeAxis,
     DatetimeTicker,
     DatetimeTickFormatter,
     Grid,
@@ -76,7 +75,8 @@ class Frames:
             lod_threshold=None,
             context_menu=None,
             left=[y_axis],
-            below=[DatetimeAxis(ticker=self._time_ticks, formatter=self._time_labels, **_AXIS)],
+            # A DatetimeAxis would first build a ticker of its own, which is a dozen models.
+            below=[LinearAxis(ticker=self._time_ticks, formatter=self._time_labels, **_AXIS)],
             center=[Grid(dimension=1, axis=y_axis, grid_line_color=NEUTRAL, grid_line_alpha=0.18)],
         )
         plot.js_on_event(events.MouseMove, tooltip)

@@ -18,17 +18,16 @@ class Moments:
     def __init__(self) -> None:
         self.source = ColumnDataSource(_moments([]), syncable=False)
         self.spans = ColumnDataSource(_spans([]), syncable=False)
-        self._strip = VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
-        self._line = VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
+        strip = VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
+        line = VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
         red = SEVERITY_COLOURS["critical"]
-        self._pin = Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=red, line_color=None)
+        pin = Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=red, line_color=None)
+        drawn = [(self.spans, strip), (self.source, line), (self.source, pin)]
+        self._renderers = [GlyphRenderer(data_source=source, glyph=glyph) for source, glyph in drawn]
 
     def renderers(self, with_retractions: bool) -> list[GlyphRenderer]:
-        drawn = [(self.spans, self._strip), (self.source, self._line), (self.source, self._pin)]
-        return [
-            GlyphRenderer(data_source=source, glyph=glyph)
-            for source, glyph in drawn[: 3 if with_retractions else 2]
-        ]
+        """The same for every plot."""
+        return self._renderers if with_retractions else self._renderers[:2]
 
     def show(self, scope: Scope) -> None:
         findings = [f for f in scope.past_findings if f.severity != "info" and f.rule not in _NOT_ABOUT_LOAD]
