@@ -17,6 +17,8 @@ from sglscope.collectors.series.records import Event, Row, TargetInfo
 from sglscope.collectors.series.samples import Sample, Series, join
 from sglscope.collectors.series.timeline import Timeline
 
+_MOST_STAGGER = 32
+
 _time_of = attrgetter("time")
 
 
@@ -61,7 +63,10 @@ class Store:
             # The cache-cold rule looks far back in this group, which has one short row per scrape.
             raw_s = max(self.raw_s, min(self.minutes_s, 3600)) if group is SERVER else self.raw_s
             with self._lock:
-                timeline = self._timelines[target, group.name] = Timeline(group, raw_s, self.minutes_s)
+                # If all of a large fleet packed its samples in the same second, polls would be missed.
+                place = list(self._targets).index(target) if target in self._targets else 0
+                timeline = Timeline(group, raw_s, self.minutes_s, stagger=place // 4 % _MOST_STAGGER)
+                self._timelines[target, group.name] = timeline
         return timeline
 
     def append(self, target: str, sample: Sample) -> None:

@@ -19,10 +19,11 @@ def minute_names(group: Group) -> tuple[str, ...]:
 
 
 class Timeline:
-    def __init__(self, group: Group, raw_s: float, minutes_s: float) -> None:
-        self.group = group
-        self.raw = Track(names_in(group))
-        self.minutes = Track(minute_names(group))
+    def __init__(self, group: Group, raw_s: float, minutes_s: float, stagger: int = 0) -> None:
+        """`stagger` shifts packing by so many rows, and the closing of each minute by so many seconds."""
+        self.group, self._stagger = group, stagger
+        self.raw = Track(names_in(group), stagger)
+        self.minutes = Track(minute_names(group), stagger)
         self.latest: Sample | None = None
         self._raw_s, self._minutes_s = raw_s, minutes_s
 
@@ -30,9 +31,11 @@ class Timeline:
         time = round(sample.time, 6)
         if self.latest is not None:
             time = max(time, round(self.latest.time + _TICK, 6))  # in order even if the clock steps back
-            if time // 60 != self.latest.time // 60:
-                self._close_minute(self.latest.time // 60 * 60)
-                self.raw.drop_before(time - self._raw_s)
+            was_open, now_open = ((then - self._stagger) // 60 * 60 for then in (self.latest.time, time))
+            if now_open != was_open:
+                for minute in sorted({was_open, self.latest.time // 60 * 60} - {now_open}):
+                    self._close_minute(minute)
+                self.raw.drop_before(min(time - self._raw_s, now_open))
                 self.minutes.drop_before(time - self._minutes_s)
         self.raw.append(time, sample.keys, sample.values)
         self.latest = replace(sample, time=time)
@@ -50,7 +53,8 @@ class Timeline:
         done = self.minutes.span()
         if not charted or (done and done[1] >= minute):
             return
-        series = self.raw.read(charted, minute, minute + 60)
+        if not len(series := self.raw.read(charted, minute, minute + 60)):
+            return
         counts = np.count_nonzero(~np.isnan(series.values), axis=1)
         means = np.nansum(series.values, axis=1) / np.where(counts, counts, np.nan)
         lowest, highest = np.fmin.reduce(series.values, axis=1), np.fmax.reduce(series.values, axis=1)

@@ -28,15 +28,20 @@ class _OpenChunk:
 
 
 class Track:
-    def __init__(self, metrics: tuple[str, ...]) -> None:
-        self.metrics = metrics
+    def __init__(self, metrics: tuple[str, ...], stagger: int = 0) -> None:
+        """The first chunk is `stagger` rows short."""
+        self.metrics, self._stagger = metrics, stagger
         self._row_of = {name: row for row, name in enumerate(metrics)}
         # Replaced as one, so that a reader sees each row exactly once.
         self._chunks: tuple[tuple[PackedChunk, ...], _OpenChunk | None] = ((), None)
 
     def append(self, time: float, keys: tuple[Key, ...], values: Floats) -> None:
-        _, head = self._chunks
-        if head is None or head.keys != keys or len(head.times) == CHUNK_ROWS:
+        packed, head = self._chunks
+        if (
+            head is None
+            or head.keys != keys
+            or len(head.times) >= CHUNK_ROWS - (0 if packed else self._stagger)
+        ):
             head = _OpenChunk(len(self.metrics), keys)
             self._chunks = (self._all_packed(), head)
         head.append(time, values)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from sglscope.cli.serve import Beside
 
 _FLUSH_WITHIN_S = 15.0  # past that, the disk is taken to be dead
+_FULL_COLLECTION_EVERY = 30  # of the middle generation's; much rarer, and dead cycles would hoard replies
 _SWITCH_INTERVAL_S = 0.001  # beside a busy thread, polling waits this long after each of its system calls
 
 
@@ -44,11 +45,11 @@ def prepare_process(with_page: bool = True) -> None:
     """Before the first poll, since this takes seconds, and polls would be missed."""
     if with_page:
         importlib.import_module("sglscope.dashboard.web.server")
-    # A full collection takes some 300 ms with Panel loaded. Collecting less often is no cure,
-    # since a cycle through an exception can hold a whole reply.
+    # A full collection would take some 300 ms with Panel loaded, and polling stands still meanwhile.
     gc.collect()
     gc.freeze()
     gc.collect()  # so that the frozen objects no longer count towards putting off the next one
+    gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     allow_many_files()
 
