@@ -28,7 +28,9 @@ class Collector:
     def __init__(self, settings: Settings, since: float | None = None) -> None:
         """`since`: when watching began, if a past is going to be played in."""
         self.settings = settings
-        origin = Origin(settings.interval_s, simulated=settings.simulated)
+        origin = Origin(
+            settings.interval_s, simulated=settings.simulated, silent_s=settings.thresholds.silent_s
+        )
         self.store = Store(origin, settings.retention_s, settings.minute_retention_s)
         self.subscriber = Subscriber(self.store, settings.kv_memory_bytes)
         self.workers = Workers(self.store)

@@ -90,8 +90,8 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+def counted(number: float, noun: str, plural: str | None = None) -> str:
+    return f"1 {noun}" if round(number) == 1 else f"{number:,.0f} {plural or noun + 's'}"
 
 
 def clock(time: float | None, now: float | None = None) -> str:

@@ -37,7 +37,7 @@ _templates.filters |= {
     "percent": words.percent,
     "duration": words.duration,
     "quantity": words.quantity,
-    "counted": words.count,
+    "counted": words.counted,
     "clock": words.clock,
     "width": _width,
 }

@@ -4,7 +4,7 @@ from itertools import repeat
 
 import numpy as np
 
-from sglscope.dashboard.scope import SILENT_S, Scope
+from sglscope.dashboard.scope import Scope
 
 
 def worst_first(scope: Scope) -> list[int]:
@@ -16,7 +16,7 @@ def worst_first(scope: Scope) -> list[int]:
     gone = (
         np.array([rank.target in departed for rank in scope.ranks]) if departed else np.zeros_like(severity)
     )
-    mute = np.isnan(loads["num_running_reqs"]) | (loads["heartbeat_age_s"] >= SILENT_S)
+    mute = np.isnan(loads["num_running_reqs"]) | (loads["heartbeat_age_s"] >= scope.history.origin.silent_s)
     queue = np.floor(np.log2(1 + np.nan_to_num(loads["num_waiting_reqs"]).clip(0)))
     usage = np.floor(np.nan_to_num(loads["token_usage"]) * 10)
     order: list[int] = np.lexsort((-usage, -queue, -severity, ~mute, gone)).tolist()

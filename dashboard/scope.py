@@ -15,8 +15,6 @@ from sglscope.collectors.series.records import Event, Finding, Severity, TargetI
 from sglscope.collectors.series.samples import NO_KEY, Sample, with_keys
 from sglscope.dashboard.choice import SHORTEST_WINDOW_S, Choice, Rank
 
-SILENT_S = 10.0  # from here on a rank's figures are drawn as stale
-
 
 def facets_of(target: TargetInfo) -> dict[str, str]:
     """What servers can be filtered and grouped by."""

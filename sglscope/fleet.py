@@ -55,7 +55,7 @@ class Fleet:
             "live" if origin.live else origin.title or "closed"
         )
         lines = [
-            f"<Fleet ({kind}): {words.count(len(targets), 'server')}, {words.count(ranks, 'rank')}, "
+            f"<Fleet ({kind}): {words.counted(len(targets), 'server')}, {words.counted(ranks, 'rank')}, "
             f"{words.clock(history.start())} to {words.clock(history.now(), history.start())} UTC>",
             *(
                 f"  {target.name} is {target.state}: {target.detail}"

@@ -7,10 +7,11 @@ import numpy as np
 from sglscope.collectors.analysis.figures import Bools, Figures
 from sglscope.collectors.analysis.scene import Scene, Spell
 from sglscope.collectors.analysis.verdicts import NEEDS_USAGE, Firing, Needs, Verdict
-from sglscope.collectors.analysis.wording import choices, counted, duration, listed, sentence, subject
+from sglscope.collectors.analysis.wording import choices, listed, sentence, subject
 from sglscope.collectors.protocol.flags import best_balance_method
 from sglscope.collectors.series.rates import increase
 from sglscope.collectors.series.samples import Floats, with_keys
+from sglscope.collectors.words import counted, duration
 
 _STEADY_QUEUE = 0.9  # a queue that is this share of what it was has not begun to drain
 

@@ -43,7 +43,10 @@ class Sizing:
         if not self.restored_tokens:
             return "No recently evicted block was needed again, so more memory would have saved nothing."
         if curve[largest] < _WORTH_HAVING:
-            return f"{paid_twice}. Even {largest:g}× the capacity would save only {curve[largest]:.0%}."
+            saving = f"only {curve[largest]:.0%}" if curve[largest] >= 0.01 else "under 1%"
+            return (
+                f"{paid_twice}. More memory would do little: {largest:g}× the capacity would save {saving}."
+            )
         enough = min(factor for factor, share in curve.items() if share >= _MOST_OF_THE_GAIN * curve[largest])
         beyond = f", and {largest:g}× about {curve[largest]:.0%}" if enough < largest else ""
         return (

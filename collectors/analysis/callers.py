@@ -2,8 +2,9 @@
 
 from sglscope.collectors.analysis.scene import Scene
 from sglscope.collectors.analysis.verdicts import Firing, Needs, Verdict
-from sglscope.collectors.analysis.wording import counted, listed
+from sglscope.collectors.analysis.wording import listed
 from sglscope.collectors.series.records import Caller, Severity, Sight
+from sglscope.collectors.words import counted
 
 
 def legacy_caller(scene: Scene) -> Verdict:

@@ -8,11 +8,12 @@ from sglscope.collectors import limits
 from sglscope.collectors.analysis.figures import onset
 from sglscope.collectors.analysis.scene import Scene
 from sglscope.collectors.analysis.verdicts import Firing, Needs, Verdict
-from sglscope.collectors.analysis.wording import counted, duration, subject
+from sglscope.collectors.analysis.wording import subject
 from sglscope.collectors.protocol.flags import polls_wait_for_schedulers
 from sglscope.collectors.series.catalog import LOADS
 from sglscope.collectors.series.history import validity_s
 from sglscope.collectors.series.samples import with_keys
+from sglscope.collectors.words import counted, duration
 
 _TOGETHER_S = 2.0  # a busy rank publishes only every 15 steps, so ranks that stop as one differ a little
 

@@ -5,17 +5,15 @@ from math import inf, isnan, nextafter
 from sglscope.collectors.series.catalog import LOADS
 from sglscope.collectors.series.history import History
 from sglscope.collectors.series.samples import Sample
-from sglscope.collectors.thresholds import DEFAULTS, Thresholds
+from sglscope.collectors.thresholds import Thresholds
 
 
-def rank_states(
-    history: History, target: str, at: float | None = None, thresholds: Thresholds = DEFAULTS
-) -> dict[int, str]:
+def rank_states(history: History, target: str, at: float | None = None) -> dict[int, str]:
     """Each rank is ok, starting, silent, missing, or unknown while its target does not answer."""
     sample = history.latest(target, LOADS, at)
     if sample is None:
         return {}
-    states = states_in(sample, thresholds)
+    states = states_in(sample, Thresholds(silent_s=history.origin.silent_s))
     # A failed poll and a reply without ranks leave the same sample.
     if set(states.values()) == {"missing"} and not _was_reply(history, target, sample.time):
         return dict.fromkeys(states, "unknown")

@@ -8,11 +8,12 @@ import numpy as np
 from sglscope.collectors.analysis.figures import onset
 from sglscope.collectors.analysis.scene import Scene
 from sglscope.collectors.analysis.verdicts import Firing, Needs, Verdict, needs_samples
-from sglscope.collectors.analysis.wording import choices, counted, duration, listed, subject
+from sglscope.collectors.analysis.wording import choices, listed, subject
 from sglscope.collectors.series.catalog import KV, SERVER
 from sglscope.collectors.series.history import validity_s
 from sglscope.collectors.series.records import KvStream
 from sglscope.collectors.series.samples import with_keys
+from sglscope.collectors.words import counted, duration
 
 _LONGEST_SCRAPE_GAP_S = 90.0
 

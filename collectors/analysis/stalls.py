@@ -5,7 +5,8 @@ import numpy as np
 from sglscope.collectors.analysis.figures import PD_STAGES, Bools, Figures
 from sglscope.collectors.analysis.scene import Scene, Spell
 from sglscope.collectors.analysis.verdicts import NEEDS_USAGE, Firing, Needs, Verdict, needs_samples
-from sglscope.collectors.analysis.wording import choices, counted, duration, subject
+from sglscope.collectors.analysis.wording import choices, subject
+from sglscope.collectors.words import counted, duration
 
 _LEAK_DRIFT = 0.01  # a long prompt in chunked prefill is in no count of requests, but its usage grows
 

@@ -29,13 +29,3 @@ def choices(*actions: str | None) -> str:
 
 def sentence(words: str) -> str:
     return f"{words[0].upper()}{words[1:]}."
-
-
-def counted(number: float, noun: str, plural: str | None = None) -> str:
-    return f"1 {noun}" if round(number) == 1 else f"{number:,.0f} {plural or noun + 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -19,7 +19,7 @@ from sglscope.collectors.files.layouts import LAYOUTS, Layout
 from sglscope.collectors.files.record_tables import RecordT
 from sglscope.collectors.files.redaction import Redactor
 from sglscope.collectors.limits import MIB
-from sglscope.collectors.series.history import History, Origin
+from sglscope.collectors.series.history import History
 from sglscope.collectors.series.records import TABLES, Event, Row, TargetInfo
 from sglscope.collectors.series.store import Store
 
@@ -68,6 +68,7 @@ def pack(
         formats.VERSION,
         history.origin.interval_s,
         history.origin.simulated,
+        history.origin.silent_s,
         end=float(excerpt.now),
         note=note,
         redacted=redact,
@@ -137,14 +138,7 @@ class _Unpacker:
         manifest = self._manifest
         if (end := manifest.end) is None:
             raise DamageError("its manifest has no end time")
-        origin = Origin(
-            manifest.interval_s,
-            live=False,
-            simulated=manifest.simulated,
-            title=self._title,
-            note=manifest.note,
-        )
-        store = Store(origin, raw_s=inf, minutes_s=inf, clock=lambda: end)
+        store = Store(manifest.origin(self._title), raw_s=inf, minutes_s=inf, clock=lambda: end)
         for info in self._records(formats.TARGETS_TABLE, TargetInfo):
             store.put_target(info)
         for event in self._records(formats.EVENTS_TABLE, Event):

@@ -6,6 +6,8 @@ import msgspec
 
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.limits import MIB
+from sglscope.collectors.series.history import Origin
+from sglscope.collectors.thresholds import DEFAULTS, Seconds
 
 VERSION = 1
 
@@ -35,10 +37,21 @@ class _Heading(msgspec.Struct, frozen=True):
 class Manifest(_Heading, frozen=True, omit_defaults=True):
     interval_s: Annotated[float, msgspec.Meta(gt=0)]
     simulated: bool
+    silent_s: Seconds = DEFAULTS.silent_s
     end: float | None = None  # this and the rest are a snapshot's
     note: str | None = None
     redacted: bool = False
     tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
+
+    def origin(self, title: str) -> Origin:
+        return Origin(
+            self.interval_s,
+            live=False,
+            simulated=self.simulated,
+            title=title,
+            note=self.note,
+            silent_s=self.silent_s,
+        )
 
 
 def format_name(kind: Kind) -> str:

@@ -164,7 +164,9 @@ class Recorder:
             self._report("recording's manifest", f"{path} was damaged, and has been written anew.")
         origin = self._store.origin
         simulated = origin.simulated or bool(before and before.simulated)
-        manifest = Manifest(formats.format_name("recording"), formats.VERSION, origin.interval_s, simulated)
+        manifest = Manifest(
+            formats.format_name("recording"), formats.VERSION, origin.interval_s, simulated, origin.silent_s
+        )
         write_atomically(path, msgspec.json.encode(manifest))
         self._has_manifest = True
 

@@ -14,7 +14,6 @@ from sglscope.collectors.files.folder_reader import FolderReader, runs_in
 from sglscope.collectors.files.formats import DamageError, Manifest
 from sglscope.collectors.files.layouts import MINUTES, SAMPLES, Layout, just_after
 from sglscope.collectors.series.catalog import METRICS, Group
-from sglscope.collectors.series.history import Origin
 from sglscope.collectors.series.records import TABLES
 from sglscope.collectors.series.samples import Sample, Series, join, with_keys
 from sglscope.collectors.series.store import Store
@@ -28,9 +27,7 @@ class Recording(Store):
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         title = folder.resolve().name
-        super().__init__(
-            Origin(manifest.interval_s, live=False, simulated=manifest.simulated, title=title), inf, inf
-        )
+        super().__init__(manifest.origin(title), inf, inf)
         self._reader = reader = FolderReader(folder, self._on_damage)
         self._reading = threading.Lock()
         self._cache: dict[Part, tuple[dict[str, Track], int]] = {}  # the least recently used first

@@ -49,8 +49,8 @@ def count_callers(rows: Collection[Caller]) -> str:
     """As "2 callers". Calls that no log explains may come from one client or from many."""
     named = len({row.caller for row in rows if row.caller})
     if all(row.caller for row in rows):
-        return words.count(named, "caller")
-    return f"at least {words.count(max(1, named), 'caller')}"
+        return words.counted(named, "caller")
+    return f"at least {words.counted(max(1, named), 'caller')}"
 
 
 def verdict(history: History, targets: Sequence[str], release: Release) -> Verdict:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from sglscope.collectors.series.catalog import Group
 from sglscope.collectors.series.records import Event, Row, TargetInfo
 from sglscope.collectors.series.samples import Sample, Series
+from sglscope.collectors.thresholds import DEFAULTS
 
 LONGEST_SCRAPE_INTERVAL_S = 60.0
 
@@ -23,6 +24,7 @@ class Origin(Struct, frozen=True):
     simulated: bool = False
     title: str | None = None  # a file's name
     note: str | None = None
+    silent_s: float = DEFAULTS.silent_s  # from this age of its heartbeat on, a rank's figures are stale
     problems: tuple[str, ...] = ()  # of sglscope's own, such as a full disk
 
 

@@ -11,7 +11,6 @@ from sglscope.collectors.series.history import History
 from sglscope.collectors.series.samples import NO_KEY, Floats
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.shapes import combine
-from sglscope.dashboard.scope import SILENT_S
 
 _HEARTBEAT = "heartbeat_age_s"
 _TRUE_WHILE_SILENT = (_HEARTBEAT, "max_total_num_tokens")
@@ -39,7 +38,7 @@ def read_values(
         else:
             values = peaks(history, ranks if group.key else dict.fromkeys(targets, NO_KEY), metrics, steps)
         read = dict(zip(metrics, values, strict=True))
-        if group is LOADS and (silent := read[_HEARTBEAT] >= SILENT_S).any():
+        if group is LOADS and (silent := read[_HEARTBEAT] >= history.origin.silent_s).any():
             for name in read.keys() - _TRUE_WHILE_SILENT:
                 read[name][silent] = np.nan
         by_metric |= read

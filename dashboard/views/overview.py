@@ -78,7 +78,7 @@ class Overview(View):
 
     @cached_property
     def totals(self) -> Totals:
-        return Totals.of(self.scope.latest())
+        return Totals.of(self.scope.latest(), self.scope.history.origin.silent_s)
 
     @cached_property
     def sides(self) -> list[Side]:
@@ -137,7 +137,10 @@ class Overview(View):
         groups = []
         for value, targets in self.some(list(self.scope.grouped(self.grouping).items())):
             own = np.isin(owners, [target.name for target in targets])
-            groups.append((value, len(targets), Totals.of(replace(loads, values=loads.values[:, own]))))
+            totals = Totals.of(
+                replace(loads, values=loads.values[:, own]), self.scope.history.origin.silent_s
+            )
+            groups.append((value, len(targets), totals))
         return groups
 
     @cached_property

@@ -7,7 +7,6 @@ import numpy as np
 
 from sglscope.collectors.series.samples import Floats, Sample
 from sglscope.dashboard.charts.shapes import combine
-from sglscope.dashboard.scope import SILENT_S
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,11 @@ class Totals:
     estimated: bool
 
     @classmethod
-    def of(cls, loads: Sample) -> Self:
+    def of(cls, loads: Sample, silent_s: float) -> Self:
         def over_ranks(values: Floats, how: str = "sum") -> float:
             return float(combine(values, how))
 
-        silent = loads["heartbeat_age_s"] >= SILENT_S
+        silent = loads["heartbeat_age_s"] >= silent_s
         measured = loads["gen_throughput"]
         throughput = np.where(np.isnan(measured), loads["est_throughput"], measured)
         # Capacity counts only where demand is known, or their ratio would flatter.

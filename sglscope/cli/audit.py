@@ -100,7 +100,9 @@ def scan(
         print_json({"uses": uses, "files": result.files, "skipped": skipped})
     else:
         print_uses(result.uses, release)
-        found = f"{words.count(len(result.uses), 'legacy use')} in {words.count(result.files, 'source file')}"
+        found = (
+            f"{words.counted(len(result.uses), 'legacy use')} in {words.counted(result.files, 'source file')}"
+        )
         say(f"{found}; {format_release(release)} breaks {len(breaking):,}.")
     if breaking:
         raise Exit(1)

@@ -99,7 +99,7 @@ def _take_stock(reading: Reading, path: str, decoder: LogDecoder) -> None:
     if decoder.damage:
         reading.remarks.append(f"{path} was read only in part: {decoder.damage}")
     if decoder.overlong_lines:
-        reading.remarks.append(f"{path}: {words.count(decoder.overlong_lines, 'overlong line')} cut short.")
+        reading.remarks.append(f"{path}: {words.counted(decoder.overlong_lines, 'overlong line')} cut short.")
     if not decoder.saw_access_line:
         warned = ", ".join(f"{count:,} of {route}" for route, count in decoder.warnings.items())
         reading.remarks.append(

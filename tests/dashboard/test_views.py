@@ -1,12 +1,15 @@
 import pytest
 
 from sglscope.collectors.collector import Collector
+from sglscope.collectors.files.archive import pack, unpack
+from sglscope.collectors.protocol.loads import decode_loads
 from sglscope.collectors.settings import Settings
 from sglscope.collectors.targets import Target
+from sglscope.collectors.thresholds import Thresholds
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.offline import DEFAULT_START
-from tests.dashboard.pages import page_of, rank_rows, tick, words
+from tests.dashboard.pages import lines, page_of, rank_rows, tick, words
 from tests.support.playing import played, recorded_exchanges, simulated
 from tests.support.recordings import SERVERS, Recording
 from tests.support.replies import loads_body, rank
@@ -158,3 +161,38 @@ def test_a_problem_of_our_own_is_on_every_view():
     store = simulated(3, servers=1, ranks=1).store
     store.set_problem("recorder", "The disk is full.")
     assert all("The disk is full." in text for text in every_view(store))
+
+
+@pytest.mark.parametrize(("silent_s", "reporting"), [(10, "1 of 2 ranks reporting"), (60, "of 128 slots")])
+def test_the_page_and_a_snapshot_follow_the_configured_silence(silent_s, reporting):
+    def reply(second):
+        now = DEFAULT_START + second
+        ranks = (rank(r, timestamp=DEFAULT_START if r else now, max_running_requests=64) for r in (0, 1))
+        return Exchange(now, "a", "loads", loads_body(*ranks, sent_at=now))
+
+    store = played(map(reply, range(20)), thresholds=Thresholds(silent_s=silent_s)).store
+    for history in (store, unpack(pack(store, store.start(), store.now()), "file")):
+        page = page_of(history)
+        assert reporting in words(page, "lead")
+        assert ("silent" in " ".join(rank_rows(page))) == (silent_s == 10)
+
+
+@pytest.mark.parametrize(
+    ("pause_s", "turns"), [(0.5, [(True, False), (False, True)]), (5, [(True, True)] * 2)]
+)
+def test_in_a_large_fleet_charts_and_text_take_turns_unless_ticks_are_rare(pause_s, turns):
+    def reply(waiting):
+        return decode_loads(loads_body(*(rank(r, num_waiting_reqs=waiting) for r in range(300))))
+
+    collector, now = Collector(Settings((Target("a", "http://a.invalid"),))), DEFAULT_START
+    collector.store.clock = lambda: now
+    collector.intakes["a"].on_loads(now, reply(0))
+    page, shown = page_of(collector.store, "window=300"), []
+    tick(page)
+    for waiting in (1, 2):
+        now += pause_s
+        collector.intakes["a"].on_loads(now, reply(waiting))
+        tick(page)
+        charted = lines(page, "Waiting requests")["median"][-1] == waiting
+        shown.append((charted, f"longest queue {waiting}" in words(page, "lead")))
+    assert shown == turns

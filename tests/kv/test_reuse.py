@@ -134,7 +134,7 @@ def test_sizing_over_lost_batches_stays_partial_after_a_clear(bench):
     ("restored", "saved", "words"),
     [
         (0, (0, 0, 0), "would have saved nothing"),
-        (4, (1, 2, 3), "Even 4× the capacity would save only 3%"),
+        (4, (1, 2, 3), "4× the capacity would save only 3%"),
         (
             50,
             (10, 45, 50),
