@@ -21,8 +21,9 @@ class Needs(NamedTuple):
 
 Verdict = Firing | Needs | None
 
+OF_SAMPLES = "s of samples"
 NEEDS_USAGE = Needs("token usage from /v1/loads (SGLang 0.5.8)")
 
 
 def needs_samples(seconds: float) -> Needs:
-    return Needs(f"{seconds:g} s of samples")
+    return Needs(f"{seconds:g} {OF_SAMPLES}")

@@ -69,7 +69,7 @@ class Frames:
             border_fill_color=None,
             outline_line_color=None,
             min_border_left=52,
-            min_border_right=16,
+            min_border_right=26,
             min_border_top=8,
             min_border_bottom=24,
             lod_threshold=None,

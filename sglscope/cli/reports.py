@@ -6,6 +6,7 @@ from typing import Any
 
 from sglscope.cli.printing import Columns, console, plain, say, state
 from sglscope.collectors import words
+from sglscope.collectors.analysis.verdicts import OF_SAMPLES
 from sglscope.collectors.legacy.scan import Use
 from sglscope.collectors.protocol.releases import Release, format_release
 
@@ -37,9 +38,18 @@ def print_status(report: dict[str, Any]) -> None:
         if rows:
             columns.print(rows)
     print_callers(report["legacy"])
-    if untold := sorted({row["rule"] for row in report["cannot_tell"]}):
+    _print_untold(report["cannot_tell"])
+
+
+def _print_untold(rows: Sequence[dict[str, Any]]) -> None:
+    rules_by_need = defaultdict(set)
+    for row in rows:
+        need = "a longer look with --for" if row["needs"].endswith(OF_SAMPLES) else row["needs"]
+        rules_by_need[need].add(row["rule"])
+    if rules_by_need:
         print()
-        say(plain(f"Cannot tell: {', '.join(untold)}. --json says what each of these rules needs.", "dim"))
+    for need, rules in rules_by_need.items():
+        say(plain(f"Cannot tell without {need}: {', '.join(sorted(rules))}.", "dim"))
 
 
 def print_callers(callers: Sequence[dict[str, Any]]) -> None:

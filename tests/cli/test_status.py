@@ -139,3 +139,10 @@ def test_a_server_s_words_stay_text(cli):
         out = cli("status", f"[bold]a\x1b[2J={server.url}").out
     assert "[bold]a?[2J up SGLang 1.0[red]" in out
     assert not {"\x1b", "\x07"} & set(out)
+
+
+def test_rules_that_cannot_tell_are_listed_under_what_they_need(cli):
+    with serving_loads(healthy()) as server:
+        said = " ".join(cli("status", server.url, "--for", "0.5s").out.split())
+    assert "Cannot tell without a longer look with --for: backlog, imbalance," in said
+    assert "Cannot tell without --enable-metrics: cache-cold." in said
