@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.measuring import Line, at_most, fleet_of
+from benchmarks.measuring import DESKTOP, Line, at_most, fleet_of
 from tests.support.browser import chromium, visiting
 from tests.support.processes import serving
 from tests.support.replies import loads_body, rank
@@ -33,7 +33,7 @@ def delays(browser, others: list[str], interval: float) -> list[float]:
     with (
         ScriptedServer({"/v1/loads": reply(loads)}) as probe,
         serving("serve", f"probe={probe.url}", *others, "--interval", interval) as server,
-        visiting(browser, server.url) as visit,
+        visiting(browser, server.url, viewport=DESKTOP) as visit,
     ):
         visit.page.get_by_text("64 ranks ·").wait_for()
         visit.page.wait_for_timeout(5000)

@@ -14,6 +14,7 @@ from sglscope.simulation.process import FleetProcess
 from sglscope.simulation.spec import FleetSpec
 
 MEGABYTE = 1_000_000
+DESKTOP = {"width": 1440, "height": 900}
 
 
 class Line(NamedTuple):

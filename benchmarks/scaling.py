@@ -1,7 +1,8 @@
-"""Ten times the ranks, the history or the KV events, in CPU time; the least of three runs."""
+"""Ten times the ranks, the history or the KV events, in CPU time."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import mean, median
 
 from benchmarks.kv_events import Case, traffic
 from benchmarks.measuring import Line, at_most, cpu_of
@@ -13,8 +14,10 @@ from tests.support.playing import played, simulated
 
 
 def ratio(small: Callable[[], object], large: Callable[[], object]) -> float:
-    pairs = [(cpu_of(small), cpu_of(large)) for _ in range(3)]
-    return min(large_s for _, large_s in pairs) / min(small_s for small_s, _ in pairs)
+    """Each side takes about as long, and they take turns, so that a noisy host slows both alike."""
+    small()  # fills the caches of the first call
+    rounds = [(mean(cpu_of(small) for _ in range(10)), cpu_of(large)) for _ in range(5)]
+    return median(large_s / small_s for small_s, large_s in rounds)
 
 
 def lines() -> Iterator[Line]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.measuring import Line, amount, at_least, cpu_of, in_fresh_process, main_thread_cpu_s
+from benchmarks.measuring import DESKTOP, Line, amount, at_least, cpu_of, in_fresh_process, main_thread_cpu_s
 from tests.support.browser import chromium, visiting
 from tests.support.processes import serving
 
@@ -31,7 +31,7 @@ def tick_costs(browser, ranks: int) -> tuple[float, list[int], float]:
 
     with (
         serving("demo", "--servers", ranks // 8, "--ranks", 8, "--history", POINTS) as server,
-        visiting(browser, "about:blank") as visit,
+        visiting(browser, "about:blank", viewport=DESKTOP) as visit,
     ):
         page = visit.page
         page.context.unroute_all()

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from playwright.sync_api import expect
 
@@ -17,3 +19,9 @@ def pytest_collection_modifyitems(items):
     """The files with a browser take longest, so parallel workers have to start on them."""
     slow = {item.path for item in items if "browser" in item.fixturenames}
     items.sort(key=lambda item: item.path not in slow)
+
+
+def pytest_collection_finish():
+    """As the server does: walking through all that was imported would take a tenth of the tests' time."""
+    gc.collect()
+    gc.freeze()

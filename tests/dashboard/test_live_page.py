@@ -93,7 +93,7 @@ def test_every_tab_draws_all_of_its_charts(page):
 
 def test_zooming_pauses_on_the_dragged_range_and_hovering_names_the_ranks(page):
     box = page.locator(".plot").first.bounding_box()
-    right, y = box["x"] + box["width"] - 22, box["y"] + 60
+    right, y = box["x"] + box["width"] - 32, box["y"] + 60
     page.mouse.move(right, y, steps=3)
     expect(page.get_by_role("tooltip")).to_contain_text("gpu-b · 1")
     before = len(drawn(page)["Running requests"]["gpu-a · 0"])

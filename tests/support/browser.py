@@ -40,7 +40,7 @@ class Visit:
 
 @contextmanager
 def visiting(browser, url, **context_options):
-    context = browser.new_context(**{"viewport": {"width": 1440, "height": 900}, **context_options})
+    context = browser.new_context(**{"viewport": {"width": 1280, "height": 720}, **context_options})
     context.set_default_timeout(PATIENCE_MS)
     visit = Visit(context.new_page())
 

@@ -5,9 +5,9 @@ import time
 
 def wait_for(condition, timeout=20):
     """Return the first true value of `condition()`; fail with its place in the test if none comes."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise AssertionError(f"still {value!r} after {timeout} s: {condition}")
-        time.sleep(0.02)
+        time.sleep(min(0.02 + waited / 10, 0.3))  # a look can be costly, and would slow what it waits for
     return value
