@@ -1,6 +1,7 @@
 """Runs a server process until a signal ends it. Process-wide tuning is done here, and never on import."""
 
 import asyncio
+import ctypes
 import errno
 import gc
 import importlib
@@ -50,8 +51,17 @@ def prepare_process(with_page: bool = True) -> None:
     gc.freeze()
     gc.collect()  # so that the frozen objects no longer count towards putting off the next one
     gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
+    _return_freed_memory()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     allow_many_files()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a burst has left between blocks in use, so the process would grow in steps."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        gc.callbacks.append(
+            lambda phase, info: phase == "stop" and info["generation"] == 2 and malloc_trim(0)
+        )
 
 
 def serve_page(
