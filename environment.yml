@@ -5,7 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python >=3.11
-  - aiohttp >=3.12
+  - aiohttp >=3.14
   - bokeh >=3.8
   - holoviews >=1.23.2
   - httpx >=0.28

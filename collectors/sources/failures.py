@@ -75,7 +75,9 @@ def from_transport(route: str, error: Exception) -> PollError:
     if isinstance(error, httpx.InvalidURL | httpx.UnsupportedProtocol):
         return PollError("unreachable", "This is not a valid address. Check it for a typing error.")
     if isinstance(error, httpx.LocalProtocolError):
-        return PollError("unauthorized", "The key holds a line break, so it cannot be sent. Copy it again.")
+        return PollError(
+            "unauthorized", "The key holds a line break or another unprintable character. Copy it again."
+        )
     if isinstance(error, httpx.ConnectError):
         return PollError("unreachable", "Could not connect. Check the address and the network.")
     if isinstance(error, httpx.ReadError):

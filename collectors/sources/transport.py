@@ -21,9 +21,9 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         headers = [(name.decode(), value.decode()) for name, value in request.headers.raw]
-        if any("\n" in value or "\r" in value for _, value in headers):
-            raise httpx.LocalProtocolError("a line break in a header")
-        if self._proxy and not self._proxy.startswith(("http://", "https://")):
+        if not all(value.isprintable() for _, value in headers):
+            raise httpx.LocalProtocolError("a control character in a header")
+        if self._proxy and not _is_http_proxy(self._proxy):
             raise httpx.ProxyError("not an HTTP proxy")
         self._session = self._session or self._new_session()
         try:
@@ -77,6 +77,15 @@ def proxy_for(url: str) -> str | None:
     if not proxy or proxy_bypass(rest.partition("/")[0]):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_http_proxy(proxy: str) -> bool:
+    try:
+        url = URL(proxy)
+        f"{url.user}:{url.password}".encode("latin-1")  # as aiohttp will
+    except ValueError:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host)
 
 
 def _for_httpx(error: aiohttp.ClientError) -> httpx.TransportError:

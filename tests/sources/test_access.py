@@ -84,6 +84,7 @@ def test_a_bad_ca_file_is_the_users_error(watch, tmp_path, content, cause):
         ("wrong", "not accepted"),
         ("wröng", "not accepted"),
         ("two\nlines", "line break"),
+        ("bell\x07", "unprintable"),
     ],
 )
 def test_a_missing_or_wrong_key_names_the_cure(simulate, watch, key, cure):
@@ -134,12 +135,23 @@ def test_another_host_is_asked_of_the_proxy_with_its_login(serve, watch, use_pro
     )
 
 
-@pytest.mark.parametrize("fault", ["down", "refusing", "socks5"])
-def test_a_proxy_that_cannot_be_used_is_named_without_its_password(serve, watch, use_proxy, caplog, fault):
+@pytest.mark.parametrize(
+    ("address", "is_up"),
+    [
+        ("http://me:secret@127.0.0.1:{}", False),
+        ("http://me:secret@127.0.0.1:{}", True),  # it refuses CONNECT
+        ("socks5://me:secret@127.0.0.1:{}", True),
+        ("http://me:secret@127.0.0.1:{}x", True),
+        ("http://me:secretř@127.0.0.1:{}", True),
+    ],
+)
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(
+    serve, watch, use_proxy, caplog, address, is_up
+):
     proxy = serve()
-    if fault == "down":
+    if not is_up:
         proxy.stop()
-    use_proxy(f"{'socks5' if fault == 'socks5' else 'http'}://me:secret@127.0.0.1:{proxy.port}")
+    use_proxy(address.format(proxy.port))
     info = reaches(watch("https://gpu.invalid"), "unreachable", "The proxy")
     assert "secret" not in info.detail + caplog.text
 
