@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import pytest
 from playwright.sync_api import expect
@@ -6,6 +7,8 @@ from playwright.sync_api import expect
 from tests.support.browser import PATIENCE_MS, chromium
 
 expect.set_options(timeout=PATIENCE_MS)
+# A shell's background job ignores Ctrl-C, and so would every command that the tests send one to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # Not for the whole session: while Playwright runs, its event loop keeps other tests from starting their own.
