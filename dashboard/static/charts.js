@@ -18,10 +18,14 @@ globalThis.sglscope ??= (() => {
     return unit.startsWith("GB") ? `${number(value)} ${unit}` : number(value)
   }
 
-  const pointer = { x: 0, y: 0 }
-  addEventListener("pointermove", (event) => Object.assign(pointer, { x: event.clientX, y: event.clientY }), true)
-  addEventListener("scroll", hideTooltip, true)
-  let tooltip
+  const pointer = { x: 0, y: 0, over: document.documentElement }
+  const topOfHovered = () => pointer.over.getBoundingClientRect().top
+  let tooltip, topWhenShown
+  addEventListener("pointermove", (event) => {
+    Object.assign(pointer, { x: event.clientX, y: event.clientY, over: event.composedPath()[0] })
+  }, true)
+  // A scroll is announced a frame late, when the tooltip may already be that of the new place.
+  addEventListener("scroll", () => topOfHovered() === topWhenShown || hideTooltip(), true)
 
   // Text only ever enters as a text node, so no name from a server can become markup.
   function element(css, ...children) {
@@ -49,6 +53,7 @@ globalThis.sglscope ??= (() => {
     )
     tooltip.role = "tooltip"
     document.body.append(tooltip)
+    topWhenShown = topOfHovered()
     const { width, height } = tooltip.getBoundingClientRect()
     const fitsRight = pointer.x + 18 + width < document.documentElement.clientWidth
     tooltip.style.left = `${fitsRight ? pointer.x + 18 : pointer.x - 18 - width}px`

@@ -80,6 +80,21 @@ def test_it_opens_offline_with_every_chart_drawn_and_zoom_and_hover_working(brow
     assert visit.errors == []
 
 
+def test_a_tooltip_goes_when_its_chart_moves_and_not_on_a_scroll_event_that_comes_late(browser, report):
+    with visiting(browser, report.as_uri(), offline=True) as visit:
+        page, tooltip = visit.page, visit.page.get_by_role("tooltip")
+        wait_for(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200, timeout=60)
+        page.locator(".plot").first.hover()
+        expect(tooltip).to_be_visible()
+        page.evaluate("document.dispatchEvent(new Event('scroll'))")
+        assert tooltip.count() == 1
+        assert page.evaluate("""() => {
+          scrollBy(0, 20)
+          document.dispatchEvent(new Event("scroll"))
+          return document.querySelector("[role=tooltip]") === null
+        }""")
+
+
 def test_on_paper_every_chart_is_whole(browser, report):
     with visiting(browser, report.as_uri(), offline=True) as visit:
         page = visit.page
