@@ -55,7 +55,7 @@ class Connection:
         await self._transport.aclose()
 
     def _request(self, path: str, timeout_s: float) -> httpx.Request:
-        """Built once, which saves a tenth of a poll."""
+        """Built once, since httpx is slow to parse a URL and every poll is the same."""
         if (path, timeout_s) not in self._requests:
             target, timeout = self._target, httpx.Timeout(None, connect=timeout_s * 0.9)
             request = httpx.Request(

@@ -50,8 +50,19 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
             use_dns_cache=False,
         )
         return aiohttp.ClientSession(
-            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            response_class=_Reply,
         )
+
+
+class _Reply(aiohttp.ClientResponse):
+    def close(self) -> None:
+        """An unfinished exchange is cut, since TLS would wait 30 s for a hung server to say goodbye."""
+        if self.connection and self.connection.transport:
+            self.connection.transport.abort()
+        super().close()
 
 
 class _Body(httpx.AsyncByteStream):
@@ -66,7 +77,7 @@ class _Body(httpx.AsyncByteStream):
             raise _for_httpx(error) from error
 
     async def aclose(self) -> None:
-        self._reply.release()
+        self._reply.close()  # after a whole body, the connection is back in its pool already
 
 
 def proxy_for(url: str) -> str | None:

@@ -4,6 +4,8 @@ import gc
 import logging
 import socket
 import ssl
+import warnings
+from dataclasses import replace
 
 import pytest
 import trustme
@@ -14,7 +16,8 @@ from sglscope.collectors.settings import Settings
 from sglscope.collectors.sources.transport import proxy_for
 from sglscope.collectors.targets import parse_target
 from tests.sources.stores import reaches, wait_for_polls
-from tests.support.faults import healthy
+from tests.support.faults import dripping, half_open, healthy
+from tests.support.scripted_server import tunnel_to
 from tests.support.waiting import wait_for
 
 KEY = "sk-planted-key"
@@ -47,6 +50,13 @@ def test_a_custom_authority_is_trusted(serve_tls, watch):
     assert reaches(watch(server.url, ca_file=ca_file), "up").source == "/v1/loads"
 
 
+def test_polls_share_their_connections(serve, watch):
+    ports, answer = set(), healthy()
+    server = serve({"/v1/loads": lambda peer: (ports.add(peer.client_address[1]), answer(peer))})
+    wait_for_polls(watch(server.url), 12)
+    assert len(ports) <= 4  # the other routes borrow one now and then
+
+
 def test_an_unknown_authority_gets_no_key(serve_tls, watch):
     server, _ = serve_tls()
     reaches(watch(server.url, api_key=KEY), "unreachable", "--ca-file")
@@ -56,6 +66,17 @@ def test_an_unknown_authority_gets_no_key(serve_tls, watch):
 def test_a_certificate_for_another_name_is_refused(serve_tls, watch):
     server, ca_file = serve_tls("another.invalid")
     assert "mismatch" in reaches(watch(server.url, ca_file=ca_file), "unreachable").detail
+
+
+@pytest.mark.parametrize("hang", [half_open, dripping])
+def test_stopping_while_a_tls_server_hangs_leaves_no_socket_open(serve_tls, hang):
+    server, ca_file = serve_tls()
+    server.routes["/v1/loads"] = hang
+    with Collector(Settings((replace(parse_target(server.url), ca_file=ca_file),), timeout_s=60)):
+        wait_for(lambda: server.calls("/v1/loads"))
+    with warnings.catch_warnings(record=True, action="always") as unclosed:
+        gc.collect()
+    assert [str(warning.message) for warning in unclosed] == []
 
 
 def test_http_to_a_tls_port_suggests_https(serve_tls, watch):
@@ -133,6 +154,18 @@ def test_another_host_is_asked_of_the_proxy_with_its_login(serve, watch, use_pro
         "Basic bWU6cEBzcw==",
         f"Bearer {KEY}",
     )
+
+
+def test_https_goes_through_a_tunnel_and_each_end_sees_only_its_own_secret(
+    serve, serve_tls, watch, use_proxy
+):
+    server, ca_file = serve_tls("gpu.invalid")
+    proxy = serve({"gpu.invalid:443": tunnel_to(server)})
+    use_proxy(f"me:p%40ss@127.0.0.1:{proxy.port}")
+    reaches(watch("https://gpu.invalid", api_key=KEY, ca_file=ca_file), "up")
+    at_proxy, at_server = proxy.requests[0].headers, server.requests[0].headers
+    assert (at_proxy["Proxy-Authorization"], at_proxy.get("Authorization")) == ("Basic bWU6cEBzcw==", None)
+    assert (at_server.get("Proxy-Authorization"), at_server["Authorization"]) == (None, f"Bearer {KEY}")
 
 
 @pytest.mark.parametrize(

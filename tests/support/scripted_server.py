@@ -1,5 +1,6 @@
 """An HTTP server on loopback that does as it is told. tests/support/faults.py has ways to misbehave."""
 
+import select
 import socket
 import threading
 from contextlib import suppress
@@ -19,6 +20,19 @@ def reply(body=b"", status=200, headers=None):
         content = body() if callable(body) else body
         peer.send_head(status, {"Content-Length": len(content), **(headers or {})})
         peer.wfile.write(content)
+
+    return behave
+
+
+def tunnel_to(server):
+    """A proxy's answer to CONNECT."""
+
+    def behave(peer):
+        with socket.create_connection(("127.0.0.1", server.port)) as upstream:
+            peer.send_head(200, {})
+            other_end = {peer.connection: upstream, upstream: peer.connection}
+            while data := (source := select.select(other_end, [], [])[0][0]).recv(65536):
+                other_end[source].sendall(data)
 
     return behave
 
@@ -105,7 +119,7 @@ class Peer(BaseHTTPRequestHandler):
 
     def handle(self):
         with suppress(OSError):  # clients are meant to give up on us
-            if self.rfile.peek(1).startswith(b"G"):
+            if self.rfile.peek(1).startswith((b"G", b"C")):
                 super().handle()
             else:  # a TLS handshake, say, which uvicorn also refuses at once
                 self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
@@ -114,6 +128,8 @@ class Peer(BaseHTTPRequestHandler):
         script = self.server.script
         script.requests.append(Request(self.path, dict(self.headers)))
         script.routes.get(self.path.partition("?")[0], reply(b'{"detail":"Not Found"}', 404))(self)
+
+    do_CONNECT = do_GET
 
     def log_message(self, *_):
         pass
