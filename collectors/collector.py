@@ -29,7 +29,10 @@ class Collector:
         """`since`: when watching began, if a past is going to be played in."""
         self.settings = settings
         origin = Origin(
-            settings.interval_s, simulated=settings.simulated, silent_s=settings.thresholds.silent_s
+            settings.interval_s,
+            simulated=settings.simulated,
+            silent_s=settings.thresholds.silent_s,
+            starting_s=settings.thresholds.starting_s,
         )
         self.store = Store(origin, settings.retention_s, settings.minute_retention_s)
         self.subscriber = Subscriber(self.store, settings.kv_memory_bytes)

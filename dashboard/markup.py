@@ -1,5 +1,6 @@
 """The templates and static files. Templates escape everything, so text from servers and logs stays text."""
 
+import re
 from functools import cache
 from importlib.resources import files
 from math import isfinite
@@ -7,8 +8,11 @@ from typing import Any
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from sglscope.collectors import words
+
+_FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 
 
 @cache
@@ -19,6 +23,11 @@ def static(name: str) -> str:
 def _width(share: float | None) -> str:
     """A share as a CSS length."""
     return f"{min(max(share, 0), 1):.1%}" if share is not None and isfinite(share) else "0%"
+
+
+def _whole_flags(text: str) -> Markup:
+    """A browser would break a line at any hyphen of a command-line flag."""
+    return Markup(_FLAG.sub(r'<span class="flag">\g<0></span>', str(escape(text))))
 
 
 ICON = "data:image/svg+xml," + quote(static("icon.svg"))
@@ -40,6 +49,7 @@ _templates.filters |= {
     "counted": words.counted,
     "clock": words.clock,
     "width": _width,
+    "whole_flags": _whole_flags,
 }
 _templates.globals["icon"] = ICON
 _templates.tests["known"] = lambda value: value is not None and value == value

@@ -13,7 +13,8 @@ def rank_states(history: History, target: str, at: float | None = None) -> dict[
     sample = history.latest(target, LOADS, at)
     if sample is None:
         return {}
-    states = states_in(sample, Thresholds(silent_s=history.origin.silent_s))
+    origin = history.origin
+    states = states_in(sample, Thresholds(silent_s=origin.silent_s, starting_s=origin.starting_s))
     # A failed poll and a reply without ranks leave the same sample.
     if set(states.values()) == {"missing"} and not _was_reply(history, target, sample.time):
         return dict.fromkeys(states, "unknown")

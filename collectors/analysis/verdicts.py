@@ -21,9 +21,13 @@ class Needs(NamedTuple):
 
 Verdict = Firing | Needs | None
 
-OF_SAMPLES = "s of samples"
+_OF_SAMPLES = "s of samples"
 NEEDS_USAGE = Needs("token usage from /v1/loads (SGLang 0.5.8)")
 
 
 def needs_samples(seconds: float) -> Needs:
-    return Needs(f"{seconds:g} {OF_SAMPLES}")
+    return Needs(f"{seconds:g} {_OF_SAMPLES}")
+
+
+def comes_with_time(need: str) -> bool:
+    return need.endswith(_OF_SAMPLES)

@@ -63,12 +63,8 @@ def pack(
         if slices:
             tables[layout.name] = steps.recode(pa.concat_tables(slices), layout.metrics)
 
-    manifest = Manifest(
-        formats.format_name("snapshot"),
-        formats.VERSION,
-        history.origin.interval_s,
-        history.origin.simulated,
-        history.origin.silent_s,
+    manifest = msgspec.structs.replace(
+        Manifest.of("snapshot", history.origin),
         end=float(excerpt.now),
         note=note,
         redacted=redact,

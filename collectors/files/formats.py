@@ -1,13 +1,13 @@
 """What snapshots and recordings share: the manifest, table names and bounds. See docs/formats.md."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import msgspec
 
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.limits import MIB
 from sglscope.collectors.series.history import Origin
-from sglscope.collectors.thresholds import DEFAULTS, Seconds
+from sglscope.collectors.thresholds import DEFAULTS, Hold, Seconds
 
 VERSION = 1
 
@@ -38,10 +38,16 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     interval_s: Annotated[float, msgspec.Meta(gt=0)]
     simulated: bool
     silent_s: Seconds = DEFAULTS.silent_s
+    starting_s: Hold = DEFAULTS.starting_s
     end: float | None = None  # this and the rest are a snapshot's
     note: str | None = None
     redacted: bool = False
     tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
+
+    @classmethod
+    def of(cls, kind: Kind, origin: Origin) -> Self:
+        timing = (origin.silent_s, origin.starting_s)
+        return cls(format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing)
 
     def origin(self, title: str) -> Origin:
         return Origin(
@@ -51,6 +57,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
             title=title,
             note=self.note,
             silent_s=self.silent_s,
+            starting_s=self.starting_s,
         )
 
 

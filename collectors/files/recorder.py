@@ -162,11 +162,9 @@ class Recorder:
         except DamageError:
             before = None
             self._report("recording's manifest", f"{path} was damaged, and has been written anew.")
-        origin = self._store.origin
-        simulated = origin.simulated or bool(before and before.simulated)
-        manifest = Manifest(
-            formats.format_name("recording"), formats.VERSION, origin.interval_s, simulated, origin.silent_s
-        )
+        manifest = Manifest.of("recording", self._store.origin)
+        if before and before.simulated:
+            manifest = msgspec.structs.replace(manifest, simulated=True)
         write_atomically(path, msgspec.json.encode(manifest))
         self._has_manifest = True
 

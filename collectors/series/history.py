@@ -25,6 +25,7 @@ class Origin(Struct, frozen=True):
     title: str | None = None  # a file's name
     note: str | None = None
     silent_s: float = DEFAULTS.silent_s  # from this age of its heartbeat on, a rank's figures are stale
+    starting_s: float = DEFAULTS.starting_s  # up to this age, one that has done no work yet is starting
     problems: tuple[str, ...] = ()  # of sglscope's own, such as a full disk
 
 

@@ -24,6 +24,7 @@ _STAGES = {
         "Retracted": "disagg_decode_retracted_queue_reqs",
     },
 }
+_DETOUR = "disagg_decode_retracted_queue_reqs"
 _OWN_QUEUES = {
     label.lower().replace("kv", "KV"): metric
     for stages in _STAGES.values()
@@ -45,10 +46,16 @@ PD_CHARTS = [
 ]
 
 
+class Queue(NamedTuple):
+    label: str
+    requests: float
+    is_detour: bool  # it does not follow from the stage before
+
+
 class Side(NamedTuple):
     role: str
     servers: list[str]
-    stages: dict[str, float]
+    stages: list[Queue]
 
 
 def sides_of(scope: Scope) -> list[Side]:
@@ -56,8 +63,9 @@ def sides_of(scope: Scope) -> list[Side]:
     for role, stages in _STAGES.items():
         if servers := [target.name for target in scope.targets if target.role == role]:
             own = np.isin([rank.target for rank in scope.ranks], servers)
-            totals = {
-                label: float(combine(scope.latest()[name][own], "sum")) for label, name in stages.items()
-            }
-            sides.append(Side(role, servers, totals))
+            queues = [
+                Queue(label, float(combine(scope.latest()[name][own], "sum")), name == _DETOUR)
+                for label, name in stages.items()
+            ]
+            sides.append(Side(role, servers, queues))
     return sides

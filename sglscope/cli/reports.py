@@ -6,7 +6,7 @@ from typing import Any
 
 from sglscope.cli.printing import Columns, console, plain, say, state
 from sglscope.collectors import words
-from sglscope.collectors.analysis.verdicts import OF_SAMPLES
+from sglscope.collectors.analysis.verdicts import comes_with_time
 from sglscope.collectors.legacy.scan import Use
 from sglscope.collectors.protocol.releases import Release, format_release
 
@@ -44,7 +44,7 @@ def print_status(report: dict[str, Any]) -> None:
 def _print_untold(rows: Sequence[dict[str, Any]]) -> None:
     rules_by_need = defaultdict(set)
     for row in rows:
-        need = "a longer look with --for" if row["needs"].endswith(OF_SAMPLES) else row["needs"]
+        need = "a longer look with --for" if comes_with_time(row["needs"]) else row["needs"]
         rules_by_need[need].add(row["rule"])
     if rules_by_need:
         print()

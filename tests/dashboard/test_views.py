@@ -177,6 +177,16 @@ def test_the_page_and_a_snapshot_follow_the_configured_silence(silent_s, reporti
         assert ("silent" in " ".join(rank_rows(page))) == (silent_s == 10)
 
 
+@pytest.mark.parametrize(("starting_s", "state"), [(300, "starting"), (12, "silent")])
+def test_the_page_and_a_snapshot_follow_the_configured_time_to_start(starting_s, state):
+    frozen = rank(0, timestamp=DEFAULT_START, decode_moments=[0] * 6, total_prefill_uncached_tokens=0)
+    times = [DEFAULT_START + second for second in range(20)]
+    replies = (Exchange(now, "a", "loads", loads_body(frozen, sent_at=now)) for now in times)
+    store = played(replies, thresholds=Thresholds(starting_s=starting_s)).store
+    for history in (store, unpack(pack(store, store.start(), store.now()), "file")):
+        assert state in rank_rows(page_of(history))[0]
+
+
 @pytest.mark.parametrize(
     ("pause_s", "turns"), [(0.5, [(True, False), (False, True)]), (5, [(True, True)] * 2)]
 )
