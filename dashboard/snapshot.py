@@ -1,24 +1,16 @@
-"""An incident report in one HTML file: the live views, drawn once, with their data inside."""
+"""An incident report in one HTML file, with its data inside."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cache
 
-from bokeh.document import Document
-from bokeh.embed import components
-from bokeh.util.paths import bokehjs_path
-from markupsafe import Markup
-
-from sglscope.collectors.files.archive import pack, unpack
-from sglscope.collectors.files.embedding import embed
+from sglscope.collectors.files.archive import pack
 from sglscope.collectors.series.history import History
-from sglscope.dashboard import markup
-from sglscope.dashboard.charts.board import Board, Layout
 from sglscope.dashboard.choice import Choice
-from sglscope.dashboard.scope import Scope, opening_choice
-from sglscope.dashboard.views.tabs import TABS
-from sglscope.dashboard.views.view import Stage
+from sglscope.dashboard.report import report_html
+from sglscope.dashboard.report_process import report_html_apart
+
+# Drawing makes the polls of a larger fleet late. For a smaller one, a new process is not worth its second.
+MOST_TARGETS_IN_PROCESS = 32
 
 
 def snapshot_html(
@@ -31,45 +23,10 @@ def snapshot_html(
     look: Choice | None = None,
 ) -> str:
     """`look` is a viewer's choice, of which the report takes the heat map, the grouping and the release."""
-    data = pack(history, start, end, targets, note, redact)
-    # Drawn from the packed data alone, so the report can show nothing that redaction has taken out.
-    excerpt = unpack(data, "")
-    look = look or Choice()
-    choice = replace(opening_choice(excerpt), all_rows=True, heat=look.heat, upgrade_to=look.upgrade_to)
-    scope, stage = Scope(excerpt, replace(choice, group=look.group)), Stage("snapshot")
-    views = [view(scope, stage) for view in TABS.values()]
-    views[0].assign_colours()
-    boards = {
-        view.key: Board(Layout.of(view.charts(), scope, stage.palette), stage.palette) for view in views
-    }
-    for board in boards.values():
-        board.load(scope)
-    plots = {
-        f"{key}-{place}": plot for key, board in boards.items() for place, plot in enumerate(board.plots)
-    }
-    document = Document()
-    with document.models.freeze():  # or Bokeh walks through all the plots again for each one that is added
-        for plot in plots.values():
-            document.add_root(plot)
-    script, holders = components(plots)
-    ours = ";\n".join(map(markup.static, ("charts.js", "report.js")))
-    return markup.render(
-        "snapshot.html",
-        scope=scope,
-        sections=[(view, boards[view.key].cards) for view in views],
-        holders={name: Markup(holder) for name, holder in holders.items()},
-        redacted=redact,
-        style=Markup(markup.static("page.css") + markup.static("report.css")),
-        scripts=Markup(f"{_bokeh_js()}<script>{ours}</script>{script}"),
-        data=Markup(embed(data)),
-    )
+    is_busy = history.origin.live and len(history.targets()) > MOST_TARGETS_IN_PROCESS
+    draw = report_html_apart if is_busy else report_html
+    return draw(pack(history, start, end, targets, note, redact), redact, look or Choice())
 
 
 def file_name(end: float) -> str:
     return f"sglscope-{datetime.fromtimestamp(end, UTC):%Y%m%d-%H%M%S}.html"
-
-
-@cache
-def _bokeh_js() -> str:
-    """Bokeh's core alone. Its own bundler would add every extension that the process has loaded."""
-    return f"<script>{(bokehjs_path() / 'js' / 'bokeh.min.js').read_text(encoding='utf-8')}</script>"

@@ -1,0 +1,74 @@
+"""The snapshot of a large live fleet, which another process draws."""
+
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from sglscope.collectors.errors import InputError
+from sglscope.collectors.files.archive import pack
+from sglscope.dashboard.choice import Choice
+from sglscope.dashboard.report import report_html
+from sglscope.dashboard.report_process import report_html_apart
+from sglscope.dashboard.snapshot import MOST_TARGETS_IN_PROCESS
+from tests.support.faults import healthy
+from tests.support.processes import serving
+from tests.support.scripted_server import ScriptedServer
+from tests.support.waiting import wait_for
+
+
+def without_ids(html):
+    """Bokeh's differ from one process to the next."""
+    return re.sub(r"\bp\d+\b|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "ID", html)
+
+
+def drawing_child(parent):
+    def is_drawing(child):
+        return "sglscope.dashboard.report_process" in child.cmdline()
+
+    return wait_for(lambda: next(filter(is_drawing, parent.children()), None), 60)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture
+def large_fleet():
+    with ScriptedServer() as server:
+        names = [f"gpu-{number}" for number in range(MOST_TARGETS_IN_PROCESS + 1)]
+        server.routes = {f"/{name}/v1/loads": healthy() for name in names}
+        with serving("serve", *(f"{name}={server.url}/{name}" for name in names)) as running:
+            wait_for(lambda: all(target["ranks"] for target in running.status()["targets"]))
+            yield running
+
+
+def test_the_report_is_the_same_as_one_drawn_here(incident):
+    request = (pack(incident, incident.start(), incident.now(), note="né"), True, Choice(group="model"))
+    same = without_ids(report_html_apart(*request)) == without_ids(report_html(*request))
+    assert same  # pytest would take minutes to show how megabytes differ
+
+
+def test_an_error_keeps_its_cause():
+    with pytest.raises(InputError, match="cut short"):
+        report_html_apart(b"no zip", False, Choice())
+
+
+def test_a_killed_child_is_named_and_a_stopped_server_takes_its_child_along(large_fleet):
+    server = psutil.Process(large_fleet.process.pid)
+    with ThreadPoolExecutor() as viewer:
+        download = viewer.submit(large_fleet.get, "api/snapshot")
+        drawing_child(server).kill()
+        assert "ended with status -9" in download.result().json()["error"]
+
+        viewer.submit(large_fleet.get, "api/snapshot")
+        child = drawing_child(server)
+        server.send_signal(signal.SIGTERM)
+        assert large_fleet.process.wait(20) == 0
+    wait_for(lambda: has_ended(child))
+    assert "Traceback" not in large_fleet.output
