@@ -2,9 +2,11 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -62,6 +64,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it unwinds as Ctrl-C does
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a pipe's encoding may lack our dashes
+    _ensure_home()
     handler = logging.StreamHandler()
     handler.setFormatter(_LogFormat())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
@@ -73,6 +76,14 @@ def main() -> None:
             sys.stdout.flush()
         exit_regardless(_THREADS_END_WITHIN_S, end.code if isinstance(end.code, int) else 1)
         raise
+
+
+def _ensure_home() -> None:
+    """A service's user may have none, and Bokeh then fails on import."""
+    try:
+        Path.home()
+    except RuntimeError:
+        os.environ["HOME"] = os.sep
 
 
 def invoke(arguments: list[str]) -> None:

@@ -1,5 +1,6 @@
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -100,3 +101,12 @@ def test_a_folder_that_has_gone_is_a_problem_on_the_page(tmp_path):
     (tmp_path / "gone").rmdir()
     night.at(0, "critical")
     assert "An automatic snapshot was not saved" in night.store.origin.problems[0]
+
+
+def test_a_service_user_needs_no_home(tmp_path):
+    """As under systemd's DynamicUser."""
+    unknown_user = "import os, pwd; os.environ.pop('HOME', None); pwd.getpwuid = {}.__getitem__"
+    program = f"{unknown_user}; from sglscope.cli import main; main()"
+    arguments = ("snapshot", DATA / "formats" / "recording-v1", "-o", tmp_path / "out.html")
+    subprocess.run([sys.executable, "-c", program, *arguments], check=True)
+    assert len(times(tmp_path / "out.html"))
