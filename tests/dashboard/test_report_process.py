@@ -1,5 +1,6 @@
 """The snapshot of a large live fleet, which another process draws."""
 
+import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +20,12 @@ from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import wait_for
 
 
-def without_ids(html):
-    """Bokeh's differ from one process to the next."""
-    return re.sub(r"\bp\d+\b|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "ID", html)
+def markup_data_and_plots(html):
+    """Without what depends on the process: Bokeh's ids, and what an imported Panel adds to Bokeh's script."""
+    html = re.sub(r"\bp\d+\b|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "ID", html)
+    markup_and_data, _ = html.split("<script>", 1)
+    [document] = json.loads(re.search(r"const docs_json = '(.*)';", html)[1]).values()
+    return markup_and_data, document["roots"]
 
 
 def drawing_child(parent):
@@ -50,7 +54,7 @@ def large_fleet():
 
 def test_the_report_is_the_same_as_one_drawn_here(incident):
     request = (pack(incident, incident.start(), incident.now(), note="né"), True, Choice(group="model"))
-    same = without_ids(report_html_apart(*request)) == without_ids(report_html(*request))
+    same = markup_data_and_plots(report_html_apart(*request)) == markup_data_and_plots(report_html(*request))
     assert same  # pytest would take minutes to show how megabytes differ
 
 
