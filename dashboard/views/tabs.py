@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from sglscope.dashboard.scope import Scope, facets_of
 from sglscope.dashboard.views.balance import DpBalance
@@ -24,18 +25,26 @@ def view_of(tab: str, scope: Scope, stage: Stage) -> View:
     return (RankDetail if view is Overview and scope.choice.rank and scope.ranks else view)(scope, stage)
 
 
+class Tab(NamedTuple):
+    key: str
+    title: str
+    troubles: int
+    is_critical: bool
+
+
 class Bar(View):
     key = "bar"
     windows = WINDOWS
 
     @property
-    def tabs(self) -> list[tuple[str, str, int]]:
-        """Key, title, and the count that the tab shows."""
-        counts = {
-            "deprecations": len(Deprecations(self.scope, self.stage).callers),
-            "servers": sum(target.state not in ("up", "departed") for target in self.scope.targets),
+    def tabs(self) -> list[Tab]:
+        callers = [row.state for row in Deprecations(self.scope, self.stage).callers]
+        down = [target.state for target in self.scope.targets if target.state not in ("up", "departed")]
+        badges = {
+            "deprecations": (len(callers), "broken" in callers),
+            "servers": (len(down), any(state != "starting" for state in down)),
         }
-        return [(key, view.title, counts.get(key, 0)) for key, view in TABS.items()]
+        return [Tab(key, view.title, *badges.get(key, (0, False))) for key, view in TABS.items()]
 
     @property
     def filters(self) -> dict[str, list[str]]:

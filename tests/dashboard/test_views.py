@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from sglscope.collectors.collector import Collector
@@ -102,6 +104,16 @@ def test_the_verdict_follows_the_chosen_release(incident):
     assert "loads[i].num_running_reqs + loads[i].num_waiting_reqs" in words(page, "details")
     page.change("upgrade_to=0.5.20")
     assert "Safe: 0.5.20 breaks no caller" in words(page, "lead")
+
+
+def test_a_tabs_count_is_red_only_once_something_fails(incident):
+    def tones(store):
+        return re.findall(r'class="count (\w+)"', page_of(store).shell.content.bar)
+
+    assert tones(incident) == ["warning"]
+    assert tones(played(recorded_exchanges(Recording("1.0.1"))).store) == ["critical"]
+    outage = simulated(30, servers=2, ranks=1, scenario="unreachable", incident_at_s=10, kv_events=False)
+    assert tones(outage.store) == ["critical"]
 
 
 def test_calls_that_failed_long_ago_are_not_said_to_fail_now():
