@@ -5,8 +5,10 @@ from math import isnan
 import numpy as np
 
 from sglscope.collectors.series.catalog import LATENCIES, PERCENTILES, SERVER
+from sglscope.collectors.series.grid import Steps
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
+from sglscope.dashboard.charts.reading import read_values
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.view import View, by_reason
 
@@ -56,13 +58,8 @@ class Latency(View):
     key, title = "latency", "Latency"
 
     def charts(self) -> list[Chart]:
-        def ever(chart: Chart) -> bool:
-            """Charts must not come and go with each lull."""
-            series = (scope.history.series(name, chart.metrics, scope.end - 900) for name in scope.names)
-            return scope.knows(chart.metrics[0]) or any(not np.isnan(s.values).all() for s in series)
-
         scope = self.scope
-        reported = self.recall("reported", lambda: list(filter(ever, _WHERE_REPORTED)))
+        reported = self.recall("reported", self._lately_reported)
         if not self.scraped:
             return [throughput_chart(scope), *reported]
         note = "over a minute" + (", of the worst server" if len(scope.names) > 1 else "")
@@ -80,6 +77,17 @@ class Latency(View):
             for prefix, title in LATENCIES.values()
         ]
         return [*latencies, *_FROM_METRICS, throughput_chart(scope), _RETRACTIONS, *reported]
+
+    def _lately_reported(self) -> list[Chart]:
+        """Charts must not come and go with each lull."""
+        scope = self.scope
+        lately = Steps.covering(scope.end - 900, scope.end, finest_s=60)
+        past = read_values(scope.history, _WHERE_REPORTED, scope.ranks_by_target, scope.names, (), lately)
+        return [
+            chart
+            for chart, values in zip(_WHERE_REPORTED, past, strict=True)
+            if scope.knows(chart.metrics[0]) or not np.isnan(values).all()
+        ]
 
     @property
     def scraped(self) -> bool:
