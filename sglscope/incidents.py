@@ -1,33 +1,41 @@
 """Writes a snapshot around each critical finding, so that the evidence is there when someone wakes."""
 
+import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 
+from sglscope.collectors.analysis.findings import active_findings
 from sglscope.collectors.errors import InputError
 from sglscope.collectors.files.atomic import write_atomically
 from sglscope.collectors.series.records import Finding
 from sglscope.collectors.series.store import Store
+from sglscope.collectors.words import counted
 from sglscope.dashboard.snapshot import file_name, snapshot_html
+
+log = logging.getLogger(__name__)
 
 CHECK_EVERY_S = 2.0
 BEFORE_S, AFTER_S = 600, 120
-AT_MOST_EVERY_S = 600
+NEW_FILE_AFTER_S, AT_MOST_EVERY_S = 600, 30
 MOST_FILES, MOST_BYTES = 50, 1 << 30
 
+_MOST_IN_NOTE = 5
 _OURS = re.compile(r"auto-sglscope-\d{8}-\d{6}\.html")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Incident:
-    finding: Finding
-    start: float
-    path: Path
+    began: float
+    findings: list[Finding] = field(default_factory=list)
 
 
 class IncidentSnapshots:
-    """Each is written at once, in case we do not last, and again when the minutes after it have passed."""
+    """A file is written at once, in case we do not last, and again when the minutes after have passed.
+
+    Findings that follow soon after join the same file, so a flapping one cannot push older files out.
+    """
 
     def __init__(self, store: Store, folder: Path) -> None:
         self._store, self._folder = store, folder.expanduser()
@@ -36,31 +44,33 @@ class IncidentSnapshots:
         except OSError as error:
             raise InputError(f"Cannot keep snapshots in {folder}: {error.strerror}.") from None
         self._seen: set[tuple[str, str, float]] = set()
-        self._waiting: tuple[Finding, float] | None = None  # with when it was noticed
-        self._open: _Incident | None = None
-        self._began = -inf
+        self._incident = _Incident(-inf)
+        self._noticed = self._written = -inf  # the latest finding, and the latest file
 
     def check(self) -> None:
         now = self._store.now()
         critical = {
-            (f.target, f.rule, f.since): f for f in self._store.table(Finding) if f.severity == "critical"
+            (f.target, f.rule, f.since): f for f in active_findings(self._store) if f.severity == "critical"
         }
-        new = [finding for key, finding in critical.items() if key not in self._seen]
+        if new := [finding for key, finding in critical.items() if key not in self._seen]:
+            if now >= self._incident.began + NEW_FILE_AFTER_S:
+                self._incident = _Incident(now)
+            self._incident.findings += new
+            self._noticed = now
         self._seen = set(critical)
-        if new and self._waiting is None and self._open is None:
-            self._waiting = (new[0], now)
-        if self._open and now >= self._began + AFTER_S:
-            self._write(self._open, now)
-            self._open = None
-        elif self._waiting and now >= self._began + AT_MOST_EVERY_S:
-            (finding, noticed), self._waiting, self._began = self._waiting, None, now
-            self._open = _Incident(finding, noticed - BEFORE_S, self._folder / f"auto-{file_name(noticed)}")
-            self._write(self._open, now)
+        is_due = self._written < self._noticed or self._written < self._noticed + AFTER_S <= now
+        if is_due and now >= self._written + AT_MOST_EVERY_S:
+            self._written = now
+            self._write(now)
 
-    def _write(self, incident: _Incident, now: float) -> None:
-        note = f"Written automatically for a critical finding: {incident.finding.message}"
+    def _write(self, now: float) -> None:
+        began, findings = self._incident.began, self._incident.findings
+        lines = [f"Written automatically for {counted(len(findings), 'critical finding')}."]
+        note = "\n".join(lines + [finding.message for finding in findings[:_MOST_IN_NOTE]])
+        path = self._folder / f"auto-{file_name(began)}"
         try:
-            write_atomically(incident.path, snapshot_html(self._store, incident.start, now, note=note))
+            write_atomically(path, snapshot_html(self._store, began - BEFORE_S, now, note=note))
+            log.info("Wrote %s", path)
             self._prune()
             self._store.set_problem("snapshots", None)
         except (InputError, OSError) as error:

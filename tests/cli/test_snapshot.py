@@ -73,16 +73,28 @@ class Night:
         return sorted(self._folder.glob("auto-*"))
 
 
-def test_an_incident_is_saved_at_once_and_again_later_and_the_next_waits_its_turn(tmp_path):
+def test_an_incident_is_saved_at_once_and_once_more_later(tmp_path):
     night = Night(tmp_path / "new")
     assert night.at(0, "warning") == []
     (path,) = night.at(1, "critical")
     first = open_history(path)
     assert "Hung at 1." in first.origin.note
-    assert night.at(1 + incidents.AFTER_S) == [path]
-    assert open_history(path).now() > first.now()
-    assert night.at(200, "critical") == night.at(incidents.AT_MOST_EVERY_S, "critical") == [path]
-    assert "Hung at 200." in open_history(night.at(1 + incidents.AT_MOST_EVERY_S)[1]).origin.note
+    for seconds in (1 + incidents.AFTER_S, 1000):
+        assert night.at(seconds) == [path]
+        assert open_history(path).now() == pytest.approx(first.now() + incidents.AFTER_S)
+
+
+def test_a_finding_soon_after_joins_the_file_and_a_later_one_gets_its_own(tmp_path):
+    def told(paths):
+        return [open_history(path).origin.note.splitlines()[1:] for path in paths]
+
+    night = Night(tmp_path)
+    night.at(0, "critical")
+    assert told(night.at(2, "critical")) == [["Hung at 0."]]
+    assert told(night.at(incidents.AT_MOST_EVERY_S)) == [["Hung at 0.", "Hung at 2."]]
+    joined = ["Hung at 0.", "Hung at 2.", "Hung at 200."]
+    assert told(night.at(200, "critical")) == [joined]
+    assert told(night.at(incidents.NEW_FILE_AFTER_S, "critical")) == [joined, ["Hung at 600."]]
 
 
 @pytest.mark.parametrize(("size", "kept"), [(1, incidents.MOST_FILES), (incidents.MOST_BYTES // 3, 3)])
