@@ -81,8 +81,10 @@ def kv_exhausted(scene: Scene) -> Verdict:
         evidence = f"on rank {scene.sample.keys[worst]}, {evidence}"
     quantized = str(scene.info.settings.get("kv_cache_dtype")).startswith(("fp8", "fp4"))
     remedy = choices(
-        scene.advise("raise", "mem_fraction_static"),
-        None if quantized else scene.advise("use an 8-bit", "kv_cache_dtype"),
+        scene.advise("raise", scene.pool_limit),
+        None
+        if quantized or scene.pool_limit == "max_total_tokens"
+        else scene.advise("use an 8-bit", "kv_cache_dtype"),
         "add replicas",
     )
     retracted = _retractions(scene, spell)

@@ -20,12 +20,11 @@ def legacy_caller(scene: Scene) -> Verdict:
     for sight in scene.history.table(Sight, scene.name):
         if sight.counted_since is not None or sight.logged_since is not None:
             return None
-    return Needs("--enable-metrics on the server, or its access log with --log")
+    return Needs(f"{scene.metrics_need}, or the server's access log with --log")
 
 
 def _firing(scene: Scene, rows: list[Caller], severity: Severity, since: float) -> Firing:
     worst = max(rows, key=lambda row: (row.state == "broken", row.caller is not None, row.calls))
-    who = f" from {worst.name or worst.caller}" if worst.caller else ""
     when = " before sglscope started" if severity == "info" else ""
     if worst.state == "broken":
         fate = "the route is gone, so they get 404"
@@ -33,11 +32,20 @@ def _firing(scene: Scene, rows: list[Caller], severity: Severity, since: float) 
         fate = (
             f"SGLang {worst.removed_in} removes the route" if worst.removed_in else "the route is deprecated"
         )
-    message = f"{scene.name} has had {counted(worst.calls, 'call')} of {worst.route}{who}{when}; {fate}."
+    what = f"{counted(worst.calls, 'call')} of {worst.route}{_from_whom([worst])}"
+    message = f"{scene.name} has had {what}{when}; {fate}."
     if others := [row for row in rows if row is not worst]:
         routes = listed(sorted({row.route for row in others}), "and")
-        message += f" It has had {counted(sum(row.calls for row in others), 'more call')} of {routes}."
+        calls = counted(sum(row.calls for row in others), "more call")
+        message += f" It has had {calls} of {routes}{_from_whom(others)}."
     remedy = f"Move the client to {worst.replacement}." if worst.replacement else "Stop the client's calls."
     if worst.caller is None:
         remedy += " To see who calls, give sglscope the server's access log with --log."
     return Firing(severity, (), since, message, remedy)
+
+
+def _from_whom(rows: list[Caller]) -> str:
+    if not (named := sorted({row.name or row.caller for row in rows if row.caller})):
+        return ""
+    known = named if len(named) <= 2 else [f"{len(named)} clients"]
+    return " from " + listed([*known, None if all(row.caller for row in rows) else "unknown clients"], "and")

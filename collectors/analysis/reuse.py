@@ -21,9 +21,7 @@ _LONGEST_SCRAPE_GAP_S = 90.0
 def cache_cold(scene: Scene) -> Verdict:
     history, thresholds = scene.history, scene.thresholds
     if scene.info.metrics_detail is not None:
-        return Needs(
-            "a reply from /metrics" if scene.info.settings.get("enable_metrics") else "--enable-metrics"
-        )
+        return Needs(scene.metrics_need)
     if scene.now - history.raw_start(scene.name, SERVER) < thresholds.cold_min_baseline_s:
         return needs_samples(thresholds.cold_min_baseline_s)
     latest = history.latest(scene.name, SERVER, scene.now)
@@ -82,7 +80,7 @@ def cache_thrash(scene: Scene) -> Verdict:
         f"{subject(scene.name, ranks, 'keeps', 'keep')} recomputing evicted prefixes: "
         f"{'up to ' if len(ranks) > 1 else ''}{max(shares[rank] for rank in ranks):.0%} "
         "of what was stored in the last minute had been evicted shortly before.",
-        choices(_hierarchical_cache(scene), scene.advise("raise", "mem_fraction_static"), "add replicas"),
+        choices(_hierarchical_cache(scene), scene.advise("raise", scene.pool_limit), "add replicas"),
     )
 
 
@@ -127,5 +125,8 @@ def kv_events_unreliable(scene: Scene) -> Verdict:
 
 
 def _needs_events(scene: Scene) -> Needs:
-    expected = scene.history.table(KvStream, scene.name)
-    return Needs("a connection to the KV event publishers" if expected else "--kv-events-config")
+    if scene.history.table(KvStream, scene.name):
+        return Needs("a connection to the KV event publishers")
+    if scene.info.lacks("--kv-events-config"):
+        return Needs("--kv-events-config")
+    return Needs("KV events" if scene.info.settings else "a reply from /server_info")

@@ -79,6 +79,14 @@ class Scene:
         flag = self.flag(name, to)
         return flag and f"{verb} {flag}"
 
+    @property
+    def pool_limit(self) -> str:
+        return flags.pool_limit(self.info.settings)
+
+    @property
+    def metrics_need(self) -> str:
+        return "--enable-metrics" if self.info.lacks("--enable-metrics") else "a reply from /metrics"
+
     def recent(self, metrics: Sequence[str], seconds: float) -> Series:
         return self.history.series(self.name, metrics, self.now - seconds, nextafter(self.now, inf))
 

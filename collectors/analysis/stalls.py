@@ -51,7 +51,7 @@ def _stage_remedy(scene: Scene, stage: str) -> str:
         return "Their KV is not getting across. Check the transfer link and the decode servers."
     if stage == "transfer":
         return "Their KV is not arriving. Check the transfer link and the prefill servers."
-    more_memory = choices(scene.advise("raise", "mem_fraction_static"), "add decode servers")
+    more_memory = choices(scene.advise("raise", scene.pool_limit), "add decode servers")
     return f"They wait for KV memory on this decode server. {more_memory}"
 
 

@@ -18,6 +18,14 @@ def flag(name: str, settings: Mapping[str, Setting], version: str | None, to: st
     return None if settings or too_old else spelled
 
 
+def pool_limit(settings: Mapping[str, Setting]) -> str:
+    """The setting that decides the KV pool's size: --max-total-tokens caps what the memory would allow."""
+    match [settings.get(name) for name in ("max_total_tokens", "max_total_num_tokens", "page_size")]:
+        case [int(cap), int(size), page] if cap - size < (page if isinstance(page, int) else 1):
+            return "max_total_tokens"
+    return "mem_fraction_static"
+
+
 def best_balance_method(version: str | None) -> str:
     """Before 0.5.8 the method that counts tokens, `minimum_tokens`, falls back to round robin."""
     release = parse_release(version)

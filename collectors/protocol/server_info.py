@@ -18,7 +18,7 @@ ALLOWED_SETTINGS = (
     *("tp_size", "pp_size", "dp_size", "attn_dp_size", "enable_dp_attention", "load_balance_method"),
     *("page_size", "context_length", "max_total_num_tokens", "mem_fraction_static", "kv_cache_dtype"),
     *("max_running_requests", "max_queued_requests", "chunked_prefill_size", "schedule_policy"),
-    *("schedule_conservativeness", "disable_radix_cache", "enable_hierarchical_cache"),
+    *("schedule_conservativeness", "disable_radix_cache", "enable_hierarchical_cache", "max_total_tokens"),
     *("speculative_algorithm", "disaggregation_mode", "watchdog_timeout", "soft_watchdog_timeout"),
     *("enable_metrics", "tokenizer_worker_num", "log_level", "log_level_http", "enable_http2"),
 )

@@ -35,6 +35,12 @@ class TargetInfo(Struct, frozen=True):
     kv_detail: str | None = "Waiting for /server_info."
     bad_replies: dict[str, int] = {}  # by what was wrong with them
 
+    def lacks(self, flag: str) -> bool:
+        """Whether the server is known to run without it. That is not known while it does not reply."""
+        if (setting := self.settings.get(flag.removeprefix("--").replace("-", "_"))) is not None:
+            return not setting
+        return any(flag in detail for detail in (self.metrics_detail, self.kv_detail) if detail)
+
 
 class Row(Struct, frozen=True):
     """A row of a named table. A table holds the present state, and is replaced a target at a time."""

@@ -68,6 +68,21 @@ def test_a_prompt_that_does_not_fit_exhausts_memory_at_a_low_usage():
     assert "--schedule-conservativeness" not in only(store).remedy
 
 
+@pytest.mark.parametrize(
+    ("cap", "advice"),
+    [
+        (None, "Raise --mem-fraction-static (now 0.8), use an 8-bit"),
+        (200_000, "Raise --mem-fraction-static (now 0.8), use an 8-bit"),
+        (100_000, "Raise --max-total-tokens (now 100000), or add replicas."),
+        (100_015, "Raise --max-total-tokens (now 100015), or add replicas."),
+    ],
+    ids=["no cap", "memory ends first", "capped", "capped, less a part of a page"],
+)
+def test_the_remedy_names_the_flag_that_limits_the_pool(cap, advice):
+    settings = {"max_total_tokens": cap, "max_total_num_tokens": 100_000, "page_size": 16}
+    assert only(watch(script(out_of_memory, 20, **settings))).remedy.startswith(advice)
+
+
 def test_repeated_retractions_make_exhausted_memory_critical():
     def metrics(t):
         return f'sglang:num_retracted_requests_total{{dp_rank="0"}} {40 if t < 30 else 43}'

@@ -18,10 +18,10 @@ def counted(calls_at, seconds, version="1.0.1", status=404):
     return watch(replies, interval_s=10)
 
 
-def logged(**fields):
+def logged(*others, **fields):
     store = watch(script(lambda t: [rank(t)], 0))
     row = Caller("a", "/get_load", "10.0.0.9", 8, "broken", "/v1/loads", first_seen=START - 7200, **fields)
-    store.put_rows(Caller, "a", [row])
+    store.put_rows(Caller, "a", [row, *others])
     Evaluator(store, DEFAULTS).evaluate(START)
     return store
 
@@ -53,6 +53,20 @@ def test_a_logged_caller_is_named_and_dated_from_its_first_call():
     finding = only(logged(last_seen=START - 30, name="old router"))
     assert (finding.severity, finding.since) == ("critical", START - 7200)
     assert "8 calls of /get_load from old router" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("others", "ending"),
+    [
+        (["10.0.0.1"], "1 more call of /get_load from 10.0.0.1."),
+        (["10.0.0.1", None], "2 more calls of /get_load from 10.0.0.1 and unknown clients."),
+        (["10.0.0.1", "10.0.0.2", "10.0.0.3"], "3 more calls of /get_load from 3 clients."),
+        ([None], "1 more call of /get_load."),
+    ],
+)
+def test_the_other_callers_are_told_too(others, ending):
+    rows = [Caller("a", "/get_load", caller, 1, "broken", last_seen=START) for caller in others]
+    assert only(logged(*rows, last_seen=START)).message.endswith(ending)
 
 
 def test_a_caller_that_stopped_an_hour_ago_is_no_finding():

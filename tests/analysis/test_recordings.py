@@ -42,7 +42,7 @@ def test_the_first_burst_in_1_0_1_exhausts_kv_memory():
     store, facts = replayed("1.0.1")
     (finding,) = troubles(store, facts["marks"]["burst_start"], facts["marks"]["burst_end"])
     assert finding.rule == "kv-exhausted"
-    assert "--mem-fraction-static (now 0.95)" in finding.remedy
+    assert finding.remedy.startswith("Raise --max-total-tokens (now 4096), or add replicas.")
 
 
 @pytest.mark.parametrize("name", [r.name for r in SERVERS if r.name != "0.5.12-new-fastapi"])

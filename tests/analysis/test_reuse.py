@@ -45,6 +45,13 @@ def test_each_cache_rule_names_the_flag_that_it_needs():
     assert lacking["cache-thrash"] == lacking["kv-events-unreliable"] == "--kv-events-config"
 
 
+def test_no_flag_is_asked_of_a_server_that_has_not_said_which_it_has():
+    _, *without_server_info = script(lambda t: [rank(t)], 5)
+    lacking = needs(watch(without_server_info))
+    assert lacking["kv-events-unreliable"] == "a reply from /server_info"
+    assert not any("--enable-metrics" in need for need in lacking.values())
+
+
 def test_lost_batches_are_counted_but_a_late_join_and_a_restart_are_not():
     finding = only(with_batches([(1, 40, []), (2, 41, []), (5, 45, []), (8, 0, [])], 10))
     assert (finding.rule, finding.dp_ranks, finding.since) == ("kv-events-unreliable", (0,), START + 5)
