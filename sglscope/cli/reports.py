@@ -11,8 +11,8 @@ from sglscope.collectors.legacy.scan import Use
 from sglscope.collectors.protocol.releases import Release, format_release
 
 _RANK_HEADS = (
-    *(">Rank", "State", ">Run", ">Wait", ">Usage", ">Used", ">Total", ">Pool"),
-    *(">Tok/s", ">Beat", ">Cached"),
+    *(">Rank", "State", ">Run", ">Wait", ">Usage", ">Used", ">Total", ">Capacity"),
+    *(">Tok/s", ">Heartbeat", ">Cached"),
 )
 _CALLER_HEADS = ("Caller", ">Calls", ">Every", "Last seen (UTC)", "")
 
@@ -44,7 +44,7 @@ def print_status(report: dict[str, Any]) -> None:
 def _print_untold(rows: Sequence[dict[str, Any]]) -> None:
     rules_by_need = defaultdict(set)
     for row in rows:
-        need = "a longer look with --for" if comes_with_time(row["needs"]) else row["needs"]
+        need = "watching for longer (--for)" if comes_with_time(row["needs"]) else row["needs"]
         rules_by_need[need].add(row["rule"])
     if rules_by_need:
         print()
@@ -98,7 +98,7 @@ def _rank_row(rank: dict[str, Any]) -> tuple[object, ...]:
         *(rank["dp_rank"], rank["state"], rank["num_running_reqs"], rank["num_waiting_reqs"]),
         words.percent(rank["token_usage"]),
         *map(words.number, tokens),
-        throughput,
+        None if rank["state"] == "silent" else throughput,
         words.duration(rank["heartbeat_age_s"] and round(rank["heartbeat_age_s"])),
         cached and ("" if kv["state"] == "exact" else "~") + cached,
     )

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit
 
 from sglscope.cli.flags import Json, Targets, Watching, text
+from sglscope.collectors.errors import InputError
 
 
 def status(
@@ -21,9 +22,14 @@ def status(
     from sglscope.cli.glance import glance
     from sglscope.cli.printing import print_json
     from sglscope.cli.reports import print_status
+    from sglscope.cli.sources import stored_source
     from sglscope.collectors.words import parse_duration
 
     logging.getLogger("sglscope").setLevel(logging.ERROR)  # the report says it all
+    if stored := stored_source(targets or []):
+        raise InputError(
+            f"{stored} is not a server. To open a snapshot or a recording: sglscope serve {stored}"
+        )
     report = glance(watching.settings(targets), parse_duration(duration) if duration else None)
     (print_json if as_json else print_status)(report)
     if any(finding["severity"] == "critical" for finding in report["findings"]) or not report["targets"]:

@@ -102,6 +102,19 @@ def test_a_healthy_server_is_not_watched_for_the_longest_time(cli):
     assert server.calls("/v1/loads") <= 10  # two a second, and a busy machine only makes them fewer
 
 
+def test_a_silent_rank_has_no_throughput_in_the_table(cli):
+    frozen = time.time() - 600
+
+    def body():
+        now = time.time()
+        ranks = (rank(0, timestamp=now, gen_throughput=111), rank(1, timestamp=frozen, gen_throughput=222))
+        return loads_body(*ranks, sent_at=now)
+
+    with serving_loads(reply(body)) as server:
+        cells = cli("status", server.url, "--for", "1s").out.split()
+    assert ("111" in cells, "222" in cells) == (True, False)
+
+
 @pytest.mark.parametrize("flags", [(), ("--for", "1s")], ids=["plain", "too short to be sure"])
 def test_a_rank_that_froze_long_ago_is_critical(cli, flags):
     frozen = time.time() - 600
@@ -144,5 +157,11 @@ def test_a_server_s_words_stay_text(cli):
 def test_rules_that_cannot_tell_are_listed_under_what_they_need(cli):
     with serving_loads(healthy()) as server:
         said = " ".join(cli("status", server.url, "--for", "0.5s").out.split())
-    assert "Cannot tell without a longer look with --for: backlog, imbalance," in said
+    assert "Cannot tell without watching for longer (--for): backlog, imbalance," in said
     assert "Cannot tell without --enable-metrics: cache-cold." in said
+
+
+def test_a_file_is_not_looked_up_as_a_host(cli, tmp_path):
+    outcome = cli("status", tmp_path / "incident.html")
+    assert outcome.code == 2
+    assert "is not a server" in " ".join(outcome.err.split())
