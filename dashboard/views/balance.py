@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from sglscope.collectors.analysis.balance import Balance, RankBudget, balance
+from sglscope.collectors.analysis.ranks import rank_states
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.views.view import View
 
@@ -31,6 +32,9 @@ class DpBalance(View):
         return sorted(
             several, key=lambda pair: -int(2 * max(pair[1].request_skew or 0, pair[1].token_skew or 0))
         )
+
+    def states(self, target: str) -> dict[int, str]:
+        return rank_states(self.scope.history, target, self.scope.at)
 
     def budgets(self, found: Balance) -> list[RankBudget]:
         """The picks and the busiest ranks, if not all fit."""

@@ -1,6 +1,7 @@
 """What is in the cache, whether routing wastes it, and whether it is too small."""
 
 from functools import cached_property
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -135,6 +136,11 @@ class KvCache(View):
         }
         return list(dict.fromkeys(rank for rank, _ in cells))[:_MOST_IN_OVERLAP], cells
 
+    @staticmethod
+    def server_spans(ranks: list[Rank]) -> list[tuple[str, int]]:
+        """Each server, with how many columns of the overlap it has."""
+        return [(name, len(list(own))) for name, own in groupby(rank.target for rank in ranks)]
+
     @property
     def eviction_ages(self) -> list[tuple[str, float]]:
         """Each range of ages, with its share of the evicted tokens."""
@@ -142,5 +148,6 @@ class KvCache(View):
         if not counts:
             return []
         totals = np.sum(counts, axis=0)
-        labels = [*(f"up to {words.duration(edge)}" for edge in EVICTION_AGE_EDGES_S), "older"]
+        edges = list(map(words.duration, EVICTION_AGE_EDGES_S))
+        labels = [f"under {edges[0]}", *map(" to ".join, pairwise(edges)), "older"]
         return list(zip(labels, (totals / totals.sum()).tolist(), strict=True))

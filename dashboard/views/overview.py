@@ -89,6 +89,12 @@ class Overview(View):
         return self.recall("ttft", lambda: float(combine(self.scope.latest(SERVER)["ttft_p90"], "max")))
 
     @property
+    def why_no_latency(self) -> str:
+        if not (unread := [target for target in self.scope.targets if target.metrics_detail]):
+            return "no recent request"
+        return "needs --enable-metrics" if unread[0].lacks("--enable-metrics") else "/metrics is not read"
+
+    @property
     def notices(self) -> list[tuple[str, str]]:
         """What the servers' states say that no finding does."""
         told = {finding.target for finding in self.scope.findings if finding.rule == "unreachable"}

@@ -16,6 +16,7 @@ class Totals:
     ranks: int
     reporting: int
     running: float
+    frozen: float  # those of `running` that silent ranks hold
     slots: float
     waiting: float
     longest_queue: float
@@ -40,6 +41,7 @@ class Totals:
             ranks=len(silent),
             reporting=int((~np.isnan(loads["num_running_reqs"]) & ~silent).sum()),
             running=over_ranks(loads["num_running_reqs"]),
+            frozen=over_ranks(loads["num_running_reqs"][silent]),
             slots=over_ranks(loads["max_running_requests"]),
             waiting=over_ranks(loads["num_waiting_reqs"]),
             longest_queue=over_ranks(loads["num_waiting_reqs"], "max"),

@@ -107,6 +107,12 @@ def test_on_paper_every_chart_is_whole(browser, report):
     assert visit.errors == []
 
 
+def test_on_a_phone_nothing_sticks_out_and_a_finding_has_the_whole_width(browser, report):
+    with visiting(browser, report.as_uri(), viewport={"width": 390, "height": 800}) as visit:
+        assert visit.page.evaluate("document.documentElement.scrollWidth") == 390
+        assert visit.page.locator(".finding .text").first.bounding_box()["width"] > 300
+
+
 def test_its_summary_is_readable_with_scripts_off(browser, report):
     with visiting(browser, report.as_uri(), java_script_enabled=False) as visit:
         text = " ".join(visit.page.inner_text("body").split())

@@ -5,6 +5,7 @@ import pytest
 from sglscope.collectors.collector import Collector
 from sglscope.collectors.files.archive import pack, unpack
 from sglscope.collectors.protocol.loads import decode_loads
+from sglscope.collectors.series.catalog import LOADS
 from sglscope.collectors.settings import Settings
 from sglscope.collectors.targets import Target
 from sglscope.collectors.thresholds import Thresholds
@@ -61,7 +62,11 @@ def test_a_frozen_ranks_figures_are_marked_as_stale():
     assert rank_rows(page)[0].startswith("gpu-b · 1 silent")
     assert rank_rows(page)[0].endswith("s ago")
     assert page.shell.content.tables.count('class="stale"') == 1
-    assert "3 of 4 ranks reporting" in words(page, "lead")
+    held = store.latest("gpu-b", LOADS)["num_running_reqs"][1]
+    assert f"3 of 4 ranks reporting; {held:.0f} requests frozen" in words(page, "lead")
+    page.change("tab=balance")
+    assert page.shell.content.details.count('class="stale"') == 1
+    assert " 1 silent " in words(page, "details")
 
 
 def test_a_rising_rank_shows_its_trend_and_time_to_full():
