@@ -18,5 +18,6 @@ class DecodeError(SglscopeError):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to follow an error's first one, or nothing."""
-    close = get_close_matches(word[:100].lower(), list(known), n=1)
+    word, names = word[:100].lower(), list(known)
+    close = [name for name in names if word in name.split("_")] or get_close_matches(word, names, n=1)
     return f" Did you mean {close[0]}?" if close else ""
