@@ -12,7 +12,7 @@ from sglscope.collectors.protocol.releases import Release, format_release
 
 _RANK_HEADS = (
     *(">Rank", "State", ">Run", ">Wait", ">Usage", ">Used", ">Total", ">Capacity"),
-    *(">Tok/s", ">Heartbeat", ">Cached"),
+    *(">Tok/s", ">Beat", ">Cached"),
 )
 _CALLER_HEADS = ("Caller", ">Calls", ">Every", "Last seen (UTC)", "")
 
