@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
+import gc
 import io
 import logging
 import os
@@ -75,6 +76,7 @@ def main() -> None:
         with suppress(OSError):
             sys.stdout.flush()
         exit_regardless(_THREADS_END_WITHIN_S, end.code if isinstance(end.code, int) else 1)
+        gc.freeze()  # or Python would spend 0.3 s on collecting garbage as it exits
         raise
 
 
