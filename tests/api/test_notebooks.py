@@ -82,13 +82,18 @@ from tests.support.waiting import wait_for
 
 def in_use():
     sockets = [each for each in psutil.Process().net_connections() if each.laddr.port not in own]
-    return sum(thread.name.startswith("sglscope") for thread in threading.enumerate()), len(sockets)
+    names = [thread.name for thread in threading.enumerate() if thread.name.startswith("sglscope")]
+    return sorted(names), len(sockets)
+
+def workers():  # the pool's threads start only as replies come in
+    return [name for name in in_use()[0] if "look-up_" not in name]
 
 own = [each.laddr.port for each in psutil.Process().net_connections()]
 """
     cell = f"fleet = sglscope.watch({server!r}).wait(0.3)\nfleet.dashboard()"  # which the output keeps alive
-    check = "assert in_use()[0] == threads > 0; fleet.close(); wait_for(lambda: in_use() == (0, 0))"
-    outputs = execute([setup, cell, "threads = in_use()[0]", cell, cell, check])
+    same_again = "assert first; wait_for(lambda: workers() == first)"
+    none_left = "fleet.close(); wait_for(lambda: in_use() == ([], 0))"
+    outputs = execute([setup, cell, "first = workers()", cell, cell, same_again, none_left])
     assert outputs[-1].data["text/plain"] == "True"
 
 
