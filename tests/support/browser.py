@@ -15,6 +15,14 @@ _QUIET = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync"),
 )
+_FEATURES_OFF = (
+    # Hidden pages and a spare process, which cost each context a second of CPU.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "PreloadTopChromeWebUI", "SpareRendererForSitePerProcess"),
+    # Our flag replaces Playwright's, so this repeats what keeps the browser steady and off the network.
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "AvoidCorsURLLoaderRestartOnRedirect", "PaintHolding"),
+    *("DestroyProfileOnBrowserClose", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "MediaRouter"),
+    *("AimEnabled", "LensOverlay", "NetworkTimeServiceQuerying", "OptimizationHints", "PreconnectToSearch"),
+)
 PATIENCE_MS = 45_000
 
 
@@ -25,7 +33,8 @@ def on_path():
 @contextmanager
 def chromium():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=on_path(), args=_QUIET)
+        flags = [*_QUIET, f"--disable-features={','.join(_FEATURES_OFF)}"]
+        browser = playwright.chromium.launch(executable_path=on_path(), args=flags)
         yield browser
         browser.close()
 
