@@ -31,6 +31,15 @@ function morphElement(old, wanted) {
   if (old.matches("select, input[step]")) old.value = chosen
 }
 
+// In a notebook Panel echoes every update back to the kernel, in batches. Python drops a whole batch, clicks and all,
+// if it cannot decode one echo or no longer has its plot. It needs only our messages and the zoom.
+function spareKernel(bokehDocument) {
+  const link = bokehDocument.roots().find((root) => root.type.endsWith(".CommManager"))
+  const forward = link?._document_changed?.bind(link)
+  const isNeeded = (event) => event.kind === "MessageSent" || (event.sync && event.model?.type === "Range1d")
+  if (forward) link._document_changed = (event) => isNeeded(event) && forward(event)
+}
+
 class Page {
   constructor(model, host) {
     this.model = model
@@ -147,7 +156,10 @@ class Page {
 }
 
 export function render({ model, el, view }) {
-  if (!pages.has(view)) pages.set(view, new Page(model, el))
+  if (!pages.has(view)) {
+    spareKernel(view.model.document)
+    pages.set(view, new Page(model, el))
+  }
   const page = pages.get(view)
   el.append(page.app)
   page.placePlots()

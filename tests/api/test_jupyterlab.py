@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -57,6 +59,36 @@ def test_its_tabs_can_be_clicked(lab):
     assert lab.strays == []
     app.get_by_role("button", name="Overview").click()
     expect_change(lab.page)
+
+
+def test_the_kernel_is_sent_the_click_and_no_echo_of_its_own_updates(lab):
+    lab.page.evaluate(
+        """() => {
+            const send = WebSocket.prototype.send
+            window.sent = ""
+            WebSocket.prototype.send = function (frame) {
+                sent += typeof frame === "string" ? frame : new TextDecoder().decode(frame)
+                send.call(this, frame)
+            }
+        }"""
+    )
+    app = lab.page.locator(".app")
+    app.get_by_role("button", name="KV cache").click()
+    expect(app).to_contain_text("Is it too small?")
+    app.get_by_role("button", name="Overview").click()
+    expect_change(lab.page)
+    assert set(re.findall(r'"kind":"(\w+)"', lab.page.evaluate("sent"))) == {"MessageSent"}
+
+
+def test_a_drag_zooms_in(lab):
+    app = lab.page.locator(".app")
+    plot = app.locator("[data-plot]").first
+    plot.hover(position={"x": 120, "y": 60})
+    lab.page.mouse.down()
+    plot.hover(position={"x": 200, "y": 60})
+    plot.hover(position={"x": 300, "y": 60})
+    lab.page.mouse.up()
+    expect(app.locator("[data-set^='end=']", has_text="Resume")).to_be_visible()
 
 
 def test_run_again_in_the_dark_theme_it_is_dark_and_outlives_a_reload(lab):
