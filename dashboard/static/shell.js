@@ -37,7 +37,12 @@ function spareKernel(bokehDocument) {
   const link = bokehDocument.roots().find((root) => root.type.endsWith(".CommManager"))
   const forward = link?._document_changed?.bind(link)
   const isNeeded = (event) => event.kind === "MessageSent" || (event.sync && event.model?.type === "Range1d")
-  if (forward) link._document_changed = (event) => isNeeded(event) && forward(event)
+  if (!forward) return
+  link._document_changed = (event) => {
+    if (isNeeded(event)) forward(event)
+    // Until it has made a patch, Bokeh takes new plots for unknown to the kernel, and would send them whole.
+    else if (event.attr === "plots") bokehDocument.create_json_patch([])
+  }
 }
 
 class Page {

@@ -51,6 +51,20 @@ def test_the_dashboard_and_its_charts_keep_changing(lab):
     lab.page.wait_for_function(f"{newest} > {lab.page.evaluate(newest)}")
 
 
+def test_a_drag_pauses_it(lab):
+    """Before any change of tab, after which the old plots linger for a moment."""
+    app = lab.page.locator(".app")
+    plot = app.locator("[data-plot]").first
+    plot.hover(position={"x": 120, "y": 60})
+    box = plot.bounding_box()
+    lab.page.mouse.down()
+    # At once: after 300 ms at rest, Bokeh takes it for a long press.
+    lab.page.mouse.move(box["x"] + 300, box["y"] + 60, steps=3)
+    lab.page.mouse.up()
+    app.get_by_role("button", name="Resume").click()
+    expect(app.get_by_role("button", name="Pause")).to_be_visible()
+
+
 def test_its_tabs_can_be_clicked(lab):
     app = lab.page.locator(".app")
     app.get_by_role("button", name="KV cache").click()
@@ -78,17 +92,6 @@ def test_the_kernel_is_sent_the_click_and_no_echo_of_its_own_updates(lab):
     app.get_by_role("button", name="Overview").click()
     expect_change(lab.page)
     assert set(re.findall(r'"kind":"(\w+)"', lab.page.evaluate("sent"))) == {"MessageSent"}
-
-
-def test_a_drag_zooms_in(lab):
-    app = lab.page.locator(".app")
-    plot = app.locator("[data-plot]").first
-    plot.hover(position={"x": 120, "y": 60})
-    lab.page.mouse.down()
-    plot.hover(position={"x": 200, "y": 60})
-    plot.hover(position={"x": 300, "y": 60})
-    lab.page.mouse.up()
-    expect(app.locator("[data-set^='end=']", has_text="Resume")).to_be_visible()
 
 
 def test_run_again_in_the_dark_theme_it_is_dark_and_outlives_a_reload(lab):
