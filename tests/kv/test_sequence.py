@@ -1,6 +1,7 @@
 """Joins, gaps, replays, restarts and garbage, over real sockets."""
 
 import math
+import threading
 
 import pytest
 
@@ -21,6 +22,22 @@ def impatient(monkeypatch):
 def restarted(publishers, old):
     old.close()
     return publishers(old.events, old.replay)
+
+
+def test_batches_that_overtake_the_news_of_the_connection_are_no_interruption(watch, publisher, monkeypatch):
+    drain, overtaken = link.Link._drain, threading.Event()
+
+    def drain_with_late_news(self, current, handle):
+        if handle == self._on_monitor and not overtaken.is_set():
+            assert self._events.poll(30_000)
+            overtaken.set()
+            return True
+        return drain(self, current, handle)
+
+    monkeypatch.setattr(link.Link, "_drain", drain_with_late_news)
+    watch.join(publisher, replay=False)
+    publisher.publish(0)
+    assert watch.row(blocks=1).state == "exact"
 
 
 @pytest.mark.parametrize("topic_in_replay", [False, True])

@@ -62,7 +62,7 @@ class Link:
         more |= self._drain(lambda: self._replay, self._on_replayed)
         if self._replay is not None and self._replay_is_overdue():
             self._end_replay(complete=False)
-        more |= self._drain(lambda: None if stream.replaying else self._events, self._on_live)
+        more |= self._drain(self._live_socket, self._on_live)
         return self._ask_for_replay() or more
 
     @property
@@ -97,6 +97,11 @@ class Link:
         self._sockets.close(self._events)
         self._events = self._monitor = None
         self._peers, self._strangers, self._dropped = 0, 0, False
+
+    def _live_socket(self) -> Socket | None:
+        # A batch can overtake the news of its connection, which would then look like a second one.
+        has_connected = self._peers or self._dropped
+        return self._events if has_connected and not self._stream.replaying else None
 
     def _drain(self, current: Callable[[], Socket | None], handle: Callable[[list[bytes]], None]) -> bool:
         deadline = time.monotonic() + _TURN_S
