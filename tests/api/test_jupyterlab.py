@@ -54,13 +54,16 @@ def test_the_dashboard_and_its_charts_keep_changing(lab):
 def test_a_drag_pauses_it(lab):
     """Before any change of tab, after which the old plots linger for a moment."""
     app = lab.page.locator(".app")
-    plot = app.locator("[data-plot]").first
-    plot.hover(position={"x": 120, "y": 60})
-    box = plot.bounding_box()
-    lab.page.mouse.down()
-    # At once: after 300 ms at rest, Bokeh takes it for a long press.
-    lab.page.mouse.move(box["x"] + 300, box["y"] + 60, steps=3)
-    lab.page.mouse.up()
+    # In one go: findings shift the page, and Bokeh takes 300 ms at rest for a long press.
+    app.locator("[data-plot] .bk-events").first.evaluate(
+        """(plot) => {
+            const { x, y } = plot.getBoundingClientRect()
+            const mouse = { pointerId: 1, pointerType: "mouse", isPrimary: true, buttons: 1, clientY: y + 60 }
+            for (const [step, along] of [["down", 120], ["move", 200], ["move", 300], ["up", 300]]) {
+                plot.dispatchEvent(new PointerEvent(`pointer${step}`, { ...mouse, clientX: x + along }))
+            }
+        }"""
+    )
     app.get_by_role("button", name="Resume").click()
     expect(app.get_by_role("button", name="Pause")).to_be_visible()
 
