@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import nbformat
 import psutil
 
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 _QUIET = (
     "--LabApp.news_url=None",
@@ -60,7 +60,7 @@ def jupyterlab(home, notebook):
         return [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN]
 
     try:
-        yield f"http://127.0.0.1:{wait_for(ports, timeout=60)[0]}/doc/tree/test.ipynb?token={token}"
+        yield f"http://127.0.0.1:{wait_patiently(ports)[0]}/doc/tree/test.ipynb?token={token}"
     finally:
         process.terminate()
         try:

@@ -10,6 +10,7 @@ import sglscope
 from notebooks.data.make_incident import RECORDING, write_incident
 from tests.api.fleets import ROOT
 from tests.api.lab import notebook_of, private_environment
+from tests.support.waiting import PATIENCE_S
 
 FOLDER = ROOT / "notebooks"
 # For each notebook, what its prose says of its results.
@@ -41,10 +42,10 @@ def execute(tmp_path_factory):
         kernel.start_kernel(cwd=home)
     connection = kernel.client()
     connection.start_channels()
-    connection.wait_for_ready(60)
+    connection.wait_for_ready(PATIENCE_S)
 
     def run(cells):
-        client = NotebookClient(notebook_of(["%reset -f", *cells]), km=kernel, timeout=100)
+        client = NotebookClient(notebook_of(["%reset -f", *cells]), km=kernel, timeout=PATIENCE_S)
         try:
             return [output for cell in client.execute().cells for output in cell.outputs]
         finally:

@@ -13,7 +13,7 @@ from tests.support.faults import healthy
 from tests.support.processes import COMMAND, serving
 from tests.support.recordings import DATA
 from tests.support.scripted_server import ScriptedServer
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 QUICK = ("--interval", "0.1")
 
@@ -40,7 +40,7 @@ def test_a_recording_is_flushed_by_either_signal_and_carried_on_after_a_restart(
     folder, copy = tmp_path / "recording", tmp_path / "copy.html"
     arguments = (f"a={server.url}", *QUICK, "--record", folder)
     with serving("collect", *arguments) as first:
-        wait_for(lambda: server.calls("/v1/loads") > 10)
+        wait_patiently(lambda: server.calls("/v1/loads") > 10)
         stop(first, signal.SIGTERM)
     earlier = times(folder)
     assert len(earlier) >= server.calls("/v1/loads") - 1
@@ -63,7 +63,7 @@ def test_collect_serves_metrics_to_the_token_and_never_imports_panel(server):
         "collect", server.url, *QUICK, "--prefix", "shard", "--shard", "0/1", env=environment
     ) as running:
         headers = {"Authorization": "Bearer sesame"}
-        wait_for(lambda: "sglscope_num_running_reqs{" in running.get("metrics", headers=headers).text)
+        wait_patiently(lambda: "sglscope_num_running_reqs{" in running.get("metrics", headers=headers).text)
         assert running.url.endswith("/shard/")
         assert (running.get("metrics").status_code, running.get("healthz").status_code) == (401, 200)
         imported = set(re.findall(r"\| +(\w+)$", running.output, re.MULTILINE))
@@ -85,7 +85,7 @@ def test_the_demo_follows_its_flags_and_ctrl_c_takes_its_child_along(tmp_path):
     )
     with serving("demo", *flags.split(), "--snapshot-dir", tmp_path) as running:
         (child,) = psutil.Process(running.process.pid).children()
-        wait_for(lambda: list(tmp_path.glob("auto-*.html")), 60)
+        wait_patiently(lambda: list(tmp_path.glob("auto-*.html")))
         report = running.status()
         assert re.search(r"The bridge is at http://127.0.0.1:\d+/<target>/get_load", running.output)
         stop(running, signal.SIGINT)
@@ -101,8 +101,8 @@ def test_a_signal_during_start_up_leaves_nothing_behind(tmp_path):
         command, stderr=subprocess.PIPE, env=os.environ | {"TMPDIR": str(tmp_path)}
     ) as process:
         try:
-            (child,) = wait_for(psutil.Process(process.pid).children, 60)
-            wait_for(lambda: sum(child.cpu_times()[:2]) > 0.05, 60)
+            (child,) = wait_patiently(psutil.Process(process.pid).children)
+            wait_patiently(lambda: sum(child.cpu_times()[:2]) > 0.05)
         finally:
             process.terminate()
         assert b"Traceback" not in process.communicate(timeout=30)[1]

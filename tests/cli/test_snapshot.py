@@ -12,7 +12,7 @@ from tests.support.playing import simulated
 from tests.support.processes import COMMAND
 from tests.support.recordings import DATA
 from tests.support.scripted_server import ScriptedServer
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 
 def times(path):
@@ -36,7 +36,7 @@ def test_ctrl_c_writes_what_was_gathered(tmp_path):
         command = [*COMMAND, "snapshot", server.url, "--for", "1h", "--interval", "0.1", "-o", "x.html"]
         with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
             try:
-                wait_for(lambda: server.calls("/v1/loads") > 5, 60)
+                wait_patiently(lambda: server.calls("/v1/loads") > 5)
             finally:
                 process.send_signal(signal.SIGINT)
     assert process.returncode == 0

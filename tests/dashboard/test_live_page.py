@@ -14,7 +14,7 @@ from tests.dashboard.hostile import MARKUP, hostile_store
 from tests.dashboard.pages import drawn
 from tests.support.browser import visiting
 from tests.support.processes import serving
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 LIGHT, DARK = "rgb(244, 245, 248)", "rgb(15, 18, 24)"
 
@@ -42,7 +42,7 @@ def server(arguments):
 def page(browser, server):
     with visiting(browser, server.url + "?window=300") as visit:
         expect(visit.page.locator(".ranks tbody tr")).to_have_count(4)
-        wait_for(lambda: drawn(visit.page)["Running requests"])
+        wait_patiently(lambda: drawn(visit.page)["Running requests"])
         yield visit.page
     assert visit.errors == []
     assert visit.strays == []
@@ -58,25 +58,25 @@ def button(page, name):
 
 def test_charts_move_until_paused_and_again_when_resumed(page):
     first = points(page)
-    wait_for(lambda: len(points(page)) > len(first))
+    wait_patiently(lambda: len(points(page)) > len(first))
     button(page, "Pause").click()
     expect(page.locator(".pulse")).to_contain_text("paused at")
     paused, beat = points(page), "Bokeh.documents[0].get_model_by_name('shell').data.content.beat"
     page.wait_for_function(f"{beat} > {page.evaluate(beat)} + 5")
     assert points(page) == paused
     button(page, "Resume").click()
-    wait_for(lambda: len(points(page)) > len(paused) + 1)
+    wait_patiently(lambda: len(points(page)) > len(paused) + 1)
 
 
 def test_the_url_follows_clicks_and_restores_the_view(page):
     page.locator(".ranks").get_by_role("button", name="gpu-b · 1").click()
     expect(page.get_by_text("All series")).to_be_visible()
-    wait_for(lambda: list(drawn(page)["Running requests"]) == ["gpu-b · 1"])
+    wait_patiently(lambda: list(drawn(page)["Running requests"]) == ["gpu-b · 1"])
     button(page, "KV cache").click()
     button(page, "1h").click()
     page.wait_for_function("location.search === '?tab=kv&window=3600&rank=gpu-b/1'")
     page.reload()
-    wait_for(lambda: list(drawn(page).get("Stored", ())) == ["gpu-b · 1"])
+    wait_patiently(lambda: list(drawn(page).get("Stored", ())) == ["gpu-b · 1"])
     page.go_back()
     expect(button(page, "5m")).to_have_attribute("aria-pressed", "true")
 
@@ -102,7 +102,7 @@ def test_zooming_pauses_on_the_dragged_range_and_hovering_names_the_ranks(page):
     page.mouse.up()
     expect(button(page, "Resume")).to_be_visible()
     assert "end=" in page.url
-    wait_for(lambda: len(drawn(page)["Running requests"]["gpu-a · 0"]) < before / 2)
+    wait_patiently(lambda: len(drawn(page)["Running requests"]["gpu-a · 0"]) < before / 2)
 
 
 def test_a_filter_and_a_note_go_into_the_snapshot(page):
@@ -111,14 +111,14 @@ def test_a_filter_and_a_note_go_into_the_snapshot(page):
     page.get_by_text("Snapshot", exact=True).click()
     page.get_by_label("Note").fill("Slow & odd")
     first = page.locator(".ranks").inner_text()
-    wait_for(lambda: page.locator(".ranks").inner_text() != first)  # typed text has to outlast updates
+    wait_patiently(lambda: page.locator(".ranks").inner_text() != first)  # typed text has to outlast updates
     with page.expect_download() as download:
         button(page, "Download").click()
     assert download.value.suggested_filename.endswith(".html")
     assert "Slow &amp; odd" in download.value.path().read_text(encoding="utf-8")
     assert set(sglscope.read(download.value.path()).frame()["target"]) == {"gpu-b"}
     first = page.locator(".ranks").inner_text()
-    wait_for(lambda: page.locator(".ranks").inner_text() != first)  # and the page has to outlast the download
+    wait_patiently(lambda: page.locator(".ranks").inner_text() != first)  # and the page has to outlast the download
 
 
 def test_a_legacy_caller_is_named_and_can_be_downloaded(page):
@@ -170,7 +170,7 @@ def test_a_served_file_has_a_range_picker_and_a_heat_map_and_keeps_markup_as_tex
         expect(page.locator(".pulse")).to_contain_text("as of 2026-01-01 00:00:09")
 
         heat_map = page.locator(".tall .plot")
-        wait_for(lambda: heat_map.hover() or page.get_by_role("tooltip").count())  # once it is drawn
+        wait_patiently(lambda: heat_map.hover() or page.get_by_role("tooltip").count())  # once it is drawn
         expect(page.get_by_role("tooltip")).to_contain_text(MARKUP)
         heat_map.click()
         expect(page.locator("nav .focus")).to_contain_text(MARKUP)

@@ -17,7 +17,7 @@ from sglscope.dashboard.snapshot import MOST_TARGETS_IN_PROCESS
 from tests.support.faults import healthy
 from tests.support.processes import serving
 from tests.support.scripted_server import ScriptedServer
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_for, wait_patiently
 
 
 def markup_data_and_plots(html):
@@ -32,7 +32,7 @@ def drawing_child(parent):
     def is_drawing(child):
         return "sglscope.dashboard.report_process" in child.cmdline()
 
-    return wait_for(lambda: next(filter(is_drawing, parent.children()), None), 60)
+    return wait_patiently(lambda: next(filter(is_drawing, parent.children()), None))
 
 
 def has_ended(process):
@@ -48,7 +48,7 @@ def large_fleet():
         names = [f"gpu-{number}" for number in range(MOST_TARGETS_IN_PROCESS + 1)]
         server.routes = {f"/{name}/v1/loads": healthy() for name in names}
         with serving("serve", *(f"{name}={server.url}/{name}" for name in names)) as running:
-            wait_for(lambda: all(target["ranks"] for target in running.status()["targets"]))
+            wait_patiently(lambda: all(target["ranks"] for target in running.status()["targets"]))
             yield running
 
 

@@ -16,7 +16,7 @@ from tests.support.browser import visiting
 from tests.support.recordings import Recording
 from tests.support.replies import loads_body
 from tests.support.scripted_server import ScriptedServer, reply
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_for, wait_patiently
 
 # How many pixels of each chart are painted in a colour, which axes and grid lines are not.
 COLOURED = """(root) => [...root.querySelectorAll(".plot:not(.unfilled)")].map((holder) => {
@@ -59,7 +59,7 @@ def test_it_opens_offline_with_every_chart_drawn_and_zoom_and_hover_working(brow
         page = visit.page
         assert page.locator(".chart").count() >= 20
         expect(page.locator(".plot.unfilled")).to_have_count(0)
-        wait_for(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200, timeout=60)
+        wait_patiently(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200)
         assert drawn(page)["Waiting requests"]["gpu-b · 1"][-1] > 10
 
         page.locator(".plot").nth(1).scroll_into_view_if_needed()
@@ -73,9 +73,9 @@ def test_it_opens_offline_with_every_chart_drawn_and_zoom_and_hover_working(brow
         page.mouse.down()
         page.mouse.move(middle, y, steps=5)
         page.mouse.up()
-        wait_for(lambda: page.evaluate(span) < whole / 2)
+        wait_patiently(lambda: page.evaluate(span) < whole / 2)
         page.mouse.dblclick(middle, y)
-        wait_for(lambda: page.evaluate(span) == whole)
+        wait_patiently(lambda: page.evaluate(span) == whole)
     assert visit.requests == []
     assert visit.errors == []
 
@@ -83,7 +83,7 @@ def test_it_opens_offline_with_every_chart_drawn_and_zoom_and_hover_working(brow
 def test_a_tooltip_goes_when_its_chart_moves_and_not_on_a_scroll_event_that_comes_late(browser, report):
     with visiting(browser, report.as_uri(), offline=True) as visit:
         page, tooltip = visit.page, visit.page.get_by_role("tooltip")
-        wait_for(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200, timeout=60)
+        wait_patiently(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200)
         page.locator(".plot").first.hover()
         expect(tooltip).to_be_visible()
         page.evaluate("document.dispatchEvent(new Event('scroll'))")
@@ -98,7 +98,7 @@ def test_a_tooltip_goes_when_its_chart_moves_and_not_on_a_scroll_event_that_come
 def test_on_paper_every_chart_is_whole(browser, report):
     with visiting(browser, report.as_uri(), offline=True) as visit:
         page = visit.page
-        wait_for(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200, timeout=60)
+        wait_patiently(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200)
         page.evaluate("dispatchEvent(new Event('beforeprint'))")
         page.emulate_media(media="print")
         page.set_viewport_size({"width": 1000, "height": 700})
@@ -128,7 +128,7 @@ def test_markup_in_a_name_a_model_a_caller_or_the_note_stays_text(browser, tmp_p
     path = written(hostile_store(ranks), tmp_path / "hostile.html", note=MARKUP)
     with visiting(browser, path.as_uri(), offline=True) as visit:
         page = visit.page
-        wait_for(lambda: page.locator(".app").evaluate(COLOURED)[0] > 100, timeout=60)
+        wait_patiently(lambda: page.locator(".app").evaluate(COLOURED)[0] > 100)
         for place in (".remark", ".callers", ".server >> nth=0", ".ranks"):
             expect(page.locator(place)).to_contain_text(MARKUP)
         page.locator(".plot").first.hover()

@@ -12,7 +12,7 @@ from tests.dashboard.pages import drawn
 from tests.support.browser import visiting
 from tests.support.processes import serving
 from tests.support.prometheus import prometheus, query
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 ROWS = "(rows) => rows.map((row) => [0, 2, 3].map((cell) => row.cells[cell].textContent.trim()))"
 
@@ -30,20 +30,20 @@ def test_the_page_has_every_rank_once_and_a_killed_shard_is_missing_data(browser
         targets = [f"{server.name}={server.url}" for server in fleet.servers]
         shards = [stack.enter_context(serving("collect", *targets, "--shard", f"{i}/2")) for i in range(2)]
         url = stack.enter_context(prometheus([httpx.URL(shard.url).port for shard in shards]))
-        wait_for(lambda: len(query(url, "rate(sglscope_num_running_reqs[1m])")) == 12, timeout=60)
+        wait_patiently(lambda: len(query(url, "rate(sglscope_num_running_reqs[1m])")) == 12)
         server = stack.enter_context(serving("serve", "--prometheus", url))
         visit = stack.enter_context(visiting(browser, server.url + "?window=300"))
         page, rows = visit.page, visit.page.locator(".ranks tbody tr")
 
-        wait_for(lambda: sorted(rows.evaluate_all(ROWS)) == direct, timeout=60)
+        wait_patiently(lambda: sorted(rows.evaluate_all(ROWS)) == direct)
         expect(page.locator(".banner.calm")).to_contain_text("Prometheus")
-        wait_for(lambda: len(drawn(page)["Running requests"]) == 12)
+        wait_patiently(lambda: len(drawn(page)["Running requests"]) == 12)
 
         victim = max(shards, key=lambda shard: len(shard.status()["targets"]))
         lost = {target["name"] for target in victim.status()["targets"]}
         victim.process.kill()
         missing = [[row[0], "–", "–"] if row[0].split()[0] in lost else row for row in direct]
-        wait_for(lambda: sorted(rows.evaluate_all(ROWS)) == missing, timeout=60)
+        wait_patiently(lambda: sorted(rows.evaluate_all(ROWS)) == missing)
         assert all(0 not in line for line in drawn(page)["Running requests"].values())
 
         for tab in ("KV cache", "Latency", "Balance", "Deprecations", "Servers"):

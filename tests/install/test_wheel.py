@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.dashboard.pages import drawn
 from tests.support import processes
 from tests.support.browser import visiting
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
@@ -48,9 +48,9 @@ def test_its_demo_serves_a_working_page_and_writes_a_snapshot(installed, browser
     (tmp_path / "dashboard.py").write_text("raise SystemExit('a user module was imported')")
     with processes.serving("demo", "--history", "4m") as demo, visiting(browser, demo.url) as visit:
         expect(visit.page.locator(".finding").first).to_contain_text("gpu-b rank 1")
-        first = wait_for(lambda: drawn(visit.page)["Running requests"])
-        wait_for(lambda: len(drawn(visit.page)["Running requests"]["gpu-a · 0"]) > len(first["gpu-a · 0"]))
+        first = wait_patiently(lambda: drawn(visit.page)["Running requests"])
+        wait_patiently(lambda: len(drawn(visit.page)["Running requests"]["gpu-a · 0"]) > len(first["gpu-a · 0"]))
         processes.run("snapshot", demo.url, "-o", "demo.html").check_returncode()
     with visiting(browser, (tmp_path / "demo.html").as_uri(), offline=True) as report:
-        wait_for(lambda: len(drawn(report.page)["Running requests"]) == 12)
+        wait_patiently(lambda: len(drawn(report.page)["Running requests"]) == 12)
     assert visit.errors == visit.strays == report.errors == report.requests == []

@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import Page, sync_playwright
 
+from tests.support.waiting import PATIENCE_S
+
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 _QUIET = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
@@ -23,7 +25,7 @@ _FEATURES_OFF = (
     *("DestroyProfileOnBrowserClose", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "MediaRouter"),
     *("AimEnabled", "LensOverlay", "NetworkTimeServiceQuerying", "OptimizationHints", "PreconnectToSearch"),
 )
-PATIENCE_MS = 45_000
+PATIENCE_MS = PATIENCE_S * 1000
 
 
 def on_path():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.programs import program
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 _UPGRADING = Path(__file__).parents[2] / "docs" / "upgrading.md"
 _CONFIG = """
@@ -50,7 +50,7 @@ def nginx(locations):
         )
         process = subprocess.Popen([program("nginx"), "-p", folder, "-c", config, "-e", errors])
         try:
-            wait_for(lambda: process.poll() is not None or (folder / "nginx.pid").exists(), 60)
+            wait_patiently(lambda: process.poll() is not None or (folder / "nginx.pid").exists())
             assert process.poll() is None, errors.read_text()
             yield Nginx(port, f"http://127.0.0.1:{port}", folder / "access.log")
         finally:

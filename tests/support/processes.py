@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 COMMAND = [sys.executable, "-m", "sglscope"]
 
@@ -58,7 +58,7 @@ def serving(*arguments, port=0, env=None, stdin=subprocess.DEVNULL):
             return re.search(r"sglscope is at (\S+/)", path.read_text())
 
         try:
-            yield Running(wait_for(address, timeout=100)[1], process, path)
+            yield Running(wait_patiently(address)[1], process, path)
         finally:
             process.send_signal(signal.SIGTERM)
             try:

@@ -17,7 +17,7 @@ from sglscope.simulation.spec import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.support.programs import program
 from tests.support.scripted_server import ScriptedServer, reply
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_patiently
 
 
 def promtool(*arguments, stdin=b""):
@@ -49,7 +49,7 @@ def prometheus(ports=(), labels=None, past=None):
         with log.open("wb") as output:
             process = subprocess.Popen([program("prometheus"), *options], stdout=output, stderr=output)
         try:
-            wait_for(lambda: process.poll() is not None or "Server is ready" in log.read_text(), 60)
+            wait_patiently(lambda: process.poll() is not None or "Server is ready" in log.read_text())
             assert process.poll() is None, log.read_text()
             yield f"http://{address}"
         finally:
@@ -77,8 +77,8 @@ class ShardedFleet:
             for shard in self.shards:
                 stack.enter_context(shard)
             self.url = stack.enter_context(prometheus([one.port for one in self.exporters], labels=labels))
-            wait_for(lambda: len(query(self.url, "sglscope_num_running_reqs")) == servers * ranks, 60)
-            wait_for(lambda: len(query(self.url, "rate(sglscope_collector_timestamp_seconds[1m])")) == 2)
+            wait_patiently(lambda: len(query(self.url, "sglscope_num_running_reqs")) == servers * ranks)
+            wait_patiently(lambda: len(query(self.url, "rate(sglscope_collector_timestamp_seconds[1m])")) == 2)
             self._resources = stack.pop_all()
 
     def __enter__(self):
