@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.api.lab import command, jupyterlab, notebook_of, wait_for_kernel
+from tests.dashboard.pages import drag
 from tests.support.browser import visiting
 
 CELLS = [
@@ -54,16 +55,7 @@ def test_the_dashboard_and_its_charts_keep_changing(lab):
 def test_a_drag_pauses_it(lab):
     """Before any change of tab, after which the old plots linger for a moment."""
     app = lab.page.locator(".app")
-    # In one go: findings shift the page, and Bokeh takes 300 ms at rest for a long press.
-    app.locator("[data-plot] .bk-events").first.evaluate(
-        """(plot) => {
-            const { x, y } = plot.getBoundingClientRect()
-            const mouse = { pointerId: 1, pointerType: "mouse", isPrimary: true, buttons: 1, clientY: y + 60 }
-            for (const [step, along] of [["down", 120], ["move", 200], ["move", 300], ["up", 300]]) {
-                plot.dispatchEvent(new PointerEvent(`pointer${step}`, { ...mouse, clientX: x + along }))
-            }
-        }"""
-    )
+    drag(app.locator("[data-plot]").first, 120, 300)
     app.get_by_role("button", name="Resume").click()
     expect(app.get_by_role("button", name="Pause")).to_be_visible()
 

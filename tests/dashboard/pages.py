@@ -20,6 +20,14 @@ DRAWN = """(root) => Object.fromEntries([...root.querySelectorAll(".chart")].map
   }))]
 }))"""
 
+DRAG = """(area, [start, end]) => {
+  const { x, y } = area.getBoundingClientRect()
+  const mouse = { pointerId: 1, pointerType: "mouse", isPrimary: true, buttons: 1, view: window }
+  for (const [step, along] of [["down", start], ["move", (start + end) / 2], ["move", end], ["up", end]]) {
+    area.dispatchEvent(new PointerEvent(`pointer${step}`, { ...mouse, clientX: x + along, clientY: y + 60 }))
+  }
+}"""
+
 
 def page_of(store, query=""):
     return Page(store, "server", query)
@@ -64,3 +72,8 @@ def tick(page):
 
 def drawn(browser_page):
     return browser_page.locator(".app").evaluate(DRAWN)
+
+
+def drag(plot, start, end):
+    """In pixels from its left edge, and in one go, since Bokeh takes 300 ms at rest for a long press."""
+    plot.locator(".bk-events").evaluate(DRAG, [start, end])

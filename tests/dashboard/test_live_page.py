@@ -11,7 +11,7 @@ from sglscope.dashboard.snapshot import snapshot_html
 from sglscope.simulation.spec import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.dashboard.hostile import MARKUP, hostile_store
-from tests.dashboard.pages import drawn
+from tests.dashboard.pages import drag, drawn
 from tests.support.browser import visiting
 from tests.support.processes import serving
 from tests.support.waiting import wait_patiently
@@ -92,14 +92,13 @@ def test_every_tab_draws_all_of_its_charts(page):
 
 
 def test_zooming_pauses_on_the_dragged_range_and_hovering_names_the_ranks(page):
-    box = page.locator(".plot").first.bounding_box()
-    right, y = box["x"] + box["width"] - 32, box["y"] + 60
-    page.mouse.move(right, y, steps=3)
+    plot = page.locator(".plot").first
+    box = plot.bounding_box()
+    right = box["width"] - 32
+    page.mouse.move(box["x"] + right, box["y"] + 60, steps=3)
     expect(page.get_by_role("tooltip")).to_contain_text("gpu-b · 1")
     before = len(drawn(page)["Running requests"]["gpu-a · 0"])
-    page.mouse.down()
-    page.mouse.move(right - 150, y, steps=5)
-    page.mouse.up()
+    drag(plot, right, right - 150)
     expect(button(page, "Resume")).to_be_visible()
     assert "end=" in page.url
     wait_patiently(lambda: len(drawn(page)["Running requests"]["gpu-a · 0"]) < before / 2)
@@ -118,7 +117,9 @@ def test_a_filter_and_a_note_go_into_the_snapshot(page):
     assert "Slow &amp; odd" in download.value.path().read_text(encoding="utf-8")
     assert set(sglscope.read(download.value.path()).frame()["target"]) == {"gpu-b"}
     first = page.locator(".ranks").inner_text()
-    wait_patiently(lambda: page.locator(".ranks").inner_text() != first)  # and the page has to outlast the download
+    wait_patiently(
+        lambda: page.locator(".ranks").inner_text() != first
+    )  # and the page has to outlast the download
 
 
 def test_a_legacy_caller_is_named_and_can_be_downloaded(page):

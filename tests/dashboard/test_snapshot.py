@@ -11,7 +11,7 @@ import sglscope
 from sglscope.collectors.files.embedding import extract
 from sglscope.dashboard.snapshot import snapshot_html
 from tests.dashboard.hostile import MARKUP, hostile_store
-from tests.dashboard.pages import drawn
+from tests.dashboard.pages import drag, drawn
 from tests.support.browser import visiting
 from tests.support.recordings import Recording
 from tests.support.replies import loads_body
@@ -62,19 +62,18 @@ def test_it_opens_offline_with_every_chart_drawn_and_zoom_and_hover_working(brow
         wait_patiently(lambda: min(page.locator(".app").evaluate(COLOURED)) > 200)
         assert drawn(page)["Waiting requests"]["gpu-b · 1"][-1] > 10
 
-        page.locator(".plot").nth(1).scroll_into_view_if_needed()
-        box = page.locator(".plot").nth(1).bounding_box()
-        middle, y = box["x"] + box["width"] / 2, box["y"] + 60
-        page.mouse.move(middle + 200, y, steps=3)
+        plot = page.locator(".plot").nth(1)
+        plot.scroll_into_view_if_needed()
+        box = plot.bounding_box()
+        middle, y = box["width"] / 2, box["y"] + 60
+        page.mouse.move(box["x"] + middle + 200, y, steps=3)
         expect(page.get_by_role("tooltip")).to_contain_text("gpu-b · 1")
 
         span = "Math.min(...Bokeh.documents[0].roots().map(({x_range: {start, end}}) => end - start))"
         whole = page.evaluate(span)
-        page.mouse.down()
-        page.mouse.move(middle, y, steps=5)
-        page.mouse.up()
+        drag(plot, middle + 200, middle)
         wait_patiently(lambda: page.evaluate(span) < whole / 2)
-        page.mouse.dblclick(middle, y)
+        page.mouse.dblclick(box["x"] + middle, y)
         wait_patiently(lambda: page.evaluate(span) == whole)
     assert visit.requests == []
     assert visit.errors == []

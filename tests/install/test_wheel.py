@@ -49,7 +49,9 @@ def test_its_demo_serves_a_working_page_and_writes_a_snapshot(installed, browser
     with processes.serving("demo", "--history", "4m") as demo, visiting(browser, demo.url) as visit:
         expect(visit.page.locator(".finding").first).to_contain_text("gpu-b rank 1")
         first = wait_patiently(lambda: drawn(visit.page)["Running requests"])
-        wait_patiently(lambda: len(drawn(visit.page)["Running requests"]["gpu-a · 0"]) > len(first["gpu-a · 0"]))
+        wait_patiently(
+            lambda: len(drawn(visit.page)["Running requests"]["gpu-a · 0"]) > len(first["gpu-a · 0"])
+        )
         processes.run("snapshot", demo.url, "-o", "demo.html").check_returncode()
     with visiting(browser, (tmp_path / "demo.html").as_uri(), offline=True) as report:
         wait_patiently(lambda: len(drawn(report.page)["Running requests"]) == 12)

@@ -78,7 +78,9 @@ class ShardedFleet:
                 stack.enter_context(shard)
             self.url = stack.enter_context(prometheus([one.port for one in self.exporters], labels=labels))
             wait_patiently(lambda: len(query(self.url, "sglscope_num_running_reqs")) == servers * ranks)
-            wait_patiently(lambda: len(query(self.url, "rate(sglscope_collector_timestamp_seconds[1m])")) == 2)
+            wait_patiently(
+                lambda: len(query(self.url, "rate(sglscope_collector_timestamp_seconds[1m])")) == 2
+            )
             self._resources = stack.pop_all()
 
     def __enter__(self):
