@@ -117,9 +117,7 @@ def test_a_filter_and_a_note_go_into_the_snapshot(page):
     assert "Slow &amp; odd" in download.value.path().read_text(encoding="utf-8")
     assert set(sglscope.read(download.value.path()).frame()["target"]) == {"gpu-b"}
     first = page.locator(".ranks").inner_text()
-    wait_patiently(
-        lambda: page.locator(".ranks").inner_text() != first
-    )  # and the page has to outlast the download
+    wait_patiently(lambda: page.locator(".ranks").inner_text() != first)  # the page outlasts the download
 
 
 def test_a_legacy_caller_is_named_and_can_be_downloaded(page):

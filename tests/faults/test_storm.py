@@ -16,8 +16,6 @@ from tests.support.faults import FAULTS
 from tests.support.processes import serving
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.timeout(400)
-
 TIMEOUT_S = 5
 CAUSES = {name: (fault.state, fault.detail) for name, fault in FAULTS.items()} | {
     "refused": ("unreachable", "refused")

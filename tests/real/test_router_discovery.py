@@ -15,7 +15,7 @@ from tests.fleet.watching import problem, states, wait_for_states
 from tests.real.servers import router
 from tests.support.waiting import wait_for
 
-pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.real
 
 
 def port_of(server):
