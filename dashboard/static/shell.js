@@ -4,33 +4,6 @@ const ACKNOWLEDGE_EVERY = 4
 const STALE_AFTER_MS = 4000
 const pages = new WeakMap()
 
-// Changes only what differs, so that focus, selections, open menus and typed text survive each update.
-function morph(node, wanted) {
-  const [present, next] = [[...node.childNodes], [...wanted.childNodes]]
-  next.forEach((child, index) => {
-    const old = present[index]
-    if (!old) node.append(child)
-    else if (old.nodeName !== child.nodeName) old.replaceWith(child)
-    else if (old.nodeType !== Node.ELEMENT_NODE) old.data === child.data || (old.data = child.data)
-    else if (!old.isEqualNode(child)) morphElement(old, child)
-  })
-  present.slice(next.length).forEach((extra) => extra.remove())
-}
-
-function morphElement(old, wanted) {
-  if (old.matches(".menu[open]")) return
-  const keepsContent = ["plot", "region"].some((kind) => kind in old.dataset && kind in wanted.dataset)
-  for (const { name } of [...old.attributes]) {
-    if (name !== "open" && !wanted.hasAttribute(name)) old.removeAttribute(name)
-  }
-  for (const { name, value } of wanted.attributes) {
-    if (old.getAttribute(name) !== value) old.setAttribute(name, value)
-  }
-  const chosen = wanted.value
-  if (!keepsContent) morph(old, wanted)
-  if (old.matches("select, input[step]")) old.value = chosen
-}
-
 // In a notebook Panel echoes every update back to the kernel, in batches. Python drops a whole batch, clicks and all,
 // if it cannot decode one echo or no longer has its plot. It needs only our messages and the zoom.
 function spareKernel(bokehDocument) {
@@ -75,6 +48,11 @@ class Page {
       if (change !== undefined) this.send({ change })
       for (const menu of app.querySelectorAll(".menu[open]")) menu.open = menu.contains(event.target)
     })
+    app.addEventListener("pointermove", ({ target }) => {
+      const body = target.closest("tbody")
+      const region = body?.closest("[data-region]").dataset.region
+      if (body) holdOrder(body, () => this.paint(region))
+    })
     app.addEventListener("change", ({ target }) => {
       const { choose, also = "" } = target.dataset
       if (choose) this.send({ change: `${choose}=${encodeURIComponent(target.value)}&${also}` })
@@ -96,6 +74,7 @@ class Page {
 
   send(message) {
     sglscope.hideTooltip()
+    releaseOrder()
     this.model.send_msg(message)
   }
 

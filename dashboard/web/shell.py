@@ -30,7 +30,7 @@ class Shell(JSComponent):
 
     owner: object = None  # whatever has to live for as long as the page does
 
-    _esm = static("charts.js") + ";\n" + static("shell.js")
+    _esm = ";\n".join(map(static, ("charts.js", "morph.js", "shell.js")))
     _stylesheets: ClassVar[list[Any]] = [static("page.css")]
 
     def __init__(self, on_message: Callable[[dict[str, Any]], None], **params: Any) -> None:

@@ -81,6 +81,30 @@ def test_the_url_follows_clicks_and_restores_the_view(page):
     expect(button(page, "5m")).to_have_attribute("aria-pressed", "true")
 
 
+def test_a_row_stays_with_its_rank_and_waits_while_the_pointer_is_aiming(page):
+    turn_over = """(body, aiming) => {
+        if (aiming) body.dispatchEvent(new PointerEvent("pointermove", { bubbles: true }))
+        const { content } = Bokeh.documents[0].get_model_by_name("shell").data
+        const update = Object.assign(document.createElement("div"), { innerHTML: content.tables })
+        const rows = update.querySelector(".ranks tbody")
+        for (const row of rows.rows) row.cells[2].textContent += "!"
+        rows.append(...[...rows.rows].reverse())
+        content.setv({ tables: update.innerHTML }, { sync: false })
+        return [...body.rows].map(({ cells }) => [cells[0].textContent, cells[2].textContent.at(-1)])
+    }"""
+    button(page, "Pause").click()
+    expect(page.locator(".pulse")).to_contain_text("paused at")
+    body = page.locator(".ranks tbody")
+    links = body.get_by_role("button")
+    order = links.all_text_contents()
+    links.first.focus()
+
+    assert body.evaluate(turn_over, True) == [[rank, "!"] for rank in order]
+    expect(links).to_have_text(order[::-1])
+    expect(links.last).to_be_focused()
+    assert body.evaluate(turn_over, False) == [[rank, "!"] for rank in order]
+
+
 def test_every_tab_draws_all_of_its_charts(page):
     for tab, heading in (
         *(("KV cache", "Is it too small?"), ("Latency", "Time to first token"), ("Balance", "Token budget")),

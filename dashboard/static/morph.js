@@ -1,0 +1,71 @@
+// Updates HTML by changing only what differs, so that focus, selections, open menus and typed text survive.
+const AIMING_MS = 3000
+const aim = { body: null, timer: 0 }
+
+function morph(node, wanted) {
+  const [present, next] = [[...node.childNodes], [...wanted.childNodes]]
+  next.forEach((child, index) => {
+    const old = present[index]
+    if (!old) node.append(child)
+    else if (old.nodeName !== child.nodeName) old.replaceWith(child)
+    else if (old.nodeType !== Node.ELEMENT_NODE) old.data === child.data || (old.data = child.data)
+    else if (!old.isEqualNode(child)) morphElement(old, child)
+  })
+  present.slice(next.length).forEach((extra) => extra.remove())
+}
+
+function morphElement(old, wanted) {
+  if (old.matches(".menu[open]")) return
+  const keepsContent = ["plot", "region"].some((kind) => kind in old.dataset && kind in wanted.dataset)
+  for (const { name } of [...old.attributes]) {
+    if (name !== "open" && !wanted.hasAttribute(name)) old.removeAttribute(name)
+  }
+  for (const { name, value } of wanted.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value)
+  }
+  const chosen = wanted.value
+  if (old.matches("tbody")) alignRows(old, wanted)
+  if (!keepsContent) morph(old, wanted)
+  if (old.matches("select, input[step]")) old.value = chosen
+}
+
+// A click has to reach what it was aimed at. So a row stays with its link, and in its place while the pointer is aiming.
+function alignRows(body, wanted) {
+  const links = new Set([...wanted.rows].map(linkOf))
+  if (links.has(undefined) || links.size < wanted.rows.length) return
+  const [present, next] = [[...body.rows], [...wanted.rows]]
+  arrange(body, body === aim.body ? present : inOrderOf(next, present))
+  arrange(wanted, body === aim.body ? inOrderOf(present, next) : next)
+}
+
+const linkOf = (row) => row.querySelector("[data-set]")?.dataset.set
+
+// Rows that the pattern lacks take the places that are left.
+function inOrderOf(pattern, rows) {
+  const byLink = new Map(rows.map((row) => [linkOf(row), row]))
+  const matches = pattern.map((row) => byLink.get(linkOf(row)))
+  const matched = new Set(matches)
+  const others = rows.filter((row) => !matched.has(row))
+  return [...matches.map((row) => row ?? others.shift()).filter(Boolean), ...others]
+}
+
+function arrange(body, rows) {
+  if (rows.every((row, index) => row === body.childNodes[index])) return
+  const focused = body.getRootNode().activeElement
+  body.replaceChildren(...rows)
+  if (body.contains(focused)) focused.focus({ preventScroll: true })
+}
+
+// Only for a while, or a pointer left lying on a table would keep the worst rank from its top.
+function holdOrder(body, onRelease) {
+  clearTimeout(aim.timer)
+  aim.body = body
+  aim.timer = setTimeout(() => {
+    releaseOrder()
+    onRelease()
+  }, AIMING_MS)
+}
+
+function releaseOrder() {
+  aim.body = null
+}
