@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from typing import NamedTuple
 
-from sglscope.collectors.analysis.cache_sizing import Sizing, sizing
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.series.catalog import KV
-from sglscope.collectors.series.records import KvStream
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.targets import Target
+from sglscope.config.settings import Settings
+from sglscope.insights.cache import Sizing, sizing
+from sglscope.model.catalog import KV
+from sglscope.model.records import KvStream
+from sglscope.model.targets import Target
+from sglscope.watching.collector import Collector
 from tests.real.servers import sglang
 from tests.real.traffic import client
 from tests.support.waiting import wait_for

@@ -44,6 +44,6 @@ def lines() -> Iterator[Line]:
     )
     skipped = (due.groupby(polls["target"]).diff().dt.total_seconds().round() - 1).clip(lower=0).sum()
     missed = int(skipped + (polls["up"] == 0).sum())
-    scene = f"1,024 ranks, {VIEWERS} viewers and a snapshot"
-    yield Line(f"Missed polls: {scene}", f"{missed:,} of {len(polls) + int(skipped):,}", "none", missed == 0)
+    server = f"1,024 ranks, {VIEWERS} viewers and a snapshot"
+    yield Line(f"Missed polls: {server}", f"{missed:,} of {len(polls) + int(skipped):,}", "none", missed == 0)
     yield at_most("Their lateness, p99", 1000 * polls["poll_lateness_s"].quantile(0.99), 300, "ms")

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.measuring import Line, amount, cpu_of
-from sglscope.collectors.prometheus import open_prometheus
-from sglscope.collectors.prometheus.api import Api
-from sglscope.collectors.prometheus.present import read_present
-from sglscope.collectors.series.grid import Steps, peaks
-from sglscope.collectors.serving import exporter
+from sglscope.server import exporter
+from sglscope.storage.history import Steps, peaks
+from sglscope.storage.prometheus.api import Api
+from sglscope.storage.prometheus.history import open_prometheus
+from sglscope.storage.prometheus.present import read_present
 from tests.support.playing import simulated
 from tests.support.prometheus import prometheus, query
 from tests.support.scripted_server import ScriptedServer, reply

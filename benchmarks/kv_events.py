@@ -17,16 +17,16 @@ import psutil
 import zmq
 
 from benchmarks.measuring import MEGABYTE, Line, at_least, in_fresh_process
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.series.records import KvStream
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.sources.kv.sockets import allow_many_files
-from sglscope.collectors.targets import KvEndpoint, Target
-from sglscope.simulation.spec import FleetSpec
+from sglscope.collectors.kv.sockets import allow_many_files
+from sglscope.config.settings import Settings
+from sglscope.model.records import KvStream
+from sglscope.model.targets import KvEndpoint, Target
+from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
-from tests.kv.events import CLEARED, Lru, payload, zipf_requests
-from tests.kv.publisher import ANY_PORT
-from tests.kv.watch import Watch
+from sglscope.watching.collector import Collector
+from tests.collectors.kv.events import CLEARED, Lru, payload, zipf_requests
+from tests.collectors.kv.publisher import ANY_PORT
+from tests.collectors.kv.watch import Watch
 from tests.support.waiting import wait_for
 
 SPAWN = get_context("spawn")

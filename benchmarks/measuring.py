@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import psutil
 
-from sglscope.collectors.sources.kv.sockets import allow_many_files
+from sglscope.collectors.kv.sockets import allow_many_files
 from sglscope.simulation.process import FleetProcess
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 
 MEGABYTE = 1_000_000
 DESKTOP = {"width": 1440, "height": 900}

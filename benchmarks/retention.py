@@ -16,12 +16,12 @@ import numpy as np
 
 from benchmarks.measuring import Line, at_most, fleet_of, in_fresh_process, memory_mb
 from benchmarks.viewers import viewing
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.series.catalog import GROUPS, HEALTH, names_in
-from sglscope.collectors.series.samples import NO_KEY, Series, join
-from sglscope.collectors.series.timeline import minute_names
-from sglscope.collectors.serving.access import Access
-from sglscope.options import settings_from
+from sglscope.config.settings import settings_from
+from sglscope.model.catalog import GROUPS, HEALTH, names_in
+from sglscope.model.samples import NO_KEY, Series, join
+from sglscope.server.access import Access
+from sglscope.storage.timeline import minute_names
+from sglscope.watching.collector import Collector
 from tests.support.playing import simulated
 
 HOUR_S = 3600
@@ -56,7 +56,7 @@ def an_hour() -> dict[str, tuple[Series, Series]]:
 
 def serve_and_measure(targets: list[str], past_path: Path) -> tuple[float, float, dict[str, float]]:
     from sglscope.cli.running import prepare_process
-    from sglscope.dashboard.web.server import start_page_server
+    from sglscope.dashboard.app.server import start_page_server
 
     async def viewer_costs() -> tuple[float, dict[str, float]]:
         """By this thread's clock, which takes in our own viewer's small share."""
@@ -76,7 +76,7 @@ def serve_and_measure(targets: list[str], past_path: Path) -> tuple[float, float
 
     collector, minute = Collector(settings_from(targets)), time.time() // 60 * 60
     for name, (raw, minutes) in pickle.loads(past_path.read_bytes()).items():
-        for target in collector.intakes:
+        for target in collector.writers:
             timeline = collector.store.timeline(target, GROUPS[name])
             timeline.extend(replace(raw, times=raw.times + minute))
             timeline.minutes.extend(replace(minutes, times=minutes.times + minute))

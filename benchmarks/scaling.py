@@ -6,10 +6,10 @@ from statistics import mean, median
 
 from benchmarks.kv_events import Case, traffic
 from benchmarks.measuring import Line, at_most, cpu_of
-from sglscope.dashboard.web.page import Page
-from sglscope.simulation import offline
+from sglscope.dashboard.app.page import Page
+from sglscope.simulation import fleet as offline
 from sglscope.simulation.exchange import Exchange
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 from tests.support.playing import played, simulated
 
 

@@ -7,9 +7,9 @@ from heapq import merge
 from benchmarks.measuring import MEGABYTE, Line, at_most
 from sglscope.cli.running import prepare_process
 from sglscope.dashboard.snapshot import snapshot_html
-from sglscope.simulation import offline
+from sglscope.simulation import fleet as offline
 from sglscope.simulation.exchange import Exchange
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 from tests.support.playing import played
 
 

@@ -1,1 +1,1 @@
-"""From the wire to the time series. Nothing here imports Panel, HoloViews or Bokeh."""
+"""Turns what servers and their logs say into typed records."""

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from sglscope.collectors import words
+from sglscope.common import words
 
 _FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 

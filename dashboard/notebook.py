@@ -11,18 +11,16 @@ import panel as pn
 from bokeh.models import UIElement
 from panel.io.notebook import patch_inline_stylesheets
 
-from sglscope.collectors.errors import InputError, did_you_mean
-from sglscope.collectors.series.catalog import HISTOGRAMS, LATENCIES, METRICS
-from sglscope.collectors.series.history import History
+from sglscope.common.errors import InputError, did_you_mean
+from sglscope.dashboard.app.page import Page, PageComponent
 from sglscope.dashboard.charts.chart import chart_of
-from sglscope.dashboard.charts.elements import overlay
-from sglscope.dashboard.choice import Choice
-from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.charts.holoviews import overlay
+from sglscope.dashboard.scope import Scope, Selection
 from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.overview import TOTAL_VS_USED, Overview
-from sglscope.dashboard.views.view import Stage
-from sglscope.dashboard.web.page import Page
-from sglscope.dashboard.web.shell import Shell
+from sglscope.dashboard.views.view import Session
+from sglscope.model.catalog import HISTOGRAMS, LATENCIES, METRICS
+from sglscope.storage.history import History
 
 CHARTS = {
     "total_vs_used": TOTAL_VS_USED,
@@ -33,24 +31,24 @@ CHARTS = {
 _scripts_in: dict[str | None, int] = {}  # the cell whose output holds the scripts, and which run of it
 
 
-def plot(history: History, name: str, choice: Choice) -> Any:
+def plot(history: History, name: str, selection: Selection) -> Any:
     if name in LATENCIES:
         raise InputError(f"{name} is a histogram. Plot a percentile of it, such as {LATENCIES[name][0]}_p90.")
     if name not in CHARTS:
         raise InputError(f"There is no metric {name!r}.{did_you_mean(str(name), CHARTS)}")
     _load_scripts()
-    view = Overview(Scope(history, choice), Stage("notebook"))
+    view = Overview(Scope(history, selection), Session("notebook"))
     view.assign_colours()
-    return overlay(CHARTS[name], view.scope, view.stage.palette)
+    return overlay(CHARTS[name], view.scope, view.session.palette)
 
 
-def inline_page(history: History, query: str) -> Shell:
+def inline_page(history: History, query: str) -> PageComponent:
     _load_scripts()
     page = Page(history, "notebook", query)
     if history.origin.live:
         with suppress(RuntimeError):  # a script has no event loop, and nobody to show updates to
             asyncio.get_running_loop().call_soon(_keep_ticking, weakref.ref(page), history)
-    return page.shell
+    return page.component
 
 
 def _keep_ticking(reference: "weakref.ref[Page]", history: History) -> None:

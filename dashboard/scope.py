@@ -1,19 +1,105 @@
-"""A History as one viewer sees it at one moment: the chosen servers, their ranks and their latest figures."""
+"""What a viewer has chosen to look at, and the History as they see it at one moment."""
 
 from collections import defaultdict
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, starmap
 from math import ceil, nextafter
+from typing import Any, NamedTuple, Self
+from urllib.parse import parse_qsl, urlencode
 
 import numpy as np
 
-from sglscope.collectors import limits
-from sglscope.collectors.analysis.findings import active_findings, findings_between
-from sglscope.collectors.series.catalog import LOADS, Group, names_in
-from sglscope.collectors.series.history import History, RowT
-from sglscope.collectors.series.records import Event, Finding, Severity, TargetInfo
-from sglscope.collectors.series.samples import NO_KEY, Sample, with_keys
-from sglscope.dashboard.choice import SHORTEST_WINDOW_S, Choice, Rank
+from sglscope.common import limits, words
+from sglscope.model.catalog import LOADS, Group, names_in
+from sglscope.model.records import Event, Finding, RowT, Severity, TargetInfo
+from sglscope.model.samples import NO_KEY, Sample, with_keys
+from sglscope.storage.findings import active_findings, findings_between
+from sglscope.storage.history import History
+
+SHORTEST_WINDOW_S = 5
+_LONGEST_WINDOW_S = 400 * 86_400
+_LATEST_TIME = 2**32
+
+
+class Rank(NamedTuple):
+    target: str
+    dp_rank: int
+
+    def __str__(self) -> str:
+        return f"{self.target}/{self.dp_rank}"
+
+
+@dataclass(frozen=True)
+class Selection:
+    tab: str = "overview"
+    window: float = 900
+    end: float | None = None  # set while paused
+    only: str = ""  # a filter such as "server:gpu-a"; see scope.facets_of
+    rank: Rank | None = None
+    group: str = ""  # the facet by which servers are grouped
+    heat: str = "token_usage"
+    upgrade_to: str = ""
+    all_rows: bool = False
+
+    @property
+    def query(self) -> str:
+        usual = asdict(Selection())
+        chosen = {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
+        return urlencode({name: _text(value) for name, value in chosen.items()}, safe=":/")
+
+    def changed(self, query: str, now: float) -> Self:
+        """An empty value means the default. So does one that cannot be read: a mangled link still opens."""
+        given = dict(parse_qsl(query[:4096], keep_blank_values=True))
+        changes: dict[str, Any] = {}
+        for name, usual in asdict(Selection()).items():
+            if name in given:
+                try:
+                    changes[name] = _value(name, given[name], now) if given[name] else usual
+                except ValueError:
+                    changes[name] = usual
+        selection = replace(self, **changes)
+        try:
+            start, end = _time(given["start"], now), selection.end or now
+        except (KeyError, ValueError):
+            return selection
+        return replace(selection, end=max(start, end), window=_window(abs(end - start)))
+
+
+def _text(value: object) -> str:
+    return f"{value:.3f}".rstrip("0").rstrip(".") if isinstance(value, int | float) else str(value)
+
+
+def _value(name: str, text: str, now: float) -> object:
+    match name:
+        case "window":
+            return _window(words.parse_duration(text))
+        case "end":
+            return _time(text, now)
+        case "rank":
+            target, _, dp_rank = text.rpartition("/")
+            return Rank(target, int(dp_rank))
+        case "all_rows":
+            return text != "0"
+    return text
+
+
+def _window(seconds: float) -> float:
+    return min(max(seconds, SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
+
+
+def _time(text: str, now: float) -> float:
+    if text == "now":
+        return now
+    if "T" in text:
+        moment = datetime.fromisoformat(text)
+        time = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    else:
+        time = float(text)
+    if not 0 < time < _LATEST_TIME:
+        raise ValueError(text)
+    return min(time, now)
 
 
 def facets_of(target: TargetInfo) -> dict[str, str]:
@@ -26,20 +112,20 @@ def facets_of(target: TargetInfo) -> dict[str, str]:
     }
 
 
-def opening_choice(history: History) -> Choice:
+def opening_selection(history: History) -> Selection:
     """The last 15 minutes of live data, and the whole of a file."""
     if history.origin.live:
-        return Choice()
-    return Choice(window=max(ceil(history.now() - history.start()), SHORTEST_WINDOW_S))
+        return Selection()
+    return Selection(window=max(ceil(history.now() - history.start()), SHORTEST_WINDOW_S))
 
 
 class Scope:
-    def __init__(self, history: History, choice: Choice) -> None:
-        self.history, self.choice = history, choice
+    def __init__(self, history: History, selection: Selection) -> None:
+        self.history, self.selection = history, selection
         self.now = history.now()
-        self.at = choice.end  # None means the latest
-        self.end = self.now if choice.end is None else choice.end
-        self.start = self.end - choice.window
+        self.at = selection.end  # None means the latest
+        self.end = self.now if selection.end is None else selection.end
+        self.start = self.end - selection.window
         self._sample = cache(partial(history.latest, at=self.at))
         self._latest: dict[Group, Sample] = {}
 
@@ -53,11 +139,11 @@ class Scope:
 
     @cached_property
     def targets(self) -> list[TargetInfo]:
-        if self.choice.rank:
-            return [target for target in self.fleet if target.name == self.choice.rank.target]
-        if not self.choice.only:
+        if self.selection.rank:
+            return [target for target in self.fleet if target.name == self.selection.rank.target]
+        if not self.selection.only:
             return self.fleet
-        facet, _, value = self.choice.only.partition(":")
+        facet, _, value = self.selection.only.partition(":")
         return [target for target in self.fleet if facets_of(target).get(facet) == value]
 
     @cached_property
@@ -66,7 +152,7 @@ class Scope:
 
     @cached_property
     def ranks_by_target(self) -> dict[str, tuple[int, ...]]:
-        if rank := self.choice.rank:
+        if rank := self.selection.rank:
             return {name: (rank.dp_rank,) for name in self.names if rank.dp_rank in self.ranks_of(name)}
         return {name: ranks for name in self.names if (ranks := self.ranks_of(name))}
 
@@ -102,7 +188,7 @@ class Scope:
 
     def covers(self, target: str, dp_ranks: tuple[int, ...]) -> bool:
         """Whether something about these ranks, or with none about the whole target, is in view."""
-        rank = self.choice.rank
+        rank = self.selection.rank
         return target in self._named and (rank is None or not dp_ranks or rank.dp_rank in dp_ranks)
 
     def ranks_of(self, target: str) -> tuple[int, ...]:

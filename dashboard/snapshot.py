@@ -1,13 +1,30 @@
-"""An incident report in one HTML file, with its data inside."""
+"""Draws an incident report as one HTML file, with its data inside."""
 
+import os
+import pickle
+import subprocess
+import sys
+import threading
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 
-from sglscope.collectors.files.archive import pack
-from sglscope.collectors.series.history import History
-from sglscope.dashboard.choice import Choice
-from sglscope.dashboard.report import report_html
-from sglscope.dashboard.report_process import report_html_apart
+from bokeh.document import Document
+from bokeh.embed import components
+from bokeh.util.paths import bokehjs_path
+from markupsafe import Markup
+
+from sglscope.common.errors import InputError
+from sglscope.dashboard import markup
+from sglscope.dashboard.charts.group import ChartGroup, Layout
+from sglscope.dashboard.scope import Scope, Selection, opening_selection
+from sglscope.dashboard.views.tabs import TABS
+from sglscope.dashboard.views.view import Session
+from sglscope.storage.history import History
+from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.storage.snapshot.embedding import embed
 
 # Drawing makes the polls of a larger fleet late. For a smaller one, a new process is not worth its second.
 MOST_TARGETS_IN_PROCESS = 32
@@ -20,13 +37,103 @@ def snapshot_html(
     targets: Collection[str] | None = None,
     note: str | None = None,
     redact: bool = False,
-    look: Choice | None = None,
+    look: Selection | None = None,
 ) -> str:
     """`look` is a viewer's choice, of which the report takes the heat map, the grouping and the release."""
     is_busy = history.origin.live and len(history.targets()) > MOST_TARGETS_IN_PROCESS
     draw = report_html_apart if is_busy else report_html
-    return draw(pack(history, start, end, targets, note, redact), redact, look or Choice())
+    return draw(pack(history, start, end, targets, note, redact), redact, look or Selection())
 
 
 def file_name(end: float) -> str:
     return f"sglscope-{datetime.fromtimestamp(end, UTC):%Y%m%d-%H%M%S}.html"
+
+
+def report_html(data: bytes, redacted: bool, look: Selection) -> str:
+    """Drawn from the packed data alone, so that it can show nothing that redaction has taken out."""
+    excerpt = unpack(data, "")
+    selection = replace(opening_selection(excerpt), all_rows=True, heat=look.heat, upgrade_to=look.upgrade_to)
+    scope, session = Scope(excerpt, replace(selection, group=look.group)), Session("snapshot")
+    views = [view(scope, session) for view in TABS.values()]
+    views[0].assign_colours()
+    groups = {
+        view.key: ChartGroup(Layout.of(view.charts(), scope, session.palette), session.palette)
+        for view in views
+    }
+    for group in groups.values():
+        group.load(scope)
+    plots = {
+        f"{key}-{place}": plot for key, group in groups.items() for place, plot in enumerate(group.plots)
+    }
+    document = Document()
+    with document.models.freeze():  # or Bokeh walks through all the plots again for each one that is added
+        for plot in plots.values():
+            document.add_root(plot)
+    script, holders = components(plots)
+    ours = ";\n".join(map(markup.static, ("charts.js", "report.js")))
+    return markup.render(
+        "snapshot.html",
+        scope=scope,
+        sections=[(view, groups[view.key].cards) for view in views],
+        holders={name: Markup(holder) for name, holder in holders.items()},
+        redacted=redacted,
+        style=Markup(markup.static("page.css") + markup.static("report.css")),
+        scripts=Markup(f"{_bokeh_js()}<script>{ours}</script>{script}"),
+        data=Markup(embed(data)),
+    )
+
+
+@cache
+def _bokeh_js() -> str:
+    """Bokeh's core alone. Its own bundler would add every extension that the process has loaded."""
+    return f"<script>{(bokehjs_path() / 'js' / 'bokeh.min.js').read_text(encoding='utf-8')}</script>"
+
+
+def report_html_apart(data: bytes, redacted: bool, look: Selection) -> str:
+    # Not multiprocessing, which would run the user's script again in the child.
+    command = [sys.executable, "-P", "-m", __name__]
+    pipe, answer = subprocess.PIPE, b""
+    # A session of its own, since Ctrl-C is for the parent.
+    with (
+        suppress(BrokenPipeError),
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True) as child,
+    ):
+        assert child.stdin
+        assert child.stdout
+        pickle.dump((data, redacted, look), child.stdin)
+        child.stdin.flush()
+        answer = child.stdout.read()
+    if child.returncode:
+        raise InputError(
+            f"The process that draws the snapshot ended with status {child.returncode}. "
+            "If memory ran out, choose a shorter time or fewer servers."
+        )
+    outcome: str | InputError = pickle.loads(answer)
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def _answer_parent() -> None:
+    try:
+        request = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):  # the parent has ended already
+        return
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    outcome: str | InputError
+    try:
+        outcome = report_html(*request)
+    except InputError as error:
+        outcome = error
+    pickle.dump(outcome, sys.stdout.buffer)
+    sys.stdout.flush()
+    os._exit(0)  # freeing every object would only keep the parent waiting
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    _answer_parent()

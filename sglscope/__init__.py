@@ -7,7 +7,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sglscope.collectors.errors import InputError, SglscopeError
+from sglscope.common.errors import InputError, SglscopeError
 
 if TYPE_CHECKING:
     from sglscope.api import Fleet, demo, read, watch

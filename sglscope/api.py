@@ -7,12 +7,11 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.errors import InputError
-from sglscope.collectors.settings import Settings
+from sglscope.common.errors import InputError
+from sglscope.config.settings import Settings, settings_from
 from sglscope.fleet import Fleet
-from sglscope.options import settings_from
-from sglscope.watching import collecting, demo_spec, simulating
+from sglscope.watching.collector import Collector
+from sglscope.watching.running import collecting, demo_spec, simulating
 
 __all__ = ["Fleet", "demo", "read", "watch"]
 
@@ -78,11 +77,11 @@ def read(source: Path | str) -> Fleet:
     """
     resources = ExitStack()
     if str(source).lower().startswith(("http://", "https://")):
-        from sglscope.collectors.prometheus import open_prometheus
+        from sglscope.storage.prometheus.history import open_prometheus
 
         token = os.environ.get(PROMETHEUS_TOKEN_VARIABLE)
         return Fleet(resources.enter_context(open_prometheus(str(source), token=token)), resources)
-    from sglscope.collectors.files.reading import open_history
+    from sglscope.storage.opening import open_history
 
     return Fleet(open_history(source), resources)
 

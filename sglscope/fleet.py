@@ -11,15 +11,15 @@ from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from sglscope.collectors import words
-from sglscope.collectors.analysis.findings import active_findings, findings_between
-from sglscope.collectors.errors import InputError, did_you_mean
-from sglscope.collectors.legacy.verdict import verdict, worst_first
-from sglscope.collectors.series.catalog import GROUPS, LOADS
-from sglscope.collectors.series.history import History
-from sglscope.collectors.series.records import TABLES, Caller, Event, Finding
-from sglscope.collectors.serving.status import status_of
-from sglscope.options import named_release
+from sglscope.common import words
+from sglscope.common.errors import InputError, did_you_mean
+from sglscope.config.settings import named_release
+from sglscope.deprecations.verdict import verdict, worst_first
+from sglscope.model.catalog import GROUPS, LOADS
+from sglscope.model.records import TABLES, Caller, Event, Finding
+from sglscope.server.status import status_of
+from sglscope.storage.findings import active_findings, findings_between
+from sglscope.storage.history import History
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -104,11 +104,11 @@ class Fleet:
         Findings are shaded. Above 16 ranks it has their range, their median and the worst four.
         """
         from sglscope.dashboard import notebook
-        from sglscope.dashboard.choice import SHORTEST_WINDOW_S, Choice
+        from sglscope.dashboard.scope import SHORTEST_WINDOW_S, Selection
 
         window = max(SHORTEST_WINDOW_S, self._history.now() - self._start(last))
         only = "" if target is None else f"server:{self._named(target)}"
-        return notebook.plot(self._history, metric, Choice(window=window, only=only))
+        return notebook.plot(self._history, metric, Selection(window=window, only=only))
 
     def findings(self, last: Duration | None = None) -> pd.DataFrame:
         """What the rules found, by onset. `until` is NaT while a finding lasts."""
@@ -164,7 +164,7 @@ class Fleet:
 
         `redact` replaces hosts and callers' addresses by aliases.
         """
-        from sglscope.collectors.files.atomic import write_atomically
+        from sglscope.common.files import write_atomically
         from sglscope.dashboard.snapshot import snapshot_html
 
         path, history = Path(path).expanduser(), self._history

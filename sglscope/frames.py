@@ -1,19 +1,22 @@
-"""The DataFrames of the Python API."""
+"""Builds the DataFrames of the Python API."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import inf
 from typing import get_args
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from msgspec import Struct, structs, to_builtins
 
-from sglscope.collectors.analysis.cache_metrics import KV_METRICS_INPUTS, kv_metrics
-from sglscope.collectors.analysis.cache_sizing import sizing
-from sglscope.collectors.files.frames import frame, minute_frame
-from sglscope.collectors.series.catalog import KV, LOADS, POOL, Group
-from sglscope.collectors.series.history import History, validity_s
-from sglscope.collectors.series.samples import Series
+from sglscope.insights.cache import KV_METRICS_INPUTS, kv_metrics, sizing
+from sglscope.model.catalog import KV, LOADS, POOL, Group
+from sglscope.model.samples import Series
+from sglscope.storage.history import History, validity_s
+from sglscope.storage.tables import (
+    Layout,
+    samples_to_table,
+)
 
 _TIMES = ("time", "since", "until", "first_seen", "last_seen", "counted_since", "logged_since")
 _DTYPES = {int: "Int64", float: "float64", bool: "boolean", str: "string"}
@@ -86,3 +89,38 @@ def _dtype(annotation: object) -> str:
         return "object"
     kind = next(iter(get_args(annotation)), annotation)  # of `X | None`, or a Literal's first value
     return "string" if isinstance(kind, str) or get_args(kind) else _DTYPES.get(kind, "object")  # type: ignore[call-overload]
+
+
+def frame(
+    history: History,
+    group: Group = LOADS,
+    start: float = -inf,
+    end: float = inf,
+    targets: Collection[str] | None = None,
+) -> pd.DataFrame:
+    """Raw samples: `time` (UTC), `target`, the group's key and its metrics, sorted by the first three.
+
+    A gap is a row of missing values. Before a target's first reply, its key is missing too.
+    """
+    return _frame(history, Layout(group), start, end, targets)
+
+
+def minute_frame(
+    history: History,
+    group: Group = LOADS,
+    start: float = -inf,
+    end: float = inf,
+    targets: Collection[str] | None = None,
+) -> pd.DataFrame:
+    """Like `frame`, with each charted metric's `_min`, `_mean` and `_max` in the minute from `time`."""
+    return _frame(history, Layout(group, per_minute=True), start, end, targets)
+
+
+def _frame(
+    history: History, layout: Layout, start: float, end: float, targets: Collection[str] | None
+) -> pd.DataFrame:
+    names = [info.name for info in history.targets() if targets is None or info.name in targets]
+    runs = ((name, run) for name in names for run in layout.runs(history, name, start, end))
+    table = samples_to_table(layout, runs).sort_by([(column, "ascending") for column in layout.index])
+    result: pd.DataFrame = table.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    return result

@@ -1,10 +1,17 @@
 import gc
 import signal
+from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 
+from sglscope.config.settings import Settings
+from sglscope.model.targets import parse_target
+from sglscope.watching.collector import Collector
 from tests.support.browser import PATIENCE_MS, chromium
+from tests.support.replies import loads_body
+from tests.support.scripted_server import ScriptedServer, reply
 
 expect.set_options(timeout=PATIENCE_MS)
 # A shell's background job ignores Ctrl-C, and so would every command that the tests send one to.
@@ -28,3 +35,26 @@ def pytest_collection_finish():
     """As the server does: walking through all that was imported would take a tenth of the tests' time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def enter():
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def worker(enter):
+    return lambda body=loads_body: enter(ScriptedServer({"/v1/loads": reply(body)}))
+
+
+@pytest.fixture
+def collect(enter):
+    """Start a quick collector. `options` are those of every target."""
+
+    def collect(*addresses, options=None, **settings):
+        targets = tuple(replace(parse_target(address), **options or {}) for address in addresses)
+        quick = {"interval_s": 0.1, "discovery_interval_s": 0.1, "metrics_interval_s": 0.2, "timeout_s": 10}
+        return enter(Collector(Settings(targets, **quick | settings)))
+
+    return collect

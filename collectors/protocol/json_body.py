@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from sglscope.collectors import limits
-from sglscope.collectors.errors import DecodeError
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError
 
 MAX_CONTAINERS = 250_000
 

@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from itertools import compress
-from math import isnan
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sglscope.collectors import limits
-from sglscope.collectors.errors import DecodeError
 from sglscope.collectors.protocol.json_body import decode_reply, short_text
 from sglscope.collectors.protocol.releases import parse_release
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError
 
 LOADS_ROUTE = "/v1/loads"
 LEGACY_ROUTE = "/get_load"
@@ -70,8 +69,6 @@ _NEED_METRICS = [
     )
 ]
 _PD_ONLY = np.array([row for name, row in _ROW.items() if name.startswith("disagg_")])
-_AGGREGATED = (*_MAIN, "gen_throughput", "utilization")
-_AGGREGATED_ROWS = np.array([_ROW[name] for name in _AGGREGATED])
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,33 +147,6 @@ def without_false_figures(loads: Loads, metrics_enabled: bool | None) -> Loads:
         result.values[:, starting] = np.nan
         result["max_total_num_tokens"][starting] = 0
     return result
-
-
-def aggregate(loads: Loads) -> dict[str, float | None]:
-    """The `aggregate` that releases up to 0.5.12 sent, by their formulas. Unknown in, unknown out."""
-    started = loads["max_total_num_tokens"] != 0
-    by_field = dict(zip(_AGGREGATED, loads.values[_AGGREGATED_ROWS][:, started].tolist(), strict=True))
-
-    def added(*fields: str) -> float | None:
-        figure = sum(sum(by_field[field]) for field in fields)
-        return figure if by_field[fields[0]] and not isnan(figure) else None
-
-    def total(*fields: str) -> int | None:
-        return None if (figure := added(*fields)) is None else int(figure)
-
-    def mean(field: str, decimals: int) -> float | None:
-        return None if (figure := added(field)) is None else round(figure / len(by_field[field]), decimals)
-
-    return {
-        "total_running_reqs": total("num_running_reqs"),
-        "total_waiting_reqs": total("num_waiting_reqs"),
-        "total_reqs": total("num_running_reqs", "num_waiting_reqs"),
-        "total_used_tokens": total("num_used_tokens"),
-        "total_tokens": total("num_total_tokens"),
-        "avg_token_usage": mean("token_usage", 4),
-        "avg_throughput": mean("gen_throughput", 2),
-        "avg_utilization": mean("utilization", 4),
-    }
 
 
 def _by_rank(loads: Sequence[object], required: str) -> dict[int, dict[str, Any]]:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from sglscope.collectors import limits
-from sglscope.collectors.errors import DecodeError
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError
 
 HISTOGRAMS = (
     "time_to_first_token_seconds",

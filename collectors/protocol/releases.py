@@ -1,6 +1,9 @@
-"""SGLang's release numbers."""
+"""SGLang's release numbers, and the launch flags that each release has."""
 
 import re
+from collections.abc import Mapping
+
+from sglscope.model.records import Setting
 
 Release = tuple[int, int, int]
 
@@ -20,3 +23,41 @@ def parse_release(text: str | None) -> Release | None:
 
 def format_release(release: Release) -> str:
     return ".".join(map(str, release))
+
+
+# The oldest release that is known to have the flag, for when /server_info has not been read.
+_KNOWN_FROM: dict[str, Release] = {"soft_watchdog_timeout": (0, 5, 7)}
+
+
+def flag(name: str, settings: Mapping[str, Setting], version: str | None, to: str = "") -> str | None:
+    """Such as "--kv-cache-dtype (now auto)", or None if the server lacks it. `to` is a value to suggest."""
+    spelled = f"--{name.replace('_', '-')} {to}".rstrip()
+    if name in settings:
+        return f"{spelled} (now {_spell(settings[name])})"
+    too_old = name in _KNOWN_FROM and (parse_release(version) or (0, 0, 0)) < _KNOWN_FROM[name]
+    return None if settings or too_old else spelled
+
+
+def pool_limit(settings: Mapping[str, Setting]) -> str:
+    """The setting that decides the KV pool's size: --max-total-tokens caps what the memory would allow."""
+    match [settings.get(name) for name in ("max_total_tokens", "max_total_num_tokens", "page_size")]:
+        case [int(cap), int(size), page] if cap - size < (page if isinstance(page, int) else 1):
+            return "max_total_tokens"
+    return "mem_fraction_static"
+
+
+def best_balance_method(version: str | None) -> str:
+    """Before 0.5.8 the method that counts tokens, `minimum_tokens`, falls back to round robin."""
+    release = parse_release(version)
+    return "shortest_queue" if release and release < (0, 5, 8) else "total_tokens"
+
+
+def polls_wait_for_schedulers(version: str | None) -> bool:
+    """Whether one hung scheduler may hang the load route too."""
+    return (parse_release(version) or (0, 0, 0)) <= (0, 5, 12)
+
+
+def _spell(value: Setting) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unset" if value is None else str(value)

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from sglscope.collectors import limits
-from sglscope.collectors.errors import DecodeError
 from sglscope.collectors.protocol.json_body import decode_json
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError
 
 # Each route and the key of its list, newest first. Neither makes the router call a worker.
 WORKER_LISTS = {"/workers": "workers", "/list_workers": "urls"}

@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sglscope.collectors import limits
-from sglscope.collectors.errors import DecodeError
 from sglscope.collectors.protocol.json_body import decode_reply, short_text
 from sglscope.collectors.protocol.releases import parse_release
-
-Setting = str | int | float | bool | None
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError
+from sglscope.model.records import Setting
 
 INFO_ROUTE = "/server_info"
 LEGACY_INFO_ROUTE = "/get_server_info"

@@ -1,10 +1,17 @@
-"""What a chart is: a declaration that the page, the snapshot and the notebook all draw."""
+"""Declares a chart, and works out the lines, areas and columns that draw it from a History."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Literal
 
-from sglscope.collectors.series.catalog import METRICS, Group, Unit
-from sglscope.dashboard.charts.palette import COLOURS
+import numpy as np
+
+from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, Look
+from sglscope.model.catalog import LOADS, METRICS, Group, Unit
+from sglscope.model.samples import NO_KEY, Floats
+from sglscope.storage.history import History, Steps, peaks
 
 Shape = Literal["ranks", "gap", "combined", "weighted", "shares", "routes", "heat"]
 
@@ -56,3 +63,153 @@ def chart_of(metric: str) -> Chart:
     declared = METRICS[metric]
     shapes: dict[str | None, Shape] = {"dp_rank": "ranks", "route": "routes"}
     return Chart(metric, (metric,), shapes.get(declared.group.key, "combined"), (metric,), declared.help)
+
+
+DOTS = (2, 3)
+_DASHES = (6, 4)
+_LEAST_WEIGHT = 1e-6  # so that a lull leaves no gap
+_SHARE_COLOURS = (COLOURS[0], COLOURS[2], NEUTRAL)
+
+
+@dataclass(frozen=True)
+class Line:
+    column: str
+    colour: str
+    label: str | None = None  # None where the label is that of a rank, and can change
+    slot: int | None = None
+    dash: tuple[int, ...] = ()
+    width: float = 1.5
+    beside: str | None = None  # a second column for the tooltip
+
+
+@dataclass(frozen=True)
+class Area:
+    low: str
+    high: str
+    colour: str
+    alpha: float
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Marks:
+    lines: list[Line] = field(default_factory=list)
+    areas: list[Area] = field(default_factory=list)
+
+
+def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence[str]) -> Marks:
+    marks = Marks()
+    if chart.shape in ("combined", "weighted", "routes"):
+        labels = routes if chart.shape == "routes" else chart.labels
+        for i, (label, colour) in enumerate(zip(labels, cycle(chart.colours))):
+            marks.lines.append(Line(f"line{i}", colour, label, width=1.8))
+    elif chart.shape == "shares":
+        for i, (label, colour) in enumerate(zip(chart.labels, _SHARE_COLOURS, strict=False)):
+            marks.areas.append(
+                Area(f"top{i}", f"top{i + 1}", colour, 0.14 if colour == NEUTRAL else 0.55, label)
+            )
+    else:
+        if crowded:
+            marks.areas.append(Area("min", "max", NEUTRAL, 0.18, "min to max"))
+            marks.lines.append(Line("median", NEUTRAL, "median", width=2))
+        gap = chart.shape == "gap"
+        for slot in slots:
+            colour, dotted = Look.of_slot(slot)
+            dash, total = DOTS if dotted else (), f"total{slot}" if gap else None
+            marks.lines.append(Line(f"rank{slot}", colour, slot=slot, dash=dash, beside=total))
+            if total:
+                marks.areas.append(Area(f"rank{slot}", total, colour, 0.3))
+        if gap:
+            marks.lines.append(Line("limit", NEUTRAL, chart.labels[2], dash=_DASHES))
+    return marks
+
+
+def columns_of(chart: Chart, values: Floats, places: Mapping[int, int], crowded: bool) -> dict[str, Floats]:
+    """`values[metric, step, key]`; `places` gives the key of each slot."""
+    if chart.shape == "routes":
+        return {f"line{i}": line for i, line in enumerate(values[0].T)}
+    if chart.shape == "combined":
+        return {f"line{i}": combine(values[i], METRICS[name].combine) for i, name in enumerate(chart.metrics)}
+    if chart.shape == "weighted":
+        weights = np.where(np.isnan(values[0]), np.nan, np.nan_to_num(values[1]) + _LEAST_WEIGHT)
+        return {"line0": combine(values[0] * weights, "sum") / combine(weights, "sum")}
+    if chart.shape == "shares":
+        tops = np.cumsum([combine(part, "sum") for part in values], axis=0)
+        shares = tops / np.where(tops[-1] > 0, tops[-1], np.nan)
+        return {"top0": shares[0] * 0, **{f"top{i + 1}": share for i, share in enumerate(shares)}}
+    columns = slot_columns(chart, values, places)
+    if crowded:
+        columns |= _band(_main(chart, values))
+    if chart.shape == "gap":
+        columns["limit"] = combine(np.where(values[2] > 0, values[2], np.nan), "max")
+    return columns
+
+
+def slot_columns(chart: Chart, values: Floats, places: Mapping[int, int]) -> dict[str, Floats]:
+    main = _main(chart, values)
+    columns = {f"rank{slot}": main[:, place] for slot, place in places.items()}
+    if chart.shape == "gap":
+        columns |= {f"total{slot}": values[1][:, place] for slot, place in places.items()}
+    return columns
+
+
+def combine(values: Floats, how: str) -> Floats:
+    """Over the last axis. Unknown only where every value is."""
+    if how == "max":
+        highest: Floats = np.fmax.reduce(values, axis=-1, initial=np.nan)
+        return highest
+    known = ~np.isnan(values)
+    counts = known.sum(axis=-1)
+    totals: Floats = np.where(counts, np.where(known, values, 0).sum(axis=-1), np.nan)
+    return totals / np.maximum(counts, 1) if how == "mean" else totals
+
+
+def _main(chart: Chart, values: Floats) -> Floats:
+    main: Floats = values.sum(axis=0) if chart.shape == "ranks" and len(values) > 1 else values[0]
+    return main
+
+
+def _band(values: Floats) -> dict[str, Floats]:
+    ordered = np.sort(values, axis=1)  # unknowns go last
+    last = np.maximum((~np.isnan(values)).sum(axis=1) - 1, 0)
+    steps = np.arange(len(values))
+    median = (ordered[steps, last // 2] + ordered[steps, (last + 1) // 2]) / 2
+    return {"min": ordered[:, 0], "median": median, "max": ordered[steps, last]}
+
+
+_HEARTBEAT = "heartbeat_age_s"
+_TRUE_WHILE_SILENT = (_HEARTBEAT, "max_total_num_tokens")
+
+
+def read_values(
+    history: History,
+    charts: Sequence[Chart],
+    ranks: Mapping[str, tuple[int, ...]],
+    targets: Sequence[str],
+    routes: tuple[str, ...],
+    steps: Steps,
+) -> list[Floats]:
+    """For each chart, `values[metric, step, key]`. A silent rank's frozen figures are a gap."""
+    wanted: defaultdict[tuple[Group, bool], dict[str, None]] = defaultdict(dict)
+    for metric in (METRICS[name] for chart in charts for name in chart.metrics):
+        wanted[metric.group, metric.charted][metric.name] = None
+    by_metric: dict[str, Floats] = {}
+    for (group, _), names in wanted.items():
+        metrics = tuple({**names, _HEARTBEAT: None} if group is LOADS else names)
+        if group.key == "route":
+            values = peaks(history, dict.fromkeys(targets, routes), metrics, steps)
+            by_route = values.reshape(len(metrics), len(steps), len(targets), len(routes)).swapaxes(2, 3)
+            values = combine(by_route, "sum")
+        else:
+            values = peaks(history, ranks if group.key else dict.fromkeys(targets, NO_KEY), metrics, steps)
+        read = dict(zip(metrics, values, strict=True))
+        if group is LOADS and (silent := read[_HEARTBEAT] >= history.origin.silent_s).any():
+            for name in read.keys() - _TRUE_WHILE_SILENT:
+                read[name][silent] = np.nan
+        by_metric |= read
+    return [np.stack([by_metric[name] for name in chart.metrics]) for chart in charts]
+
+
+def middles_ms(steps: Steps) -> Floats:
+    """Where on a time axis each step is drawn."""
+    return (steps.edges[:-1] + steps.seconds / 2) * 1000

@@ -17,11 +17,11 @@ from bokeh.models import (
 )
 from numpy.typing import NDArray
 
-from sglscope.collectors.series.grid import Steps
-from sglscope.collectors.series.samples import Floats
 from sglscope.dashboard.charts.chart import Chart
-from sglscope.dashboard.charts.frame import Frames, named_axis
-from sglscope.dashboard.choice import Rank
+from sglscope.dashboard.charts.plots import Frames, named_axis
+from sglscope.dashboard.scope import Rank
+from sglscope.model.samples import Floats
+from sglscope.storage.history import Steps
 
 _MOST_ROWS = 64  # past this a row shows the worst of several ranks, so that a hot one stays visible
 _SPARE_STEPS = 64  # new steps are patched into these; only then is the image sent again

@@ -2,10 +2,10 @@
 
 from functools import cached_property
 
-from sglscope.collectors.analysis.balance import Balance, RankBudget, balance
-from sglscope.collectors.analysis.ranks import rank_states
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.views.view import View
+from sglscope.diagnosis.ranks import rank_states
+from sglscope.insights.balance import Balance, RankBudget, balance
 
 _CHARTS = [
     Chart("Request budget", ("num_running_reqs", "num_waiting_reqs"), note="running + waiting, per rank"),

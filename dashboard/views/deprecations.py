@@ -3,13 +3,13 @@
 from functools import cached_property
 from urllib.parse import quote
 
-from sglscope.collectors.legacy import verdict
-from sglscope.collectors.legacy.listing import callers_csv
-from sglscope.collectors.protocol.deprecations import BRIDGED, ROUTES
 from sglscope.collectors.protocol.releases import NEWEST, Release, format_release, parse_release
-from sglscope.collectors.series.records import Caller, Sight
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.views.view import View, by_reason
+from sglscope.deprecations import verdict
+from sglscope.deprecations.table import BRIDGED, ROUTES
+from sglscope.deprecations.verdict import callers_csv
+from sglscope.model.records import Caller, Visibility
 
 _CALLS = Chart(
     "Legacy calls",
@@ -37,7 +37,7 @@ class Deprecations(View):
 
     @property
     def release(self) -> Release:
-        return parse_release(self.scope.choice.upgrade_to) or NEWEST
+        return parse_release(self.scope.selection.upgrade_to) or NEWEST
 
     @property
     def releases(self) -> list[tuple[str, bool]]:
@@ -55,7 +55,9 @@ class Deprecations(View):
 
     @property
     def notices(self) -> list[tuple[str, str]]:
-        return by_reason({sight.target: sight.log_detail for sight in self.scope.table(Sight)})
+        return by_reason(
+            {visibility.target: visibility.log_detail for visibility in self.scope.table(Visibility)}
+        )
 
     @property
     def migrations(self) -> list[tuple[Caller, tuple[tuple[str, str], ...]]]:
@@ -66,6 +68,6 @@ class Deprecations(View):
 
     @property
     def csv_link(self) -> str:
-        if self.stage.medium == "server":
-            return f"api/callers.csv?{self.scope.choice.query}"
+        if self.session.medium == "server":
+            return f"api/callers.csv?{self.scope.selection.query}"
         return "data:text/csv;charset=utf-8," + quote(callers_csv(self.scope.table(Caller)))

@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglscope.collectors import words
-from sglscope.collectors.analysis.cache_sharing import sharing_advice
-from sglscope.collectors.analysis.cache_sizing import Sizing, sizing
-from sglscope.collectors.series.catalog import KV, POOL
-from sglscope.collectors.series.records import EVICTION_AGE_EDGES_S, KvOverlap, KvSharing, KvStream
-from sglscope.dashboard.charts.chart import Chart
-from sglscope.dashboard.charts.shapes import combine
-from sglscope.dashboard.choice import Rank
+from sglscope.common import words
+from sglscope.dashboard.charts.chart import Chart, combine
+from sglscope.dashboard.scope import Rank
 from sglscope.dashboard.views.view import View, by_reason
+from sglscope.insights.cache import Sizing, sharing_advice, sizing
+from sglscope.model.catalog import KV, POOL
+from sglscope.model.records import EVICTION_AGE_EDGES_S, KvOverlap, KvSharing, KvStream
 
 _POOL_PARTS = ("kv_used_tokens", "kv_evictable_tokens", "kv_available_tokens")
 POOL_CHART = Chart(
@@ -111,7 +109,7 @@ class KvCache(View):
     @property
     def sizing(self) -> Sizing | None:
         scope = self.scope
-        return self.recall("sizing", lambda: sizing(scope.history, scope.names, scope.start, scope.at))
+        return self.cached("sizing", lambda: sizing(scope.history, scope.names, scope.start, scope.at))
 
     @property
     def rows(self) -> list[CacheRow]:

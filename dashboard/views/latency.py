@@ -4,13 +4,12 @@ from math import isnan
 
 import numpy as np
 
-from sglscope.collectors.series.catalog import LATENCIES, PERCENTILES, SERVER
-from sglscope.collectors.series.grid import Steps
-from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.charts.chart import Chart, read_values
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
-from sglscope.dashboard.charts.reading import read_values
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.view import View, by_reason
+from sglscope.model.catalog import LATENCIES, PERCENTILES, SERVER
+from sglscope.storage.history import Steps
 
 _NO_REQUEST = "No request has finished in this window."
 _ESTIMATE = "per rank, estimated from the counters in /v1/loads"
@@ -59,7 +58,7 @@ class Latency(View):
 
     def charts(self) -> list[Chart]:
         scope = self.scope
-        reported = self.recall("reported", self._lately_reported)
+        reported = self.cached("reported", self._lately_reported)
         if not self.scraped:
             return [throughput_chart(scope), *reported]
         note = "over a minute" + (", of the worst server" if len(scope.names) > 1 else "")

@@ -1,23 +1,20 @@
-"""What is wrong, the fleet's load in five figures, four charts, and the ranks from worst to best."""
+"""The first tab: what is wrong, the fleet's load, four charts, and the ranks from worst to best."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from sglscope.collectors.analysis.ranks import rank_states
-from sglscope.collectors.analysis.trend import Trend, usage_trend
-from sglscope.collectors.series.catalog import SERVER
-from sglscope.collectors.series.records import CannotTell
-from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.charts.chart import Chart, combine
 from sglscope.dashboard.charts.palette import MOST_LINES
-from sglscope.dashboard.charts.shapes import combine
-from sglscope.dashboard.choice import Rank
-from sglscope.dashboard.scope import facets_of
-from sglscope.dashboard.views.pipeline import PD_CHARTS, Side, sides_of
-from sglscope.dashboard.views.totals import Totals
+from sglscope.dashboard.scope import Rank, Scope, facets_of
 from sglscope.dashboard.views.view import View, by_reason
+from sglscope.diagnosis.ranks import rank_states
+from sglscope.insights.trend import Trend, usage_trend
+from sglscope.model.catalog import SERVER
+from sglscope.model.records import CannotTell
+from sglscope.model.samples import Floats, Sample
 
 _NO_REPLY = "No server has answered in this window."
 TOTAL_VS_USED = Chart(
@@ -67,13 +64,125 @@ class Entry(NamedTuple):
     remedy: str = ""
 
 
+@dataclass(frozen=True)
+class Totals:
+    """NaN is unknown."""
+
+    ranks: int
+    reporting: int
+    running: float
+    frozen: float  # those of `running` that silent ranks hold
+    slots: float
+    waiting: float
+    longest_queue: float
+    usage: float
+    worst_usage: float
+    demand: float
+    capacity: float
+    throughput: float
+    estimated: bool
+
+    @classmethod
+    def of(cls, loads: Sample, silent_s: float) -> Self:
+        def over_ranks(values: Floats, how: str = "sum") -> float:
+            return float(combine(values, how))
+
+        silent = loads["heartbeat_age_s"] >= silent_s
+        measured = loads["gen_throughput"]
+        throughput = np.where(np.isnan(measured), loads["est_throughput"], measured)
+        # Capacity counts only where demand is known, or their ratio would flatter.
+        capacity = np.where(np.isnan(loads["num_total_tokens"]), np.nan, loads["max_total_num_tokens"])
+        return cls(
+            ranks=len(silent),
+            reporting=int((~np.isnan(loads["num_running_reqs"]) & ~silent).sum()),
+            running=over_ranks(loads["num_running_reqs"]),
+            frozen=over_ranks(loads["num_running_reqs"][silent]),
+            slots=over_ranks(loads["max_running_requests"]),
+            waiting=over_ranks(loads["num_waiting_reqs"]),
+            longest_queue=over_ranks(loads["num_waiting_reqs"], "max"),
+            usage=over_ranks(loads["token_usage"], "mean"),
+            worst_usage=over_ranks(loads["token_usage"], "max"),
+            demand=over_ranks(loads["num_total_tokens"]),
+            capacity=over_ranks(capacity),
+            throughput=over_ranks(throughput[~silent]),
+            estimated=bool((np.isnan(measured) & ~np.isnan(throughput)).any()),
+        )
+
+    @property
+    def demand_ratio(self) -> float:
+        return self.demand / self.capacity if self.capacity > 0 else np.nan
+
+
+# `queues_waiting` is the main queue alone: `num_waiting_reqs` would count the stage queues twice.
+_STAGES = {
+    "prefill": {
+        "Bootstrap": "disagg_prefill_bootstrap_queue_reqs",
+        "Queue": "queues_waiting",
+        "Prefilling": "num_running_reqs",
+        "Sending KV": "disagg_prefill_inflight_queue_reqs",
+    },
+    "decode": {
+        "Prealloc": "disagg_decode_prealloc_queue_reqs",
+        "Receiving KV": "disagg_decode_transfer_queue_reqs",
+        "Queue": "queues_waiting",
+        "Decoding": "num_running_reqs",
+        "Retracted": "disagg_decode_retracted_queue_reqs",
+    },
+}
+_DETOUR = "disagg_decode_retracted_queue_reqs"
+_OWN_QUEUES = {
+    label.lower().replace("kv", "KV"): metric
+    for stages in _STAGES.values()
+    for label, metric in stages.items()
+    if metric.startswith("disagg_")
+}
+
+PD_CHARTS = [
+    Chart(
+        "PD stage queues",
+        tuple(_OWN_QUEUES.values()),
+        "combined",
+        tuple(_OWN_QUEUES),
+        "in pipeline order",
+        wide=True,
+    ),
+    Chart("KV transfer speed", ("disagg_kv_transfer_speed_gb_s",), note="per rank, latest transfer"),
+    Chart("KV transfer latency", ("disagg_kv_transfer_latency_ms",), note="per rank, latest transfer"),
+]
+
+
+class Queue(NamedTuple):
+    label: str
+    requests: float
+    is_detour: bool  # it does not follow from the stage before
+
+
+class Side(NamedTuple):
+    role: str
+    servers: list[str]
+    stages: list[Queue]
+
+
+def sides_of(scope: Scope) -> list[Side]:
+    sides = []
+    for role, stages in _STAGES.items():
+        if servers := [target.name for target in scope.targets if target.role == role]:
+            own = np.isin([rank.target for rank in scope.ranks], servers)
+            queues = [
+                Queue(label, float(combine(scope.latest()[name][own], "sum")), name == _DETOUR)
+                for label, name in stages.items()
+            ]
+            sides.append(Side(role, servers, queues))
+    return sides
+
+
 class Overview(View):
     key, title = "overview", "Overview"
 
     def charts(self) -> list[Chart]:
         charts = list(_LOAD_CHARTS)
         if len(self.scope.ranks) > MOST_LINES:
-            charts.append(_HEAT_MAPS.get(self.scope.choice.heat, _HEAT_MAPS["token_usage"]))
+            charts.append(_HEAT_MAPS.get(self.scope.selection.heat, _HEAT_MAPS["token_usage"]))
         return charts + (PD_CHARTS if self.sides else [])
 
     @cached_property
@@ -86,7 +195,7 @@ class Overview(View):
 
     @property
     def first_token_p90(self) -> float:
-        return self.recall("ttft", lambda: float(combine(self.scope.latest(SERVER)["ttft_p90"], "max")))
+        return self.cached("ttft", lambda: float(combine(self.scope.latest(SERVER)["ttft_p90"], "max")))
 
     @property
     def why_no_latency(self) -> str:
@@ -102,7 +211,7 @@ class Overview(View):
         return by_reason({target.name: target.detail for target in present if target.name not in told})
 
     @property
-    def untold_rules(self) -> int:
+    def undecided_rules(self) -> int:
         return len({row.rule for row in self.scope.table(CannotTell)})
 
     @property
@@ -114,7 +223,7 @@ class Overview(View):
         names = {scope.ranks[place].target for place in places}
         states = {name: rank_states(history, name, scope.at) for name in names}
         trends = {
-            name: self.recall(("trend", name), partial(usage_trend, history, name, scope.at))
+            name: self.cached(("trend", name), partial(usage_trend, history, name, scope.at))
             for name in names
         }
         rows = []
@@ -127,11 +236,11 @@ class Overview(View):
 
     @property
     def grouping(self) -> str:
-        return self.scope.choice.group or ("role" if self.sides else "")
+        return self.scope.selection.group or ("role" if self.sides else "")
 
     @property
     def facets(self) -> list[str]:
-        return self.recall(
+        return self.cached(
             "facets", lambda: sorted({f for target in self.scope.fleet for f in facets_of(target)})
         )
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglscope.collectors.analysis.cache_metrics import kv_metrics
-from sglscope.collectors.series.catalog import KV, LOADS, METRICS, POOL, Metric, names_in
-from sglscope.collectors.series.grid import Steps, peaks
-from sglscope.collectors.series.samples import Floats
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.latency import throughput_chart
 from sglscope.dashboard.views.overview import Overview
+from sglscope.insights.cache import kv_metrics
+from sglscope.model.catalog import KV, LOADS, METRICS, POOL, Metric, names_in
+from sglscope.model.samples import Floats
+from sglscope.storage.history import Steps, peaks
 
 _SPARK_STEP_S, _SPARK_STEPS, _SPARK_HEIGHT = 5, 60, 20
 
@@ -46,9 +46,9 @@ class RankDetail(Overview):
 
     @property
     def kv_metrics(self) -> dict[str, float]:
-        assert self.scope.choice.rank
+        assert self.scope.selection.rank
         loads = self.scope.latest()
-        one = replace(loads, keys=(self.scope.choice.rank.dp_rank,))
+        one = replace(loads, keys=(self.scope.selection.rank.dp_rank,))
         return {name: float(values[0]) for name, values in kv_metrics(one).items()}
 
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from sglscope.collectors.series.catalog import HEALTH
-from sglscope.collectors.series.records import CannotTell, KvStream, Sight, TargetInfo
 from sglscope.dashboard.views.view import View, by_reason
+from sglscope.model.catalog import HEALTH
+from sglscope.model.records import CannotTell, KvStream, TargetInfo, Visibility
 
 _MAIN_SETTINGS = (
     *("dp_size", "tp_size", "load_balance_method"),
@@ -43,7 +43,7 @@ class Servers(View):
         ]
 
     @property
-    def untold(self) -> list[tuple[str, str, str]]:
+    def undecided(self) -> list[tuple[str, str, str]]:
         """Each rule that cannot tell, where, and what it needs."""
         needs: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
         for row in self.scope.table(CannotTell):
@@ -58,8 +58,8 @@ class Servers(View):
         silent = [row for row in streams if row.state == "not-connected"]
         doubts = (f"Rank {row.dp_rank}: {row.detail}" for row in (*silent, *streams) if row.detail)
         heard = f"Ranks connected: {len(streams) - len(silent)} of {len(streams)}. {next(doubts, '')}".strip()
-        sight = next(iter(history.table(Sight, info.name)), Sight(info.name))
-        logged = sight.logged_since is not None
+        visibility = next(iter(history.table(Visibility, info.name)), Visibility(info.name))
+        logged = visibility.logged_since is not None
         return [
             Source("Loads", info.state == "up", info.detail or f"{info.source}{took}"),
             Source(
@@ -76,6 +76,7 @@ class Servers(View):
             Source(
                 "Access log",
                 logged,
-                sight.log_detail or ("Followed" if logged else "Give one with --log to name legacy callers."),
+                visibility.log_detail
+                or ("Followed" if logged else "Give one with --log to name legacy callers."),
             ),
         ]

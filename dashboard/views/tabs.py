@@ -12,7 +12,7 @@ from sglscope.dashboard.views.latency import Latency
 from sglscope.dashboard.views.overview import Overview
 from sglscope.dashboard.views.rank import RankDetail
 from sglscope.dashboard.views.servers import Servers
-from sglscope.dashboard.views.view import Stage, View
+from sglscope.dashboard.views.view import Session, View
 
 TABS: dict[str, type[View]] = {
     view.key: view for view in (Overview, KvCache, Latency, DpBalance, Deprecations, Servers)
@@ -20,9 +20,9 @@ TABS: dict[str, type[View]] = {
 WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "24h": 86_400}
 
 
-def view_of(tab: str, scope: Scope, stage: Stage) -> View:
+def view_of(tab: str, scope: Scope, session: Session) -> View:
     view = TABS.get(tab, Overview)
-    return (RankDetail if view is Overview and scope.choice.rank and scope.ranks else view)(scope, stage)
+    return (RankDetail if view is Overview and scope.selection.rank and scope.ranks else view)(scope, session)
 
 
 class Tab(NamedTuple):
@@ -38,7 +38,7 @@ class Bar(View):
 
     @property
     def tabs(self) -> list[Tab]:
-        callers = [row.state for row in Deprecations(self.scope, self.stage).callers]
+        callers = [row.state for row in Deprecations(self.scope, self.session).callers]
         down = [target.state for target in self.scope.targets if target.state not in ("up", "departed")]
         badges = {
             "deprecations": (len(callers), "broken" in callers),

@@ -1,34 +1,34 @@
-"""What every view has. One is made for each moment, and works out only what its template asks for."""
+"""The base of every view. One is made for each moment, and works out only what its template asks for."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import Any, ClassVar, Literal, TypeVar
 
+import numpy as np
 from markupsafe import Markup
 
-from sglscope.collectors.series.catalog import LOADS, Group, rows_in
 from sglscope.dashboard import markup
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.palette import Palette
-from sglscope.dashboard.choice import Rank
-from sglscope.dashboard.ranking import worst_first
-from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.scope import Rank, Scope
+from sglscope.model.catalog import LOADS, Group, rows_in
 
 T = TypeVar("T")
 
 _USUAL_ROWS = 16
 _MOST_ROWS = 1024
-_RECALL_S = 10
+_CACHE_S = 10
 
 
 @dataclass
-class Stage:
+class Session:
     """What lasts from one moment to the next."""
 
     medium: Literal["server", "notebook", "snapshot"]
     palette: Palette = field(default_factory=Palette)
-    recalled: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)
+    cache: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)
 
 
 class View:
@@ -37,8 +37,8 @@ class View:
     key: ClassVar[str]
     title: ClassVar[str]
 
-    def __init__(self, scope: Scope, stage: Stage) -> None:
-        self.scope, self.stage = scope, stage
+    def __init__(self, scope: Scope, session: Session) -> None:
+        self.scope, self.session = scope, session
 
     def charts(self) -> list[Chart]:
         return []
@@ -55,22 +55,22 @@ class View:
         fleet = [
             Rank(target.name, dp_rank) for target in scope.fleet for dp_rank in scope.ranks_of(target.name)
         ]
-        self.stage.palette.assign(scope.ranks, [scope.ranks[place] for place in self.worst], fleet)
+        self.session.palette.assign(scope.ranks, [scope.ranks[place] for place in self.worst], fleet)
 
     def some(self, rows: Sequence[T], usual: int = _USUAL_ROWS) -> Sequence[T]:
-        return rows[: _MOST_ROWS if self.scope.choice.all_rows else usual]
+        return rows[: _MOST_ROWS if self.scope.selection.all_rows else usual]
 
     def figures(self, place: int, group: Group = LOADS) -> dict[str, float]:
         """The latest values of one rank, or of one target if the group has no key."""
         return dict(zip(rows_in(group), self.scope.latest(group).values[:, place].tolist(), strict=True))
 
-    def recall(self, key: Hashable, work_out: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
         """For what is costly and changes slowly. Keys expire at different moments, to spread the cost."""
-        period = (self.scope.end + hash(key) % 100 / 100 * _RECALL_S) // _RECALL_S
-        recalled = self.stage.recalled
-        if key not in recalled or recalled[key][0] != period:
-            recalled[key] = (period, work_out())
-        value: T = recalled[key][1]
+        period = (self.scope.end + hash(key) % 100 / 100 * _CACHE_S) // _CACHE_S
+        cache = self.session.cache
+        if key not in cache or cache[key][0] != period:
+            cache[key] = (period, work_out())
+        value: T = cache[key][1]
         return value
 
 
@@ -85,3 +85,19 @@ def by_reason(reasons: dict[str, str | None], most: int = 3) -> list[tuple[str, 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def worst_first(scope: Scope) -> list[int]:
+    """Places in `scope.ranks`. The keys are coarse, so that rows seldom swap under the pointer."""
+    loads = scope.latest()
+    weights = {rank: 2 if severity == "critical" else 1 for rank, severity in scope.severities.items()}
+    severity = np.fromiter(map(weights.get, scope.ranks, repeat(0)), np.int8, len(scope.ranks))
+    departed = {target.name for target in scope.targets if target.state == "departed"}
+    gone = (
+        np.array([rank.target in departed for rank in scope.ranks]) if departed else np.zeros_like(severity)
+    )
+    mute = np.isnan(loads["num_running_reqs"]) | (loads["heartbeat_age_s"] >= scope.history.origin.silent_s)
+    queue = np.floor(np.log2(1 + np.nan_to_num(loads["num_waiting_reqs"]).clip(0)))
+    usage = np.floor(np.nan_to_num(loads["token_usage"]) * 10)
+    order: list[int] = np.lexsort((-usage, -queue, -severity, ~mute, gone)).tolist()
+    return order

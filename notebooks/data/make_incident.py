@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC
 from pathlib import Path
 
-from sglscope.collectors.files.atomic import write_atomically
-from sglscope.collectors.legacy.ledger import Ledger
-from sglscope.collectors.playback import play
-from sglscope.collectors.protocol.access_log import LogDecoder
-from sglscope.collectors.protocol.deprecations import ROUTES
+from sglscope.collectors.logs.access import LogDecoder
+from sglscope.common.files import write_atomically
 from sglscope.dashboard.snapshot import snapshot_html
+from sglscope.deprecations.callers import CallCounter
+from sglscope.deprecations.table import ROUTES
 from sglscope.simulation.exchange import Exchange
+from sglscope.watching.playback import play
 from tests.support.playing import played, recorded_exchanges
 from tests.support.recordings import Recording
 
@@ -24,19 +24,19 @@ def write_incident(path: Path) -> None:
     ready = RECORDING.facts["marks"]["ready"]
     first, *rest = (each for each in recorded_exchanges(RECORDING, TARGET) if each.time >= ready)
     collector = played([first], interval_s=0.5)
-    play(collector, _with_log(rest, collector.intakes[TARGET].ledger))
+    play(collector, _with_log(rest, collector.writers[TARGET].call_counter))
     store = collector.store
     store.clock = lambda: rest[-1].time
     write_atomically(path, snapshot_html(store, store.start(), store.now(), note=NOTE))
 
 
-def _with_log(exchanges: Iterable[Exchange], ledger: Ledger) -> Iterator[Exchange]:
+def _with_log(exchanges: Iterable[Exchange], call_counter: CallCounter) -> Iterator[Exchange]:
     """Gives the ledger each logged call in its turn, as if the log were being followed."""
     batches = LogDecoder(ROUTES, UTC).batches(RECORDING.bytes("server.log"))
     calls = deque(call for batch in batches for call in batch)
     for exchange in exchanges:
         while calls and calls[0].time <= exchange.time:
-            ledger.logged([calls.popleft()], backlog=False, now=exchange.time)
+            call_counter.logged([calls.popleft()], backlog=False, now=exchange.time)
         yield exchange
 
 

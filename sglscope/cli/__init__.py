@@ -14,9 +14,8 @@ import typer
 
 import sglscope
 from sglscope.cli import audit, serve, snapshot, status
-from sglscope.cli.command import add_command
-from sglscope.cli.ending import exit_regardless
-from sglscope.collectors.words import printable
+from sglscope.cli.command import add_command, exit_regardless
+from sglscope.common.words import printable
 
 _THREADS_END_WITHIN_S = 0.3
 

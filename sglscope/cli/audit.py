@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from sglscope.cli.flags import ConfigFile, Json, LogZone, text
-from sglscope.collectors import words
-from sglscope.collectors.errors import InputError
+from sglscope.common import words
+from sglscope.common.errors import InputError
 
 UpgradeTo = Annotated[
     str | None, text("RELEASE", "Exit 1 only if this release of SGLang would break something.")
@@ -25,15 +25,13 @@ def callers(
 ) -> None:
     """Name who calls legacy routes, from logs. Exits 1 if calls fail, or with --upgrade-to if they would."""
     from sglscope.cli.log_reading import read_logs
-    from sglscope.cli.printing import plain, print_json, say
-    from sglscope.cli.reports import print_callers
-    from sglscope.collectors.legacy.listing import callers_json
-    from sglscope.collectors.legacy.verdict import breaks_in, judge_calls
+    from sglscope.cli.printing import plain, print_callers, print_json, say
     from sglscope.collectors.protocol.releases import NEWEST, format_release
-    from sglscope.options import named_release, vocabulary_from
+    from sglscope.config.settings import audit_settings, named_release
+    from sglscope.deprecations.verdict import breaks_in, callers_json, judge_calls
 
     release = named_release(upgrade_to) if upgrade_to else NEWEST
-    reading = read_logs(logs, vocabulary_from(config, log_timezone))
+    reading = read_logs(logs, audit_settings(config, log_timezone))
     for remark in reading.remarks:
         say(plain(remark, "yellow"), stderr=True)
     cannot_tell = InputError(f"Cannot tell who calls {', '.join(reading.blind)}.")
@@ -67,15 +65,14 @@ def scan(
     config: ConfigFile = None,
 ) -> None:
     """Find legacy routes, fields and imports in source code. Exits 1 if SGLang has removed one."""
-    from sglscope.cli.printing import plain, print_json, say
-    from sglscope.cli.reports import print_uses
-    from sglscope.collectors.legacy.scan import scan as scan_paths
-    from sglscope.collectors.protocol.deprecations import LEGACY
+    from sglscope.cli.printing import plain, print_json, print_uses, say
     from sglscope.collectors.protocol.releases import NEWEST, format_release
-    from sglscope.options import named_release, vocabulary_from
+    from sglscope.config.settings import audit_settings, named_release
+    from sglscope.deprecations.scan import scan as scan_paths
+    from sglscope.deprecations.table import LEGACY
 
     release = named_release(upgrade_to) if upgrade_to else NEWEST
-    table = {legacy.name: legacy for legacy in LEGACY} | dict(vocabulary_from(config, None).routes)
+    table = {legacy.name: legacy for legacy in LEGACY} | dict(audit_settings(config, None).routes)
     result = scan_paths(paths, table.values())
     breaking = [use for use in result.uses if use.legacy.breaks_in(release)]
     for path, reason in result.skipped:

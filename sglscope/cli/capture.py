@@ -14,13 +14,12 @@ from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
 from sglscope.cli.flags import TOKEN_VARIABLE
 from sglscope.cli.printing import console
-from sglscope.collectors.errors import InputError
-from sglscope.collectors.series.history import History
-from sglscope.collectors.serving.routes import HEALTH_ROUTE, HEALTHY
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.sources.http import tls_context
-from sglscope.collectors.targets import Target, parse_target
-from sglscope.watching import collecting
+from sglscope.common.errors import InputError
+from sglscope.config.settings import Settings
+from sglscope.model.targets import Target, parse_target, tls_context
+from sglscope.server.routes import HEALTH_ROUTE, HEALTHY
+from sglscope.storage.history import History
+from sglscope.watching.running import collecting
 
 _PROBE_TIMEOUT_S, _BUILD_TIMEOUT_S = 3, 300
 
@@ -42,7 +41,7 @@ def check_writable(path: Path) -> None:
 
 
 def from_file(path: Path, request: Request) -> str:
-    from sglscope.collectors.files.reading import open_history
+    from sglscope.storage.opening import open_history
 
     history = open_history(path)
     return _report(history, request._replace(note=request.note or history.origin.note))

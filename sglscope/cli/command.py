@@ -1,7 +1,9 @@
-"""Makes a command of a function whose parameters can be whole groups of flags, each a dataclass."""
+"""Makes a command of a function whose parameters can be whole groups of flags, and ends it promptly."""
 
 import inspect
+import os
 import re
+import threading
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import wraps
@@ -60,3 +62,9 @@ class _Command(TyperCommand):
 
 def _is_argument(parameter: Any) -> bool:
     return bool(parameter.param_type_name == "argument")
+
+
+def exit_regardless(seconds: float, status: int = 0) -> None:
+    last_resort = threading.Timer(seconds, os._exit, [status])
+    last_resort.daemon = True
+    last_resort.start()

@@ -1,15 +1,18 @@
-"""The flags that several commands share. A command takes a whole group as one parameter."""
+"""The flags and arguments that several commands share. A command takes a whole group as one parameter."""
 
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from sglscope.common.errors import InputError
+
 if TYPE_CHECKING:
-    from sglscope.collectors.settings import Settings
+    from sglscope.config.settings import Settings
 
 TOKEN_VARIABLE = "SGLSCOPE_TOKEN"
 
@@ -32,7 +35,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @dataclass
-class Watching:
+class WatchFlags:
     """How to watch."""
 
     config: ConfigFile = None
@@ -63,7 +66,7 @@ class Watching:
     ] = None
 
     def settings(self, targets: Sequence[str] | None, **more: Any) -> "Settings":
-        from sglscope.options import settings_from
+        from sglscope.config.settings import settings_from
 
         flags = {name: value or None for name, value in {**asdict(self), **more}.items()}
         return settings_from(
@@ -78,7 +81,7 @@ class Watching:
 
 
 @dataclass
-class Keeping:
+class RetentionFlags:
     """What to keep."""
 
     retention: Annotated[
@@ -98,6 +101,109 @@ class Keeping:
 
 
 def secret(path: Path | None, variable: str, what: str) -> str | None:
-    from sglscope.options import read_secret
+    from sglscope.config.settings import read_secret
 
     return read_secret(path, what) if path else os.environ.get(variable, "").strip() or None
+
+
+if TYPE_CHECKING:
+    from sglscope.server.access import Access, OAuth
+
+PASSWORD_VARIABLE = "SGLSCOPE_PASSWORD"
+
+_OAUTH_VARIABLES = ("PANEL_OAUTH_KEY", "PANEL_OAUTH_SECRET", "PANEL_OAUTH_REDIRECT_URI")
+
+
+@dataclass
+class ListenFlags:
+    """Where to listen."""
+
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 5006
+    host: Annotated[str, text("ADDRESS", "Any but loopback needs credentials or --no-auth.")] = "127.0.0.1"
+    prefix: Annotated[str, text("PATH", "Serve under this path, behind a proxy.")] = ""
+    allow_host: Annotated[
+        list[str] | None, text("NAME", "A name by which a proxy's users reach this server.")
+    ] = None
+    token_file: Annotated[
+        Path | None, text("FILE", f"A bearer token for scripts and Prometheus. Default: {TOKEN_VARIABLE}.")
+    ] = None
+    no_auth: Annotated[bool, Option("--no-auth", help="Let in anyone who can reach the port.")] = False
+
+    def access(self, login: "LoginFlags | None" = None) -> "Access":
+        """A server with no page has no `login`."""
+        from sglscope.server.access import Access, is_loopback
+
+        prefix = f"/{self.prefix.strip().strip('/')}".rstrip("/")
+        if not re.fullmatch(r"(/[\w-]+)*", prefix, re.ASCII):
+            raise InputError(f"--prefix: {self.prefix!r} must be a path of letters, digits, - and _.")
+        access = Access(self.host.strip(" []"), prefix, tuple(self.allow_host or ()))
+        if self.no_auth:
+            if self.token_file or login not in (None, LoginFlags()):
+                raise InputError("--no-auth lets anyone in, so it cannot go with a token or a login.")
+            return access
+        access = replace(access, token=secret(self.token_file, TOKEN_VARIABLE, "token"))
+        cure = f"Set {TOKEN_VARIABLE} or --token-file"
+        if login:
+            access = login.added_to(access)
+            cure = f"Set {PASSWORD_VARIABLE}, --password-file or --oauth-provider"
+            if access.token and not access.has_login:
+                raise InputError(
+                    f"A token alone would lock browsers out of the page. {cure}; "
+                    f"or unset {TOKEN_VARIABLE} and leave out --token-file."
+                )
+        if not access.needs_credentials and not is_loopback(access.host):
+            raise InputError(f"--host {self.host} is open to the network. {cure}, or say --no-auth.")
+        return access
+
+
+@dataclass
+class LoginFlags:
+    """How people log in."""
+
+    password_file: Annotated[
+        Path | None, text("FILE", f"The page's password. Default: {PASSWORD_VARIABLE}.")
+    ] = None
+    oauth_provider: Annotated[
+        str | None, text("NAME", "One of Panel's OAuth providers, set up by the PANEL_OAUTH_* variables.")
+    ] = None
+    oauth_user: Annotated[
+        list[str] | None, text("PATTERN", "Which of its users may come in, as in '*@example.com'.")
+    ] = None
+
+    def added_to(self, access: "Access") -> "Access":
+        password = secret(self.password_file, PASSWORD_VARIABLE, "password")
+        if not self.oauth_provider and not self.oauth_user:
+            return replace(access, password=password)
+        if password:
+            raise InputError("Give either a password or --oauth-provider, not both.")
+        return replace(access, oauth=self._oauth())
+
+    def _oauth(self) -> "OAuth":
+        from sglscope.dashboard.app.login import check_provider
+        from sglscope.server.access import OAuth
+
+        if not self.oauth_provider or not self.oauth_user:
+            raise InputError(
+                "--oauth-provider and --oauth-user go together, since a provider such as GitHub vouches "
+                "for anyone at all. --oauth-user '*' lets in all of its users."
+            )
+        provider = self.oauth_provider.strip().lower()
+        check_provider(provider)
+        if missing := [name for name in _OAUTH_VARIABLES if not os.environ.get(name)]:
+            raise InputError(f"--oauth-provider needs these to be set: {', '.join(missing)}.")
+        return OAuth(provider, tuple(self.oauth_user), os.environ["PANEL_OAUTH_SECRET"])
+
+
+def stored_source(sources: Sequence[str]) -> Path | None:
+    """The snapshot or recording that is named, or None if the sources are servers."""
+    stored = [source for source in sources if _is_path(source)]
+    if stored and len(sources) > 1:
+        raise InputError(f"{stored[0]} is a file or a folder, and has to be given alone.")
+    return Path(stored[0]) if stored else None
+
+
+def _is_path(source: str) -> bool:
+    if "://" in source:
+        return False
+    looks_like_one = source.startswith(("/", "./", "../", "~")) or source.lower().endswith((".html", ".gz"))
+    return looks_like_one or os.path.exists(source)  # noqa: PTH110 - Path.exists raises on a very long name

@@ -11,14 +11,13 @@ from msgspec.structs import replace
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from sglscope.cli.printing import console
-from sglscope.collectors import words
-from sglscope.collectors.legacy.addresses import AddressBook
-from sglscope.collectors.legacy.ledger import Ledger
-from sglscope.collectors.protocol.access_log import Call, LogDecoder
-from sglscope.collectors.series.records import Caller
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.sources.log_tally import Tally
-from sglscope.collectors.sources.logs import NO_ACCESS_LINE, expand, read_log
+from sglscope.collectors.logs.access import Call, LogDecoder
+from sglscope.collectors.logs.follower import NO_ACCESS_LINE, expand, read_log
+from sglscope.collectors.logs.tails import KnownLogs
+from sglscope.common import words
+from sglscope.config.settings import Settings
+from sglscope.deprecations.callers import AddressBook, CallCounter
+from sglscope.model.records import Caller
 
 _ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.gz)?$")
 
@@ -48,15 +47,17 @@ def read_logs(arguments: Sequence[str], settings: Settings) -> Reading:
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
         task = progress.add_task("", total=size)
         for server, files in servers.items():
-            ledger = Ledger(server, settings.routes, AddressBook(settings.caller_names), time.time())
-            tally, release, seen = Tally(tuple(settings.routes), settings.log_zone), None, False
+            call_counter = CallCounter(
+                server, settings.routes, AddressBook(settings.caller_names), time.time()
+            )
+            known_logs, release, seen = KnownLogs(tuple(settings.routes), settings.log_zone), None, False
             for path in sorted(files, key=_modified):  # so that the last release and status are the newest
-                decoder = tally.decoder()
+                decoder = known_logs.decoder()
                 calls = read_log(path, decoder, lambda read: progress.advance(task, read))
-                ledger.logged(_not_yet_counted(calls, path, decoder, tally), backlog=True, now=0)
+                call_counter.logged(_not_yet_counted(calls, path, decoder, known_logs), backlog=True, now=0)
                 release, seen = decoder.release or release, seen or decoder.saw_access_line
-                _take_stock(reading, path, decoder)
-            reading.rows += [replace(row, calls_before=0) for row in ledger.rows(release)]
+                _note_contents(reading, path, decoder)
+            reading.rows += [replace(row, calls_before=0) for row in call_counter.rows(release)]
             reading.blind += [] if seen else [server]
     return reading
 
@@ -84,17 +85,19 @@ def _modified(path: str) -> float:
         return 0
 
 
-def _not_yet_counted(calls: Iterable[Call], path: str, decoder: LogDecoder, tally: Tally) -> Iterator[Call]:
+def _not_yet_counted(
+    calls: Iterable[Call], path: str, decoder: LogDecoder, known_logs: KnownLogs
+) -> Iterator[Call]:
     """Rotation can leave a copy of a log, or of its beginning, beside it."""
     log = None
     for number, call in enumerate(calls, 1):
-        log = log or tally.recognise(path, decoder.first_access_line or b"")
+        log = log or known_logs.recognise(path, decoder.first_access_line or b"")
         if number > log.delivered:
             log.delivered = number
             yield call
 
 
-def _take_stock(reading: Reading, path: str, decoder: LogDecoder) -> None:
+def _note_contents(reading: Reading, path: str, decoder: LogDecoder) -> None:
     reading.times += filter(None, (decoder.first_time, decoder.last_time))
     if decoder.damage:
         reading.remarks.append(f"{path} was read only in part: {decoder.damage}")

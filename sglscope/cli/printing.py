@@ -1,13 +1,18 @@
-"""Output for a terminal. Text from servers and logs is printed as text, never as markup or control codes."""
+"""Prints reports for people. Text from servers and logs is printed as text, never as control codes."""
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from sglscope.collectors import words
+from sglscope.collectors.protocol.releases import Release, format_release
+from sglscope.common import words
+from sglscope.deprecations.scan import Use
+from sglscope.diagnosis.rule import comes_with_time
 
 _STYLES = {
     **dict.fromkeys(("critical", "broken"), "bold red"),
@@ -65,3 +70,97 @@ class Columns:
         line = Text("  ").join([Text(), *cells])
         line.rstrip()
         return line
+
+
+_RANK_HEADS = (
+    *(">Rank", "State", ">Run", ">Wait", ">Usage", ">Used", ">Total", ">Capacity"),
+    *(">Tok/s", ">Beat", ">Cached"),
+)
+_CALLER_HEADS = ("Caller", ">Calls", ">Every", "Last seen (UTC)", "")
+
+
+def print_status(report: dict[str, Any]) -> None:
+    for problem in report["problems"]:
+        say(plain(problem, "red"))
+    for finding in report["findings"]:
+        say(state(finding["severity"]), plain(finding["message"], "bold"))
+        say(finding["remedy"], plain(f"({finding['rule']})", "dim"), indent=2)
+    if not report["findings"]:
+        say("No findings." if report["targets"] else "No server was found.")
+    told = {finding["remedy"] for finding in report["findings"]}
+    tables = [list(map(_rank_row, target["ranks"])) for target in report["targets"]]
+    columns = Columns(_RANK_HEADS, [row for rows in tables for row in rows])
+    for target, rows in zip(report["targets"], tables, strict=True):
+        facts = (target["version"] and f"SGLang {target['version']}", target["model"], target["role"])
+        print()
+        about = plain(" · ".join(filter(None, facts)), "dim")
+        say(plain(target["name"], "bold"), state(target["state"], "bold red"), about)
+        if target["detail"] and target["detail"] not in told:
+            say(target["detail"], indent=2)
+        if rows:
+            columns.print(rows)
+    print_callers(report["legacy"])
+    _print_undecided(report["cannot_tell"])
+
+
+def _print_undecided(rows: Sequence[dict[str, Any]]) -> None:
+    rules_by_need = defaultdict(set)
+    for row in rows:
+        need = "watching for longer (--for)" if comes_with_time(row["needs"]) else row["needs"]
+        rules_by_need[need].add(row["rule"])
+    if rules_by_need:
+        print()
+    for need, rules in rules_by_need.items():
+        say(plain(f"Cannot tell without {need}: {', '.join(sorted(rules))}.", "dim"))
+
+
+def print_callers(callers: Sequence[dict[str, Any]]) -> None:
+    tables = defaultdict(list)
+    for row in callers:
+        tables[row["route"], row["target"], row["state"], row["replacement"]].append(_caller_row(row))
+    columns = Columns(_CALLER_HEADS, [row for rows in tables.values() for row in rows])
+    for (route, target, condition, replacement), rows in tables.items():
+        print()
+        cure = plain(f"(use {replacement})" if replacement else "", "dim")
+        say(plain(route, "bold"), f"on {target}:", state(condition), cure)
+        columns.print(rows)
+
+
+def print_uses(uses: Sequence[Use], release: Release) -> None:
+    """Each legacy name once, with its migration and the places that use it."""
+    out = console()
+    for legacy in dict.fromkeys(use.legacy for use in uses):
+        fate = f"gone from {format_release(legacy.removed_in)}" if legacy.removed_in else "deprecated"
+        say(plain(legacy.name, "bold"), plain(fate, "bold red" if legacy.breaks_in(release) else "yellow"))
+        say(plain(legacy.migration, "dim"), indent=2)
+        for use in uses:
+            if use.legacy == legacy:
+                cell = f" (cell {use.cell})" if use.cell else ""
+                out.print(plain(f"  {use.path}:{use.line}{cell}", "cyan"), plain(use.text), soft_wrap=True)
+        print()
+
+
+def _caller_row(row: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        row["caller"] or "unknown",
+        words.whole(row["calls"]),
+        words.duration(row["period_s"]),
+        row["last_seen"] and row["last_seen"].replace("T", " ").rstrip("Z"),
+        " · ".join(filter(None, (row["name"], row["user_agent"]))),
+    )
+
+
+def _rank_row(rank: dict[str, Any]) -> tuple[object, ...]:
+    kv, throughput = rank["kv"], words.number(rank["gen_throughput"])
+    if rank["gen_throughput"] is None and rank["est_throughput"] is not None:
+        throughput = f"~{words.number(rank['est_throughput'])}"
+    cached = None if kv["resident_tokens"] is None else words.number(sum(kv["resident_tokens"].values()))
+    tokens = (rank[name] for name in ("num_used_tokens", "num_total_tokens", "max_total_num_tokens"))
+    return (
+        *(rank["dp_rank"], rank["state"], rank["num_running_reqs"], rank["num_waiting_reqs"]),
+        words.percent(rank["token_usage"]),
+        *map(words.number, tokens),
+        None if rank["state"] == "silent" else throughput,
+        words.duration(rank["heartbeat_age_s"] and round(rank["heartbeat_age_s"])),
+        cached and ("" if kv["state"] == "exact" else "~") + cached,
+    )

@@ -17,27 +17,27 @@ from typing import TYPE_CHECKING
 from tornado.httpserver import HTTPServer
 from tornado.web import Application
 
-from sglscope.cli.ending import exit_regardless
-from sglscope.cli.listening import Listening
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.errors import InputError
-from sglscope.collectors.series.history import History
-from sglscope.collectors.serving.access import Access, guard
-from sglscope.collectors.serving.bridge import bridge
-from sglscope.collectors.serving.routes import REQUEST_BYTES, plain_routes
-from sglscope.collectors.sources.kv.sockets import allow_many_files
+from sglscope.cli.command import exit_regardless
+from sglscope.cli.flags import ListenFlags
+from sglscope.collectors.kv.sockets import allow_many_files
+from sglscope.common.errors import InputError
+from sglscope.server.access import Access, guard
+from sglscope.server.bridge import bridge
+from sglscope.server.routes import REQUEST_BYTES, plain_routes
+from sglscope.storage.history import History
+from sglscope.watching.collector import Collector
 
 if TYPE_CHECKING:
-    from sglscope.cli.serve import Beside
+    from sglscope.cli.serve import ExtraFlags
 
 _FLUSH_WITHIN_S = 15.0  # past that, the disk is taken to be dead
 _FULL_COLLECTION_EVERY = 30  # of the middle generation's; much rarer, and dead cycles would hoard replies
 _SWITCH_INTERVAL_S = 0.001  # beside a busy thread, polling waits this long after each of its system calls
 
 
-def check_ports(listening: Listening, beside: "Beside") -> None:
+def check_ports(listening: ListenFlags, extras: "ExtraFlags") -> None:
     """Before anything slow is started."""
-    for host, port in ((listening.host, listening.port), (beside.bridge_host, beside.bridge_port)):
+    for host, port in ((listening.host, listening.port), (extras.bridge_host, extras.bridge_port)):
         if port:
             _bind(host, port).close()
 
@@ -45,7 +45,7 @@ def check_ports(listening: Listening, beside: "Beside") -> None:
 def prepare_process(with_page: bool = True) -> None:
     """Before the first poll, since this takes seconds, and polls would be missed."""
     if with_page:
-        importlib.import_module("sglscope.dashboard.web.server")
+        importlib.import_module("sglscope.dashboard.app.server")
     # A full collection would take some 300 ms with Panel loaded, and polling stands still meanwhile.
     gc.collect()
     gc.freeze()
@@ -65,26 +65,26 @@ def _return_freed_memory() -> None:
 
 
 def serve_page(
-    history: History, port: int, access: Access, beside: "Beside", collector: Collector | None = None
+    history: History, port: int, access: Access, extras: "ExtraFlags", collector: Collector | None = None
 ) -> None:
-    from sglscope import incidents
-    from sglscope.dashboard.web.server import start_page_server
+    from sglscope.dashboard.app import incidents
+    from sglscope.dashboard.app.server import start_page_server
 
-    if collector and beside.snapshot_dir:
-        snapshots = incidents.IncidentSnapshots(collector.store, beside.snapshot_dir)
+    if collector and extras.snapshot_dir:
+        snapshots = incidents.IncidentSnapshots(collector.store, extras.snapshot_dir)
         collector.workers.repeat("automatic snapshots", incidents.CHECK_EVERY_S, snapshots.check)
 
     def start() -> None:
-        if collector and beside.bridge_port is not None:
-            bridge_port = _listen(bridge(collector), beside.bridge_host, beside.bridge_port)
-            print(f"The bridge is at {_url(beside.bridge_host, bridge_port)}<target>/get_load", flush=True)
+        if collector and extras.bridge_port is not None:
+            bridge_port = _listen(bridge(collector), extras.bridge_host, extras.bridge_port)
+            print(f"The bridge is at {_url(extras.bridge_host, bridge_port)}<target>/get_load", flush=True)
         try:
             server = start_page_server(history, port, access)
         except OSError as error:
             raise _cannot_listen(access.host, port, error) from None
         url = _url(access.host, server.port or port, access.prefix)
         print(f"sglscope is at {url} (Ctrl-C stops it)", flush=True)
-        if beside.open:
+        if extras.open:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
     asyncio.run(_until_signalled(start))

@@ -10,15 +10,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sglscope.cli.flags import Keeping, Targets, Watching, text
-from sglscope.cli.listening import Listening, Login
-from sglscope.collectors.errors import InputError
+from sglscope.cli.flags import ListenFlags, LoginFlags, RetentionFlags, Targets, WatchFlags, text
+from sglscope.common.errors import InputError
 
 _RULES_NEED_S = 180
 
 
 @dataclass
-class Beside:
+class ExtraFlags:
     """Beside the page."""
 
     open: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False
@@ -35,11 +34,11 @@ class Beside:
 
 
 def serve(
-    watching: Watching,
-    keeping: Keeping,
-    listening: Listening,
-    login: Login,
-    beside: Beside,
+    watching: WatchFlags,
+    keeping: RetentionFlags,
+    listening: ListenFlags,
+    login: LoginFlags,
+    extras: ExtraFlags,
     targets: Annotated[
         list[str] | None,
         Argument(
@@ -54,46 +53,46 @@ def serve(
 ) -> None:
     """Show the live page."""
     from sglscope.cli import running
-    from sglscope.cli.sources import stored_source
-    from sglscope.watching import collecting
+    from sglscope.cli.flags import stored_source
+    from sglscope.watching.running import collecting
 
     access = listening.access(login)
-    running.check_ports(listening, beside)
+    running.check_ports(listening, extras)
     stored = stored_source(targets or [])
     if prometheus and targets:
         raise InputError("Give either targets or --prometheus, not both.")
     if (stored or prometheus) and (
-        keeping.record or watching.log or beside.snapshot_dir or beside.bridge_port is not None
+        keeping.record or watching.log or extras.snapshot_dir or extras.bridge_port is not None
     ):
         raise InputError("--record, --log, --snapshot-dir and --bridge-port need live targets.")
     with ExitStack() as resources:
         if prometheus:
             from sglscope.api import PROMETHEUS_TOKEN_VARIABLE
-            from sglscope.collectors.prometheus import open_prometheus
+            from sglscope.storage.prometheus.history import open_prometheus
 
             ca_file = Path(watching.ca_file) if watching.ca_file else None
             opened = open_prometheus(
                 prometheus, token=os.environ.get(PROMETHEUS_TOKEN_VARIABLE), ca_file=ca_file
             )
             running.prepare_process()
-            running.serve_page(resources.enter_context(opened), listening.port, access, beside)
+            running.serve_page(resources.enter_context(opened), listening.port, access, extras)
         elif stored:
-            from sglscope.collectors.files.reading import open_history
+            from sglscope.storage.opening import open_history
 
             history = open_history(stored)
             running.prepare_process()
-            running.serve_page(history, listening.port, access, beside)
+            running.serve_page(history, listening.port, access, extras)
         else:
-            settings = watching.settings(targets, **asdict(keeping), trusted_proxies=beside.trusted_proxy)
+            settings = watching.settings(targets, **asdict(keeping), trusted_proxies=extras.trusted_proxy)
             running.prepare_process()
             collector = resources.enter_context(collecting(settings))
-            running.serve_page(collector.store, listening.port, access, beside, collector)
+            running.serve_page(collector.store, listening.port, access, extras, collector)
 
 
 def demo(
-    listening: Listening,
-    login: Login,
-    beside: Beside,
+    listening: ListenFlags,
+    login: LoginFlags,
+    extras: ExtraFlags,
     servers: Annotated[int, Option(min=1, metavar="N", help="How many servers.")] = 3,
     ranks: Annotated[int, Option(min=1, metavar="N", help="How many ranks in each.")] = 4,
     scenario: Annotated[str, Option(metavar="NAME", help="What happens; see above.")] = "default",
@@ -115,33 +114,33 @@ def demo(
       cache-thrash, kv-events-unreliable, legacy-caller.
     """
     from sglscope.cli import running
-    from sglscope.options import settings_from
-    from sglscope.watching import demo_spec, simulating
+    from sglscope.config.settings import settings_from
+    from sglscope.watching.running import demo_spec, simulating
 
     access = listening.access(login)
-    running.check_ports(listening, beside)
+    running.check_ports(listening, extras)
     spec = demo_spec(servers, ranks, scenario, release, seed, history)
-    settings = settings_from([], interval=interval, trusted_proxies=beside.trusted_proxy)
+    settings = settings_from([], interval=interval, trusted_proxies=extras.trusted_proxy)
     print("Starting the simulated fleet…", file=sys.stderr)
     running.prepare_process()
     with simulating(settings, spec) as collector:
-        running.serve_page(collector.store, listening.port, access, beside, collector)
+        running.serve_page(collector.store, listening.port, access, extras, collector)
 
 
 def collect(
-    watching: Watching,
-    keeping: Keeping,
-    listening: Listening,
+    watching: WatchFlags,
+    keeping: RetentionFlags,
+    listening: ListenFlags,
     targets: Targets = None,
     shard: Annotated[str | None, text("I/N", "Take share I of N of the targets, counting from 0.")] = None,
 ) -> None:
     """Collect without a page, for Prometheus or a recording."""
     from sglscope.cli import running
-    from sglscope.collectors.settings import Settings
-    from sglscope.watching import collecting
+    from sglscope.config.settings import Settings
+    from sglscope.watching.running import collecting
 
     access = listening.access()
-    running.check_ports(listening, Beside())
+    running.check_ports(listening, ExtraFlags())
     settings = watching.settings(targets, **asdict(keeping))
     if shard is not None:
         if not (parts := re.fullmatch(r"\s*(\d{1,5})\s*/\s*(\d{1,5})\s*", shard)):

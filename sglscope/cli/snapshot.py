@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sglscope.cli.flags import TOKEN_VARIABLE, Watching, secret, text
-from sglscope.collectors.errors import InputError
+from sglscope.cli.flags import TOKEN_VARIABLE, WatchFlags, secret, text
+from sglscope.common.errors import InputError
 
 
 def snapshot(
-    watching: Watching,
+    watching: WatchFlags,
     output: Annotated[Path, text("FILE", "The HTML file to write.", "-o", "--output")],
     sources: Annotated[
         list[str] | None,
@@ -34,10 +34,10 @@ def snapshot(
 ) -> None:
     """Write an incident report as one HTML file, with its data inside."""
     from sglscope.cli import capture
-    from sglscope.cli.sources import stored_source
-    from sglscope.collectors.files.atomic import write_atomically
-    from sglscope.collectors.files.formats import NOTE_CHARS
-    from sglscope.collectors.words import parse_duration
+    from sglscope.cli.flags import stored_source
+    from sglscope.common.files import write_atomically
+    from sglscope.common.words import parse_duration
+    from sglscope.storage.formats import NOTE_CHARS
 
     sources = sources or []
     if duration and last:

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Exit
 
-from sglscope.cli.flags import Json, Targets, Watching, text
-from sglscope.collectors.errors import InputError
+from sglscope.cli.flags import Json, Targets, WatchFlags, text
+from sglscope.common.errors import InputError
 
 
 def status(
-    watching: Watching,
+    watching: WatchFlags,
     targets: Targets = None,
     duration: Annotated[
         str | None,
@@ -19,18 +19,17 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Watch briefly and print the state. Exits 1 if something is critical."""
-    from sglscope.cli.glance import glance
-    from sglscope.cli.printing import print_json
-    from sglscope.cli.reports import print_status
-    from sglscope.cli.sources import stored_source
-    from sglscope.collectors.words import parse_duration
+    from sglscope.cli.flags import stored_source
+    from sglscope.cli.printing import print_json, print_status
+    from sglscope.cli.short_watch import watch_briefly
+    from sglscope.common.words import parse_duration
 
     logging.getLogger("sglscope").setLevel(logging.ERROR)  # the report says it all
     if stored := stored_source(targets or []):
         raise InputError(
             f"{stored} is not a server. To open a snapshot or a recording: sglscope serve {stored}"
         )
-    report = glance(watching.settings(targets), parse_duration(duration) if duration else None)
+    report = watch_briefly(watching.settings(targets), parse_duration(duration) if duration else None)
     (print_json if as_json else print_status)(report)
     if any(finding["severity"] == "critical" for finding in report["findings"]) or not report["targets"]:
         raise Exit(1)

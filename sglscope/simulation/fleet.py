@@ -1,4 +1,4 @@
-"""The servers of a spec, and the scenario that happens to them."""
+"""Runs the servers of a spec through their scenario, and gives what a monitor would see, with no sockets."""
 
 import heapq
 import itertools
@@ -10,10 +10,9 @@ from string import ascii_lowercase
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.rank import Rank
 from sglscope.simulation.routes import answer, trusted_call
-from sglscope.simulation.scenarios import SCENARIOS, LegacyCaller
+from sglscope.simulation.scenarios import SCENARIOS, FleetSpec, LegacyCaller
 from sglscope.simulation.server import Server
 from sglscope.simulation.settings import Role, Settings
-from sglscope.simulation.spec import FleetSpec
 from sglscope.simulation.workload import Demand, Workload
 
 WARM_UP_S = 120.0
@@ -121,3 +120,49 @@ def _letters(index: int, count: int) -> str:
     """a, b, c; or aa, ab, ac when there are over 26, so that the names sort."""
     head = _letters(index // 26, math.ceil(count / 26)) if count > 26 else ""
     return head + ascii_lowercase[index % 26]
+
+
+DEFAULT_START = 1_767_225_600.0  # 2026-01-01, UTC
+MONITOR = "127.0.0.1:50000"
+
+
+def play(spec: FleetSpec, seconds: float, start: float = DEFAULT_START) -> Iterator[Exchange]:
+    """Yield the traffic from `start` to `start + seconds`. The incident begins `spec.onset_s` into it."""
+    fleet = Fleet(spec, start)
+    monitor = Monitor(fleet)
+    yield from monitor.introductions()
+    for step in range(int(seconds / monitor.step_s) + 1):
+        fleet.advance(step * monitor.step_s)
+        yield from fleet.publish()
+        yield from monitor.poll()
+
+
+class Monitor:
+    """Polls a fleet through its ordinary routes, less often the larger it is."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.step_s = float(min(10, math.ceil(fleet.spec.total_ranks / 32)))
+        self._scrape_interval_s = 10 if fleet.spec.total_ranks <= 128 else 60
+        self._next_scrape_at = 0.0
+        self._fleet = fleet
+
+    def introductions(self) -> Iterator[Exchange]:
+        for server in self._fleet.servers:
+            yield _fetch(server, "server_info", "/server_info")
+
+    def poll(self) -> Iterator[Exchange]:
+        scrape = self._fleet.spec.metrics and self._fleet.now >= self._next_scrape_at
+        if scrape:
+            self._next_scrape_at += self._scrape_interval_s
+        for server in self._fleet.servers:
+            if server.release >= (0, 5, 8):
+                yield _fetch(server, "loads", "/v1/loads")
+            else:
+                yield _fetch(server, "get_load", "/get_load?source=sglscope")
+            if scrape and server.is_up:
+                yield _fetch(server, "metrics", "/metrics")
+
+
+def _fetch(server: Server, kind: str, target: str) -> Exchange:
+    reply = answer(server, trusted_call(server, MONITOR, target))
+    return Exchange(server.unix_time, server.name, kind, reply.body if reply else None)

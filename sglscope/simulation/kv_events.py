@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from sglscope.simulation.prefix_cache import CLEARED, Change, Event, PrefixCache, Segment
-from sglscope.simulation.releases import Release
-from sglscope.simulation.settings import Settings
+from sglscope.simulation.kv_pool import CLEARED, Change, Event, PrefixCache
+from sglscope.simulation.settings import Release, Settings
+from sglscope.simulation.workload import Segment
 
 Batch = tuple[int, bytes]
 """A sequence number and a msgpack payload."""

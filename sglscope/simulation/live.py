@@ -1,21 +1,177 @@
-"""A fleet on real sockets and the real clock. All of it runs on one event loop."""
+"""Serves a fleet on loopback sockets by the real clock. All of it runs on one event loop."""
 
 import asyncio
 import contextlib
+import errno
+import random
 import resource
+import socket
 import time
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from http import HTTPStatus
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import zmq
+from tornado.httpserver import HTTPServer
+from tornado.httputil import HTTPHeaders, HTTPServerRequest, ResponseStartLine
 
-from sglscope.simulation.address import HISTORY_FILE, log_path
 from sglscope.simulation.exchange import write_exchanges
-from sglscope.simulation.fleet import Fleet
-from sglscope.simulation.listener import Listener
-from sglscope.simulation.offline import Monitor
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.fleet import Fleet, Monitor
+from sglscope.simulation.routes import Call, answer
+from sglscope.simulation.scenarios import FleetSpec
+from sglscope.simulation.server import Server
+from sglscope.simulation.settings import Ports
+
+HISTORY_FILE = "history.bin"
+
+
+class ServerAddress(NamedTuple):
+    name: str
+    url: str
+    log_path: Path
+
+    @classmethod
+    def of(cls, name: str, port: int, directory: Path) -> "ServerAddress":
+        return cls(name, f"http://127.0.0.1:{port}", log_path(directory, name))
+
+
+def log_path(directory: Path, name: str) -> Path:
+    return directory / f"{name}.log"
+
+
+END_OF_REPLAY = b"\xff" * 8
+TOPIC = b""
+
+
+class KvSockets:
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], server: Server, rank: int) -> None:
+        self._server = server
+        self._rank = rank
+        self._publisher = context.socket(zmq.PUB)
+        self._router = context.socket(zmq.ROUTER)
+        self._router.setsockopt(zmq.SNDHWM, 0)  # The replay buffer is the bound.
+        asyncio.get_running_loop().add_reader(self._router.FD, self._serve_replays)
+
+    def bind(self) -> None:
+        self._publisher.bind(f"tcp://127.0.0.1:{self._server.ports.events + self._rank}")
+        if self._server.settings.replay_batches:
+            self._router.bind(f"tcp://127.0.0.1:{self._server.ports.replay + self._rank}")
+        self._serve_replays()
+
+    def publish(self, seq: int, payload: bytes) -> None:
+        self._publisher.send_multipart([TOPIC, seq.to_bytes(8), payload])
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._router.FD)
+        self._publisher.close(linger=0)
+        self._router.close(linger=0)
+
+    def _serve_replays(self) -> None:
+        # The descriptor signals edges only, so it must be drained every time.
+        while True:
+            try:
+                client, *frames = self._router.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            if len(frames) == 2:
+                self._replay(client, int.from_bytes(frames[1]))
+
+    def _replay(self, client: bytes, first_seq: int) -> None:
+        head = [client, b"", TOPIC] if self._server.release >= (0, 5, 22) else [client, b""]
+        for seq, payload in self._server.kv_streams[self._rank].replay(first_seq):
+            self._router.send_multipart([*head, seq.to_bytes(8), payload])
+        self._router.send_multipart([*head, END_OF_REPLAY, b""])
+
+
+# Below the ports that the system hands out, so that a stopped server finds its own still free.
+PORT_RANGE = (12_000, 29_000)
+BIND_ATTEMPTS = 200
+
+
+class Listener:
+    def __init__(
+        self, server: Server, context: zmq.Context[zmq.Socket[bytes]], clock: Callable[[], float]
+    ) -> None:
+        self.kv_sockets: list[KvSockets] = []
+        self._server = server
+        self._context = context
+        self._clock = clock
+        self._http: HTTPServer | None = None
+        self._blocked: deque[HTTPServerRequest] = deque(maxlen=64)
+
+    async def open_on_free_ports(self) -> None:
+        for _ in range(BIND_ATTEMPTS):
+            http = random.SystemRandom().randrange(*PORT_RANGE)
+            self._server.ports = Ports(http, events=http + 1, replay=http + 1 + self._server.settings.ranks)
+            if await self._try_to_open():
+                return
+        raise OSError(errno.EADDRINUSE, f"found no free ports for {self._server.name}")
+
+    async def reopen(self) -> None:
+        for _ in range(BIND_ATTEMPTS):
+            if await self._try_to_open():
+                return
+            await asyncio.sleep(0.01)  # ZeroMQ lets go of a port in its own thread.
+        raise OSError(errno.EADDRINUSE, f"the ports of {self._server.name} have been taken")
+
+    async def close(self) -> None:
+        while self.kv_sockets:
+            self.kv_sockets.pop().close()
+        self._blocked.clear()
+        if http := self._http:
+            self._http = None
+            http.stop()
+            await http.close_all_connections()
+
+    def retry_blocked(self) -> None:
+        """Answer the requests that were waiting for a hung scheduler."""
+        for _ in range(len(self._blocked)):
+            self._handle(self._blocked.popleft())
+
+    async def _try_to_open(self) -> bool:
+        try:
+            self._bind()
+        except (OSError, zmq.ZMQError) as error:
+            await self.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return False
+        return True
+
+    def _bind(self) -> None:
+        for rank in range(len(self._server.kv_streams)):
+            self.kv_sockets.append(KvSockets(self._context, self._server, rank))
+            self.kv_sockets[rank].bind()
+        listening = socket.create_server(("127.0.0.1", self._server.ports.http))
+        listening.setblocking(False)
+        self._http = HTTPServer(self._handle)
+        self._http.add_socket(listening)
+
+    def _handle(self, request: HTTPServerRequest) -> None:
+        self._server.advance(self._clock())
+        reply = answer(self._server, _as_call(request))
+        if reply is None:
+            self._blocked.append(request)
+            return
+        assert request.connection
+        request.connection.write_headers(
+            ResponseStartLine("HTTP/1.1", reply.status, HTTPStatus(reply.status).phrase),
+            HTTPHeaders({"Content-Type": reply.content_type, "Content-Length": str(len(reply.body))}),
+            None if request.method == "HEAD" else reply.body,
+        )
+        request.connection.finish()
+
+
+def _as_call(request: HTTPServerRequest) -> Call:
+    host, port = request.connection.context.address  # type: ignore[union-attr]
+    if forwarded := request.headers.get("X-Forwarded-For"):
+        host, port = forwarded.split(",")[-1].strip(), 0  # uvicorn trusts this header from loopback.
+    return Call(
+        f"{host}:{port}", request.uri or "/", request.headers.get("Authorization"), request.method or "GET"
+    )
+
 
 HISTORY_OVERRUN_S = 60.0
 """The history goes on into live time, so that it still ends at the present for a slow reader."""

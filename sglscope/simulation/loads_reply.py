@@ -5,10 +5,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sglscope.simulation.counters import RankCounters
-from sglscope.simulation.disaggregation import LinkedRank
-from sglscope.simulation.rank import Rank
-from sglscope.simulation.releases import Release
+from sglscope.simulation.rank import LinkedRank, Rank, RankCounters
 from sglscope.simulation.server import Server
 from sglscope.simulation.settings import (
     ACCELERATOR,
@@ -19,6 +16,7 @@ from sglscope.simulation.settings import (
     LORA_SLOTS,
     MAX_RUNNING,
     WEIGHT_GB,
+    Release,
 )
 
 Fields = dict[str, Any]

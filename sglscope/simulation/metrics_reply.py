@@ -3,8 +3,7 @@
 from collections import Counter
 from itertools import accumulate
 
-from sglscope.simulation.counters import Histogram
-from sglscope.simulation.rank import Rank
+from sglscope.simulation.rank import Histogram, Rank
 from sglscope.simulation.server import Server
 from sglscope.simulation.settings import KV_CAPACITY, MODEL_NAME
 

@@ -1,19 +1,18 @@
-"""The stories that a simulated fleet can tell.
-
-A queue on one rank or one server is rightly called an imbalance, so other overloads hit the whole fleet.
-"""
+"""Declares what to simulate: the size of a fleet, and the scenario that happens to it."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
-from sglscope.simulation.disaggregation import LinkedRank
-from sglscope.simulation.prefix_cache import Segment
-from sglscope.simulation.workload import SYSTEM_PROMPTS, Workload
+from sglscope.simulation.rank import LinkedRank
+from sglscope.simulation.settings import parse_release
+from sglscope.simulation.workload import SYSTEM_PROMPTS, Segment, Workload
 
 if TYPE_CHECKING:
     from sglscope.simulation.fleet import Fleet
@@ -155,3 +154,51 @@ SCENARIOS: dict[str, Scenario] = {
     ),
     "legacy-caller": Scenario("An old router starts to poll /get_load.", _start_old_router),
 }
+
+
+INCIDENT_AGE_S = 180.0
+INCIDENT_DELAY_S = 5.0
+
+
+class FleetSpec(msgspec.Struct, frozen=True):
+    servers: int = 3
+    ranks: int = 4
+    """Data-parallel ranks in each server."""
+    release: str = "1.0.1"
+    scenario: str = "healthy"
+    seed: int = 1
+    history_s: float = 0.0
+    metrics: bool = True
+    kv_events: bool = True
+    api_key: str | None = None
+    incident_at_s: float | None = None
+    """Seconds from the start of the history to the incident, in place of the usual moment."""
+    replay_batches: int | None = None
+    """KV batches that each rank keeps for replay, in place of a number that suits the fleet's size."""
+
+    def __post_init__(self) -> None:
+        parse_release(self.release)
+        if self.scenario not in SCENARIOS:
+            raise ValueError(f"no scenario is named {self.scenario!r}; choose from {', '.join(SCENARIOS)}")
+        if self.servers < 1 or self.ranks < 1:
+            raise ValueError("a fleet needs at least one server and one rank")
+        if not 0 <= self.history_s < math.inf:
+            raise ValueError("the length of the history must be zero or more seconds")
+
+    @property
+    def total_ranks(self) -> int:
+        return self.servers * self.ranks
+
+    @property
+    def is_large(self) -> bool:
+        """Whether detail must give way to speed."""
+        return self.total_ranks > 32
+
+    @property
+    def onset_s(self) -> float:
+        """When the incident begins, counted from the start of the history."""
+        if self.incident_at_s is not None:
+            return self.incident_at_s
+        if self.history_s == 0:
+            return INCIDENT_DELAY_S
+        return max(self.history_s - INCIDENT_AGE_S, self.history_s / 4)

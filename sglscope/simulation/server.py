@@ -1,28 +1,57 @@
-"""One simulated SGLang server, without its sockets.
+"""One simulated SGLang server with its console output, but without its sockets."""
 
-The model counts seconds from the start of the history, so that a run does not depend on the date.
-`epoch` is the Unix time of that start.
-"""
-
+import time
 from collections import Counter
 from collections.abc import Iterator
+from http import HTTPStatus
+from pathlib import Path
 from random import Random
+from typing import TextIO
 
-from sglscope.simulation.access_log import AccessLog
-from sglscope.simulation.counters import FrontendCounters
-from sglscope.simulation.disaggregation import DecodeRank, PrefillRank
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.kv_events import KvStream
 from sglscope.simulation.kv_pool import KvPool
-from sglscope.simulation.rank import Rank
-from sglscope.simulation.releases import parse_release
-from sglscope.simulation.settings import Ports, Role, Settings
+from sglscope.simulation.rank import DecodeRank, FrontendCounters, PrefillRank, Rank
+from sglscope.simulation.settings import Ports, Role, Settings, parse_release
 from sglscope.simulation.workload import Arrivals, Demand, Workload
+
+
+class AccessLog:
+    """Writes nowhere until it is opened."""
+
+    def __init__(self) -> None:
+        self._file: TextIO | None = None
+
+    def open(self, path: Path) -> None:
+        self._file = path.open("a", buffering=1, encoding="utf-8")
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def access(self, unix_time: float, client: str, method: str, target: str, status: int) -> None:
+        phrase = HTTPStatus(status).phrase
+        self.say(unix_time, f'INFO:     {client} - "{method} {target} HTTP/1.1" {status} {phrase}')
+
+    def deprecation(self, unix_time: float, route: str, replacement: str) -> None:
+        self.say(
+            unix_time,
+            f"Endpoint '{route}' is deprecated and will be removed in a future version. "
+            f"Please use '{replacement}' instead.",
+        )
+
+    def say(self, unix_time: float, message: str) -> None:
+        if self._file:
+            self._file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(unix_time))}] {message}\n")
+
 
 RANK_TYPES: dict[Role, type[Rank]] = {"null": Rank, "prefill": PrefillRank, "decode": DecodeRank}
 
 
 class Server:
+    """A server whose model counts seconds from `epoch`, so that a run does not depend on the date."""
+
     def __init__(
         self, name: str, settings: Settings, workload: Workload, demand: Demand, seed: int, epoch: float
     ) -> None:

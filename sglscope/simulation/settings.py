@@ -1,8 +1,24 @@
-"""How a simulated server was launched: a 70B model in FP8, on four GPUs per rank."""
+"""How a simulated server was launched: its release, and a 70B model in FP8 on four GPUs per rank."""
 
+import re
 from typing import Literal
 
 import msgspec
+
+Release = tuple[int, int, int]
+
+OLDEST: Release = (0, 5, 7)
+
+
+def parse_release(text: str) -> Release:
+    match = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)(\.post\d+)?", text)
+    if not match:
+        raise ValueError(f"{text!r} is not a release number such as 1.0.1")
+    release = (int(match[1]), int(match[2]), int(match[3]))
+    if release < OLDEST:
+        raise ValueError(f"the oldest release that can be simulated is {'.'.join(map(str, OLDEST))}")
+    return release
+
 
 MODEL_NAME = "llama-3.3-70b-instruct"
 MODEL_PATH = f"/models/{MODEL_NAME}"

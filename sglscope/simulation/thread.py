@@ -8,11 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
-from sglscope.simulation.address import HISTORY_FILE, ServerAddress
 from sglscope.simulation.exchange import Exchange, read_exchanges
-from sglscope.simulation.live import LiveFleet, listening
+from sglscope.simulation.live import HISTORY_FILE, LiveFleet, ServerAddress, listening
+from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.server import Server
-from sglscope.simulation.spec import FleetSpec
 from sglscope.simulation.workload import Workload
 
 T = TypeVar("T")

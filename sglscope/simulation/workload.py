@@ -5,7 +5,20 @@ from random import Random
 
 import msgspec
 
-from sglscope.simulation.prefix_cache import Prefix, Segment
+
+class Segment(msgspec.Struct, frozen=True, gc=False):
+    """A run of whole pages. All text lies on one endless line, so a position stands for its content."""
+
+    start: int
+    tokens: int
+    parent_end: int | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+Prefix = tuple[Segment, ...]
 
 SYSTEM_PROMPTS: tuple[Prefix, ...] = tuple(
     (Segment(start=number << 16, tokens=tokens),)

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from sglscope.simulation.process import FleetProcess
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 from tests.api.fleets import fleet_of
 from tests.support.playing import played, recorded_exchanges
 from tests.support.recordings import Recording

@@ -5,8 +5,8 @@ import pytest
 from pandas.testing import assert_frame_equal, assert_series_equal
 
 import sglscope
-from sglscope.collectors.series.catalog import GROUPS
-from sglscope.collectors.series.records import TABLES
+from sglscope.model.catalog import GROUPS
+from sglscope.model.records import TABLES
 from tests.api.fleets import fleet_of
 from tests.support.playing import played, recorded_exchanges
 from tests.support.recordings import Recording

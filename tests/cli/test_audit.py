@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from sglscope.collectors.legacy.listing import callers_csv
-from sglscope.collectors.series.records import Caller
+from sglscope.deprecations.verdict import callers_csv
+from sglscope.model.records import Caller
 from tests.cli.terminal import on_terminal
-from tests.legacy.log_forms import access, nginx
+from tests.collectors.logs.log_forms import access, nginx
 from tests.support.processes import run
 from tests.support.recordings import SERVERS
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from sglscope import incidents
-from sglscope.collectors.files.reading import open_history
-from sglscope.collectors.series.records import Finding
+from sglscope.dashboard.app import incidents
+from sglscope.model.records import Finding
+from sglscope.storage.opening import open_history
 from tests.support.faults import healthy
 from tests.support.playing import simulated
 from tests.support.processes import COMMAND

@@ -2,8 +2,8 @@ import time
 
 import pytest
 
-from sglscope.cli import glance
-from sglscope.simulation.spec import FleetSpec
+from sglscope.cli import short_watch as watch_briefly
+from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.cli.terminal import on_terminal
 from tests.support.faults import half_open, healthy
@@ -125,7 +125,7 @@ def test_a_rank_that_froze_long_ago_is_critical(cli, flags):
 
 
 def test_a_rank_whose_clock_is_behind_is_not_taken_for_hung(cli, monkeypatch):
-    monkeypatch.setattr(glance, "USUAL_S", 0.1)  # as if the first reply had come at the last moment
+    monkeypatch.setattr(watch_briefly, "USUAL_S", 0.1)  # as if the first reply had come at the last moment
     with serving_loads(with_rank_1(lambda now: now - 600)) as server:
         outcome = cli("status", server.url, "--json")
     assert (outcome.code, rules(outcome.json)) == (0, [])
@@ -135,7 +135,7 @@ def test_an_explicit_time_is_not_stretched_for_a_target_that_never_answers(cli):
     with serving_loads(half_open) as server:
         began = time.monotonic()
         outcome = cli("status", server.url, "--for", "0.5s", "--timeout", "1m", "--json")
-    assert 0.5 <= time.monotonic() - began < glance.LONGEST_S
+    assert 0.5 <= time.monotonic() - began < watch_briefly.LONGEST_S
     assert (outcome.code, rules(outcome.json)) == (1, [("unreachable", "critical", [])])
     assert set(outcome.json["targets"][0]["aggregate"].values()) == {None}
 

@@ -4,8 +4,8 @@ import socket
 import pytest
 
 import sglscope
-from sglscope.collectors.errors import InputError
-from sglscope.collectors.words import parse_duration, parse_size
+from sglscope.common.errors import InputError
+from sglscope.common.words import parse_duration, parse_size
 from sglscope.simulation.scenarios import SCENARIOS
 from tests.support.processes import run
 

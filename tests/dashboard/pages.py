@@ -5,8 +5,7 @@ import re
 
 import numpy as np
 
-from sglscope.dashboard.web.pace import Pace
-from sglscope.dashboard.web.page import Page
+from sglscope.dashboard.app.page import Page, Throttle
 
 REGIONS = ("bar", "pulse", "lead", "cards", "tables", "details")
 
@@ -34,19 +33,19 @@ def page_of(store, query=""):
 
 
 def words(page, *regions):
-    markup = " ".join(getattr(page.shell.content, region) for region in regions or REGIONS)
+    markup = " ".join(getattr(page.component.content, region) for region in regions or REGIONS)
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
 
 def rank_rows(page):
-    table = page.shell.content.tables.partition('class="ranks"')[2].partition("<tbody>")[2]
+    table = page.component.content.tables.partition('class="ranks"')[2].partition("<tbody>")[2]
     return [" ".join(re.sub(r"<[^>]*>", " ", "<" + row).split()) for row in table.split("<tr")[1:]]
 
 
 def plot_of(page, title, last=False):
-    titles = [html.unescape(title) for title in re.findall(r"<h3>(.*?)</h3>", page.shell.content.cards)]
+    titles = [html.unescape(title) for title in re.findall(r"<h3>(.*?)</h3>", page.component.content.cards)]
     places = [place for place, each in enumerate(titles) if each == title]
-    return page.shell.plots[places[-1 if last else 0]].object
+    return page.component.plots[places[-1 if last else 0]].object
 
 
 def glyphs(plot, kind):
@@ -65,8 +64,8 @@ def lines(page, title):
 
 def tick(page):
     """As for a lone viewer who keeps up, and whose turn has come."""
-    page._pace = Pace()
-    page.shell._handle_msg({"seen": page.shell.content.beat})
+    page._throttle = Throttle()
+    page.component._handle_msg({"seen": page.component.content.beat})
     page.tick()
 
 

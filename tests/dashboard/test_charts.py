@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from sglscope.collectors.playback import play
-from sglscope.collectors.series.catalog import LOADS
 from sglscope.dashboard.charts.palette import Palette
-from sglscope.dashboard.choice import Rank
-from sglscope.simulation import offline
+from sglscope.dashboard.scope import Rank
+from sglscope.model.catalog import LOADS
+from sglscope.simulation import fleet as offline
 from sglscope.simulation.exchange import Exchange
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
+from sglscope.watching.playback import play
 from tests.dashboard.pages import glyphs, lines, page_of, plot_of, tick, words
 from tests.support.playing import played, recorded_exchanges, simulated
 from tests.support.recordings import Recording
@@ -104,7 +104,7 @@ def test_retractions_are_marked_on_the_throughput_chart():
 
 def test_findings_and_cache_clears_are_marked_on_every_chart():
     page = page_of(played(recorded_exchanges(Recording("1.0.1"))).store)
-    for pane in page.shell.plots:
+    for pane in page.component.plots:
         (marks,) = glyphs(pane.object, "VSpan")
         assert {"a: rank-silent began", "a: Cache cleared"} <= set(marks.data_source.data["text"])
 
@@ -164,11 +164,11 @@ def test_a_filter_changes_no_ranks_colour():
 def test_a_viewer_that_stops_reading_is_sent_nothing_more(incident):
     page = page_of(incident)
     page.tick()
-    assert page.shell.content.beat == 0  # and nothing before it has begun
+    assert page.component.content.beat == 0  # and nothing before it has begun
     tick(page)
     for _ in range(40):
         page.tick()
-    held_at = page.shell.content.beat
+    held_at = page.component.content.beat
     tick(page)
     assert 1 < held_at < 20
-    assert page.shell.content.beat == held_at + 1
+    assert page.component.content.beat == held_at + 1

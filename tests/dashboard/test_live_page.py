@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import sglscope
 from sglscope.dashboard.snapshot import snapshot_html
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.dashboard.hostile import MARKUP, hostile_store
 from tests.dashboard.pages import drag, drawn

@@ -1,6 +1,6 @@
 import time
 
-from sglscope.dashboard.web.pace import Pace
+from sglscope.dashboard.app.page import Throttle
 
 
 def test_updates_are_spaced_by_what_all_viewers_cost_together(monkeypatch):
@@ -9,10 +9,10 @@ def test_updates_are_spaced_by_what_all_viewers_cost_together(monkeypatch):
         monkeypatch.setattr(time, name, lambda name=name: clocks[name])
 
     def updates_per_viewer(viewers, seconds=100):
-        paces, updates = [Pace() for _ in range(viewers)], 0
+        paces, updates = [Throttle() for _ in range(viewers)], 0
         for _ in range(2 * seconds):
             clocks["monotonic"] += 0.5
-            for pace in filter(Pace.allows_update, paces):
+            for pace in filter(Throttle.allows_update, paces):
                 with pace.updating():
                     clocks["thread_time"] += 0.02
                 updates += 1

@@ -8,12 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sglscope.collectors.errors import InputError
-from sglscope.collectors.files.archive import pack
-from sglscope.dashboard.choice import Choice
-from sglscope.dashboard.report import report_html
-from sglscope.dashboard.report_process import report_html_apart
-from sglscope.dashboard.snapshot import MOST_TARGETS_IN_PROCESS
+from sglscope.common.errors import InputError
+from sglscope.dashboard.scope import Selection
+from sglscope.dashboard.snapshot import MOST_TARGETS_IN_PROCESS, report_html, report_html_apart
+from sglscope.storage.snapshot.archive import pack
 from tests.support.faults import healthy
 from tests.support.processes import serving
 from tests.support.scripted_server import ScriptedServer
@@ -30,7 +28,7 @@ def markup_data_and_plots(html):
 
 def drawing_child(parent):
     def is_drawing(child):
-        return "sglscope.dashboard.report_process" in child.cmdline()
+        return "sglscope.dashboard.snapshot" in child.cmdline()
 
     return wait_patiently(lambda: next(filter(is_drawing, parent.children()), None))
 
@@ -53,14 +51,14 @@ def large_fleet():
 
 
 def test_the_report_is_the_same_as_one_drawn_here(incident):
-    request = (pack(incident, incident.start(), incident.now(), note="né"), True, Choice(group="model"))
+    request = (pack(incident, incident.start(), incident.now(), note="né"), True, Selection(group="model"))
     same = markup_data_and_plots(report_html_apart(*request)) == markup_data_and_plots(report_html(*request))
     assert same  # pytest would take minutes to show how megabytes differ
 
 
 def test_an_error_keeps_its_cause():
     with pytest.raises(InputError, match="cut short"):
-        report_html_apart(b"no zip", False, Choice())
+        report_html_apart(b"no zip", False, Selection())
 
 
 def test_a_killed_child_is_named_and_a_stopped_server_takes_its_child_along(large_fleet):

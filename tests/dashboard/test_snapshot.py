@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 import sglscope
-from sglscope.collectors.files.embedding import extract
 from sglscope.dashboard.snapshot import snapshot_html
+from sglscope.storage.snapshot.embedding import extract
 from tests.dashboard.hostile import MARKUP, hostile_store
 from tests.dashboard.pages import drag, drawn
 from tests.support.browser import visiting

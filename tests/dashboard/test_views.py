@@ -2,16 +2,16 @@ import re
 
 import pytest
 
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.files.archive import pack, unpack
 from sglscope.collectors.protocol.loads import decode_loads
-from sglscope.collectors.series.catalog import LOADS
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.targets import Target
-from sglscope.collectors.thresholds import Thresholds
+from sglscope.config.settings import Settings
 from sglscope.dashboard.views.tabs import TABS
+from sglscope.diagnosis.thresholds import Thresholds
+from sglscope.model.catalog import LOADS
+from sglscope.model.targets import Target
 from sglscope.simulation.exchange import Exchange
-from sglscope.simulation.offline import DEFAULT_START
+from sglscope.simulation.fleet import DEFAULT_START
+from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.watching.collector import Collector
 from tests.dashboard.pages import lines, page_of, rank_rows, tick, words
 from tests.support.playing import played, recorded_exchanges, simulated
 from tests.support.recordings import SERVERS, Recording
@@ -61,11 +61,11 @@ def test_a_frozen_ranks_figures_are_marked_as_stale():
     page = page_of(store)
     assert rank_rows(page)[0].startswith("gpu-b · 1 silent")
     assert rank_rows(page)[0].endswith("s ago")
-    assert page.shell.content.tables.count('class="stale"') == 1
+    assert page.component.content.tables.count('class="stale"') == 1
     held = store.latest("gpu-b", LOADS)["num_running_reqs"][1]
     assert f"3 of 4 ranks reporting; {held:.0f} requests frozen" in words(page, "lead")
     page.change("tab=balance")
-    assert page.shell.content.details.count('class="stale"') == 1
+    assert page.component.content.details.count('class="stale"') == 1
     assert " 1 silent " in words(page, "details")
 
 
@@ -113,7 +113,7 @@ def test_the_verdict_follows_the_chosen_release(incident):
 
 def test_a_tabs_count_is_red_only_once_something_fails(incident):
     def tones(store):
-        return re.findall(r'class="count (\w+)"', page_of(store).shell.content.bar)
+        return re.findall(r'class="count (\w+)"', page_of(store).component.content.bar)
 
     assert tones(incident) == ["warning"]
     assert tones(played(recorded_exchanges(Recording("1.0.1"))).store) == ["critical"]
@@ -213,12 +213,12 @@ def test_in_a_large_fleet_charts_and_text_take_turns_unless_ticks_are_rare(pause
 
     collector, now = Collector(Settings((Target("a", "http://a.invalid"),))), DEFAULT_START
     collector.store.clock = lambda: now
-    collector.intakes["a"].on_loads(now, reply(0))
+    collector.writers["a"].on_loads(now, reply(0))
     page, shown = page_of(collector.store, "window=300"), []
     tick(page)
     for waiting in (1, 2):
         now += pause_s
-        collector.intakes["a"].on_loads(now, reply(waiting))
+        collector.writers["a"].on_loads(now, reply(waiting))
         tick(page)
         charted = lines(page, "Waiting requests")["median"][-1] == waiting
         shown.append((charted, f"longest queue {waiting}" in words(page, "lead")))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sglscope.collectors.series.catalog import GROUPS, METRICS
+from sglscope.model.catalog import GROUPS, METRICS
 
 PATH = Path(__file__).parents[2] / "docs" / "metrics.md"
 _OPENING = """# Metrics

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tests.kv.events import payload, stored
-from tests.kv.publisher import END, Publisher
-from tests.legacy.log_forms import access
+from tests.collectors.kv.events import payload, stored
+from tests.collectors.kv.publisher import END, Publisher
+from tests.collectors.logs.log_forms import access
 from tests.support.faults import FAULTS, IMPLAUSIBLE, MIB, healthy
 from tests.support.replies import loads_body, rank
 from tests.support.scripted_server import ScriptedServer, reply

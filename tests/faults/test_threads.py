@@ -3,10 +3,10 @@ import time
 
 import pytest
 
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.serving.status import status_of
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.targets import Target
+from sglscope.config.settings import Settings
+from sglscope.model.targets import Target
+from sglscope.server.status import status_of
+from sglscope.watching.collector import Collector
 from tests.support.faults import healthy
 from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import wait_for

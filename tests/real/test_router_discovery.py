@@ -5,14 +5,14 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.series.catalog import LOADS
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.targets import parse_target
-from sglscope.simulation.spec import FleetSpec
+from sglscope.config.settings import Settings
+from sglscope.model.catalog import LOADS
+from sglscope.model.targets import parse_target
+from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
-from tests.fleet.watching import problem, states, wait_for_states
+from sglscope.watching.collector import Collector
 from tests.real.servers import router
+from tests.support.collectors import problem, states, wait_for_states
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.real
@@ -44,7 +44,7 @@ def test_each_worker_shows_once_and_one_that_is_added_joins(servers, flags, entr
         wait_for(collector.settled)
         assert len(listed(front)) == entries
         assert states(collector) == {server.url: "up" for server in first}
-        assert [collector.store.latest(name, LOADS).keys for name in collector.intakes] == [(0, 1)] * 2
+        assert [collector.store.latest(name, LOADS).keys for name in collector.writers] == [(0, 1)] * 2
         httpx.post(f"{front.url}/workers", json={"url": late.url}).raise_for_status()
         wait_for_states(collector, up=servers)
 

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 import sglscope
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.dashboard.pages import drawn
 from tests.real.servers import router, sglang

@@ -4,9 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from sglscope.simulation import offline
-from sglscope.simulation.scenarios import SCENARIOS
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation import fleet as offline
+from sglscope.simulation.scenarios import SCENARIOS, FleetSpec
 from tests.simulation.wire import Blocks, replies, samples, total
 
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from sglscope.simulation.process import FleetProcess
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 from tests.support.waiting import wait_for
 
 PARENT = """

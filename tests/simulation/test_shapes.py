@@ -6,10 +6,10 @@ from functools import cache
 import msgspec
 import pytest
 
-from sglscope.simulation import offline
+from sglscope.simulation import fleet as offline
 from sglscope.simulation.fleet import Fleet
 from sglscope.simulation.routes import Call, answer
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 from tests.simulation.wire import samples
 from tests.support.recordings import Recording
 

@@ -1,12 +1,12 @@
 """Collectors that have seen a recording or a simulated fleet, with no sockets and no waiting."""
 
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.playback import play
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.targets import Target
-from sglscope.simulation import offline
+from sglscope.config.settings import Settings
+from sglscope.model.targets import Target
+from sglscope.simulation import fleet as offline
 from sglscope.simulation.exchange import Exchange
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
+from sglscope.watching.collector import Collector
+from sglscope.watching.playback import play
 
 
 def played(exchanges, **settings):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import httpx
 
-from sglscope.collectors.collector import Collector
-from sglscope.collectors.serving import exporter
-from sglscope.collectors.settings import Settings
-from sglscope.collectors.targets import Target
-from sglscope.simulation.spec import FleetSpec
+from sglscope.config.settings import Settings
+from sglscope.model.targets import Target
+from sglscope.server import exporter
+from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
+from sglscope.watching.collector import Collector
 from tests.support.programs import program
 from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_patiently
@@ -91,14 +91,14 @@ class ShardedFleet:
 
     def store_of(self, server):
         """What direct polling gives."""
-        return next(shard.store for shard in self.shards if server in shard.intakes)
+        return next(shard.store for shard in self.shards if server in shard.writers)
 
     @contextmanager
     def without_shard(self, index):
         """As Prometheus sees a shard that was killed. Yields the names of its servers."""
         self.exporters[index].stop()
         try:
-            yield sorted(self.shards[index].intakes)
+            yield sorted(self.shards[index].writers)
         finally:
             self.exporters[index].start()
 
@@ -109,7 +109,7 @@ def _evenly_sharded(stack, spec):
         targets = tuple(Target(server.name, server.url, labels={"zone": "a"}) for server in fleet.servers)
         quick = {"interval_s": 0.25, "metrics_interval_s": 1, "simulated": True}
         shards = [Collector(Settings(targets, shard=(index, 2), **quick)) for index in range(2)]
-        if all(shard.intakes for shard in shards):
+        if all(shard.writers for shard in shards):
             return fleet, shards
         fleet.close()
     raise AssertionError("one shard always got every server")

@@ -1,0 +1,213 @@
+"""Looks up the servers behind a router, a DNS name or a Prometheus `file_sd` file."""
+
+import asyncio
+import re
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+import yaml
+
+from sglscope.collectors.failures import PollError, StatusError, unreadable
+from sglscope.collectors.http import Connection
+from sglscope.collectors.protocol.loads import LOADS_ROUTE
+from sglscope.collectors.protocol.router import WORKER_LISTS, Worker, decode_workers
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError, InputError
+from sglscope.common.files import read_small_text
+from sglscope.model.targets import DNS_PREFIX, Target, is_log_template, parse_target
+
+
+@dataclass(frozen=True)
+class FileLookUp:
+    path: Path
+    template: Target | None
+
+    def read(self) -> list[Target]:
+        listed = read_file_sd(self.path)
+        return [_inherit(self.template, target) if self.template else target for target in listed]
+
+    async def find(self, timeout_s: float) -> list[Target]:
+        return await asyncio.to_thread(self.read)
+
+
+@dataclass(frozen=True)
+class DnsLookUp:
+    service: Target
+
+    async def find(self, timeout_s: float) -> list[Target]:
+        url = urlsplit(self.service.url.removeprefix(DNS_PREFIX))
+        try:
+            async with asyncio.timeout(timeout_s):
+                records = await asyncio.get_running_loop().getaddrinfo(
+                    url.hostname, None, type=socket.SOCK_STREAM
+                )
+        except OSError as error:
+            reason = error.strerror or f"no answer in {timeout_s:g} s"
+            raise PollError("unreachable", f"DNS gave no address for {url.hostname} ({reason}).") from None
+        addresses = {str(record[4][0]) for record in records}
+        # A dual-stack pod has an address of each kind, and must not count twice.
+        hosts = [host for host in addresses if ":" not in host] or [f"[{host}]" for host in addresses]
+        port = "" if url.port is None else f":{url.port}"
+        members = (parse_target(f"{url.scheme}://{host}{port}{url.path}") for host in sorted(hosts))
+        return [_inherit(self.service, replace(m, labels={"dns": self.service.name})) for m in members]
+
+
+@dataclass(frozen=True)
+class RouterLookUp:
+    router: Target
+
+    async def find(self, timeout_s: float) -> list[Target]:
+        workers = await _read_workers(self.router, timeout_s)
+        if workers is None:
+            raise PollError("bad-reply", "It no longer lists workers.")
+        return list(map(self.target_of, workers))
+
+    def target_of(self, worker: Worker) -> Target:
+        listed = parse_target(worker.url)
+        if listed.is_local and not self.router.is_local:  # local to the router, not to us
+            listed = parse_target(listed.url.replace(listed.host, self.router.host, 1))
+        labels = {"router": self.router.name} | ({"role": worker.role} if worker.role else {})
+        # A URL's password is for whatever stands in front of the router, and would displace the key.
+        return _inherit(replace(self.router, basic_auth=None), replace(listed, labels=labels))
+
+
+LookUp = FileLookUp | DnsLookUp | RouterLookUp
+
+
+async def is_router(target: Target, timeout_s: float) -> bool:
+    """Raises a PollError if that cannot be told yet."""
+    connection = Connection(target)
+    try:
+        await connection.get(LOADS_ROUTE, timeout_s=timeout_s, max_bytes=limits.LOADS_BYTES)
+    except PollError as error:
+        if isinstance(error, StatusError) and error.status == 404:
+            return await _read_workers(target, timeout_s) is not None
+        if error.state != "bad-reply":
+            raise
+    finally:
+        await connection.close()
+    return False
+
+
+async def _read_workers(router: Target, timeout_s: float) -> list[Worker] | None:
+    connection = Connection(router)
+    try:
+        for route in WORKER_LISTS:
+            try:
+                body = await connection.get(route, timeout_s=timeout_s, max_bytes=limits.SERVER_INFO_BYTES)
+                return decode_workers(route, body)
+            except DecodeError as error:
+                raise unreadable(route, error) from None
+            except StatusError as error:
+                if error.status not in (404, 405):
+                    raise
+    finally:
+        await connection.close()
+    return None
+
+
+def _inherit(parent: Target, found: Target) -> Target:
+    """`found`, with those options of its parent that can hold for many servers."""
+    return replace(
+        parent,
+        name=found.name,
+        url=found.url,
+        basic_auth=found.basic_auth or parent.basic_auth,
+        labels={**parent.labels, **found.labels},
+        logs=tuple(filter(is_log_template, parent.logs)),
+        kv_endpoints={},
+        metrics_url=None,
+    )
+
+
+def not_inherited(parent: Target) -> str | None:
+    """What to say about options that can only be one server's."""
+    if not all(map(is_log_template, parent.logs)):
+        return (
+            f"One log cannot stand for all the servers of {parent.name}. Put {{host}} and {{port}} in its "
+            "path, or list the server that writes it as a target too and give the log for that."
+        )
+    if parent.kv_endpoints or parent.metrics_url:
+        return (
+            f"A KV endpoint or metrics URL cannot stand for all the servers of {parent.name}. "
+            "List the server that it belongs to as a target too, and give it for that."
+        )
+    return None
+
+
+_FENCE_OR_COMMENT = re.compile(r"^[ \t]*(```|//).*", re.MULTILINE)
+_SHAPE = 'Write a list, as in [{"targets": ["gpu-a:30000"], "labels": {"zone": "a"}}].'
+
+
+class _Group(msgspec.Struct, forbid_unknown_fields=True):
+    targets: list[str]
+    labels: dict[str, str | int | float | bool | None] = {}
+
+
+def read_file_sd(path: Path) -> tuple[Target, ...]:
+    text = read_small_text(path, "file_sd file")
+    try:
+        return _targets(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+@lru_cache(maxsize=16)  # a file is read every few seconds, and seldom changes
+def _targets(text: str) -> tuple[Target, ...]:
+    targets: list[Target] = []
+    for group in _groups(text):
+        if len(targets) + len(group.targets) > limits.DISCOVERED:
+            raise InputError(f"it has more than {limits.DISCOVERED:,} targets, which is the limit.")
+        labels = {name: _label(value) for name, value in group.labels.items() if value not in (None, "")}
+        scheme = labels.get("__scheme__")
+        shown = {name: value for name, value in labels.items() if not name.startswith("__")}
+        for address in filter(None, map(str.strip, group.targets)):
+            target = parse_target(f"{scheme}://{address}" if scheme and "://" not in address else address)
+            targets.append(replace(target, labels=shown))
+    return tuple(targets)
+
+
+def _groups(text: str) -> Iterator[_Group]:
+    documents = [document for document in _documents(text) if document != ""]
+    if not documents:  # most likely caught while it is being rewritten
+        raise InputError("it is empty. For no targets, write [].")
+    for document in documents:
+        for number, entry in enumerate(document if isinstance(document, list) else [document], 1):
+            if isinstance(entry, dict):  # a key with nothing under it
+                entry = {"targets": [], **{key: value for key, value in entry.items() if value}}
+            try:
+                yield msgspec.convert(entry, _Group)
+            except msgspec.ValidationError as error:
+                raise InputError(f"entry {number}: {str(error)[: limits.TEXT_CHARS]}. {_SHAPE}") from None
+
+
+def _documents(text: str) -> list[object]:
+    try:
+        try:
+            return [msgspec.json.decode(text)]
+        except msgspec.DecodeError:
+            # Every value stays text, so that the label 1.10 is not read as 1.1, nor "no" as false.
+            return list(yaml.load_all(_plain(text), yaml.BaseLoader))
+    except RecursionError:
+        raise InputError("it is nested too deeply.") from None
+    except yaml.YAMLError as error:
+        # Only the place: the error quotes the line, which could hold a password.
+        tabs = " YAML is indented with spaces, not tabs." if "\t" in text else ""
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(
+            "it is neither JSON nor YAML" + (f" (line {mark.line + 1})." if mark else ".") + tabs
+        ) from None
+
+
+def _plain(text: str) -> str:
+    """Without what comes along when a file is pasted together: code fences, `//` comments, odd spaces."""
+    return _FENCE_OR_COMMENT.sub("", text).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2)
+
+
+def _label(value: object) -> str:
+    return (value if isinstance(value, str) else msgspec.json.encode(value).decode())[: limits.TEXT_CHARS]

@@ -1,0 +1,169 @@
+"""Turns what the user gave into the servers that this process polls, and keeps that list up to date."""
+
+import asyncio
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from sglscope.collectors.discovery.look_ups import (
+    DnsLookUp,
+    FileLookUp,
+    LookUp,
+    RouterLookUp,
+    is_router,
+    not_inherited,
+)
+from sglscope.collectors.failures import PollError
+from sglscope.common import limits
+from sglscope.common.errors import InputError, SglscopeError
+from sglscope.model.targets import PollSettings, Target, with_own_logs
+
+_PROBES_AT_ONCE = 64
+_LONGEST_PROBE_PAUSE_S = 60.0
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Asks whether another shard's target is a router, since some of its workers would be ours.
+
+    Our own targets need no asking: their pollers find out on the way.
+    """
+
+    target: Target
+
+
+Job = LookUp | Probe
+
+
+class Discovery:
+    """Once it runs, all but `give` and `settled` belong to the polling thread."""
+
+    def __init__(self, settings: PollSettings, set_problem: Callable[[str, str | None], object]) -> None:
+        self.jobs: Mapping[str, Job] = {}  # a new mapping after each change
+        self.routers: set[str] = set()  # by URL, like the next
+        self._servers: set[str] = set()
+        self._settings, self._set_problem = settings, set_problem
+        self._given: tuple[Target, ...] = ()
+        self._files = {str(path): FileLookUp(path, settings.template) for path in settings.file_sd}
+        self._found = {key: file.read() for key, file in self._files.items()}  # a bad file is refused here
+        self._tried = set(self._files)
+        self._probing = asyncio.Semaphore(_PROBES_AT_ONCE)
+        self.changed = True
+        if self._files and settings.template:
+            _refuse_unshared(replace(settings.template, name=", ".join(self._files)))
+
+    def give(self, targets: tuple[Target, ...]) -> None:
+        for target in targets:
+            if target.is_dns:
+                _refuse_unshared(target)
+        self._given, self.changed = targets, True
+
+    def saw_router(self, target: Target) -> None:
+        self.routers.add(target.url)
+        self.changed = True
+
+    def settled(self) -> bool:
+        return self._tried.issuperset(self.jobs) and not self.changed
+
+    def share(self) -> list[Target]:
+        """The servers to poll, by the last word of each look-up. Brings `jobs` up to date."""
+        self.changed = False
+        servers, jobs = self._expand()
+        self._replace_jobs(jobs)
+
+        ours = list(filter(self._is_ours, _named_apart(servers)))
+        too_many = f"Only {limits.TARGETS:,} of {len(ours):,} targets are watched. Split them with --shard."
+        self._set_problem("too many targets", too_many if len(ours) > limits.TARGETS else None)
+        return list(map(with_own_logs, ours[: limits.TARGETS]))
+
+    async def run(self, key: str, job: Job) -> None:
+        """Until cancelled."""
+        if isinstance(job, Probe):
+            await self._probe(key, job.target)
+            await asyncio.Event().wait()
+        else:
+            while True:
+                await self._look_up(key, job)
+                await asyncio.sleep(self._settings.discovery_interval_s)
+
+    async def _look_up(self, key: str, look_up: LookUp) -> None:
+        try:
+            found = await look_up.find(self._settings.timeout_s)
+        except SglscopeError as error:
+            kept = " Its last list is kept." if self._found.get(key) else ""
+            self._set_problem(key, f"Looking up {key} failed. {error}{kept}")
+        else:
+            self.changed |= found != self._found.get(key)
+            self._found[key] = found
+            unshared = not_inherited(look_up.router) if isinstance(look_up, RouterLookUp) else None
+            self._set_problem(key, unshared if found else f"{key} lists no servers.")
+        self._tried.add(key)
+
+    async def _probe(self, key: str, target: Target) -> None:
+        pause = self._settings.discovery_interval_s
+        while True:
+            try:
+                async with self._probing:
+                    known = (
+                        self.routers if await is_router(target, self._settings.timeout_s) else self._servers
+                    )
+            except PollError:  # its own shard reports that
+                self._tried.add(key)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PROBE_PAUSE_S)
+            else:
+                known.add(target.url)
+                self.changed = True
+                return
+
+    def _expand(self) -> tuple[list[Target], dict[str, Job]]:
+        """The first mention of a URL wins, so a target that is given keeps its own name and options."""
+        jobs: dict[str, Job] = dict(self._files)
+        servers, urls = [], set()
+        workers = {worker.url for router in self.routers for worker in self._found.get(router, ())}
+        queue = deque(chain(self._given, *(self._found[key] for key in self._files)))
+        while queue:
+            target = queue.popleft()
+            url = target.url
+            if url in urls:
+                continue
+            urls.add(url)
+            if target.is_dns or url in self.routers:
+                jobs[url] = DnsLookUp(target) if target.is_dns else RouterLookUp(target)
+                queue += self._found.get(url, ())
+                continue
+            servers.append(target)
+            if not (url in self._servers or url in workers or target.is_grpc or self._is_ours(target)):
+                jobs[f"probe of {url}"] = Probe(target)
+        self.routers &= urls  # an address that comes back may be another's by then
+        self._servers &= urls
+        return servers, jobs
+
+    def _replace_jobs(self, jobs: dict[str, Job]) -> None:
+        for key in self.jobs.keys() - jobs.keys():
+            self._found.pop(key, None)
+            self._tried.discard(key)
+            self._set_problem(key, None)
+        # One that is unchanged stays the same object, and so keeps running.
+        self.jobs = {key: self.jobs[key] if self.jobs.get(key) == job else job for key, job in jobs.items()}
+
+    def _is_ours(self, target: Target) -> bool:
+        """By URL alone, so that no target moves when another joins or leaves."""
+        if self._settings.shard is None:
+            return True
+        index, count = self._settings.shard
+        return int.from_bytes(hashlib.sha256(target.url.encode()).digest()[:8]) % count == index
+
+
+def _named_apart(targets: Iterable[Target]) -> Iterator[Target]:
+    names: set[str] = set()
+    for target in targets:
+        yield replace(target, name=target.url) if target.name in names else target
+        names.add(target.name)
+
+
+def _refuse_unshared(parent: Target) -> None:
+    if refusal := not_inherited(parent):
+        raise InputError(refusal)

@@ -1,1 +1,0 @@
-"""A History in files: recordings, and the data inside a snapshot."""

@@ -1,0 +1,136 @@
+"""Polls a server that runs in gRPC mode, whose replies mirror the HTTP ones. It needs the `grpc` extra."""
+
+from dataclasses import replace
+from math import nan
+from typing import Any
+from urllib.parse import urlsplit
+
+import grpc
+import msgspec
+from google.protobuf import json_format
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as messages
+from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
+
+from sglscope.collectors import failures
+from sglscope.collectors.failures import PollError
+from sglscope.collectors.poller import Listener, Poller
+from sglscope.collectors.protocol.loads import Loads, decode_loads
+from sglscope.collectors.protocol.metrics import Scrape
+from sglscope.collectors.protocol.server_info import ServerInfo, decode_server_info
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError, InputError
+from sglscope.model.targets import PollSettings, Target
+
+_OPTIONS = (
+    ("grpc.primary_user_agent", "sglscope"),
+    ("grpc.max_receive_message_length", limits.LOADS_BYTES),
+    # By default gRPC backs off for up to two minutes, and would show a restarted server as down for as long.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+_ALL: tuple[str, ...] = ("all",)
+# smg-grpc-servicer 0.9.1 raises on the PD section of SGLang 0.5.20, even where PD is off.
+_WITHOUT_PD = ("core", "memory", "spec", "lora", "queues")
+
+
+class GrpcPoller(Poller):
+    def __init__(self, target: Target, settings: PollSettings, listener: Listener) -> None:
+        key = (target.api_key or "").strip()
+        if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it
+            raise InputError("The key holds a character that gRPC cannot send. Copy it again.")
+        super().__init__(target, settings, listener)
+        address = urlsplit(target.url)
+        options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not target.is_local)))
+        if address.scheme == "grpcs":
+            trusted = grpc.ssl_channel_credentials(target.ca_file.read_bytes() if target.ca_file else None)
+            self._channel = grpc.aio.secure_channel(f"dns:///{address.netloc}", trusted, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(f"dns:///{address.netloc}", options)
+        self._resources.push_async_callback(self._channel.close)
+        self._sections = _ALL
+        self._stub = SglangSchedulerStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
+
+    async def _read_loads(self) -> Loads:
+        sections, self._sections = self._sections, _ALL  # what answers after a failure may be another release
+        try:
+            reply = await self._call(LOADS_RPC, messages.GetLoadsRequest(include=sections))
+        except PollError as error:
+            if error.bad_reply != "gRPC UNKNOWN" or sections != _ALL:
+                raise
+            self._sections = _WITHOUT_PD
+            return await self._read_loads()
+        self._sections = sections
+        try:
+            return decode_grpc_loads(reply)
+        except DecodeError as error:
+            raise failures.unreadable(LOADS_RPC, error) from None
+
+    async def _read_server_info(self) -> ServerInfo:
+        return decode_grpc_server_info(await self._call(INFO_RPC, messages.GetServerInfoRequest()))
+
+    def _decode_metrics(self, body: bytes) -> Scrape:
+        return without_frontend(super()._decode_metrics(body))
+
+    async def _call(self, rpc: str, request: object) -> dict[str, Any]:
+        timeout_s = self._settings.timeout_s
+        try:
+            reply = await getattr(self._stub, rpc)(request, timeout=timeout_s, metadata=self._metadata)
+        except grpc.aio.AioRpcError as error:
+            raise _explain(rpc, error, timeout_s) from None
+        try:
+            return json_format.MessageToDict(
+                reply, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+            )
+        except (AttributeError, ValueError, json_format.Error):  # gRPC gives None for what it cannot parse
+            raise failures.unreadable(rpc, DecodeError("a message that cannot be read")) from None
+
+
+def _explain(rpc: str, error: grpc.aio.AioRpcError, timeout_s: float) -> PollError:
+    """The server's own words are left out, since they could quote a key."""
+    code = error.code()
+    match code:
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return failures.timed_out(rpc, timeout_s)
+        case grpc.StatusCode.UNAVAILABLE if "Connection refused" in (error.details() or ""):
+            return failures.from_transport(rpc, ConnectionRefusedError())
+        case grpc.StatusCode.UNAVAILABLE:
+            return PollError(
+                "unreachable",
+                "No gRPC connection. Check the address, and the scheme: http:// unless the server runs in "
+                "gRPC mode, and grpcs:// with --ca-file if it has TLS.",
+            )
+        case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
+            return PollError("unauthorized", f"gRPC {code.name}. Give the server's key with --api-key.")
+        case grpc.StatusCode.UNIMPLEMENTED:
+            cure = "It needs --grpc-mode and SGLang 0.5.8 or later. With --grpc-port, give the HTTP port."
+        case _:
+            cure = "Check the server's log."
+    return PollError("bad-reply", f"{rpc} answered {code.name}. {cure}", bad_reply=f"gRPC {code.name}")
+
+
+LOADS_RPC = "GetLoads"
+INFO_RPC = "GetServerInfo"
+
+_FRONTEND_COUNTERS = ("num_requests", "num_aborted_requests", "prompt_tokens", "cached_tokens")
+
+
+def decode_grpc_loads(reply: dict[str, Any]) -> Loads:
+    for load in reply["loads"]:
+        # Older servers lack this field, and protobuf then reads it as 0.
+        if load["num_waiting_reqs"] and not load["num_waiting_uncached_tokens"]:
+            del load["num_waiting_uncached_tokens"]
+    return replace(decode_loads(msgspec.json.encode(reply)), route=LOADS_RPC)
+
+
+def decode_grpc_server_info(reply: dict[str, Any]) -> ServerInfo:
+    arguments = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value  # a Struct has no int
+        for name, value in reply.get("server_args", {}).items()
+    }
+    return decode_server_info(msgspec.json.encode({**arguments, "version": reply["sglang_version"] or None}))
+
+
+def without_frontend(scrape: Scrape) -> Scrape:
+    """The sidecar has only the schedulers' series, so a counter that it lacks is unknown and not 0."""
+    return replace(scrape, totals=scrape.totals or {f"{name}_total": nan for name in _FRONTEND_COUNTERS})

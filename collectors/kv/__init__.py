@@ -1,0 +1,1 @@
+"""Follows KV-cache events, from the sockets to what each rank holds."""

@@ -1,1 +1,0 @@
-"""What SGLang has deprecated, and who still uses it."""

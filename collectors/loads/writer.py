@@ -1,0 +1,236 @@
+"""Writes the outcome of each poll to the store: samples, heartbeats, its state, gaps and restarts."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import isnan, nan
+
+import numpy as np
+
+from sglscope.collectors.failures import PollError, RefusedError
+from sglscope.collectors.protocol.loads import FIELDS, LEGACY_ROUTE, LOADS_ROUTE, Loads, without_false_figures
+from sglscope.collectors.protocol.server_info import ServerInfo
+from sglscope.model.catalog import HEALTH, LOADS, rows_in
+from sglscope.model.rates import TrailingWindow, ratio
+from sglscope.model.records import Event, TargetState
+from sglscope.model.samples import Sample, aggregate, with_keys
+from sglscope.model.sink import Sink
+
+_STORED = [name for name in FIELDS if name in rows_in(LOADS)]
+_FROM_ROWS = np.array([FIELDS.index(name) for name in _STORED])
+_TO_ROWS = np.array([rows_in(LOADS)[name] for name in _STORED])
+_COUNTERS = ("decode_steps", "decode_generated_tokens", "decode_busy_us", "total_prefill_busy_us")
+_COUNTER_ROWS = np.array([rows_in(LOADS)[name] for name in _COUNTERS])
+_ESTIMATE_WINDOW_S = 5.0  # a busy rank publishes only every 15 steps
+_KINDS_OF_BAD_REPLY = 32
+
+_STARTING = "The server answers, but no rank has a KV pool yet. It is probably loading the model."
+_ON_LEGACY_ROUTE = (
+    "/v1/loads is not available, so the legacy /get_load is read. "
+    "It has no token usage, capacity or heartbeat; SGLang 0.5.16 and later report them all."
+)
+
+
+class LoadsWriter:
+    def __init__(self, store: Sink, target: str, on_restart: Callable[[], None]) -> None:
+        self._store, self._target, self._on_restart = store, target, on_restart
+        self._metrics_enabled: bool | None = None
+        self._outages = Outages(store, target)
+        self._forget_process()
+
+    def _forget_process(self) -> None:
+        self._ranks: tuple[int, ...] = ()  # all that this process has reported, so that a missing one shows
+        self._process = Process()
+        self._heartbeats = Heartbeats()
+        self._counters = TrailingWindow(_ESTIMATE_WINDOW_S)
+
+    def server_info(self, info: ServerInfo) -> None:
+        enabled = info.settings.get("enable_metrics")
+        self._metrics_enabled = enabled if isinstance(enabled, bool) else None
+        self._store.update_target(
+            self._target,
+            version=info.version or self._store.target(self._target).version,
+            model=info.model,
+            settings=info.settings,
+            info_detail=None,
+        )
+
+    def reply(self, now: float, reported: Loads) -> None:
+        if self._process.was_replaced(reported, self._store.target(self._target).version):
+            into = f" as {reported.version}" if reported.version else ""
+            self._store.add_event(Event(now, self._target, "restart", f"Restarted{into}"))
+            self._store.update_target(self._target, role=None)
+            self._forget_process()
+            self._on_restart()
+        self._process.replied(reported)
+        loads = without_false_figures(reported, self._metrics_enabled)
+        sample = self._sample(now, loads)
+        self._store.append(self._target, sample)
+
+        before = self._store.target(self._target)
+        starting = not self._ranks or bool((sample["max_total_num_tokens"] == 0).all())
+        state: TargetState = "starting" if starting else "up"
+        remark = _ON_LEGACY_ROUTE if loads.route == LEGACY_ROUTE else None
+        if loads.impossible:
+            fields = ", ".join(loads.impossible)
+            remark = f"The reply has a negative or huge number in {fields}. That is shown as unknown."
+        self._outages.end(now)
+        self._store.update_target(
+            self._target,
+            state=state,
+            detail=_STARTING if starting else remark,
+            failed_polls=0,
+            last_reply=now,
+            version=loads.version or before.version,
+            source=loads.route,
+            role=loads.role or before.role,
+            # Where the server has an aggregate of its own, ours agrees with it, false zeros included.
+            aggregate=aggregate(reported if reported.has_aggregate else loads),
+        )
+
+    def failure(self, now: float, error: PollError) -> None:
+        self._process.refused |= isinstance(error, RefusedError)
+        self._store.append(self._target, Sample.unknown(LOADS, now, self._ranks))
+        before = self._store.target(self._target)
+        self._outages.note(now, error.detail)
+        bad_replies = dict(before.bad_replies)
+        if name := error.bad_reply:
+            name = name if name in bad_replies or len(bad_replies) < _KINDS_OF_BAD_REPLY else "other"
+            bad_replies[name] = bad_replies.get(name, 0) + 1
+        self._store.update_target(
+            self._target,
+            state=error.state,
+            detail=error.detail,
+            failed_polls=before.failed_polls + 1,
+            aggregate={},
+            bad_replies=bad_replies,
+        )
+
+    def health(self, now: float, up: bool, duration_s: float, lateness_s: float) -> None:
+        sample = Sample.unknown(HEALTH, now)
+        sample["up"] = up
+        sample["poll_duration_s"] = round(duration_s, 4)
+        sample["poll_lateness_s"] = round(lateness_s, 4)
+        self._store.append(self._target, sample)
+
+    def _sample(self, now: float, loads: Loads) -> Sample:
+        sample = Sample.unknown(LOADS, now, loads.ranks)
+        sample.values[_TO_ROWS] = loads.values[_FROM_ROWS]
+        sample["heartbeat_age_s"] = self._heartbeats.ages(now, loads)
+        if loads.ranks != self._ranks:
+            self._ranks = tuple(sorted({*self._ranks, *loads.ranks}))
+            sample = Sample(LOADS, now, self._ranks, with_keys(sample, self._ranks))
+        (steps, tokens, decode_us, prefill_us), seconds = self._counters.add(
+            now, sample.values[_COUNTER_ROWS]
+        )
+        sample["est_throughput"] = np.round(tokens / seconds)
+        sample["est_step_time_ms"] = np.round(ratio(decode_us, steps) / 1000, 2)
+        sample["est_prefill_share"] = np.round(ratio(prefill_us, prefill_us + decode_us), 4)
+        return sample
+
+
+log = logging.getLogger(__name__)
+
+REPEAT_AFTER_S = 300.0  # a target that fails every other poll must not fill the log
+MAX_CAUSES = 8  # of one outage, and of those that were logged lately
+
+
+class Outages:
+    def __init__(self, store: Sink, target: str) -> None:
+        self._store, self._target = store, target
+        self._marked: set[str] = set()  # the causes of the present outage
+        self._logged: set[str] = set()
+        self._logged_at: dict[str, float] = {}
+
+    def note(self, now: float, cause: str) -> None:
+        if cause not in self._marked and len(self._marked) < MAX_CAUSES:
+            self._marked.add(cause)
+            self._store.add_event(Event(now, self._target, "gap", cause))
+        if cause in self._marked - self._logged and self._may_log(now, cause):
+            self._logged.add(cause)
+            self._logged_at[cause] = now
+            log.warning("%s: %s", self._target, cause)
+
+    def end(self, now: float) -> None:
+        if self._marked:
+            self._store.add_event(Event(now, self._target, "recovery", "Answers again"))
+        if self._logged:
+            log.info("%s answers again", self._target)
+        self._marked.clear()
+        self._logged.clear()
+
+    def _may_log(self, now: float, cause: str) -> bool:
+        self._logged_at = {said: at for said, at in self._logged_at.items() if now - at < REPEAT_AFTER_S}
+        return cause not in self._logged_at and len(self._logged_at) < MAX_CAUSES
+
+
+_WARM_UP_STEPS = 100  # more than a new process can have taken by its first reply
+
+
+class Process:
+    """What the replies so far say about the process that sent them."""
+
+    def __init__(self) -> None:
+        self.refused = False  # since the last reply
+        self._first: Loads | None = None  # from /v1/loads, if that has answered: /get_load tells nothing
+        self._steps: dict[int, float] = {}
+
+    def replied(self, loads: Loads) -> None:
+        self.refused = False
+        if self._first is None or (self._first.route != loads.route == LOADS_ROUTE):
+            self._first = loads
+        self._steps = _steps_by_rank(loads)
+
+    def was_replaced(self, loads: Loads, known_version: str | None) -> bool:
+        first = self._first
+        if first is None:
+            return False
+        version = first.version or known_version
+        if version and loads.version and loads.version != version:
+            return True
+        steps = [(self._steps[r], now) for r, now in _steps_by_rank(loads).items() if r in self._steps]
+        if any(now < before for before, now in steps):
+            return True
+        if (started := loads.process_start_time) and first.sent_at:
+            # Each tokenizer worker has a start time of its own, so only one after our first contact counts.
+            return started != first.process_start_time and started > first.sent_at
+        # A tunnel that was down refuses connections too, but then the steps carry on from where they were.
+        return self.refused and not any(now >= before > _WARM_UP_STEPS for before, now in steps)
+
+
+def _steps_by_rank(loads: Loads) -> dict[int, float]:
+    return dict(zip(loads.ranks, loads["decode_steps"].tolist(), strict=True))
+
+
+_PLAUSIBLE_AGE_S = 5.0
+_IDLE_BEAT_S = 1.5  # with --sleep-on-idle, a live rank beats only about once a second
+
+
+@dataclass(slots=True)
+class _Beat:
+    timestamp: float
+    changed_at: float  # by our clock
+    seen_to_change: bool
+
+
+class Heartbeats:
+    def __init__(self) -> None:
+        self._beats: dict[int, _Beat] = {}
+
+    def ages(self, now: float, loads: Loads) -> list[float]:
+        timestamps = loads["timestamp"].tolist()
+        return [self._age(now, loads.sent_at, *pair) for pair in zip(loads.ranks, timestamps, strict=True)]
+
+    def _age(self, now: float, sent_at: float | None, rank: int, timestamp: float) -> float:
+        if isnan(timestamp) or timestamp == 0:
+            return nan
+        claimed = max(0.0, sent_at - timestamp) if sent_at is not None else 0.0
+        beat = self._beats.setdefault(rank, _Beat(timestamp, now, seen_to_change=False))
+        if timestamp != beat.timestamp:
+            beat.timestamp, beat.changed_at, beat.seen_to_change = timestamp, now, True
+        watched = max(0.0, now - beat.changed_at)
+        if beat.seen_to_change:
+            return round(watched, 1)
+        if claimed >= _PLAUSIBLE_AGE_S and watched < _IDLE_BEAT_S:
+            return nan  # an old timestamp may only be another node's clock; the next polls tell
+        return round(max(watched, claimed), 1)

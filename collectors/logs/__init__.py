@@ -1,0 +1,1 @@
+"""Reads server logs, after the fact or as they are written."""

@@ -1,0 +1,234 @@
+"""Reads access logs: after the fact, or as they are written."""
+
+import glob
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from datetime import tzinfo
+from io import BufferedReader
+from pathlib import Path
+from typing import cast
+
+from sglscope.collectors.logs.access import Call, LogDecoder
+from sglscope.collectors.logs.tails import (
+    CHUNK_BYTES,
+    STDIN,
+    FileTail,
+    KnownLogs,
+    PipeTail,
+    Tail,
+    explain,
+    open_tail,
+    wait_for_input,
+)
+from sglscope.common.errors import InputError
+
+POLL_INTERVAL_S = 0.5
+MAX_FOLLOWED_FILES = 256
+LINGER_S = 300.0
+"""A file that was renamed away or deleted is followed until it has been silent for this long."""
+MAX_PIPE_BACKLOG_S = 10.0
+_RESTART_AFTER_S = 1.0
+
+NO_ACCESS_LINE = (
+    "The log has no access line, so it cannot show who calls. SGLang writes those lines to standard output, "
+    "not to standard error, so capture both. It writes none if --log-level-http (by default, --log-level) is "
+    "warning or above, none with --enable-http2, and none for paths in "
+    "--uvicorn-access-log-exclude-prefixes. The Rust frontend's format is not known. "
+    "The log of an nginx in front of the server will also do."
+)
+
+_logger = logging.getLogger(__name__)
+
+
+def expand(pattern: str) -> list[str]:
+    """The files that a path or glob names. Like a shell, gives the pattern back if nothing matches."""
+    path = os.path.expanduser(pattern)  # noqa: PTH111 - Path would raise on an unknown user
+    if path == STDIN or os.path.lexists(path):
+        return [path]
+    matches = glob.glob(path, recursive=True)  # noqa: PTH207 - Path.glob takes no absolute pattern
+    return sorted(match for match in matches if not os.path.isdir(match)) or [path]  # noqa: PTH112
+
+
+def read_log(
+    path: str, decoder: LogDecoder, on_progress: Callable[[int], None] | None = None
+) -> Iterator[Call]:
+    """The calls in a file, a pipe or `-`. `on_progress` is given the size of each chunk once it is read."""
+    try:
+        with _open(path) as file:
+            while chunk := file.read1(CHUNK_BYTES):
+                for calls in decoder.batches(chunk):
+                    yield from calls
+                if on_progress is not None:
+                    on_progress(len(chunk))
+    except (OSError, InputError) as error:
+        raise InputError(explain(path, error)) from error
+    yield from decoder.finish()
+
+
+def _open(path: str) -> AbstractContextManager[BufferedReader]:
+    return nullcontext(cast(BufferedReader, sys.stdin.buffer)) if path == STDIN else Path(path).open("rb")
+
+
+@dataclass(frozen=True)
+class LogStatus:
+    pattern: str
+    saw_access_line: bool
+    first_time: float | None
+    caught_up: bool
+    """Whether all that was there at the start has been delivered."""
+    problem: str | None
+    """Why some of the log cannot be read. A log that merely has no access line has no problem."""
+
+
+class LogFollower:
+    """Follows a path, a glob or `-` in a thread of its own, which calls `on_calls(calls, backlog)`."""
+
+    def __init__(
+        self,
+        pattern: str,
+        routes: Iterable[str],
+        on_calls: Callable[[list[Call], bool], None],
+        zone: tzinfo | None = None,
+    ) -> None:
+        self._pattern = pattern
+        self._on_calls = on_calls
+        self._known_logs = KnownLogs(tuple(routes), zone)
+        self._tails: dict[tuple[int, int], Tail] = {}  # by device and inode, which outlast a rename
+        self._problems: list[str] = []
+        self._crash: str | None = None
+        self._caught_up = False
+        self._status = LogStatus(pattern, False, None, False, None)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=f"sglscope log {pattern}", daemon=True)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def status(self) -> LogStatus:
+        return self._status
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            try:
+                if not self._caught_up:
+                    self._discover()
+                    self._read_backlog()
+                    self._caught_up = True
+                    self._publish()
+                self._follow()
+            except Exception as error:
+                if self._crash is None:
+                    _logger.exception("Following %s failed", self._pattern)
+                name = type(error).__name__
+                self._crash = (
+                    f"Stopped following {self._pattern} after {name}, and went on. Calls may be missing."
+                )
+                self._publish()
+                self._closing.wait(_RESTART_AFTER_S)
+        for tail in self._tails.values():
+            tail.close()
+
+    def _read_backlog(self) -> None:
+        for tail in self._tails.values():
+            if isinstance(tail, PipeTail):
+                self._read_history(tail)
+            else:
+                self._deliver(tail.read())
+
+    def _read_history(self, pipe: PipeTail) -> None:
+        """`kubectl logs -f` sends the past first. It ends at a pause, or on reaching the present."""
+        began, deadline = time.time(), time.monotonic() + MAX_PIPE_BACKLOG_S
+        timeout = 0.0
+        while time.monotonic() < deadline and wait_for_input([pipe], timeout) and not self._closing.is_set():
+            self._deliver(pipe.read())
+            if (pipe.last_time or 0) >= began:
+                return
+            timeout = POLL_INTERVAL_S
+
+    def _follow(self) -> None:
+        next_look = time.monotonic() + POLL_INTERVAL_S
+        pipes = [tail for tail in self._tails.values() if isinstance(tail, PipeTail)]
+        if not pipes and self._closing.wait(POLL_INTERVAL_S):
+            return
+        while (left := next_look - time.monotonic()) > 0 and not self._closing.is_set():
+            for pipe in wait_for_input(pipes, left):
+                self._deliver(pipe.read())
+        self._discover()
+        for tail in self._tails.values():
+            tail.look()
+            self._deliver(tail.read())
+        self._publish()
+
+    def _discover(self) -> None:
+        self._problems = []
+        present = self._matching_files()
+        for identity, tail in list(self._tails.items()):
+            crowded = len(self._tails) > 2 * MAX_FOLLOWED_FILES
+            if identity not in present and (crowded or tail.silent_for() > LINGER_S):
+                self._deliver([tail.finish()])
+                self._tails.pop(identity).close()
+        opened = {}
+        for identity, path in present.items():
+            if identity not in self._tails and (new := self._open(path, identity)):
+                opened[identity] = new
+        self._tails.update(sorted(opened.items(), key=lambda item: _age(item[1])))
+
+    def _matching_files(self) -> dict[tuple[int, int], str]:
+        found = []
+        for path in expand(self._pattern):
+            try:
+                found.append((os.fstat(sys.stdin.fileno()) if path == STDIN else Path(path).stat(), path))
+            except OSError as error:
+                self._problems.append(explain(path, error))
+        if len(found) > MAX_FOLLOWED_FILES:
+            self._problems.append(
+                f"{self._pattern} matches {len(found)} files, and only the newest {MAX_FOLLOWED_FILES} "
+                "are followed. Narrow the pattern."
+            )
+        found.sort(key=lambda item: item[0].st_mtime)
+        return {(stat.st_dev, stat.st_ino): path for stat, path in found[-MAX_FOLLOWED_FILES:]}
+
+    def _open(self, path: str, identity: tuple[int, int]) -> Tail | None:
+        try:
+            tail = open_tail(path, self._known_logs)
+        except OSError as error:
+            self._problems.append(explain(path, error))
+            return None
+        if tail.identity == identity:
+            return tail
+        tail.close()  # rotated since it was listed; the next look finds it
+        return None
+
+    def _deliver(self, batches: Iterable[list[Call]]) -> None:
+        for calls in batches:
+            if self._closing.is_set():
+                return
+            self._publish()
+            if calls:
+                self._on_calls(calls, not self._caught_up)
+
+    def _publish(self) -> None:
+        problems = self._problems + [tail.problem for tail in self._tails.values() if tail.problem]
+        self._status = LogStatus(
+            self._pattern,
+            self._known_logs.saw_access_line,
+            self._known_logs.first_time,
+            self._caught_up,
+            problems[0] if problems else self._crash,
+        )
+
+
+def _age(tail: Tail) -> float:
+    return tail.began() if isinstance(tail, FileTail) else time.time()

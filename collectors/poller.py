@@ -1,0 +1,239 @@
+"""Polls each target over HTTP. Its three routes are read side by side, so that none can delay another."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from typing import Protocol, TypeVar
+
+from sglscope.collectors.failures import PollError, StatusError, unreadable
+from sglscope.collectors.http import Connection
+from sglscope.collectors.loads.reader import LoadReader
+from sglscope.collectors.protocol.loads import LEGACY_ROUTE, Loads
+from sglscope.collectors.protocol.metrics import Scrape, decode_metrics
+from sglscope.collectors.protocol.router import WORKER_LISTS, decode_workers
+from sglscope.collectors.protocol.server_info import (
+    INFO_ROUTE,
+    LEGACY_INFO_ROUTE,
+    ServerInfo,
+    decode_server_info,
+)
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError
+from sglscope.common.workers import Workers
+from sglscope.model.targets import PollSettings, Target, metrics_source
+
+T = TypeVar("T")
+
+OWN_CALL_QUERY = "?source=sglscope"
+METRICS_OFF = "The server runs without --enable-metrics."
+_SLOW_TIMEOUT_S = 10.0
+_LONGEST_BACK_OFF_S = 120.0
+
+
+class Listener(Protocol):
+    def on_loads(self, now: float, loads: Loads) -> bool:
+        """Returns whether the reply came from a new process."""
+
+    def on_poll_failure(self, now: float, error: PollError) -> None: ...
+    def on_poll_timed(self, now: float, up: bool, duration_s: float, lateness_s: float) -> None: ...
+    def on_server_info(self, info: ServerInfo) -> None: ...
+    def on_server_info_failure(self, detail: str) -> None: ...
+    def on_scrape(self, now: float, scrape: Scrape) -> None: ...
+    def on_scrape_failure(self, now: float, detail: str) -> None: ...
+    def on_own_call(self, route: str, count: int) -> None: ...
+    def on_router(self) -> None: ...
+
+
+class Poller:
+    def __init__(self, target: Target, settings: PollSettings, listener: Listener) -> None:
+        self._settings, self._listener = settings, listener
+        self._resources = AsyncExitStack()
+        self._connection = self._connect(target)
+        source = metrics_source(target)
+        self._metrics_connection = self._connect(source) if source else self._connection
+        self._metrics_place = f"At {source.url}: " if source else ""
+        self._is_router = False
+        self._reader = LoadReader(self._get_quickly, target.legacy_on_error)
+        self._answering = asyncio.Event()
+        self._info_wanted = asyncio.Event()
+        self._info_wanted.set()
+
+    async def run(self, phase: float) -> None:
+        """Poll until cancelled. `phase`, from 0 to 1, spreads a fleet's polls over the interval."""
+        async with self._resources:
+            await asyncio.sleep(phase * min(self._settings.interval_s, 1))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._poll_loads())
+                tasks.create_task(self._fetch_server_info())
+                tasks.create_task(self._scrape_metrics(phase))
+
+    def _connect(self, target: Target) -> Connection:
+        connection = Connection(target)
+        self._resources.push_async_callback(connection.close)
+        return connection
+
+    async def _poll_loads(self) -> None:
+        interval, due = self._settings.interval_s, time.monotonic()
+        while True:
+            sent = time.monotonic()
+            up = await self._poll_once()
+            done = time.monotonic()
+            self._listener.on_poll_timed(time.time(), up, done - sent, max(0.0, sent - due))
+            due += interval * (1 + max(0, (done - due) // interval))  # a slow reply skips polls
+            await asyncio.sleep(due - done)
+
+    async def _poll_once(self) -> bool:
+        try:
+            loads = await self._read_loads()
+        except PollError as error:
+            if self._is_router:
+                self._listener.on_router()
+                await asyncio.Event().wait()  # until cancelled: its workers take its place
+            self._listener.on_poll_failure(time.time(), error)
+            if error.state == "unreachable":
+                self._info_wanted.set()  # what comes back may be another process
+            # A server whose /v1/loads is broken still has settings and metrics to show.
+            if error.bad_reply == "HTTP 500":
+                self._answering.set()
+            elif error.state != "timeout":
+                self._answering.clear()
+            return False
+        if self._listener.on_loads(time.time(), loads):
+            self._info_wanted.set()
+        self._answering.set()
+        return True
+
+    async def _read_loads(self) -> Loads:
+        return await self._reader.read()
+
+    async def _fetch_server_info(self) -> None:
+        back_off = 1.0
+        while True:
+            await self._info_wanted.wait()
+            await self._answering.wait()
+            self._info_wanted.clear()
+            try:
+                self._listener.on_server_info(await self._read_server_info())
+                back_off = 1.0
+            except PollError as error:
+                self._listener.on_server_info_failure(error.detail)
+                self._info_wanted.set()
+                await asyncio.sleep(back_off)
+                back_off = min(back_off * 2, _LONGEST_BACK_OFF_S)
+
+    async def _read_server_info(self) -> ServerInfo:
+        try:
+            return await self._get_slowly(INFO_ROUTE, limits.SERVER_INFO_BYTES, decode_server_info)
+        except StatusError as error:
+            if error.status != 404:
+                raise
+        return await self._get_slowly(LEGACY_INFO_ROUTE, limits.SERVER_INFO_BYTES, decode_server_info)
+
+    async def _scrape_metrics(self, phase: float) -> None:
+        pause = self._settings.metrics_interval_s * (1 - phase / 2)  # the first round is bunched; spread it
+        while True:
+            await self._answering.wait()
+            try:
+                scrape = await self._get_slowly("/metrics", limits.METRICS_BYTES, self._decode_metrics)
+                self._listener.on_scrape(time.time(), scrape)
+            except PollError as error:
+                off = isinstance(error, StatusError) and error.status == 404
+                detail = METRICS_OFF if off else self._metrics_place + error.detail
+                self._listener.on_scrape_failure(time.time(), detail)
+            await asyncio.sleep(pause)
+            pause = self._settings.metrics_interval_s
+
+    def _decode_metrics(self, body: bytes) -> Scrape:
+        return decode_metrics(body, self._settings.routes)
+
+    async def _get_quickly(self, route: str, max_bytes: int) -> bytes:
+        try:
+            body = await self._get(route, max_bytes, self._settings.timeout_s)
+        except StatusError as error:
+            if route in WORKER_LISTS and error.status == 401:  # a router with a key, and no dead end
+                raise PollError(error.state, error.detail) from None
+            raise
+        if route in WORKER_LISTS:  # asked for only where /v1/loads is missing
+            with suppress(DecodeError):
+                decode_workers(route, body)
+                self._is_router = True
+        return body
+
+    async def _get_slowly(self, route: str, max_bytes: int, decode: Callable[[bytes], T]) -> T:
+        body = await self._get(route, max_bytes, max(_SLOW_TIMEOUT_S, self._settings.timeout_s))
+        try:
+            return await asyncio.to_thread(decode, body)
+        except DecodeError as error:
+            raise unreadable(route, error) from None
+
+    async def _get(self, route: str, max_bytes: int, timeout_s: float) -> bytes:
+        if route not in (LEGACY_ROUTE, LEGACY_INFO_ROUTE):
+            connection = self._metrics_connection if route == "/metrics" else self._connection
+            return await connection.get(route, timeout_s=timeout_s, max_bytes=max_bytes)
+        # Counted before it is sent: a scrape that saw it first would take it for a stranger's.
+        self._listener.on_own_call(route, 1)
+        try:
+            return await self._connection.get(
+                route, timeout_s=timeout_s, max_bytes=max_bytes, query=OWN_CALL_QUERY
+            )
+        except PollError as error:
+            if error.state in ("unreachable", "unauthorized"):
+                self._listener.on_own_call(route, -1)
+            raise
+
+
+_LOOK_EVERY_S = 0.1
+_GOLDEN_RATIO = 0.618034  # spreads any number of phases evenly, without knowing the number
+_BUNCH = 16  # polls that go out together find the processor's caches warm, and cost a third less
+_THREADS = 64  # a name look-up holds one, and a dead resolver must not starve the other targets
+
+
+def run_together(*loops: Coroutine[None, None, None]) -> None:
+    async def together() -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "sglscope look-up"))
+        await asyncio.gather(*loops)
+
+    asyncio.run(together())
+
+
+async def keep_polling(
+    wanted: Callable[[], Mapping[str, T]],
+    poll: Callable[[str, T, float], Coroutine[None, None, None]],
+    workers: Workers,
+    on_left: Callable[[T], None] = lambda _: None,
+) -> None:
+    """`wanted` gives a new mapping whenever the targets have changed."""
+    running: dict[str, tuple[T, asyncio.Task[None]]] = {}
+    current: Mapping[str, T] = {}
+    started = 0
+
+    async def persist(name: str, target: T, phase: float) -> None:
+        while True:
+            try:
+                await poll(name, target, phase)
+            except Exception as error:
+                workers.report_crash(f"poller of {name}", error)
+                await asyncio.sleep(1)
+
+    async def end(names: list[str]) -> list[T]:
+        ended = [running.pop(name) for name in names]
+        tasks = {task for _, task in ended}
+        while tasks:  # again and again, since a cancellation that meets a timeout or an error can be lost
+            for task in tasks:
+                task.cancel()
+            _, tasks = await asyncio.wait(tasks, timeout=_LOOK_EVERY_S)
+        return [target for target, _ in ended]
+
+    while not workers.stopping.is_set():
+        if (latest := wanted()) is not current:
+            current = latest
+            for target in await end([name for name in running if current.get(name) is not running[name][0]]):
+                on_left(target)
+            for name, target in current.items():
+                if name not in running:
+                    phase, started = started // _BUNCH * _GOLDEN_RATIO % 1, started + 1
+                    running[name] = (target, asyncio.create_task(persist(name, target, phase)))
+        await asyncio.sleep(_LOOK_EVERY_S)
+    await end(list(running))

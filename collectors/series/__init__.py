@@ -1,1 +1,0 @@
-"""The metric catalog, the History interface and what implements it."""

@@ -1,1 +1,0 @@
-"""KV-cache events: from the sockets, through the sequence check, to what each rank holds."""

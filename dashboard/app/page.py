@@ -1,0 +1,213 @@
+"""One viewer's page. It only reads the History, and only the view on show is kept up to date."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+from weakref import WeakSet
+
+import panel as pn
+import param
+from panel.custom import JSComponent
+from panel.viewable import Children
+
+from sglscope.dashboard import markup
+from sglscope.dashboard.charts.group import ChartGroup, Layout
+from sglscope.dashboard.markup import static
+from sglscope.dashboard.scope import Rank, Scope, Selection, opening_selection
+from sglscope.dashboard.views.tabs import Bar, view_of
+from sglscope.dashboard.views.view import Session, View, worst_first
+from sglscope.storage.history import History
+
+
+class Content(param.Parameterized):
+    """Kept apart, since Panel walks through every plot when a parameter of the Shell itself changes."""
+
+    bar = param.String()
+    pulse = param.String()
+    lead = param.String()
+    cards = param.String()
+    tables = param.String()
+    details = param.String()
+    query = param.String()
+    beat = param.Integer()
+
+
+class PageComponent(JSComponent):
+    content = param.ClassSelector(class_=Content)
+    plots = Children()
+    live = param.Boolean()
+
+    owner: object = None  # whatever has to live for as long as the page does
+
+    _esm = ";\n".join(map(static, ("charts.js", "morph.js", "shell.js")))
+    _stylesheets: ClassVar[list[Any]] = [static("page.css")]
+
+    def __init__(self, on_message: Callable[[dict[str, Any]], None], **params: Any) -> None:
+        super().__init__(content=Content(), sizing_mode="stretch_width", margin=0, **params)  # type: ignore[no-untyped-call]
+        self._on_message = on_message
+
+    def _handle_msg(self, data: Any) -> None:
+        if isinstance(data, dict):
+            self._on_message(data)
+
+
+_SHARE_OF_A_CORE = 0.12
+_LONGEST_WAIT_S = 5.0
+
+
+class Throttle:
+    """One for each viewer."""
+
+    _everyone: ClassVar[WeakSet["Throttle"]] = WeakSet()
+
+    def __init__(self) -> None:
+        self._cost_s = 0.0
+        self._last = float("-inf")
+        self._everyone.add(self)
+
+    def allows_update(self) -> bool:
+        now = time.monotonic()
+        round_s = sum(pace._cost_s for pace in self._everyone if now - pace._last < 2 * _LONGEST_WAIT_S)
+        return now - self._last >= min(round_s / _SHARE_OF_A_CORE, _LONGEST_WAIT_S)
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        self._last, began = time.monotonic(), time.thread_time()
+        yield
+        self._cost_s += (time.thread_time() - began - self._cost_s) / 8
+
+
+_MOST_UNSEEN_BEATS = 12
+_MOST_RANKS_AT_ONCE = 256
+_SLOW_PARTS_S = 2.0
+_SWAP_EVERY_S = 5.0
+
+
+class Page:
+    def __init__(self, history: History, medium: Literal["server", "notebook"], query: str = "") -> None:
+        self.component = PageComponent(self._on_message, live=history.origin.live)
+        self._content: Any = self.component.content
+        self._history, self._session = history, Session(medium)
+        self._selection = self._selection_in(query)
+        self._group: ChartGroup | None = None
+        self._ranks: list[Rank] = []
+        # Nothing is sent before the browser has spoken: a notebook is thrown by what comes too early.
+        self._seen_beat = -_MOST_UNSEEN_BEATS
+        self._throttle = Throttle()
+        self._slow_parts_at = self._swapped_at = self._ticked_at = 0.0
+        self._charts_turn = False
+        self._draw(anew=True)
+
+    @property
+    def tick_s(self) -> float:
+        """Twice for each poll, so that a change waits for half an interval at most."""
+        return min(max(self._history.origin.interval_s / 2, 0.125), 1)
+
+    def tick(self) -> None:
+        """The beat tells the browser that we are alive, even when there is nothing new."""
+        if self._content.beat - self._seen_beat >= _MOST_UNSEEN_BEATS:
+            return
+        with pn.io.hold():
+            if self._selection.end is None and self._throttle.allows_update():
+                with self._throttle.updating():
+                    self._draw(anew=False)
+            self._content.beat += 1
+        self._push()
+
+    def stop(self) -> None:
+        """The History has ended, so silence is no longer a cause for alarm."""
+        self.component.live = False
+        self._choose(self._selection)
+
+    def change(self, query: str) -> None:
+        self._choose(self._selection.changed(query, self._history.now()))
+
+    def _choose(self, selection: Selection) -> None:
+        self._selection = selection
+        with pn.io.hold(freeze=True):
+            self._draw(anew=True)
+        self._push()
+
+    def _selection_in(self, query: str) -> Selection:
+        return opening_selection(self._history).changed(query, self._history.now())
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        match message:
+            case {"seen": int(beat)}:
+                self._seen_beat = beat
+            case {"change": str(query)}:
+                self.change(query)
+            case {"query": str(query)}:
+                self._choose(self._selection_in(query))
+
+    def _draw(self, anew: bool) -> None:
+        scope = Scope(self._history, self._selection)
+        if anew or scope.ranks != self._ranks:
+            anew, self._ranks = True, scope.ranks
+            self._session.cache.clear()
+        view, bar = view_of(scope.selection.tab, scope, self._session), Bar(scope, self._session)
+        charts_turn, text_turn = (True, True) if anew else self._turns(scope)
+        group, plots = self._group, None
+        if group is None or charts_turn:
+            group, plots = self._draw_charts(view, anew)
+        parts: dict[str, Any] = {"pulse": bar.html("pulse")}
+        slow = (
+            anew or plots is not None or (text_turn and abs(scope.now - self._slow_parts_at) >= _SLOW_PARTS_S)
+        )
+        if slow or (text_turn and not scope.selection.all_rows):
+            parts |= {"lead": view.html("lead"), "tables": view.html("tables")}
+        if slow:
+            self._slow_parts_at = scope.now
+            parts |= {"bar": bar.html("bar"), "details": view.html("details"), "query": scope.selection.query}
+            parts["cards"] = markup.render_macro("cards.html", "cards", view, group.cards)
+        changed = {name: str(html) for name, html in parts.items() if html != getattr(self._content, name)}
+        self._content.param.update(**changed)
+        if plots is not None:
+            self.component.plots = plots
+
+    def _turns(self, scope: Scope) -> tuple[bool, bool]:
+        """Whether to draw the charts, and the text. In a large fleet each gets one of a poll's two ticks."""
+        since_last_s, self._ticked_at = scope.now - self._ticked_at, scope.now
+        if len(scope.ranks) <= _MOST_RANKS_AT_ONCE or since_last_s > 2 * self.tick_s:
+            return True, True
+        self._charts_turn = not self._charts_turn
+        return self._charts_turn, not self._charts_turn
+
+    def _draw_charts(self, view: View, anew: bool) -> tuple[ChartGroup, list[pn.pane.Bokeh] | None]:
+        """Returns the board, and its plots if they are new."""
+        scope, palette, group = view.scope, self._session.palette, self._group
+        if anew:
+            view.assign_colours()
+        layout = Layout.of(view.charts(), scope, palette)
+        if group is None or group.layout != layout:
+            self._group = group = ChartGroup(layout, palette, self._zoomed, self._picked)
+            group.load(scope)
+            return group, [pn.pane.Bokeh(plot, margin=0) for plot in group.plots]  # type: ignore[no-untyped-call]
+        if anew:
+            group.load(scope)
+            return group, None
+        group.advance(scope)
+        if palette.crowded and abs(scope.now - self._swapped_at) >= _SWAP_EVERY_S:
+            self._swapped_at = scope.now
+            worst = [scope.ranks[place] for place in view.worst]
+            if (slot := palette.swap_one(worst, scope.severities)) is not None:
+                group.redraw_slot(scope, slot)
+                self._slow_parts_at = 0  # the legend has to follow
+        return group, None
+
+    def _zoomed(self, start: float, end: float) -> None:
+        self.change(f"end={end}&start={start}")
+
+    def _picked(self, ranks: list[Rank]) -> None:
+        """A row of the heat map shows the worst of its ranks, so a click on it means that one."""
+        scope = Scope(self._history, self._selection)
+        in_order = (scope.ranks[place] for place in worst_first(scope))
+        self._choose(
+            replace(self._selection, rank=next((rank for rank in in_order if rank in ranks), ranks[0]))
+        )
+
+    def _push(self) -> None:
+        if self._session.medium == "notebook":
+            pn.io.push_notebook(self.component)

@@ -1,0 +1,123 @@
+"""The Panel server, which gives each viewer a page and the files that can be downloaded from it."""
+
+import asyncio
+import logging
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlencode
+
+import pandas  # noqa: F401 - Bokeh would trip over it while a snapshot's thread had it half imported
+import panel as pn
+from panel.io.server import Server, get_server
+from tornado.ioloop import IOLoop
+from tornado.websocket import WebSocketClosedError
+
+from sglscope.common import words
+from sglscope.common.errors import InputError
+from sglscope.dashboard import markup
+from sglscope.dashboard.app.login import login_route
+from sglscope.dashboard.app.page import Page
+from sglscope.dashboard.scope import Scope, opening_selection
+from sglscope.dashboard.snapshot import file_name, snapshot_html
+from sglscope.deprecations.verdict import callers_csv
+from sglscope.model.records import Caller
+from sglscope.server.access import Access, guard
+from sglscope.server.routes import REQUEST_BYTES, HistoryHandler, Route, plain_routes
+from sglscope.storage.history import History
+
+_SESSION_CHECK_MS = 5000
+
+
+def start_page_server(history: History, port: int, access: Access) -> Server:
+    """On the running event loop. Raises OSError if the port cannot be had."""
+    # It would warn that any origin is allowed, which is the gate's business, and log every 404.
+    for chatty in ("bokeh.server", "tornado.access"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+    asyncio.get_running_loop().set_exception_handler(_ignore_departures)
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    server = get_server(
+        lambda: _open_page(history),
+        port=port,
+        address=access.host,
+        prefix=access.prefix,
+        loop=IOLoop.current(),
+        websocket_origin="*",
+        location=False,
+        extra_patterns=[*plain_routes(history), *download_routes(history)],
+        # Bokeh would copy these, login included, into a token in the page.
+        include_headers=[],
+        include_cookies=[],
+        check_unused_sessions_milliseconds=_SESSION_CHECK_MS,
+        http_server_kwargs={"max_body_size": REQUEST_BYTES},
+        cookie_secret=access.cookie_secret.hex() if access.oauth else None,  # signs the state of a login
+    )
+    if signal.getsignal(signal.SIGINT) is not on_interrupt:  # Panel's own would stop the loop with no flush
+        signal.signal(signal.SIGINT, on_interrupt)
+    guard(server._tornado, access, login_route(access))
+    server.start()
+    return server
+
+
+def _open_page(history: History) -> pn.Template:
+    arguments: dict[str, Any] = pn.state.session_args
+    page = Page(history, "server", urlencode({name: values[-1] for name, values in arguments.items()}))
+    if document := pn.state.curdoc:
+        # The shell tells of a lost connection, and mends it.
+        document.config.update(reconnect_session=False, notify_connection_status=False)
+        if history.origin.live:  # not Panel's callback, whose busy indicator costs a tenth of a tick
+            document.add_periodic_callback(page.tick, round(page.tick_s * 1000))
+    template = pn.Template(
+        (files("sglscope.dashboard") / "templates" / "page.html").read_text(encoding="utf-8")
+    )
+    template.add_variable("icon", markup.ICON)
+    template.add_panel("shell", page.component)
+    return template
+
+
+def _ignore_departures(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A viewer who closes the page in the middle of an update is no error."""
+    if not isinstance(context.get("exception"), WebSocketClosedError):
+        loop.default_exception_handler(context)
+
+
+_builder = ThreadPoolExecutor(1, "sglscope snapshot")  # one at a time, so that a crowd cannot starve polling
+
+
+class _Download(HistoryHandler):
+    def scope(self) -> Scope:
+        selection = opening_selection(self.history).changed(self.request.query, self.history.now())
+        if last := self.get_query_argument("last", ""):
+            selection = selection.changed(f"window={words.parse_duration(last)}", self.history.now())
+        return Scope(self.history, selection)
+
+    def send_file(self, name: str, media_type: str, text: str) -> None:
+        self.set_header("Content-Type", f"{media_type}; charset=utf-8")
+        self.set_header("Content-Disposition", f'attachment; filename="{name}"')
+        self.finish(text.encode(errors="replace"))
+
+
+class _Snapshot(_Download):
+    async def get(self) -> None:
+        scope = self.scope()
+        if not scope.targets:
+            raise InputError("No server matches, so there is nothing to take a snapshot of.")
+        note = self.get_query_argument("note", "") or None
+        redact = self.get_query_argument("redact", "").lower() not in ("", "0", "false", "no")
+        build = partial(
+            snapshot_html, self.history, scope.start, scope.end, scope.names, note, redact, scope.selection
+        )
+        html = await asyncio.get_running_loop().run_in_executor(_builder, build)
+        self.send_file(file_name(scope.end), "text/html", html)
+
+
+class _Callers(_Download):
+    def get(self) -> None:
+        self.send_file("sglscope-callers.csv", "text/csv", callers_csv(self.scope().table(Caller)))
+
+
+def download_routes(history: History) -> list[Route]:
+    reading = {"history": history}
+    return [("/api/snapshot", _Snapshot, reading), (r"/api/callers\.csv", _Callers, reading)]

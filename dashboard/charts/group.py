@@ -1,0 +1,192 @@
+"""A view's charts. The figures are built once; after that only data moves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from bokeh.models import ColumnDataSource, Plot
+
+from sglscope.dashboard.charts.chart import (
+    Chart,
+    Marks,
+    columns_of,
+    marks_of,
+    middles_ms,
+    read_values,
+    slot_columns,
+)
+from sglscope.dashboard.charts.heat import HeatPlot, scale_of
+from sglscope.dashboard.charts.palette import Palette
+from sglscope.dashboard.charts.plots import Frames, LinePlot, Markers
+from sglscope.dashboard.scope import Rank, Scope
+from sglscope.model.records import Caller
+from sglscope.model.samples import Floats
+from sglscope.storage.history import Steps
+
+_MOST_FRESH_STEPS = 30  # further behind than this, loading afresh is cheaper than catching up
+
+
+class Card(NamedTuple):
+    """What the HTML around a plot needs to know."""
+
+    chart: Chart
+    place: int  # in Board.plots
+    marks: Marks
+    empty: bool
+
+    @property
+    def scale(self) -> list[str]:
+        """A heat map's colours from 0 to 100."""
+        return scale_of(self.chart)[:101:5]
+
+
+class Layout(NamedTuple):
+    """All that the figures depend on. While it stays the same, they can be kept."""
+
+    charts: tuple[Chart, ...]
+    slots: tuple[int, ...]
+    crowded: bool
+    routes: tuple[str, ...]
+    heat_rows: tuple[Rank, ...]
+
+    @classmethod
+    def of(cls, charts: Sequence[Chart], scope: Scope, palette: Palette) -> "Layout":
+        shapes = {chart.shape for chart in charts}
+        callers = scope.table(Caller) if "routes" in shapes else []
+        routes = tuple(sorted({row.route for row in callers if not row.own}))
+        heat_rows = tuple(scope.ranks) if "heat" in shapes else ()
+        return cls(tuple(charts), tuple(palette.slots), palette.crowded, routes, heat_rows)
+
+
+class ChartGroup:
+    def __init__(
+        self,
+        layout: Layout,
+        palette: Palette,
+        on_zoom: Callable[[float, float], None] | None = None,
+        on_pick: Callable[[list[Rank]], None] | None = None,
+    ) -> None:
+        self.layout, self._palette = layout, palette
+        self._frames, self._markers = Frames(on_zoom), Markers()
+        self._source = ColumnDataSource(syncable=False)
+        self._marks = [
+            marks_of(chart, layout.slots, layout.crowded, layout.routes) for chart in layout.charts
+        ]
+        self._drawn = [
+            HeatPlot(chart, layout.heat_rows, self._frames, on_pick)
+            if chart.shape == "heat"
+            else LinePlot(chart, marks, f"{index}.", self._source, self._frames, self._markers)
+            for index, (chart, marks) in enumerate(zip(layout.charts, self._marks, strict=True))
+        ]
+        self._steps = Steps(1, 0, 0)
+        self._oldest = 0.0
+        self._places: dict[int, int] = {}
+        self._filled: set[int] = set()
+        self._stressed: set[int] = set()
+
+    @property
+    def plots(self) -> list[Plot]:
+        return [drawn.plot for drawn in self._drawn]
+
+    @property
+    def cards(self) -> list[Card]:
+        charts = enumerate(self.layout.charts)
+        return [Card(chart, index, self._marks[index], index not in self._filled) for index, chart in charts]
+
+    def load(self, scope: Scope) -> None:
+        """Show the scope's whole window."""
+        self._oldest = scope.history.start() if scope.moving else 0
+        self._steps = steps = self._window(scope)
+        self._filled = set()
+        self._note_slots(scope)
+        values = self._read(scope, scope.ranks_by_target, steps)
+        columns = {name: column.astype(np.float32) for name, column in self._columns(values).items()}
+        self._source.data = {"x": middles_ms(steps), **columns}
+        for drawn, part in zip(self._drawn, values, strict=True):
+            if isinstance(drawn, HeatPlot):
+                drawn.load(steps, part)
+        self._frame(scope)
+        self._markers.show(scope)
+
+    def advance(self, scope: Scope) -> None:
+        """Send only what has changed since the last call: the newest step, and those after it."""
+        before, steps = self._steps, self._window(scope)
+        fresh = Steps(steps.seconds, before.last, steps.last)
+        if steps.seconds != before.seconds or not 1 <= len(fresh) <= min(_MOST_FRESH_STEPS, len(steps)):
+            self.load(scope)
+            return
+        values = self._read(scope, scope.ranks_by_target, fresh)
+        columns = {name: column.astype(np.float32).tolist() for name, column in self._columns(values).items()}
+        data: Any = self._source.data
+        last = len(data["x"]) - 1
+        patches = {
+            name: [(last, new[0])] for name, new in columns.items() if _differ(data[name][last], new[0])
+        }
+        if patches:
+            self._source.patch(patches)
+        if len(fresh) > 1:
+            added = {name: column[1:] for name, column in columns.items()}
+            self._source.stream({"x": middles_ms(fresh)[1:].tolist(), **added}, rollover=len(steps))
+        for drawn, part in zip(self._drawn, values, strict=True):
+            if isinstance(drawn, HeatPlot):
+                drawn.advance(steps, fresh, part)
+        self._steps = steps
+        self._frame(scope)
+        if len(fresh) > 1 or steps.seconds > 2:
+            self._markers.show(scope)
+
+    def redraw_slot(self, scope: Scope, slot: int) -> None:
+        """Another rank has the slot now."""
+        self._note_slots(scope)
+        rank, length = self._palette.slots[slot], len(self._source.data["x"])
+        steps = Steps(self._steps.seconds, self._steps.last - length + 1, self._steps.last)
+        per_rank = {i: chart for i, chart in enumerate(self.layout.charts) if chart.per_rank}
+        values = read_values(
+            scope.history, list(per_rank.values()), {rank.target: (rank.dp_rank,)}, (), (), steps
+        )
+        self._source.data.update(
+            {
+                f"{index}.{name}": column.astype(np.float32)
+                for (index, chart), part in zip(per_rank.items(), values, strict=True)
+                for name, column in slot_columns(chart, part, {slot: 0}).items()
+            }
+        )
+
+    def _window(self, scope: Scope) -> Steps:
+        start = scope.start
+        if scope.moving and scope.selection.window <= 3600:
+            # Just after a start, a window of 15 minutes would be all but empty.
+            start = max(start, min(self._oldest, scope.end - 60))
+        seconds = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s).seconds
+        return Steps(seconds, int(start // seconds), int(scope.end // seconds))
+
+    def _frame(self, scope: Scope) -> None:
+        steps = self._steps
+        self._frames.show((steps.first + 0.5) * steps.seconds, (steps.last + 0.5) * steps.seconds)
+        stressed = {slot for slot, rank in self._palette.slots.items() if rank in scope.severities}
+        if stressed != self._stressed:
+            self._stressed = stressed
+            for drawn in self._drawn:
+                if isinstance(drawn, LinePlot):
+                    drawn.stress(stressed)
+
+    def _note_slots(self, scope: Scope) -> None:
+        self._places = self._palette.places(scope.ranks)
+        self._source.tags = [{str(slot): scope.label(rank) for slot, rank in self._palette.slots.items()}]
+
+    def _read(self, scope: Scope, ranks: Mapping[str, tuple[int, ...]], steps: Steps) -> list[Floats]:
+        return read_values(scope.history, self.layout.charts, ranks, scope.names, self.layout.routes, steps)
+
+    def _columns(self, values: list[Floats]) -> dict[str, Floats]:
+        columns = {}
+        for index, (chart, part) in enumerate(zip(self.layout.charts, values, strict=True)):
+            if index not in self._filled and not np.isnan(part[:2]).all():
+                self._filled.add(index)
+            if chart.shape != "heat":
+                for name, column in columns_of(chart, part, self._places, self.layout.crowded).items():
+                    columns[f"{index}.{name}"] = column
+        return columns
+
+
+def _differ(old: float, new: float) -> bool:
+    return bool(old != new) and (old == old or new == new)

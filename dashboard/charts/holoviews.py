@@ -1,0 +1,128 @@
+"""Draws a chart's declaration as HoloViews elements, which compose with `+` and `*`."""
+
+from typing import Any
+
+import holoviews as hv
+import holoviews.plotting.bokeh
+import numpy as np
+from bokeh.models import CustomJSTickFormatter, DatetimeTickFormatter, HoverTool
+from numpy.typing import ArrayLike, NDArray
+
+from sglscope.dashboard.charts.chart import Chart, columns_of, marks_of, middles_ms, read_values
+from sglscope.dashboard.charts.group import Layout
+from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, Palette
+from sglscope.dashboard.charts.plots import Markers
+from sglscope.dashboard.scope import Scope
+from sglscope.storage.history import Steps
+
+_TIME = hv.Dimension("time", label="time (UTC)")
+_CLOCK = {
+    **dict.fromkeys(("milliseconds", "seconds", "minsec", "minutes"), "%H:%M:%S"),
+    **dict.fromkeys(("hourmin", "hours"), "%H:%M"),
+    "days": "%Y-%m-%d",
+}
+_PERCENT = "return `${+(tick * 100).toFixed(1)}%`"
+_COMPACT = (
+    "return tick.toLocaleString('en', {notation: 'compact', maximumSignificantDigits: 4}).replace('K', 'k')"
+)
+
+
+def overlay(chart: Chart, scope: Scope, palette: Palette) -> Any:
+    layout = Layout.of([chart], scope, palette)
+    steps = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s)
+    (values,) = read_values(scope.history, [chart], scope.ranks_by_target, scope.names, layout.routes, steps)
+    columns = columns_of(chart, values, palette.places(scope.ranks), palette.crowded)
+    marks = marks_of(chart, layout.slots, palette.crowded, layout.routes)
+    times = _times(middles_ms(steps))
+    # Plots with one dimension share its axis when they are laid out together, so each metric has its own.
+    flat = not (values > 0).any()
+    value = hv.Dimension(chart.metrics[0], label=chart.title, soft_range=(0, 1 if flat else None))
+    areas = [
+        hv.Area(
+            (times, columns[area.low], columns[area.high]), _TIME, [value, "upper"], label=area.label or ""
+        ).opts(color=area.colour, alpha=area.alpha, line_alpha=0, backend="bokeh")
+        for area in marks.areas
+    ]
+    curves = []
+    for line in marks.lines:
+        label = line.label or scope.label(palette.slots[line.slot or 0])
+        shown = f"@{{{value.name}}}{{{'0.[0]%' if chart.unit == 'ratio' else '0,0.[000]'}}}"
+        curves.append(
+            hv.Curve((times, columns[line.column]), _TIME, value, label=label).opts(
+                # A lone line takes the next colour, so that one plot can be told from another laid over it.
+                color=hv.Cycle(list(COLOURS)) if chart.shape == "combined" else line.colour,
+                line_dash=list(line.dash),
+                line_width=line.width,
+                tools=[_hover((label, shown))],
+                backend="bokeh",
+            )
+        )
+    shades, pins = _markers(scope, steps, value)
+    # An overlay's own options are lost when it is multiplied, so they go on the one element that all have.
+    pins.opts(
+        title=f"{chart.title}: {chart.why_empty}" if np.isnan(values[:2]).all() else chart.title,
+        width=780,
+        height=max(320, 130 + 17 * len(curves)),
+        xlim=(times[0], times[-1]),
+        ylim=(0, None),
+        padding=(0, 0.08),
+        ylabel="" if chart.unit in ("ratio", "number", "count") else chart.unit,
+        xformatter=DatetimeTickFormatter(**_CLOCK, strip_leading_zeros=False),
+        yformatter=CustomJSTickFormatter(code=_PERCENT if chart.unit == "ratio" else _COMPACT),
+        show_grid=True,
+        legend_position="right",
+        active_tools=["pan"],  # with the wheel too, a plot would catch whoever scrolls past it
+        hooks=[_suit_any_theme],
+        backend="bokeh",
+    )
+    return hv.Overlay([*areas, *curves, *shades, pins])
+
+
+def _markers(scope: Scope, steps: Steps, value: Any) -> tuple[list[Any], Any]:
+    """The page's marks: a shade while a finding lasts, and a pin at each onset, restart and cache clear."""
+    markers = Markers()
+    markers.show(scope)
+    spans, marks = markers.spans.data, markers.source.data
+    first, last = middles_ms(steps)[[0, -1]]
+    shades = [
+        hv.VSpan(*_times(np.clip([start, end], first, last))).opts(
+            color=colour, alpha=0.1, line_alpha=0, level="underlay", backend="bokeh"
+        )
+        for start, end, colour in zip(spans["x0"], spans["x1"], spans["colour"], strict=True)
+    ]
+    seen = np.array(marks["line_x"]) >= steps.edges[0] * 1000
+    texts, colours = (np.array(marks[name], dtype=str)[seen] for name in ("text", "colour"))
+    pins = hv.Scatter(
+        (_times(marks["line_x"])[seen], np.zeros(seen.sum()), texts, colours),
+        _TIME,
+        [value, "event", "colour"],
+    )
+    return shades, pins.opts(
+        color="colour", marker="triangle", size=14, tools=[_hover(("event", "@event"))], backend="bokeh"
+    )
+
+
+def _hover(row: tuple[str, str]) -> HoverTool:
+    return HoverTool(tooltips=[("UTC", "@time{%F %T}"), row], formatters={"@time": "datetime"}, visible=False)
+
+
+def _times(milliseconds: ArrayLike) -> NDArray[np.datetime64]:
+    return np.asarray(milliseconds).astype("datetime64[ms]")
+
+
+def _suit_any_theme(plot: Any, _: object) -> None:
+    """Grey on nothing reads on a light notebook and on a dark one."""
+    figure = plot.state
+    figure.update(background_fill_alpha=0, border_fill_alpha=0, outline_line_alpha=0)
+    figure.toolbar.logo = None
+    for legend in figure.legend:
+        legend.update(background_fill_alpha=0, border_line_alpha=0, label_text_color=NEUTRAL)
+        legend.update(glyph_height=14, label_height=14, spacing=2, label_text_font_size="12px")
+    for axis in figure.axis:
+        axis.update(major_label_text_color=NEUTRAL, axis_label_text_color=NEUTRAL, axis_line_color=NEUTRAL)
+        axis.update(
+            major_tick_line_color=NEUTRAL, minor_tick_line_alpha=0, axis_label_text_font_style="normal"
+        )
+    for grid in figure.grid:
+        grid.update(grid_line_color=NEUTRAL, grid_line_alpha=0.2)
+    figure.title.text_color = NEUTRAL

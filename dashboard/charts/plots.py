@@ -1,0 +1,258 @@
+"""Draws charts in Bokeh: the axes, the lines and areas, and the marks of findings and events."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from bokeh import events, models
+from bokeh.core.property.vectorization import Field
+from bokeh.models import (
+    BasicTicker,
+    BoxZoomTool,
+    ColumnDataSource,
+    CrosshairTool,
+    CustomJS,
+    CustomJSTickFormatter,
+    CustomJSTransform,
+    DataRange1d,
+    DatetimeTicker,
+    DatetimeTickFormatter,
+    GlyphRenderer,
+    Grid,
+    LinearAxis,
+    Plot,
+    Range,
+    Range1d,
+    Scatter,
+    Span,
+    Toolbar,
+    VSpan,
+    VStrip,
+)
+
+from sglscope.dashboard.charts.chart import Area, Chart, Marks
+from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
+from sglscope.dashboard.scope import Scope
+from sglscope.model.records import Finding
+
+_WHOLE_UNITS = ("requests", "tokens", "blocks", "count")
+_AXIS: dict[str, Any] = {
+    "axis_line_color": None,
+    "major_tick_line_color": None,
+    "minor_tick_line_color": None,
+    "major_tick_out": 0,
+    "major_label_standoff": 8,
+    "major_label_text_color": "#7c8698",
+    "major_label_text_font": "Inter, system-ui, sans-serif",
+    "major_label_text_font_size": "11px",
+}
+
+
+class Frames:
+    """Makes empty plots that share a time axis, a crosshair and other models, since each model costs 1 ms.
+
+    Their colours suit both themes, so that a change of theme is a matter of CSS alone.
+    """
+
+    def __init__(self, on_zoom: Callable[[float, float], None] | None) -> None:
+        self.times = Range1d(0, 1)
+        self._on_zoom = on_zoom
+        self._crosshair = Span(dimension="height", line_color=NEUTRAL, line_alpha=0.7)
+        self._time_ticks = DatetimeTicker(desired_num_ticks=6, num_minor_ticks=0)
+        self._time_labels = DatetimeTickFormatter(
+            milliseconds="%T.%3N", seconds="%T", minsec="%T", minutes="%H:%M", hourmin="%H:%M",
+            hours="%H:%M", days="%d %b", months="%b %Y", boundary_scaling=False,
+        )  # fmt: skip
+        self._hide_tooltip = CustomJS(code="sglscope.hideTooltip()")
+        self._reset = CustomJS(code="cb_obj.origin.reset.emit()")
+
+    def plot(self, y_range: Range, y_axis: LinearAxis, tooltip: CustomJS) -> Plot:
+        zoom = BoxZoomTool(dimensions="width")
+        zoom.overlay.update(fill_color=COLOURS[0], fill_alpha=0.15, line_color=None)
+        toolbar = Toolbar(tools=[zoom, CrosshairTool(overlay=self._crosshair)], active_drag=zoom, logo=None)
+        plot = Plot(
+            x_range=self.times,
+            y_range=y_range,
+            toolbar=toolbar,
+            toolbar_location=None,
+            title=None,
+            sizing_mode="stretch_both",
+            background_fill_color=None,
+            border_fill_color=None,
+            outline_line_color=None,
+            min_border_left=52,
+            min_border_right=26,
+            min_border_top=8,
+            min_border_bottom=24,
+            lod_threshold=None,
+            context_menu=None,
+            left=[y_axis],
+            # A DatetimeAxis would first build a ticker of its own, which is a dozen models.
+            below=[LinearAxis(ticker=self._time_ticks, formatter=self._time_labels, **_AXIS)],
+            center=[Grid(dimension=1, axis=y_axis, grid_line_color=NEUTRAL, grid_line_alpha=0.18)],
+        )
+        plot.js_on_event(events.MouseMove, tooltip)
+        plot.js_on_event(events.MouseLeave, self._hide_tooltip)
+        if self._on_zoom:
+            plot.on_event(events.RangesUpdate, self._zoomed)
+        else:
+            plot.js_on_event(events.DoubleTap, self._reset)
+        return plot
+
+    def show(self, start: float, end: float) -> None:
+        self.times.update(start=start * 1000, end=end * 1000)
+
+    def _zoomed(self, event: Any) -> None:
+        if self._on_zoom:
+            self._on_zoom(event.x0 / 1000, event.x1 / 1000)
+
+
+def value_axis(unit: str) -> LinearAxis:
+    ticker = BasicTicker(desired_num_ticks=4, num_minor_ticks=0, min_interval=int(unit in _WHOLE_UNITS))
+    labels = CustomJSTickFormatter(args={"unit": unit}, code="return sglscope.quantity(tick, unit)")
+    return LinearAxis(ticker=ticker, formatter=labels, **_AXIS)
+
+
+def named_axis(ticker: Any, names: list[str]) -> LinearAxis:
+    # A formatter's text is never taken for TeX, as an overridden label can be.
+    labels = CustomJSTickFormatter(args={"names": names}, code="return names[Math.floor(tick)]")
+    return LinearAxis(ticker=ticker, formatter=labels, **_AXIS)
+
+
+_MOST_MARKS = 40
+_OPEN_ENDED_S = 400 * 86_400
+_NOT_ABOUT_LOAD = ("legacy-caller",)
+
+
+class Markers:
+    def __init__(self) -> None:
+        self.source = ColumnDataSource(_markers([]), syncable=False)
+        self.spans = ColumnDataSource(_spans([]), syncable=False)
+        strip = VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
+        line = VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
+        red = SEVERITY_COLOURS["critical"]
+        pin = Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=red, line_color=None)
+        drawn = [(self.spans, strip), (self.source, line), (self.source, pin)]
+        self._renderers = [GlyphRenderer(data_source=source, glyph=glyph) for source, glyph in drawn]
+
+    def renderers(self, with_retractions: bool) -> list[GlyphRenderer]:
+        """The same for every plot."""
+        return self._renderers if with_retractions else self._renderers[:2]
+
+    def show(self, scope: Scope) -> None:
+        findings = [f for f in scope.past_findings if f.severity != "info" and f.rule not in _NOT_ABOUT_LOAD]
+        marks = [
+            (found.since, f"{found.target}: {found.rule} began", SEVERITY_COLOURS[found.severity], False)
+            for found in findings[-_MOST_MARKS:]
+        ]
+        for kinds, is_pin in ((("restart", "clear"), False), (("retraction",), True)):
+            latest = [event for event in scope.events if event.kind in kinds][-_MOST_MARKS:]
+            marks += [(event.time, f"{event.target}: {event.message}", NEUTRAL, is_pin) for event in latest]
+        for source, data in ((self.source, _markers(marks)), (self.spans, _spans(findings))):
+            if data != source.data:
+                source.data = data
+
+
+def _markers(marks: list[tuple[float, str, str, bool]]) -> dict[str, Any]:
+    """A mark is a line or a pin. The other of the two is put at time 0, which is out of sight."""
+    return {
+        "line_x": [0 if is_pin else time * 1000 for time, _, _, is_pin in marks],
+        "pin_x": [time * 1000 if is_pin else 0 for time, _, _, is_pin in marks],
+        "text": [text for _, text, _, _ in marks],
+        "colour": [colour for _, _, colour, _ in marks],
+    }
+
+
+def _spans(findings: list[Finding]) -> dict[str, Any]:
+    """Overlapping findings of one severity merge, since their shades would add up."""
+    spans: dict[str, list[Any]] = {"x0": [], "x1": [], "colour": []}
+    for found in sorted(findings, key=lambda finding: (finding.severity, finding.since)):
+        start, colour = found.since * 1000, SEVERITY_COLOURS[found.severity]
+        end = (found.until or found.since + _OPEN_ENDED_S) * 1000
+        if spans["colour"][-1:] == [colour] and start <= spans["x1"][-1]:
+            spans["x1"][-1] = max(end, spans["x1"][-1])
+        else:
+            for column, value in zip(spans.values(), (start, end, colour), strict=True):
+                column.append(value)
+    return {**spans}
+
+
+# Not in charts.js, since transforms run before the page has loaded that.
+_KNOWN = "const values = source.get(column), known = (i) => Number.isFinite(values[i]);"
+_FLAT_AT_GAPS = _KNOWN + "return Float32Array.from(xs, (y, i) => (known(i) && y) || 0)"
+_UPRIGHT_AT_GAPS = _KNOWN + "return Float64Array.from(xs, (_, i) => xs[[i, i - 1, i + 1].find(known) ?? i])"
+
+
+class LinePlot:
+    """Its columns in `source` begin with `prefix`. The source's tags hold the label of each slot."""
+
+    def __init__(
+        self,
+        chart: Chart,
+        marks: Marks,
+        prefix: str,
+        source: ColumnDataSource,
+        frames: Frames,
+        markers: Markers,
+    ) -> None:
+        areas = [_area(area, prefix, source) for area in marks.areas]
+        self._lines = {
+            line: models.Line(
+                x="x",
+                y=prefix + line.column,
+                line_color=line.colour,
+                line_width=line.width,
+                line_dash=list(line.dash),
+                line_join="round",
+            )
+            for line in marks.lines
+        }
+        drawn = [GlyphRenderer(data_source=source, glyph=glyph) for glyph in (*areas, *self._lines.values())]
+        y_range = DataRange1d(start=0, range_padding=0.12, renderers=drawn)
+        if chart.unit == "ratio":
+            y_range.end = 1.0 if chart.shape == "shares" else 1.03
+        rows = [
+            {"column": line.column, "beside": line.beside, "label": line.label, "slot": line.slot}
+            | {"colour": line.colour, "dotted": bool(line.dash)}
+            for line in marks.lines
+        ] + [
+            {"column": area.low, "beside": area.high, "label": area.label, "colour": area.colour}
+            | {"share": chart.shape == "shares", "range": chart.shape != "shares"}
+            for area in marks.areas
+            if area.label
+        ]
+        tooltip = CustomJS(
+            args={
+                "source": source,
+                "moments": markers.source,
+                "rows": rows,
+                "prefix": prefix,
+                "unit": chart.unit,
+            },
+            code="sglscope.lineTooltip(cb_obj, {source, moments, rows, prefix, unit})",
+        )
+        self.plot = frames.plot(y_range, value_axis(chart.unit), tooltip)
+        marked = [] if chart.shape == "routes" else markers.renderers(chart.marks_retractions)
+        self.plot.renderers = [*marked, *drawn]
+
+    def stress(self, slots: Collection[int]) -> None:
+        """Bring these ranks forward, and let the others recede."""
+        for line, glyph in self._lines.items():
+            if line.slot is not None:
+                stressed = line.slot in slots
+                glyph.update(
+                    line_width=2.4 if stressed else 1.5, line_alpha=1 if stressed or not slots else 0.5
+                )
+
+
+def _area(area: Area, prefix: str, source: ColumnDataSource) -> models.VArea:
+    """Bokeh would draw it straight across a gap, so there it drops to nothing, with upright sides."""
+    known = {"source": source, "column": prefix + area.high}
+    flat = CustomJSTransform(args=known, v_func=_FLAT_AT_GAPS)
+    upright = CustomJSTransform(args=known, v_func=_UPRIGHT_AT_GAPS)
+    return models.VArea(
+        x=Field("x", upright),
+        y1=Field(prefix + area.low, flat),
+        y2=Field(prefix + area.high, flat),
+        fill_color=area.colour,
+        fill_alpha=area.alpha,
+    )

@@ -1,0 +1,98 @@
+"""Watches for as short a time as gives an answer that can be trusted."""
+
+import time
+from dataclasses import replace
+from math import isnan
+from typing import Any
+
+from sglscope.config.settings import Settings
+from sglscope.model.catalog import LOADS
+from sglscope.model.records import Finding, TargetInfo
+from sglscope.model.samples import Sample
+from sglscope.server.status import finding_record, status_of
+from sglscope.watching.collector import Collector
+from sglscope.watching.running import collecting
+
+USUAL_S, LONGEST_S = 3.0, 12.0
+
+_INTERVAL_S = 0.5
+_SUSPECT_AFTER_S = 2.0  # without a reply or a heartbeat
+
+
+def watch_briefly(settings: Settings, seconds: float | None) -> dict[str, Any]:
+    settings = replace(settings, interval_s=min(settings.interval_s, _INTERVAL_S), record=None)
+    with collecting(settings) as collector:
+        store, began = collector.store, time.monotonic()
+        time.sleep(seconds or USUAL_S)
+        while seconds is None and time.monotonic() - began < LONGEST_S and _in_doubt(collector):
+            time.sleep(0.1)
+    _believe_timestamps(collector)
+    collector.evaluate(store.now(), final=True)
+    report = status_of(store)
+    told = {finding["target"] for finding in report["findings"] if finding["rule"] == "unreachable"}
+    mute = [target for target in store.targets() if _is_mute(target) and target.name not in told]
+    report["findings"][:0] = [finding_record(_no_answer(target, store.start())) for target in mute]
+    return report
+
+
+def _in_doubt(collector: Collector) -> bool:
+    store = collector.store
+    if not collector.settled():
+        return True
+    if any(not log.status().caught_up for writer in collector.writers.values() for log in writer.logs):
+        return True
+    explained = {
+        found.target for found in store.table(Finding) if found.rule in ("unreachable", "rank-silent")
+    }
+    for target in store.targets():
+        if target.name in explained or target.state == "departed":
+            continue
+        sample = store.latest(target.name, LOADS)
+        if sample is None or target.failed_polls or store.now() - (target.last_reply or 0) > _SUSPECT_AFTER_S:
+            return True
+        if (sample["heartbeat_age_s"] > _SUSPECT_AFTER_S).any() or _claimed_ages(collector, sample, target):
+            return True
+    return False
+
+
+def _claimed_ages(collector: Collector, sample: Sample, target: TargetInfo) -> dict[int, float]:
+    """By column, how old the reply says a rank is, where we have not watched it for long enough to know."""
+    writer = collector.writers.get(target.name)
+    loads = writer and writer.last_reply
+    if not loads or loads.sent_at is None or target.failed_polls:
+        return {}
+    stamps = dict(zip(loads.ranks, loads["timestamp"].tolist(), strict=True))
+    return {
+        column: round(max(0, loads.sent_at - stamps[rank]), 1)
+        for column, rank in enumerate(sample.keys)
+        if isnan(sample["heartbeat_age_s"][column]) and stamps.get(rank, 0) > 0
+    }
+
+
+def _believe_timestamps(collector: Collector) -> None:
+    """There will be no further poll to clear the doubt, and a hung rank must not pass as fine."""
+    store = collector.store
+    for target in store.targets():
+        sample = store.latest(target.name, LOADS)
+        if sample is not None and (ages := _claimed_ages(collector, sample, target)):
+            last = replace(sample, values=sample.values.copy())
+            last["heartbeat_age_s"][list(ages)] = list(ages.values())
+            store.append(target.name, last)
+
+
+def _is_mute(target: TargetInfo) -> bool:
+    """The rule waits for three failed polls, which a short watch may not have room for."""
+    return target.state != "departed" and (target.last_reply is None or target.failed_polls > 1)
+
+
+def _no_answer(target: TargetInfo, since: float) -> Finding:
+    remedy = target.detail if target.failed_polls else None
+    return Finding(
+        target=target.name,
+        rule="unreachable",
+        severity="critical",
+        dp_ranks=(),
+        since=target.last_reply or since,
+        message=f"{target.name} {'stopped answering' if target.last_reply else 'never answered'}.",
+        remedy=remedy or "It may be hung or slow. Watch for longer with --for.",
+    )

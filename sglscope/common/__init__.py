@@ -1,0 +1,1 @@
+"""Errors, limits, words, files and threads, which every other package may use."""

@@ -1,0 +1,1 @@
+"""Reads the config file, flags and keyword arguments into settings."""

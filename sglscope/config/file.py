@@ -1,0 +1,135 @@
+"""The config file, version 1. Flags and keyword arguments fill in the same structure."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from sglscope.common.errors import InputError, did_you_mean
+from sglscope.common.files import read_small_text
+from sglscope.diagnosis.thresholds import Thresholds
+
+VERSION = 1
+
+Duration = str | float
+Size = str | int
+
+
+class TargetOptions(Struct, frozen=True):
+    """None means "not said here"."""
+
+    labels: dict[str, str | int] = {}
+    api_key: str | None = None
+    api_key_env: str | None = None
+    api_key_file: str | None = None
+    ca_file: str | None = None
+    logs: list[str] | str | None = None
+    legacy_on_error: bool | None = None
+    kv_events: bool | None = None
+    kv_replay: bool | None = None
+    kv_bind: bool | None = None
+
+
+class TargetEntry(TargetOptions, frozen=True, kw_only=True):
+    url: str
+    name: str | None = None
+    metrics_url: str | None = None
+    kv_endpoints: dict[str, str] = {}  # by rank
+
+
+class RouteEntry(Struct, frozen=True):
+    route: str
+    replacement: str | None = None
+    removed_in: str | None = None
+    migration: str | None = None
+
+
+class Config(Struct, frozen=True):
+    version: int = VERSION
+    targets: list[TargetEntry | str] = []
+    file_sd: list[str] | str = []
+    defaults: TargetOptions = field(default_factory=TargetOptions)
+    interval: Duration | None = None
+    timeout: Duration | None = None
+    metrics_interval: Duration | None = None
+    retention: Duration | None = None
+    minute_retention: Duration | None = None
+    kv_memory: Size | None = None
+    record: str | None = None
+    record_max_size: Size | None = None
+    record_max_age: Duration | None = None
+    log_timezone: str | None = None
+    trusted_proxies: list[str] | str = []
+    callers: dict[str, str] = {}
+    legacy_routes: list[RouteEntry] = []
+    thresholds: Thresholds = field(default_factory=Thresholds)
+
+
+_TABLES: dict[str, type[Struct]] = {
+    "defaults": TargetOptions,
+    "targets": TargetEntry,
+    "legacy_routes": RouteEntry,
+    "thresholds": Thresholds,
+}
+_PATHS = ("api_key_file", "ca_file", "logs", "file_sd", "record")
+_TOML_WORDS = {"`object`": "a table", "`array`": "a list", "`str`": "text", "`$.": "`", " | null": ""}
+
+
+def read_config(path: Path) -> Config:
+    """Paths in the file are relative to its folder."""
+    text = read_small_text(path, "config")
+    try:
+        document = tomllib.loads(text)
+        version = next((value for key, value in document.items() if key.lower() == "version"), VERSION)
+        if str(version) != str(VERSION):
+            raise InputError(
+                f"it is of config version {str(version)[:20]}, and this sglscope reads version {VERSION}."
+            )
+        return msgspec.convert(_checked(document, Config, "", path.absolute().parent), Config, strict=False)
+    except tomllib.TOMLDecodeError as error:
+        hint = " It holds a no-break space, as text from a web page does." if "\xa0" in text else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a config.") from None
+    except msgspec.ValidationError as error:
+        reason = re.sub("|".join(map(re.escape, _TOML_WORDS)), lambda word: _TOML_WORDS[word[0]], str(error))
+        raise InputError(f"{path}: {reason}.") from None
+    except (InputError, ValueError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _checked(table: dict[str, Any], shape: type[Struct], place: str, folder: Path) -> dict[str, Any]:
+    """With keys as we spell them, text trimmed and paths absolute. An unknown key gets a suggestion."""
+    checked: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.strip().lower().replace("-", "_")
+        if key not in shape.__struct_fields__:
+            raise InputError(f"`{place}{written[:80]}` is not a setting.{_hint(key, shape)}")
+        if key in checked:
+            raise InputError(f"`{place}{key}` is given twice.")
+        items = list(value) if isinstance(value, list) else [value]
+        for index, item in enumerate(items):
+            if key in _TABLES and isinstance(item, dict):
+                inner = f"{key}[{index}]." if isinstance(value, list) else f"{key}."
+                items[index] = _checked(item, _TABLES[key], inner, folder)
+            elif isinstance(item, str):
+                text = items[index] = item.strip()
+                if key in _PATHS and text not in ("-", ""):
+                    items[index] = str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path's can raise
+        checked[key] = items if isinstance(value, list) else items[0]
+    return checked
+
+
+def _hint(key: str, shape: type[Struct]) -> str:
+    if key in Config.__struct_fields__:
+        return " It belongs at the top of the file, before any [table]."
+    home = next((name for name, table in _TABLES.items() if key in table.__struct_fields__), None)
+    if home and shape is Config:
+        return f" It belongs under {home}."
+    return (
+        did_you_mean(key, shape.__struct_fields__) or f" Those here are {', '.join(shape.__struct_fields__)}."
+    )

@@ -1,0 +1,251 @@
+"""Turns what the user said, in a config file, in flags or in Python, into the collector's settings."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime, tzinfo
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
+
+from msgspec import structs
+
+from sglscope.collectors.protocol.releases import Release, parse_release
+from sglscope.common import limits, words
+from sglscope.common.errors import InputError, did_you_mean
+from sglscope.common.files import read_small_text
+from sglscope.config.file import Config, RouteEntry, TargetEntry, TargetOptions, read_config
+from sglscope.deprecations.callers import AddressBook
+from sglscope.deprecations.table import ROUTES, Legacy
+from sglscope.diagnosis.thresholds import Thresholds
+from sglscope.model.targets import (
+    PollSettings,
+    Target,
+    distinct,
+    is_log_template,
+    parse_kv_endpoint,
+    parse_target,
+)
+from sglscope.storage.history import LONGEST_SCRAPE_INTERVAL_S
+
+
+@dataclass(frozen=True)
+class Settings(PollSettings):
+    """Everything that a collector is told: what to poll, what to keep, and how to judge it."""
+
+    retention_s: float = 3600
+    minute_retention_s: float = 86_400
+    kv_memory_bytes: int = limits.KV_MEMORY_BYTES
+    simulated: bool = False
+    thresholds: Thresholds = field(default_factory=Thresholds)
+
+    routes: Mapping[str, Legacy] = field(default_factory=lambda: ROUTES)
+    caller_names: Mapping[str, str] = field(default_factory=dict)  # by address or CIDR range
+    log_zone: tzinfo | None = None  # of log lines that name none; None is this machine's
+    trusted_proxies: tuple[str, ...] = ()
+
+    record: Path | None = None
+    record_max_bytes: int = 2 << 30
+    record_max_age_s: float = 7 * 86_400
+
+
+KEY_VARIABLE = "SGLANG_API_KEY"
+
+_KEY_SOURCES = ("api_key", "api_key_env", "api_key_file")
+# Each setting of the config: its name among the Settings, how it is read, and the least that makes sense.
+_AMOUNTS: dict[str, tuple[str, Callable[[Any], float], float]] = {
+    "interval": ("interval_s", words.parse_duration, 0.05),
+    "timeout": ("timeout_s", words.parse_duration, 0.05),
+    "metrics_interval": ("metrics_interval_s", words.parse_duration, 0.1),
+    "retention": ("retention_s", words.parse_duration, 120),
+    "minute_retention": ("minute_retention_s", words.parse_duration, 120),
+    "record_max_age": ("record_max_age_s", words.parse_duration, 60),
+    "record_max_size": ("record_max_bytes", words.parse_size, 1 << 20),
+    "kv_memory": ("kv_memory_bytes", words.parse_size, 1 << 20),
+}
+
+
+def settings_from(
+    targets: Sequence[str],
+    config_path: Path | str | None = None,
+    logs: Sequence[str] = (),
+    kv_endpoints: Sequence[str] = (),
+    **given: Any,
+) -> Settings:
+    """`given` has keys of the config and of its `[defaults]`, and overrides them unless it is None."""
+    config = read_config(Path(config_path)) if config_path else Config()
+    given = {key: value for key, value in given.items() if value is not None}
+    for_all = TargetOptions(
+        **{key: given.pop(key) for key in TargetOptions.__struct_fields__ if key in given}
+    )
+    config = structs.replace(config, **given)
+    shared = (for_all, config.defaults, TargetOptions(api_key=os.environ.get(KEY_VARIABLE) or None))
+    entries = [
+        TargetEntry(url=entry) if isinstance(entry, str) else entry for entry in (*config.targets, *targets)
+    ]
+    watched = {target.name: target for target in distinct(_target(entry, shared) for entry in entries)}
+    for text in logs:
+        _add_log(watched, text)
+    for text in kv_endpoints:
+        _add_kv_endpoint(watched, text)
+    file_sd = tuple(map(Path, _as_list(config.file_sd)))
+    template = _with_options(Target("", ""), shared)
+    return replace(
+        _audit_settings(config),
+        targets=tuple(watched.values()),
+        file_sd=file_sd,
+        template=replace(template, logs=(*template.logs, *filter(is_log_template, logs))),
+        thresholds=config.thresholds,
+        trusted_proxies=tuple(_as_list(config.trusted_proxies)),
+        record=Path(config.record) if config.record else None,
+        **_amounts(config),
+    )
+
+
+def audit_settings(config_path: Path | None, log_timezone: str | None) -> Settings:
+    """Only what reading logs and code takes, so that the config's keys need not be at hand."""
+    config = read_config(config_path) if config_path else Config()
+    return _audit_settings(structs.replace(config, log_timezone=log_timezone or config.log_timezone))
+
+
+def read_secret(path: Path, what: str) -> str:
+    secret = read_small_text(path, f"{what} file").strip()
+    if not secret or "\n" in secret:
+        raise InputError(f"The {what} file {path} must hold the {what} alone, on one line.")
+    return secret
+
+
+def parse_zone(text: str) -> tzinfo:
+    """A name such as Europe/Paris, or an offset such as +02:00."""
+    with suppress(ValueError):
+        return datetime.strptime(text.strip().upper().removeprefix("UTC") or "Z", "%z").tzinfo or ZoneInfo(
+            "UTC"
+        )
+    names = {name.lower(): name for name in available_timezones()}
+    if name := names.get(text.strip().lower()):
+        return ZoneInfo(name)
+    raise InputError(f"{text!r} is not a time zone. Write one such as Europe/Paris or +02:00.")
+
+
+def named_release(text: str) -> Release:
+    if release := parse_release(text):
+        return release
+    raise InputError(f"{text!r} is not a release of SGLang. Write one such as 0.5.21.")
+
+
+def _audit_settings(config: Config) -> Settings:
+    AddressBook({**config.callers, **dict.fromkeys(_as_list(config.trusted_proxies), "")})  # checks them
+    return Settings(
+        routes={**ROUTES, **{legacy.name: legacy for legacy in map(_legacy, config.legacy_routes)}},
+        caller_names=config.callers,
+        log_zone=parse_zone(config.log_timezone) if config.log_timezone else None,
+    )
+
+
+def _amounts(config: Config) -> dict[str, Any]:
+    amounts = {}
+    for key, (name, parse, least) in _AMOUNTS.items():
+        if (value := getattr(config, key)) is not None:
+            try:
+                amounts[name] = parse(value)
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
+            if amounts[name] < least:
+                shown = words.duration(least) if parse is words.parse_duration else f"{least / 2**20:g} MB"
+                raise InputError(f"{key}: {value} is too little. The least is {shown}.")
+    if amounts.get("metrics_interval_s", 0) > LONGEST_SCRAPE_INTERVAL_S:
+        raise InputError(f"metrics_interval: the most is {words.duration(LONGEST_SCRAPE_INTERVAL_S)}.")
+    return amounts
+
+
+def _target(entry: TargetEntry, shared: Sequence[TargetOptions]) -> Target:
+    target = _with_options(parse_target(entry.url), (entry, *shared))
+    if stray := next((rank for rank in entry.kv_endpoints if not re.fullmatch(r"\d{1,4}", rank)), None):
+        raise InputError(
+            f'kv_endpoints: {stray!r} is not a rank. Write them as in {{1 = "tcp://node-b:5558"}}.'
+        )
+    endpoints = {int(rank): parse_kv_endpoint(text) for rank, text in entry.kv_endpoints.items()}
+    name = (entry.name or "").strip() or target.name
+    return replace(target, name=name, metrics_url=entry.metrics_url, kv_endpoints=endpoints)
+
+
+def _with_options(target: Target, layers: Sequence[TargetOptions]) -> Target:
+    """The first layer that says something decides."""
+
+    def said(key: str, default: Any = None) -> Any:
+        return next((value for layer in layers if (value := getattr(layer, key)) is not None), default)
+
+    keyed = (layer for layer in layers if any(getattr(layer, source) is not None for source in _KEY_SOURCES))
+    return replace(
+        target,
+        api_key=_key(next(keyed, TargetOptions())),
+        ca_file=Path(ca_file).expanduser() if (ca_file := said("ca_file")) else None,
+        labels={
+            name: str(value).strip() for layer in reversed(layers) for name, value in layer.labels.items()
+        },
+        logs=tuple(_as_list(said("logs", []))),
+        legacy_on_error=said("legacy_on_error", False),
+        kv_events=said("kv_events", True),
+        kv_replay_on_join=said("kv_replay", True),
+        kv_bind=said("kv_bind", False),
+    )
+
+
+def _key(options: TargetOptions) -> str | None:
+    key = options.api_key
+    if options.api_key_file:
+        key = read_secret(Path(options.api_key_file), "key")
+    elif options.api_key_env and not (key := os.environ.get(options.api_key_env)):
+        # Anything but a variable's name may be the key itself, in the wrong place.
+        name = (
+            options.api_key_env if re.fullmatch(r"[A-Z][A-Z0-9_]*", options.api_key_env) else "that it names"
+        )
+        raise InputError(f"api_key_env: the variable {name} is not set.")
+    key = (key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError("The API key has a character that an HTTP header cannot carry.")
+    return key or None
+
+
+def _add_log(targets: dict[str, Target], text: str) -> None:
+    name, _, path = text.partition("=")
+    if name in targets and path:
+        chosen = [name]
+    elif path and not re.search(r"[/\\*]", name) and not Path(text).exists():
+        raise InputError(f"--log: no target is named {name!r}.{did_you_mean(name, targets)}")
+    elif len(targets) == 1 or is_log_template(text):
+        chosen, path = list(targets), text
+    else:
+        raise InputError(f"--log: say whose log {text} is, as in {next(iter(targets), 'NAME')}={text}.")
+    for name in chosen:
+        targets[name] = replace(targets[name], logs=(*targets[name].logs, path))
+
+
+def _add_kv_endpoint(targets: dict[str, Target], text: str) -> None:
+    match = re.fullmatch(r"(?:([^=]+)/)?(\d{1,4})=(.+)", text.strip())
+    if match is None:
+        raise InputError(f"--kv-endpoint: write [TARGET/]RANK=tcp://host:port, not {text!r}.")
+    name = match[1] or (next(iter(targets)) if len(targets) == 1 else "")
+    if name not in targets:
+        raise InputError(
+            f"--kv-endpoint: begin with one of the targets' names, as in {next(iter(targets), 'a')}/1=…"
+        )
+    endpoints = {**targets[name].kv_endpoints, int(match[2]): parse_kv_endpoint(match[3])}
+    targets[name] = replace(targets[name], kv_endpoints=endpoints)
+
+
+def _legacy(entry: RouteEntry) -> Legacy:
+    route = entry.route.strip().rstrip("/")
+    if not re.fullmatch(r"/[\w./-]{1,200}", route):
+        raise InputError(f"legacy_routes: {entry.route!r} is not a route. Write a path such as /old_stats.")
+    migration = entry.migration or (
+        f"Call {entry.replacement} instead." if entry.replacement else "Stop calling it."
+    )
+    removed_in = named_release(entry.removed_in) if entry.removed_in else None
+    return Legacy(route, "route", entry.replacement, None, removed_in, migration)
+
+
+def _as_list(value: Sequence[str] | str) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)

@@ -1,0 +1,1 @@
+"""Tells what SGLang has deprecated, and who still uses it."""

@@ -1,0 +1,1 @@
+"""Rules read a History, and the evaluator records what they find."""

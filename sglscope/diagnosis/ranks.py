@@ -1,0 +1,43 @@
+"""Whether each rank's figures can be trusted, in one word."""
+
+from math import inf, isnan, nextafter
+
+from sglscope.diagnosis.thresholds import Thresholds
+from sglscope.model.catalog import LOADS
+from sglscope.model.samples import Sample
+from sglscope.storage.history import History
+
+
+def rank_states(history: History, target: str, at: float | None = None) -> dict[int, str]:
+    """Each rank is ok, starting, silent, missing, or unknown while its target does not answer."""
+    sample = history.latest(target, LOADS, at)
+    if sample is None:
+        return {}
+    origin = history.origin
+    states = states_in(sample, Thresholds(silent_s=origin.silent_s, starting_s=origin.starting_s))
+    # A failed poll and a reply without ranks leave the same sample.
+    if set(states.values()) == {"missing"} and not _was_reply(history, target, sample.time):
+        return dict.fromkeys(states, "unknown")
+    return states
+
+
+def states_in(reply: Sample, thresholds: Thresholds) -> dict[int, str]:
+    states = {}
+    figures = (reply[name].tolist() for name in ("num_running_reqs", "heartbeat_age_s"))
+    for column, (rank, running, age) in enumerate(zip(reply.keys, *figures, strict=True)):
+        if isnan(running):
+            states[rank] = "starting" if reply["max_total_num_tokens"][column] == 0 else "missing"
+        elif age >= thresholds.silent_s:
+            work_done = reply["decode_steps"][column] + reply["total_prefill_uncached_tokens"][column]
+            states[rank] = "starting" if work_done == 0 and age < thresholds.starting_s else "silent"
+        else:
+            states[rank] = "ok"
+    return states
+
+
+def _was_reply(history: History, target: str, time: float) -> bool:
+    for event in reversed(history.events(end=nextafter(time, inf))):
+        if event.target == target and event.kind in ("gap", "recovery"):
+            return event.kind == "recovery"
+    # The gap may have begun before the oldest event that is kept.
+    return not any(info.name == target and (info.last_reply or 0) < time - 1e-3 for info in history.targets())

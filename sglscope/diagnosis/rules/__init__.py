@@ -1,0 +1,1 @@
+"""Each rule is one object in one file."""

@@ -1,0 +1,1 @@
+"""Pure functions of a History that explain balance, the cache and trends."""

@@ -1,0 +1,1 @@
+"""Plain data: the catalog of metrics, samples, targets, findings and events."""

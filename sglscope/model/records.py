@@ -1,0 +1,170 @@
+"""What a History holds besides numbers. Files store these by field name, so new fields need a default."""
+
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+
+TargetState = Literal["up", "starting", "unreachable", "timeout", "unauthorized", "bad-reply", "departed"]
+# exact: every event was seen and every block tracked. sampled: every event was seen, and the figure is scaled
+# up from a sample of the blocks. partial: events are missing, whether or not the rest is sampled.
+Accuracy = Literal["exact", "sampled", "partial"]
+KvState = Literal["exact", "sampled", "partial", "not-connected", "off"]
+Setting = str | int | float | bool | None
+Severity = Literal["info", "warning", "critical"]
+
+EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
+
+
+class TargetInfo(Struct, frozen=True):
+    """The latest word on one server."""
+
+    name: str
+    url: str
+    labels: dict[str, str] = {}
+    state: TargetState = "starting"
+    detail: str | None = "Waiting for the first reply."
+    failed_polls: int = 0  # in a row
+    last_reply: float | None = None
+    version: str | None = None
+    source: str | None = None
+    model: str | None = None
+    role: str | None = None
+    settings: dict[str, Setting] = {}
+    aggregate: dict[str, int | float | None] = {}
+    info_detail: str | None = None  # why /server_info is not read, and so on for the next two
+    metrics_detail: str | None = "Not read yet."
+    kv_detail: str | None = "Waiting for /server_info."
+    bad_replies: dict[str, int] = {}  # by what was wrong with them
+
+    def lacks(self, flag: str) -> bool:
+        """Whether the server is known to run without it. That is not known while it does not reply."""
+        if (setting := self.settings.get(flag.removeprefix("--").replace("-", "_"))) is not None:
+            return not setting
+        return any(flag in detail for detail in (self.metrics_detail, self.kv_detail) if detail)
+
+
+class Row(Struct, frozen=True):
+    """A row of a named table. A table holds the present state, and is replaced a target at a time."""
+
+    target: str
+
+
+RowT = TypeVar("RowT", bound=Row)
+
+
+class Finding(Row, frozen=True):
+    """Something that a rule found wrong. The table holds those that have not ended; events hold them all."""
+
+    rule: str
+    severity: Severity
+    dp_ranks: tuple[int, ...]
+    since: float
+    message: str
+    remedy: str
+    until: float | None = None
+
+
+class Event(Struct, frozen=True):
+    time: float
+    target: str
+    kind: str  # gap, recovery, restart, clear, retraction, finding or finding-end
+    message: str
+    dp_ranks: tuple[int, ...] = ()
+    finding: Finding | None = None
+
+
+class CannotTell(Row, frozen=True):
+    rule: str
+    needs: str
+
+
+class Tier(Struct, frozen=True):
+    blocks: int
+    tokens: int
+    stored_per_s: int | None = None  # tokens
+    evicted_per_s: int | None = None
+
+
+class KvStream(Row, frozen=True):
+    """What one rank's KV events add up to. `state` marks all of the rank's KV figures; `detail` says why."""
+
+    dp_rank: int
+    state: KvState
+    detail: str | None = None
+    tiers: dict[str, Tier] = {}
+    clears: int = 0
+    lost_batches: int = 0
+    decode_errors: int = 0
+    last_error: str | None = None
+    restarts: int = 0
+    sampled_one_in: int = 1
+    capacity_tokens: int | None = None  # what the savings multiply: the pool, or a larger tier behind it
+    # Tokens evicted since watching began, by time since their store: up to each of EVICTION_AGE_EDGES_S,
+    # and then older. Empty before the first eviction.
+    eviction_ages: tuple[int, ...] = ()
+
+
+class KvSharing(Row, frozen=True):
+    """How much of a target's GPU cache is held twice. Its peers are all ranks of the same model and role.
+
+    A ratio is None where there is nothing to compare, and `detail` then says why.
+    """
+
+    accuracy: Accuracy | None = None  # of the figures that take in the peers
+    detail: str | None = None
+    kv_duplicate_ratio: float | None = None  # 1 - distinct hashes / the sum of each rank's, in this target
+    duplicate_accuracy: Accuracy | None = None  # of that ratio
+    shared_share: float | None = None  # of this target's tokens, those that any other peer also holds
+    peer_duplicate_ratio: float | None = None  # as kv_duplicate_ratio, over all the peers
+    peer_ranks: int = 0  # this target's included
+    peer_targets: int = 0
+
+
+class KvOverlap(Row, frozen=True):
+    """One cell of the rank × rank map, which covers the first 32 peers of a model and has no diagonal."""
+
+    dp_rank: int
+    other_target: str
+    other_dp_rank: int
+    share: float  # of this rank's GPU tokens, those that the other also holds
+    accuracy: Accuracy
+
+
+class Caller(Row, frozen=True):
+    """One client's calls of one legacy route."""
+
+    route: str
+    caller: str | None  # None for calls that a counter shows and no log explains
+    calls: int
+    state: Literal["deprecated", "broken"]
+    replacement: str | None = None
+    removed_in: str | None = None
+    migration: str = ""
+    seen_in: Literal["log", "counter", "bridge"] = "log"
+    own: bool = False  # sglscope's
+    name: str | None = None  # what the config calls the address
+    user_agent: str | None = None
+    calls_before: int = 0  # those of `calls` that were made before we started
+    first_seen: float | None = None
+    last_seen: float | None = None
+    per_minute: float | None = None
+    period_s: float | None = None  # if the calls are regular
+
+
+class Visibility(Row, frozen=True):
+    """Since when a target's legacy calls can be seen. Without that, "no callers" means nothing."""
+
+    counted_since: float | None = None
+    logged_since: float | None = None
+    log_detail: str | None = None  # why a log that was given shows nothing
+
+
+TABLES: dict[str, type[Row]] = {
+    "findings": Finding,
+    "cannot_tell": CannotTell,
+    "kv_streams": KvStream,
+    "kv_sharing": KvSharing,
+    "kv_overlap": KvOverlap,
+    "callers": Caller,
+    "sight": Visibility,
+}

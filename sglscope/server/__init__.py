@@ -1,0 +1,1 @@
+"""The HTTP routes that need no page, and who may use them."""

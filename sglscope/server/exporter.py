@@ -1,0 +1,182 @@
+"""A History's present as Prometheus metrics. What is unknown has no series."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from math import isfinite
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.metrics_core import Metric as Family
+from prometheus_client.samples import Sample as Point
+
+from sglscope.model.catalog import HEALTH, LOADS, Group, names_in
+from sglscope.model.records import Event, Finding, KvStream, TargetInfo
+from sglscope.model.samples import Floats, Sample, with_keys
+from sglscope.storage.history import History
+from sglscope.storage.prometheus.history import PrometheusHistory
+from sglscope.storage.prometheus.schema import (
+    ACTIVE_FINDINGS,
+    COLLECTOR,
+    EVENTS,
+    EXPORTED,
+    EXPORTED_GROUPS,
+    FINDING_FIGURES,
+    FINDINGS,
+    KV_TIERS,
+    PEAK_WINDOW_S,
+    PROBLEMS,
+    TABLES,
+    TARGETS,
+    USER_LABEL,
+    Exported,
+    Fields,
+    Layout,
+    fill,
+    split,
+)
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_DEAD = ("departed", "unreachable")
+_EVENT_KINDS = ("restart", "gap", "recovery", "clear")
+_EVENT_SHOWN_S = 300.0
+_PROCESS = ProcessCollector(registry=None)
+
+Labels = dict[str, str]
+
+
+def render(history: History) -> bytes:
+    return generate_latest(_Collector(history))
+
+
+class _Collector:
+    def __init__(self, history: History) -> None:
+        self._history, self._now = history, history.now()
+
+    def collect(self) -> Iterator[Family]:
+        yield from _PROCESS.collect()
+        if isinstance(self._history, PrometheusHistory):
+            return  # scraped again, a dead shard's last figures would go round for ever
+        targets = self._history.targets()
+        for group in EXPORTED_GROUPS:
+            yield from self._group(group, targets)
+        for layout, rows in self._records(targets).items():
+            yield from _families(layout, rows)
+
+    def _group(self, group: Group, targets: list[TargetInfo]) -> Iterator[Family]:
+        dead = ("departed",) if group is HEALTH else _DEAD
+        alive = (target.name for target in targets if target.state not in dead)
+        samples = {name: sample for name in alive if (sample := self._history.latest(name, group))}
+        if not samples:
+            return
+        labels = [
+            {"target": name, group.key: str(key)} if group.key else {"target": name}
+            for name, sample in samples.items()
+            for key in sample.keys
+        ]
+        metrics = [EXPORTED[name] for name in names_in(group)]
+        values = np.hstack([sample.values for sample in samples.values()])
+        for exported, row in zip(metrics, values, strict=True):
+            yield from _family(exported, exported.name, exported.metric.help, labels, row)
+        if peaked := [exported for exported in metrics if exported.peak_name]:
+            names = [exported.metric.name for exported in peaked]
+            peaks = np.hstack([self._peaks(name, sample, names) for name, sample in samples.items()])
+            for exported, row in zip(peaked, peaks, strict=True):
+                text = f"{exported.metric.help}; the highest of the last {PEAK_WINDOW_S:g} s"
+                yield from _family(exported, str(exported.peak_name), text, labels, row)
+
+    def _peaks(self, target: str, latest: Sample, names: list[str]) -> Floats:
+        recent = with_keys(self._history.series(target, names, self._now - PEAK_WINDOW_S), latest.keys)
+        highest = np.fmax.reduce(recent, axis=1, initial=-np.inf)
+        return np.maximum(highest, [latest[name] for name in names])  # unknown now, so no series
+
+    def _records(self, targets: list[TargetInfo]) -> dict[Layout, list[Fields]]:
+        history, origin = self._history, self._history.origin
+        present = {target.name for target in targets if target.state != "departed"}
+        alive = {target.name for target in targets if target.state not in _DEAD}
+        streams = [stream for stream in history.table(KvStream) if stream.target in alive]
+        events = history.events()
+        findings = [finding for finding in history.table(Finding) if finding.target in present]
+        found, figures = _finding_rows(findings, events, self._now)
+        latest_events = {
+            (event.target, event.kind): {**asdict(event), "at": event.time}
+            for event in events
+            if event.kind in _EVENT_KINDS and event.time > self._now - _EVENT_SHOWN_S
+        }
+        return {
+            COLLECTOR: [{"simulated": origin.simulated, "now": self._now}],
+            PROBLEMS: [{"problem": problem} for problem in origin.problems],
+            TARGETS: list(map(self._target_row, targets)),
+            ACTIVE_FINDINGS: list(map(asdict, findings)),
+            FINDINGS: found,
+            FINDING_FIGURES: figures,
+            EVENTS: list(latest_events.values()),
+            KV_TIERS: [
+                {"target": stream.target, "dp_rank": stream.dp_rank, "tier": name, **asdict(tier)}
+                for stream in streams
+                for name, tier in stream.tiers.items()
+            ],
+            **{
+                layout: [asdict(row) for row in history.table(row_type) if row.target in present]
+                for row_type, layout in TABLES.items()
+            },
+            TABLES[KvStream]: list(map(asdict, streams)),
+        }
+
+    def _target_row(self, target: TargetInfo) -> Fields:
+        loads = self._history.latest(target.name, LOADS)
+        own = {USER_LABEL + re.sub(r"\W", "_", name, flags=re.ASCII): v for name, v in target.labels.items()}
+        return {**asdict(target), **own, "target": target.name, "dp_ranks": loads.keys if loads else ()}
+
+
+def _finding_rows(
+    findings: list[Finding], events: list[Event], now: float
+) -> tuple[list[Fields], list[Fields]]:
+    announced = {(e.target, e.finding.rule, e.finding.since): e.finding for e in events if e.finding}
+    found, figures = [], []
+    for finding in findings:
+        key = {"target": finding.target, "rule": finding.rule, "since": finding.since}
+        words, numbers = split(f"{finding.message}\n{finding.remedy}")
+        if onset := announced.get((finding.target, finding.rule, finding.since)):
+            message, remedy = onset.message, onset.remedy
+        else:  # its event has aged out
+            message, _, remedy = fill(words, {}).rpartition("\n")
+        found.append({**asdict(finding), "message": message, "remedy": remedy, "wording": words, "seen": now})
+        figures += [{**key, "position": place, "figure": number} for place, number in enumerate(numbers)]
+    return found, figures
+
+
+def _family(exported: Exported, name: str, text: str, labels: list[Labels], row: Floats) -> Iterator[Family]:
+    values = exported.to_base_unit(row).tolist()
+    yield from _known(name, text, exported.metric.kind, zip(labels, values, strict=True))
+
+
+def _families(layout: Layout, rows: list[Fields]) -> Iterator[Family]:
+    by_key = {tuple(_labels(row, layout.keys).items()): row for row in rows}  # a repeat would fail the scrape
+    if layout.info:
+        fields = (*layout.keys, *layout.words)
+        words = (
+            _labels(row, [*fields, *(n for n in row if n.startswith(USER_LABEL))]) for row in by_key.values()
+        )
+        yield from _known(*layout.info, "gauge", zip(words, repeat(1.0)))
+    for field, gauge in layout.figures.items():
+        points = ((dict(key), row[field]) for key, row in by_key.items() if row[field] is not None)
+        yield from _known(*gauge, "gauge", points)
+
+
+def _known(name: str, text: str, kind: str, points: Iterable[tuple[Labels, float]]) -> Iterator[Family]:
+    family = Family(name.removesuffix("_total"), text, kind)
+    family.samples = [Point(name, labels, value) for labels, value in points if isfinite(value)]
+    if family.samples:
+        yield family
+
+
+def _labels(row: Fields, fields: Sequence[str]) -> Labels:
+    given = ((field, row[field]) for field in fields if row[field] not in (None, "", (), {}))
+    return {
+        name: value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        for name, value in given
+    }

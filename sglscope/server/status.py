@@ -1,0 +1,105 @@
+"""The present state of a History as JSON, for `status --json` and `/api/status`."""
+
+from math import isnan
+from typing import Any
+
+from sglscope.common import words
+from sglscope.deprecations.verdict import callers_json
+from sglscope.diagnosis.ranks import rank_states
+from sglscope.model.catalog import LOADS, METRICS
+from sglscope.model.records import Caller, CannotTell, Finding, KvSharing, KvStream, TargetInfo, Visibility
+from sglscope.storage.findings import active_findings
+from sglscope.storage.history import History
+
+_AGGREGATE = (
+    *("total_running_reqs", "total_waiting_reqs", "total_reqs", "total_used_tokens", "total_tokens"),
+    *("avg_token_usage", "avg_throughput", "avg_utilization"),
+)
+_RANK_METRICS = (
+    *("num_running_reqs", "num_waiting_reqs", "num_used_tokens", "num_total_tokens", "max_total_num_tokens"),
+    *("max_running_requests", "token_usage", "gen_throughput", "est_throughput", "heartbeat_age_s"),
+)
+
+
+def status_of(history: History) -> dict[str, Any]:
+    return {
+        "time": words.iso(history.now()),
+        "simulated": history.origin.simulated,
+        "problems": list(history.origin.problems),
+        "targets": [_target(history, target) for target in history.targets()],
+        "findings": [finding_record(finding) for finding in active_findings(history)],
+        "cannot_tell": [
+            {"rule": row.rule, "target": row.target, "needs": row.needs} for row in history.table(CannotTell)
+        ],
+        **callers_json(history.table(Caller)),
+    }
+
+
+def finding_record(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "severity": finding.severity,
+        "target": finding.target,
+        "dp_ranks": list(finding.dp_ranks),
+        "since": words.iso(finding.since),
+        "message": finding.message,
+        "remedy": finding.remedy,
+    }
+
+
+def _target(history: History, target: TargetInfo) -> dict[str, Any]:
+    sharing = next(iter(history.table(KvSharing, target.name)), KvSharing(target.name))
+    visibility = next(iter(history.table(Visibility, target.name)), Visibility(target.name))
+    return {
+        "name": target.name,
+        "url": target.url,
+        "version": target.version,
+        "source": target.source,
+        "state": target.state,
+        "detail": target.detail,
+        "model": target.model,
+        "role": target.role,
+        "labels": target.labels,
+        "server_info_detail": target.info_detail,
+        "metrics_detail": target.metrics_detail,
+        "log_detail": visibility.log_detail,
+        "bad_replies": target.bad_replies,
+        "aggregate": {name: target.aggregate.get(name) for name in _AGGREGATE},
+        "kv_duplicate_ratio": sharing.kv_duplicate_ratio,
+        "kv_duplicate_accuracy": sharing.duplicate_accuracy,
+        "ranks": _ranks(history, target),
+    }
+
+
+def _ranks(history: History, target: TargetInfo) -> list[dict[str, Any]]:
+    sample = history.latest(target.name, LOADS)
+    if sample is None:
+        return []
+    states = rank_states(history, target.name)
+    streams = {row.dp_rank: row for row in history.table(KvStream, target.name)}
+    return [
+        {
+            "dp_rank": rank,
+            "state": states.get(rank, "unknown"),
+            **{name: _plain(name, float(sample[name][column])) for name in _RANK_METRICS},
+            "kv": _kv(streams.get(rank), target),
+        }
+        for column, rank in enumerate(sample.keys)
+    ]
+
+
+def _plain(metric: str, value: float) -> float | None:
+    return None if isnan(value) else int(value) if METRICS[metric].integer else value
+
+
+def _kv(stream: KvStream | None, target: TargetInfo) -> dict[str, Any]:
+    heard = stream if stream and stream.state != "not-connected" else None
+    return {
+        "state": stream.state if stream else "off",
+        "detail": stream.detail if stream else target.kv_detail,
+        "resident_blocks": heard and {name: tier.blocks for name, tier in heard.tiers.items()},
+        "resident_tokens": heard and {name: tier.tokens for name, tier in heard.tiers.items()},
+        "clears": stream and stream.clears,
+        "lost_batches": stream and stream.lost_batches,
+        "decode_errors": stream and stream.decode_errors,
+    }

@@ -1,0 +1,220 @@
+"""What snapshots and recordings share: the manifest, the limits and Parquet. See docs/formats.md."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Literal, Self
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import ArrayLike, NDArray
+
+from sglscope.common.errors import InputError
+from sglscope.common.limits import MIB
+from sglscope.model.samples import Floats
+from sglscope.storage.history import SILENT_S, STARTING_S, Origin
+
+VERSION = 1
+
+NOTE_CHARS = 10_000
+MANIFEST_BYTES = MIB
+SNAPSHOT_BYTES = 256 * MIB  # the HTML file
+INFLATED_BYTES = 1024 * MIB  # all of a snapshot's tables, or one file of a recording
+RECORD_ROWS = 1_000_000  # in one file of events, targets or a named table
+
+EVENTS_TABLE = "events"
+TARGETS_TABLE = "targets"
+
+Kind = Literal["snapshot", "recording"]
+
+
+class DamageError(InputError):
+    """Part of a file cannot be read. Whoever catches this says which file."""
+
+
+class _Heading(msgspec.Struct, frozen=True):
+    """The part of the manifest that no version will change."""
+
+    format: str
+    version: int
+
+
+class Manifest(_Heading, frozen=True, omit_defaults=True):
+    interval_s: Annotated[float, msgspec.Meta(gt=0)]
+    simulated: bool
+    silent_s: Annotated[float, msgspec.Meta(gt=0)] = SILENT_S
+    starting_s: Annotated[float, msgspec.Meta(ge=0)] = STARTING_S
+    end: float | None = None  # this and the rest are a snapshot's
+    note: str | None = None
+    redacted: bool = False
+    tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
+
+    @classmethod
+    def of(cls, kind: Kind, origin: Origin) -> Self:
+        timing = (origin.silent_s, origin.starting_s)
+        return cls(format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing)
+
+    def origin(self, title: str) -> Origin:
+        return Origin(
+            self.interval_s,
+            live=False,
+            simulated=self.simulated,
+            title=title,
+            note=self.note,
+            silent_s=self.silent_s,
+            starting_s=self.starting_s,
+        )
+
+
+def format_name(kind: Kind) -> str:
+    return f"sglscope-{kind}"
+
+
+def named_table(name: str) -> str:
+    return f"tables/{name}"
+
+
+def decode_manifest(data: bytes, kind: Kind, title: str) -> Manifest:
+    try:
+        heading = msgspec.json.decode(data, type=_Heading)
+        if heading.format != format_name(kind):
+            raise DamageError(f"its manifest is not that of a {kind}")
+        if heading.version > VERSION:
+            raise InputError(
+                f"{title} is a {kind} of format version {heading.version}, and this sglscope reads up to "
+                f"version {VERSION}. Upgrade sglscope."
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise DamageError(f"its manifest cannot be read ({error})") from None
+
+
+def encodable(text: str) -> str:
+    """Arguments and file names can hold lone surrogates, which UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
+
+
+TIME = pa.timestamp("us", "UTC")
+VALUE_BYTES = 8
+
+_DELTA = "DELTA_BINARY_PACKED"
+_TRIAL_ROWS = 32_768
+
+
+def microseconds(seconds: ArrayLike) -> NDArray[np.int64]:
+    return np.asarray(np.rint(np.multiply(seconds, 1e6)), dtype=np.int64)
+
+
+def time_column(seconds: ArrayLike) -> pa.Array:
+    return pa.array(microseconds(seconds), TIME)
+
+
+def times_in(table: pa.Table) -> Floats:
+    seconds: Floats = table["time"].cast(TIME).cast(pa.int64()).to_numpy() / 1e6
+    if np.isnan(seconds).any():
+        raise DamageError("a row has no time")
+    return seconds
+
+
+def rows_by_value(column: pa.ChunkedArray) -> dict[str, NDArray[np.intp]]:
+    """The row numbers of each value, in order of first appearance."""
+    coded = column.combine_chunks().dictionary_encode()
+    codes = coded.indices.to_numpy()
+    groups = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
+    return dict(zip(coded.dictionary.to_pylist(), groups, strict=False))
+
+
+def encode_parquet(table: pa.Table) -> bytes:
+    """Quickly, and in encodings that every Parquet reader knows."""
+    # Times and counters grow in small steps, so their differences pack far better than they do.
+    return _write(table, {field.name: _DELTA for field in table.schema if field.type in (TIME, pa.int64())})
+
+
+def encode_parquet_tightly(table: pa.Table) -> bytes:
+    """With the encoding for each column of numbers that packs its first rows best."""
+    numbers = [field.name for field in table.schema if field.type in (pa.int64(), pa.float64())]
+    trial = table.select(numbers).slice(0, _TRIAL_ROWS)
+    sizes = {}
+    for encoding in (None, "PLAIN", "BYTE_STREAM_SPLIT") if numbers else ():
+        data = _write(trial, dict.fromkeys(numbers, encoding) if encoding else {})
+        group = pq.read_metadata(pa.BufferReader(data)).row_group(0)
+        sizes[encoding] = [group.column(index).total_compressed_size for index in range(len(numbers))]
+    best = {name: min(sizes, key=lambda tried: sizes[tried][index]) for index, name in enumerate(numbers)}
+    chosen = {name: encoding for name, encoding in best.items() if encoding}
+    return _write(table, chosen | {field.name: _DELTA for field in table.schema if field.type == TIME})
+
+
+def _write(table: pa.Table, encodings: dict[str, str]) -> bytes:
+    """Columns without an encoding get a dictionary."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        table,
+        sink,
+        compression="zstd",
+        compression_level=6,
+        use_dictionary=[name for name in table.column_names if name not in encodings],
+        column_encoding=encodings,
+        write_statistics=["time"],
+        write_page_checksum=True,
+        store_schema=False,
+    )
+    return bytes(sink.getvalue())
+
+
+@contextmanager
+def as_damage() -> Iterator[None]:
+    """Around code that reads a table: these are the ways in which a bad one fails."""
+    try:
+        yield
+    except DamageError:
+        raise
+    except (pa.ArrowException, OSError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise DamageError("it was cut short or changed") from error
+
+
+class SizeLimit:
+    """How much more may be inflated. A few bytes of Parquet can stand for gigabytes."""
+
+    def __init__(self) -> None:
+        self._left = INFLATED_BYTES
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise DamageError(f"it inflates to more than the limit of {INFLATED_BYTES // MIB} MiB")
+
+    def spend_values(self, count: int) -> None:
+        self.spend(count * VALUE_BYTES)
+
+
+def count_values(data: bytes) -> int:
+    with as_damage():
+        footer = pq.read_metadata(pa.BufferReader(data))
+        return int(footer.num_rows * footer.num_columns)
+
+
+def decode_parquet(data: bytes, size_limit: SizeLimit, columns: Collection[str] | None = None) -> pa.Table:
+    """Those of the columns that the file has, or all."""
+    with as_damage():
+        footer = pq.read_metadata(pa.BufferReader(data))
+        leaves = [footer.schema.column(index) for index in range(footer.num_columns)]
+        texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
+        groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+        values = sum(group.num_rows for group in groups) * len(leaves if columns is None else columns)
+        size_limit.spend(max(values * VALUE_BYTES, sum(group.total_byte_size for group in groups)))
+        file = pq.ParquetFile(
+            pa.BufferReader(data), metadata=footer, read_dictionary=texts, page_checksum_verification=True
+        )
+        names = [name for name in file.schema_arrow.names if columns is None or name in columns]
+        table = file.read(names, use_threads=False)
+        return pa.table([_spelled_out(column, size_limit) for column in table.columns], names)
+
+
+def _spelled_out(column: pa.ChunkedArray, size_limit: SizeLimit) -> pa.ChunkedArray:
+    if not pa.types.is_dictionary(column.type):
+        return column
+    for chunk in column.chunks:
+        size_limit.spend(pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0)
+    return column.cast(pa.string())

@@ -1,0 +1,171 @@
+"""The interface through which views, rules and notebooks read data, wherever it is kept."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil, floor, inf
+from typing import Protocol, Self
+
+import numpy as np
+from msgspec import Struct
+
+from sglscope.model.catalog import METRICS, Group
+from sglscope.model.records import Event, RowT, TargetInfo
+from sglscope.model.samples import Floats, Key, Sample, Series, with_keys
+
+LONGEST_SCRAPE_INTERVAL_S = 60.0
+SILENT_S, STARTING_S = 10, 300
+
+
+class Origin(Struct, frozen=True):
+    """Where the data comes from."""
+
+    interval_s: float = 1.0
+    live: bool = True
+    simulated: bool = False
+    title: str | None = None  # a file's name
+    note: str | None = None
+    silent_s: float = SILENT_S  # from this age of its heartbeat on, a rank's figures are stale
+    starting_s: float = STARTING_S  # up to this age, one that has done no work yet is starting
+    problems: tuple[str, ...] = ()  # of sglscope's own, such as a full disk
+
+
+class History(Protocol):
+    """Read-only data over time. Times are Unix seconds; a range includes its start and not its end.
+
+    Each series only grows at its end, so the last time that a reader saw is its cursor for what is new.
+    """
+
+    @property
+    def origin(self) -> Origin: ...
+
+    def now(self) -> float:
+        """The clock for live data; the end of the data otherwise."""
+
+    def start(self) -> float:
+        """When the oldest data is from."""
+
+    def targets(self) -> list[TargetInfo]: ...
+
+    def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
+        """The last sample up to `at`, unless it is too old to stand for that time."""
+
+    def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
+        """Raw samples of metrics that share a group."""
+
+    def minutes(
+        self, target: str, group: Group, columns: Sequence[str], start: float = -inf, end: float = inf
+    ) -> Series:
+        """Finished minutes of charted metrics, in columns such as `token_usage_max`."""
+
+    def raw_start(self, target: str, group: Group) -> float:
+        """When the oldest raw sample is from; infinity if there is none."""
+
+    def events(self, start: float = -inf, end: float = inf) -> list[Event]: ...
+
+    def table(self, row_type: type[RowT], target: str | None = None) -> list[RowT]: ...
+
+
+def validity_s(history: History, group: Group) -> float:
+    """How long a sample stands for. Collectors mark the gaps they know of; this covers the rest."""
+    shortest = LONGEST_SCRAPE_INTERVAL_S + 15 if group.needs == "--enable-metrics" else 15.0
+    return max(shortest, 2.5 * max(group.period_s or 0, history.origin.interval_s))
+
+
+MOST_STEPS = 480
+_FEW_STEPS = 3
+_ROUND_STEPS = (0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 300, 600)
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    """The steps `first` to `last`, counted from 1970 so that every read agrees on their edges."""
+
+    seconds: float
+    first: int
+    last: int
+
+    @classmethod
+    def covering(cls, start: float, end: float, finest_s: float) -> Self:
+        wanted = max(finest_s, (end - start) / MOST_STEPS)
+        seconds = next((step for step in _ROUND_STEPS if step >= wanted), ceil(wanted / 600) * 600)
+        return cls(seconds, floor(start / seconds), floor(end / seconds))
+
+    def __len__(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def edges(self) -> Floats:
+        return np.arange(self.first, self.last + 2, dtype=np.float64) * self.seconds
+
+
+def peaks(
+    history: History, keys: Mapping[str, tuple[Key, ...]], metrics: tuple[str, ...], steps: Steps
+) -> Floats:
+    """`values[metric, step, key]`, with the keys of all targets side by side. The metrics share a group."""
+    group = METRICS[metrics[0]].group
+    valid_s = validity_s(history, group)
+    period_s = group.period_s or history.origin.interval_s
+    is_live_tick = len(steps) <= _FEW_STEPS and steps.seconds < 60
+    edges = steps.edges
+    start, end = float(edges[0]), float(edges[-1])
+    has_minutes = all(METRICS[name].charted for name in metrics)
+    maxima = [f"{name}_max" for name in metrics]
+    grid = np.full((len(metrics), len(steps), sum(map(len, keys.values()))), np.nan)
+    column = 0
+    for target, wanted in keys.items():
+        part = grid[:, :, column : column + len(wanted)]
+        column += len(wanted)
+        if is_live_tick:
+            raw = history.series(target, metrics, start - 2 * period_s, end)
+            if len(raw) and raw.times[0] < start:  # then nothing older can matter
+                _fill(part, raw, wanted, edges, valid_s)
+                continue
+        raw_from, merge = -inf, False
+        if has_minutes and steps.seconds >= 60:
+            minutes = history.minutes(target, group, maxima, start, end)
+            _fill(part, minutes, wanted, edges, valid_s=0)
+            merge = True
+            raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
+        elif has_minutes and start < (raw_start := history.raw_start(target, group)):
+            minutes = history.minutes(target, group, maxima, start - 120, min(end, raw_start))
+            # Without a whole minute before the raw samples, none of them has expired.
+            if len(minutes) and minutes.times[0] + 60 <= raw_start:
+                expired = int(edges[:-1].searchsorted(raw_start))
+                _fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)
+                merge = True
+        raw = history.series(target, metrics, max(start - valid_s, raw_from), end)
+        _fill(part, raw, wanted, edges, valid_s, merge)
+    return grid
+
+
+def _fill(
+    part: Floats, series: Series, keys: tuple[Key, ...], edges: Floats, valid_s: float, merge: bool = False
+) -> None:
+    """`merge`: `part` holds peaks already."""
+    if not len(series):
+        return
+    values = with_keys(series, keys)
+    places = series.times.searchsorted(edges).tolist()
+    if len(edges) <= _FEW_STEPS + 1:  # whole-array calls would cost more than they save
+        for step, (first, last) in enumerate(pairwise(places)):
+            if first < last:
+                peak = (
+                    values[:, first] if first + 1 == last else np.fmax.reduce(values[:, first:last], axis=1)
+                )
+                part[:, step] = np.fmax(part[:, step], peak) if merge else peak
+            elif first and edges[step] - series.times[first - 1] < valid_s:
+                part[:, step] = values[:, first - 1]
+        return
+    firsts, lasts = np.array(places[:-1]), np.array(places[1:])
+    sampled = firsts < lasts
+    held = ~sampled & (firsts > 0) & (edges[:-1] - series.times[firsts - 1] < valid_s)
+    part[:, held] = values[:, firsts[held] - 1]
+    if not sampled.any():
+        return
+    # The first sample of every step, then the second, and so on: several times faster than `reduceat`.
+    firsts, lasts = firsts[sampled], lasts[sampled] - 1
+    highest = values.take(firsts, axis=1)
+    for later in range(1, (lasts - firsts).max() + 1):
+        np.fmax(highest, values.take(np.minimum(firsts + later, lasts), axis=1), out=highest)
+    part[:, sampled] = np.fmax(part[:, sampled], highest) if merge else highest

@@ -1,0 +1,41 @@
+"""Opens whatever sglscope has written."""
+
+from pathlib import Path
+
+from sglscope.common.errors import InputError
+from sglscope.storage.formats import DamageError
+from sglscope.storage.history import History
+from sglscope.storage.recording.folder import MANIFEST_NAME, read_manifest
+from sglscope.storage.recording.history import Recording
+from sglscope.storage.snapshot.archive import unpack
+from sglscope.storage.snapshot.embedding import extract
+
+
+def open_history(path: Path | str) -> History:
+    """A snapshot's HTML file or a recording's folder. Anything else raises InputError."""
+    path = Path(path).expanduser()
+    try:
+        if path.is_dir():
+            return _open_recording(path)
+        if path.name == MANIFEST_NAME or path.suffix == ".parquet":
+            raise InputError(
+                f"{path} is not a snapshot. If it is part of a recording, give the whole folder."
+            )
+        return unpack(extract(path), path.name)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def _open_recording(folder: Path) -> Recording:
+    try:
+        manifest = read_manifest(folder)
+    except DamageError as error:
+        raise InputError(
+            f"{folder} is damaged: {error}. Recording into it again writes a new {MANIFEST_NAME}."
+        ) from None
+    if manifest is None:
+        raise InputError(f"{folder} is not a recording: it has no {MANIFEST_NAME}.")
+    recording = Recording(folder, manifest)
+    if not recording.targets():
+        raise InputError(" ".join([f"{folder} holds no recorded target.", *recording.origin.problems]))
+    return recording

@@ -1,0 +1,189 @@
+"""Reads the whole fleet at one time from Prometheus, and rebuilds findings and events from their series."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import isnan
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from sglscope.common import limits
+from sglscope.model.catalog import KV, LOADS, Group
+from sglscope.model.records import Event, Finding, KvSharing, KvStream, Row, TargetInfo, Tier
+from sglscope.model.samples import Sample, aggregate, with_keys
+from sglscope.storage.prometheus.api import Api, Rows, fields_of, record
+from sglscope.storage.prometheus.schema import (
+    ALL,
+    COLLECTOR,
+    EVENTS,
+    EXPORTED_GROUPS,
+    FINDING_FIGURES,
+    FINDINGS,
+    KV_TIERS,
+    PROBLEMS,
+    TABLES,
+    TARGETS,
+    USER_LABEL,
+    Fields,
+    fill,
+)
+from sglscope.storage.prometheus.values import samples_at
+
+INFO_SERIES = TARGETS.names[0]
+CLOCK_SERIES = COLLECTOR.names[0]
+
+_MISSED_FOR = "1h"  # after that, a target that no collector exports counts as departed
+_NO_COLLECTOR = "Prometheus gets nothing from the collector of this server, so its state is unknown."
+_DEPARTED = "No collector exports it any more."
+_NO_KV_DETAIL = "Prometheus holds no eviction ages and no rank × rank map; a server's peers are its shard's."
+_KV_FIGURES = ("clears", "lost_batches", "decode_errors", "sampled_one_in")  # in the catalog, after "kv_"
+
+
+@dataclass(frozen=True)
+class Present:
+    time: float
+    rows: Rows
+    targets: dict[str, TargetInfo]
+    samples: dict[Group, dict[str, Sample]]
+    tables: dict[type[Row], dict[str, list[Row]]]
+    problems: list[str]
+
+
+def read_present(api: Api, time: float) -> Present:
+    rows = Rows(api.instant(api.select(*(name for layout in ALL for name in layout.names)), time))
+    samples = {group: samples_at(api, group, time) for group in EXPORTED_GROUPS}
+    missing = _missing(api, time)
+    targets = {}
+    for row in [*missing, *rows.of(TARGETS)]:
+        name, loads = row["target"], samples[LOADS].get(row["target"])
+        # A rank that is known and silent has no series, and must still show.
+        if ranks := tuple(sorted({*row.get("dp_ranks", ()), *(loads.keys if loads else ())})):
+            values = with_keys(loads or Sample.unknown(LOADS, time, ranks), ranks)
+            samples[LOADS][name] = Sample(LOADS, time, ranks, values)
+        targets[name] = replace(_target(row), aggregate=aggregate(loads) if loads else {})
+    problems = [row["problem"] for row in rows.of(PROBLEMS)]
+    if missing:
+        collectors = sorted({row.get("instance", "a collector") for row in missing})
+        problems.append(
+            f"Prometheus gets nothing from {', '.join(collectors[:5])}, "
+            f"so there is no data for {len(missing):,} of {len(targets):,} servers."
+        )
+    elif not rows.of(COLLECTOR):
+        problems.append("Prometheus gets nothing from any collector.")
+    return Present(time, rows, targets, samples, _tables(rows, samples[KV]), problems)
+
+
+def departed(target: TargetInfo) -> TargetInfo:
+    return replace(target, state="departed", detail=_DEPARTED, failed_polls=0, aggregate={})
+
+
+def read_past_targets(api: Api, start: float, end: float) -> dict[str, TargetInfo]:
+    label_sets = {
+        labels.get("target"): labels for labels in api.label_sets(api.select(INFO_SERIES), start, end)
+    }
+    return {name: departed(_target(fields_of(labels))) for name, labels in label_sets.items() if name}
+
+
+def _missing(api: Api, time: float) -> list[Fields]:
+    """The targets that vanished along with their collector."""
+    info = api.select(INFO_SERIES)
+    query = (
+        f"last_over_time({info}[{_MISSED_FOR}]) unless on (target) {info} "
+        f"unless on (job, instance) {api.select(CLOCK_SERIES)}"
+    )
+    rows = [fields_of(result.metric) for result in api.instant(query, time)]
+    left = {row["target"] for row in rows if row.get("state") == "departed"}
+    # Of a target's several series, the one that knows most.
+    fullest = {row["target"]: row for row in sorted(rows, key=lambda row: len(row.get("dp_ranks", ())))}
+    unknown = {"state": "unreachable", "detail": _NO_COLLECTOR}
+    return [row | unknown for name, row in fullest.items() if name not in left]
+
+
+def _target(row: Fields) -> TargetInfo:
+    labels = {
+        name.removeprefix(USER_LABEL): text for name, text in row.items() if name.startswith(USER_LABEL)
+    }
+    kv_detail = row.get("kv_detail", _NO_KV_DETAIL)
+    return record(TargetInfo, row, name=row["target"], labels=labels, kv_detail=kv_detail)
+
+
+def _tables(rows: Rows, kv: Mapping[str, Sample]) -> dict[type[Row], dict[str, list[Row]]]:
+    tiers: dict[tuple[str, str], dict[str, Tier]] = defaultdict(dict)
+    for row in rows.of(KV_TIERS):
+        tiers[row["target"], row["dp_rank"]][row["tier"]] = record(Tier, row)
+    tables: dict[type[Row], dict[str, list[Row]]] = {}
+    for row_type, layout in TABLES.items():
+        table = tables[row_type] = {}
+        for row in rows.of(layout):
+            if row_type is KvStream:
+                row |= _kv_figures(kv.get(row["target"]), int(row["dp_rank"]))
+                row["tiers"] = tiers[row["target"], row["dp_rank"]]
+            elif row_type is KvSharing:
+                row["detail"] = f"{row.get('detail', '')} {_NO_KV_DETAIL}".strip()
+            table.setdefault(row["target"], []).append(record(row_type, row))
+    for streams in tables[KvStream].values():
+        streams.sort(key=attrgetter("dp_rank"))  # as labels, 10 comes before 2
+    return tables
+
+
+def _kv_figures(sample: Sample | None, rank: int) -> Fields:
+    if sample is None or rank not in sample.keys:
+        return {}
+    figures = {name: float(sample[f"kv_{name}"][sample.keys.index(rank)]) for name in _KV_FIGURES}
+    return {name: int(figure) for name, figure in figures.items() if not isnan(figure)}
+
+
+_Key = tuple[str, str, float]
+
+
+class EventLog:
+    def __init__(self) -> None:
+        self.events: list[Event] = []  # by time; replaced, never changed
+        self._onsets: dict[_Key, Finding] = {}
+        self._last_words: dict[_Key, Finding] = {}  # `until` is when it was last seen
+        self._others: dict[tuple[str, str, float], Event] = {}
+
+    def note(self, rows: Rows) -> list[Finding]:
+        """Take in series of the past or the present. Returns their findings."""
+        figures: dict[_Key, dict[int, float]] = defaultdict(dict)
+        for row in rows.of(FINDING_FIGURES):
+            figures[row["target"], row["rule"], float(row["since"])][int(row["position"])] = row["figure"]
+        found = {}
+        for row in sorted(rows.of(FINDINGS), key=lambda row: row["seen"]):
+            finding = record(Finding, row)
+            key = (finding.target, finding.rule, finding.since)
+            self._onsets.setdefault(key, finding)
+            if key in figures:
+                message, _, remedy = fill(row.get("wording", ""), figures[key]).rpartition("\n")
+                finding = replace(finding, message=message, remedy=remedy)
+            found[key] = finding
+            self._last_words[key] = replace(finding, until=row["seen"])
+        for row in rows.of(EVENTS):
+            event = record(Event, row)
+            self._others[event.target, event.kind, event.time] = event
+        return list(found.values())
+
+    def publish(self, present: Rows) -> list[Finding]:
+        """Returns the findings in force. Every other has ended."""
+        active = self.note(present)
+        in_force = {(finding.target, finding.rule, finding.since) for finding in active}
+        events = list(self._others.values())
+        for key, onset in self._onsets.items():
+            events.append(_event(onset.since, "finding", onset))
+            if key not in in_force:
+                last = self._last_words[key]
+                events.append(_event(max(last.since, last.until or 0), "finding-end", last))
+        events.sort(key=attrgetter("time"))
+        for event in events[: -limits.EVENTS]:
+            if event.finding is None:
+                del self._others[event.target, event.kind, event.time]
+            elif event.kind == "finding-end":
+                key = (event.target, event.finding.rule, event.finding.since)
+                del self._onsets[key], self._last_words[key]
+        self.events = events[-limits.EVENTS :]
+        return active
+
+
+def _event(time: float, kind: str, finding: Finding) -> Event:
+    return Event(time, finding.target, kind, finding.message, finding.dp_ranks, finding)

@@ -1,0 +1,215 @@
+"""Names the series and labels under which metrics and records are exported to Prometheus."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sglscope.model.catalog import GROUPS, HISTOGRAMS, METRICS, Metric
+from sglscope.model.records import Caller, CannotTell, KvSharing, KvStream, Row, Visibility
+from sglscope.model.samples import Floats
+
+PREFIX = "sglscope_"
+PEAK_WINDOW_S = 15.0
+
+# SGLang exports its histograms itself. Their quantiles are in another group.
+EXPORTED_GROUPS = tuple(group for group in GROUPS.values() if group is not HISTOGRAMS)
+
+# Each unit that is not a base unit by its own name: the base unit, and how many of ours make one.
+_BASE_UNITS = {
+    "s": ("seconds", 1.0),
+    "ms": ("seconds", 1e3),
+    "µs": ("seconds", 1e6),
+    "GB": ("bytes", 2.0**-30),
+    "GB/s": ("bytes_per_second", 2.0**-30),
+    "tokens/s": ("tokens_per_second", 1.0),
+    "/s": ("per_second", 1.0),
+}
+_UNIT_AT_END = re.compile(r"((_tokens)?_per_s|_gb_s|_gb|_ms|_us|_s)$")
+
+
+@dataclass(frozen=True, slots=True)
+class Exported:
+    metric: Metric
+    name: str
+    peak_name: str | None  # if it is charted, and sampled more often than Prometheus scrapes
+    per_base_unit: float
+
+    def to_base_unit(self, values: Floats) -> Floats:
+        return values / self.per_base_unit
+
+    def from_base_unit(self, values: Floats) -> Floats:
+        if self.per_base_unit == 1:
+            return values
+        return np.round(values * self.per_base_unit, 0 if self.metric.integer else 9)
+
+
+def _export(metric: Metric) -> Exported:
+    name = metric.name.removeprefix("total_").removesuffix("_total")
+    unit, per_base_unit = _BASE_UNITS.get(metric.unit, (None, 1.0))
+    if unit:
+        name = f"{_UNIT_AT_END.sub('', name)}_{unit}"
+    if metric.kind == "counter":
+        name += "_total"
+    has_peak = metric.charted and (metric.group.period_s or 1) <= 1
+    return Exported(metric, PREFIX + name, f"{PREFIX}peak_{name}" if has_peak else None, per_base_unit)
+
+
+EXPORTED = {name: _export(metric) for name, metric in METRICS.items() if metric.group in EXPORTED_GROUPS}
+
+
+Fields = dict[str, Any]
+
+USER_LABEL = "label_"  # in front of the names of a target's own labels
+
+
+class Gauge(NamedTuple):
+    name: str
+    help: str
+
+
+def _gauge(name: str, help: str) -> Gauge:
+    return Gauge(PREFIX + name, help)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    keys: tuple[str, ...]  # the fields that tell rows apart; every series has them as labels
+    figures: Mapping[str, Gauge] = field(default_factory=dict)  # by field
+    info: Gauge | None = None  # always 1
+    words: tuple[str, ...] = ()  # the further fields that `info` has as labels
+
+    @property
+    def names(self) -> list[str]:
+        return [gauge.name for gauge in (self.info, *self.figures.values()) if gauge]
+
+
+COLLECTOR = Layout(
+    ("simulated",),
+    {"now": _gauge("collector_timestamp_seconds", "The collector's clock at this scrape")},
+)
+PROBLEMS = Layout(("problem",), info=_gauge("problem_info", "A problem of the collector's own"))
+
+TARGETS = Layout(
+    ("target",),
+    {
+        "last_reply": _gauge("target_last_reply_timestamp_seconds", "When a poll last succeeded"),
+        "failed_polls": _gauge("target_failed_polls", "Polls that have failed in a row"),
+    },
+    _gauge("target_info", "A server, its state and its labels"),
+    (
+        *("url", "state", "detail", "version", "source", "model", "role", "settings", "dp_ranks"),
+        *("info_detail", "metrics_detail", "kv_detail"),
+    ),
+)
+
+ACTIVE_FINDINGS = Layout(
+    ("target", "rule", "severity"), info=_gauge("finding_active", "1 while a finding is in force")
+)
+# The value moves with the clock, so a single query of the past tells when each finding ended.
+FINDINGS = Layout(
+    ("target", "rule", "since", "severity", "dp_ranks", "message", "remedy", "wording"),
+    {"seen": _gauge("finding_seen_timestamp_seconds", "When a finding was last in force; words as at onset")},
+)
+FINDING_FIGURES = Layout(
+    ("target", "rule", "since", "position"),
+    {"figure": _gauge("finding_figure", "The numbers that fill a finding's `wording` now")},
+)
+EVENTS = Layout(
+    ("target", "kind", "time", "message", "dp_ranks"),
+    {"at": _gauge("event_timestamp_seconds", "The latest restart, gap, recovery or cache clear, if recent")},
+)
+
+KV_TIERS = Layout(
+    ("target", "dp_rank", "tier"),
+    {
+        "blocks": _gauge("kv_tier_blocks", "Cached blocks in one tier"),
+        "tokens": _gauge("kv_tier_tokens", "Cached tokens in one tier"),
+        "stored_per_s": _gauge("kv_tier_stored_tokens_per_second", "Tokens stored in one tier"),
+        "evicted_per_s": _gauge("kv_tier_evicted_tokens_per_second", "Tokens evicted from one tier"),
+    },
+)
+
+TABLES: dict[type[Row], Layout] = {
+    CannotTell: Layout(
+        ("target", "rule", "needs"), info=_gauge("cannot_tell_info", "A rule that lacks its data")
+    ),
+    KvStream: Layout(
+        ("target", "dp_rank"),
+        {"capacity_tokens": _gauge("kv_capacity_tokens", "The capacity that the savings multiply")},
+        _gauge("kv_stream_info", "How far a rank's KV figures can be trusted"),
+        ("state", "detail", "last_error", "restarts"),
+    ),
+    KvSharing: Layout(
+        ("target",),
+        {
+            "kv_duplicate_ratio": _gauge("kv_duplicate_ratio", "Share of a server's cache that is copies"),
+            "shared_share": _gauge("kv_peer_shared_ratio", "Share of a server's cache that a peer holds too"),
+            "peer_duplicate_ratio": _gauge("kv_peer_duplicate_ratio", "Share of copies among all its peers"),
+        },
+        _gauge("kv_sharing_info", "The peers, in this collector, that a server's cache is compared with"),
+        ("accuracy", "duplicate_accuracy", "detail", "peer_ranks", "peer_targets"),
+    ),
+    Caller: Layout(
+        ("target", "route", "caller", "seen_in", "own"),
+        {
+            # No counter: it falls when a log names the caller of calls that had none.
+            "calls": _gauge("legacy_calls", "One client's calls of a legacy route"),
+            "calls_before": _gauge("legacy_earlier_calls", "Those made before the collector started"),
+            "first_seen": _gauge("legacy_first_call_timestamp_seconds", "The first of them"),
+            "last_seen": _gauge("legacy_last_call_timestamp_seconds", "The latest of them"),
+            "per_minute": _gauge("legacy_caller_calls_per_min", "Their rate"),
+            "period_s": _gauge("legacy_call_period_seconds", "Their period, if they are regular"),
+        },
+        _gauge("legacy_caller_info", "A client of a legacy route, and what it should call instead"),
+        ("state", "replacement", "removed_in", "migration", "name", "user_agent"),
+    ),
+    Visibility: Layout(
+        ("target",),
+        {
+            "counted_since": _gauge("legacy_counted_timestamp_seconds", "Since when calls are counted"),
+            "logged_since": _gauge("legacy_logged_timestamp_seconds", "Since when callers can be named"),
+        },
+        _gauge("legacy_sight_info", "Why a server's log shows no callers"),
+        ("log_detail",),
+    ),
+}
+
+ALL = (COLLECTOR, PROBLEMS, TARGETS, FINDINGS, FINDING_FIGURES, EVENTS, KV_TIERS, *TABLES.values())
+
+
+_NUMBER_OR_BRACE = re.compile(r"\d{1,3}(,\d{3})+(?!\d)(\.\d{1,9})?|\d+(\.\d{1,9})?|\{")
+_SLOT_OR_BRACE = re.compile(r"\{\{|\{(,?\.\df)}")
+
+
+def split(text: str) -> tuple[str, list[float]]:
+    """The text with a format such as `{.1f}` in the place of each number, and those numbers."""
+    figures = []
+
+    def slot(found: re.Match[str]) -> str:
+        if (word := found[0]) == "{":
+            return "{{"
+        form = f"{',' if ',' in word else ''}.{len(word.partition('.')[2])}f"
+        figure = float(word.replace(",", ""))
+        if format(figure, form) != word:  # such as the 007 of a host name
+            return word
+        figures.append(figure)
+        return f"{{{form}}}"
+
+    return _NUMBER_OR_BRACE.sub(slot, text), figures
+
+
+def fill(wording: str, figures: Mapping[int, float]) -> str:
+    """Undo `split`. `figures` is by position; one that is missing is shown as an ellipsis."""
+    positions = count()
+
+    def number(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return "{"
+        figure = figures.get(next(positions))
+        return "…" if figure is None else format(figure, found[1])
+
+    return _SLOT_OR_BRACE.sub(number, wording)

@@ -1,0 +1,210 @@
+"""Lists and reads a recording's files, also while a writer merges and expires them. See docs/formats.md."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from math import inf
+from pathlib import Path
+from typing import NamedTuple, Self, TypeVar
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from sglscope.model.records import TABLES, Event, Row, TargetInfo
+from sglscope.model.samples import Series
+from sglscope.storage import formats
+from sglscope.storage.formats import (
+    DamageError,
+    Manifest,
+    SizeLimit,
+    as_damage,
+    decode_parquet,
+    microseconds,
+    rows_by_value,
+    times_in,
+)
+from sglscope.storage.tables import (
+    Layout,
+    records_from_table,
+    samples_from_table,
+)
+
+MANIFEST_NAME = "sglscope-recording.json"
+
+_PART_NAME = re.compile(rf"v{formats.VERSION}_(\d{{10}})-(\d{{10}})_(\d{{1,18}})-(\d{{1,18}})\.parquet")
+
+
+class Part(NamedTuple):
+    """One file of a table. It holds writes `first` to `last`, and rows from `start` to `end` inclusive."""
+
+    path: Path
+    first: int
+    last: int
+    start: float
+    end: float
+
+    @classmethod
+    def named(cls, folder: Path, first: int, last: int, start: float, end: float) -> Self:
+        start_us, end_us = microseconds([start, end]).tolist()
+        name = f"v{formats.VERSION}_{first:010}-{last:010}_{start_us}-{end_us}.parquet"
+        return cls(folder / name, first, last, start_us / 1e6, end_us / 1e6)
+
+    @property
+    def writes(self) -> int:
+        return self.last - self.first + 1
+
+    def data(self) -> bytes:
+        """FileNotFoundError means that the writer has since merged or expired it."""
+        try:
+            SizeLimit().spend(self.path.stat().st_size)
+            return self.path.read_bytes()
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise DamageError(f"the system reports: {error.strerror}") from None
+
+    def read(self, columns: Collection[str] | None = None) -> pa.Table:
+        return decode_parquet(self.data(), SizeLimit(), columns)
+
+    def complaint(self, error: DamageError) -> str:
+        return f"{self.path} is damaged and was skipped: {error}. Delete it; the other files do not need it."
+
+
+def list_parts(folder: Path) -> tuple[list[Part], list[Part]]:
+    """A table's files in the order of writing, and those that a merged file has replaced."""
+    names = _names(folder)
+    while (again := _names(folder)) != names:  # one listing can miss both sides of a merge
+        names = again
+    found = [
+        Part(folder / match[0], int(match[1]), int(match[2]), int(match[3]) / 1e6, int(match[4]) / 1e6)
+        for match in map(_PART_NAME.fullmatch, names)
+        if match
+    ]
+    current: list[Part] = []
+    replaced: list[Part] = []
+    for part in sorted(found, key=lambda part: (part.first, -part.last)):
+        (replaced if current and part.last <= current[-1].last else current).append(part)
+    return current, replaced
+
+
+def _names(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder))  # noqa: PTH208 - thousands of Path objects would be the main cost
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    try:
+        with (folder / MANIFEST_NAME).open("rb") as file:
+            data = file.read(formats.MANIFEST_BYTES)
+    except FileNotFoundError:
+        return None
+    return formats.decode_manifest(data, "recording", str(folder))
+
+
+T = TypeVar("T")
+
+_DEPARTED = {"state": "departed", "detail": "No longer watched.", "failed_polls": 0, "aggregate": {}}
+
+
+class FolderReader:
+    def __init__(self, folder: Path, on_damage: Callable[[Part, DamageError], None]) -> None:
+        self._folder, self._on_damage = folder, on_damage
+        self._listings: dict[str, list[Part]] = {}
+
+    def parts(self, table: str) -> list[Part]:
+        if table not in self._listings:
+            self._listings[table], _ = list_parts(self._folder / table)
+        return self._listings[table]
+
+    def each(
+        self, table: str, read: Callable[[Part], T], start: float = -inf, end: float = inf
+    ) -> Iterator[T]:
+        """`read` of each sound file that overlaps the range. After a merge, rows can come a second time."""
+        done = -1
+        while True:
+            for part in self.parts(table):
+                if part.last <= done or part.end < start or part.start >= end:
+                    continue
+                try:
+                    yield read(part)
+                except DamageError as error:
+                    self._on_damage(part, error)
+                except FileNotFoundError:
+                    if self._is_gone(table, part):
+                        break
+                done = part.last
+            else:
+                return
+
+    def _is_gone(self, table: str, part: Part) -> bool:
+        """A link that leads nowhere is still listed."""
+        self._listings[table], _ = list_parts(self._folder / table)
+        return part not in self._listings[table]
+
+    def runs(self, layout: Layout, start: float = -inf, end: float = inf) -> Iterator[tuple[str, Series]]:
+        """Whole files, so some rows can lie outside the range."""
+        for runs in self.each(layout.name, lambda part: runs_in(layout, part), start, end):
+            yield from runs
+
+    def spans(self, layout: Layout, start: float = -inf) -> Iterator[tuple[str, float, float]]:
+        """File by file, each target's first and last time."""
+
+        def read(part: Part) -> list[tuple[str, float, float]]:
+            table = part.read(("time", "target"))
+            with as_damage():
+                times, rows = times_in(table), rows_by_value(table["target"])
+            return [(name, float(times[own].min()), float(times[own].max())) for name, own in rows.items()]
+
+        for spans in self.each(layout.name, read, start):
+            yield from spans
+
+    def events(self, start: float = -inf) -> list[Event]:
+        def read(part: Part) -> tuple[int, list[Event]]:
+            return part.first, records_from_table(Event, part.read())
+
+        by_write: dict[int, list[Event]] = {}
+        for first, events in self.each(formats.EVENTS_TABLE, read, start):
+            by_write = {write: earlier for write, earlier in by_write.items() if write < first}
+            by_write[first] = events
+        return [event for events in by_write.values() for event in events]
+
+    def targets(self) -> list[TargetInfo]:
+        """The last word on every target that was recorded. One that the last write lacks has departed."""
+
+        def read(part: Part) -> list[tuple[TargetInfo, float]]:
+            table = part.read()
+            with as_damage():
+                last_rows = [rows[-1] for rows in rows_by_value(table["name"]).values()]
+                table = table.take(pa.array(last_rows, pa.int64()))
+                return list(zip(records_from_table(TargetInfo, table), times_in(table), strict=True))
+
+        found = self.each(formats.TARGETS_TABLE, read)
+        words = {info.name: (info, time) for infos in found for info, time in infos}.values()
+        last = max((time for _, time in words), default=inf)
+        return [info if time == last else replace(info, **_DEPARTED) for info, time in words]
+
+    def rows(self, name: str, targets: Collection[str]) -> dict[str, list[Row]]:
+        """The last state of a named table, by target."""
+
+        def read(part: Part) -> list[Row]:
+            table = part.read()
+            with as_damage():
+                last = table.filter(times_in(table) == part.end)
+            return records_from_table(TABLES[name], last)
+
+        table = formats.named_table(name)
+        by_target = defaultdict(list)
+        for part in reversed(self.parts(table)):  # the first that is sound will do
+            if states := list(self.each(table, read, part.end)):
+                for row in states[-1]:
+                    if row.target in targets:
+                        by_target[row.target].append(row)
+                break
+        return dict(by_target)
+
+
+def runs_in(layout: Layout, part: Part) -> list[tuple[str, Series]]:
+    return list(samples_from_table(layout, part.read(layout.columns), SizeLimit()))

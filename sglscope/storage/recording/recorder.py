@@ -1,0 +1,278 @@
+"""Keeps a store's history in a folder, and brings it back after a restart."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from functools import partial
+from math import inf
+from pathlib import Path
+
+import msgspec
+import pandas  # noqa: F401 - or Arrow imports it in the first flush, which may be the last one before an exit
+from msgspec.structs import replace
+
+from sglscope.common.errors import InputError
+from sglscope.common.files import write_atomically
+from sglscope.model.catalog import LOADS
+from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
+from sglscope.model.samples import Sample
+from sglscope.storage import formats
+from sglscope.storage.formats import DamageError, Manifest
+from sglscope.storage.memory import Store
+from sglscope.storage.recording.folder import MANIFEST_NAME, FolderReader, Part, read_manifest
+from sglscope.storage.recording.writer import FolderWriter
+from sglscope.storage.snapshot.archive import identity
+from sglscope.storage.tables import (
+    LAYOUTS,
+    Layout,
+    between,
+    just_after,
+    records_to_table,
+    samples_to_table,
+)
+
+log = logging.getLogger(__name__)
+
+_BACKLOG_ROWS = 120  # of each series in one file, so that a failing write wastes little
+
+
+class Recorder:
+    """What has been written is marked only once it is on disk, so a failed write is simply made again."""
+
+    def __init__(self, store: Store, folder: Path, max_bytes: int, max_age_s: float) -> None:
+        self._store, self._folder = store, Path(folder).expanduser()
+        self._new_writer = partial(FolderWriter, self._folder, max_bytes, max_age_s, self._on_damage)
+        self._writer: FolderWriter | None = None
+        self._busy = threading.Lock()
+        self._closed = False
+        self._has_manifest = False
+        self._damaged: dict[Path, str] = {}
+        self._written_until: dict[tuple[Layout, str], float] = {}
+        self._written_events: set[Hashable] = set()
+        self._written_rows: dict[str, dict[str, list[Row]]] = {}
+        self._endings: list[Event] = []  # of the last run's findings, until they are written
+
+    def restore(self) -> None:
+        """Load the folder's recent history for the store's targets. Call it before collection starts.
+
+        Raises InputError if the folder is of a newer format, or is a file.
+        """
+        if self._folder.is_file():
+            raise InputError(f"Cannot record to {self._folder}: it is a file, not a folder.")
+        with suppress(DamageError, OSError):  # these are shown as problems, below
+            read_manifest(self._folder)
+        with self._busy:
+            self._attempt(lambda: self._open(restoring=True))
+
+    def flush(self) -> None:
+        """Write what is new. Trouble is shown through the store's problems, and never raised."""
+        with self._busy:
+            if not self._closed:
+                self._attempt(self._write)
+
+    def close(self) -> None:
+        self.flush()
+        with self._busy:
+            self._closed = True
+            self._let_go()
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        cause = None
+        try:
+            action()
+        except InputError as error:
+            # Without the file's name, which differs at each attempt.
+            cause = _cause(error.__cause__) if isinstance(error.__cause__, OSError) else str(error)
+        except OSError as error:
+            cause = _cause(error)
+        self._report(
+            "recording",
+            cause
+            and f"Recording to {self._folder} is paused. {cause} "
+            "It resumes by itself, with all that is still in memory.",
+        )
+        self._damaged = {path: text for path, text in self._damaged.items() if path.exists()}
+        first, count = next(iter(self._damaged.values()), None), len(self._damaged)
+        self._report("recorded files", f"{first} In all, {count} files are damaged." if count > 1 else first)
+
+    def _report(self, subject: str, problem: str | None) -> None:
+        if self._store.set_problem(subject, problem) and problem:
+            log.warning("%s", problem)
+
+    def _on_damage(self, part: Part, error: DamageError) -> None:
+        self._damaged[part.path] = part.complaint(error)
+
+    def _let_go(self) -> None:
+        if self._writer:
+            self._writer.close()
+        self._writer = None
+
+    def _open(self, restoring: bool = False) -> FolderWriter:
+        if self._writer and self._writer.holds_lock():
+            return self._writer
+        self._let_go()
+        with suppress(DamageError):
+            read_manifest(self._folder)  # a newer format's folder is not touched
+        writer = self._new_writer()
+        try:
+            self._adopt(FolderReader(self._folder, self._on_damage), restoring)
+        except BaseException:
+            writer.close()
+            raise
+        self._writer, self._has_manifest = writer, False
+        return writer
+
+    def _adopt(self, reader: FolderReader, restoring: bool) -> None:
+        """Find where the folder's contents end."""
+        store = self._store
+        self._written_until = {
+            (layout, name): last
+            for layout in LAYOUTS
+            for name, _, last in reader.spans(layout, oldest_kept(store, layout))
+            if last <= store.now()  # or a clock that was once wrong would stop all recording
+        }
+        recorded = {info.name for info in reader.targets()}
+        self._written_rows = {name: reader.rows(name, recorded) for name in TABLES}
+        events = reader.events()
+        self._written_events = set(map(_mark, events))
+        stopped = max((part.end for part in reader.parts(formats.TARGETS_TABLE)), default=store.now())
+        ours = {identity(finding) for finding in store.table(Finding)}
+        left_open = [row for rows in self._written_rows["findings"].values() for row in rows]
+        ends = endings(events, left_open, min(stopped, store.now()))
+        self._endings = [end for end in ends if end.finding and identity(end.finding) not in ours]
+        if restoring:
+            restore_samples(store, reader)
+            names, now = {info.name for info in store.targets()}, store.now()
+            for event in events + self._endings:
+                if event.target in names and now - store.minutes_s <= event.time <= now:
+                    store.add_event(event)
+
+    def _write(self) -> None:
+        writer = self._open()
+        try:
+            self._write_manifest()
+            self._write_targets(writer)
+            for layout in LAYOUTS:
+                self._write_samples(writer, layout)
+            self._write_events(writer)
+            for name in TABLES:
+                self._write_rows(writer, name)
+        finally:
+            writer.expire(self._store.now())
+
+    def _write_manifest(self) -> None:
+        path = self._folder / MANIFEST_NAME
+        if self._has_manifest and path.exists():
+            return
+        try:
+            before = read_manifest(self._folder)
+        except DamageError:
+            before = None
+            self._report("recording's manifest", f"{path} was damaged, and has been written anew.")
+        manifest = Manifest.of("recording", self._store.origin)
+        if before and before.simulated:
+            manifest = msgspec.structs.replace(manifest, simulated=True)
+        write_atomically(path, msgspec.json.encode(manifest))
+        self._has_manifest = True
+
+    def _write_targets(self, writer: FolderWriter) -> None:
+        rows = records_to_table(TargetInfo, self._store.targets())
+        writer.append_state(formats.TARGETS_TABLE, rows, self._store.now())
+        writer.merge(formats.TARGETS_TABLE)
+
+    def _write_samples(self, writer: FolderWriter, layout: Layout) -> None:
+        store, behind = self._store, True
+        while behind:
+            runs, behind = [], False
+            for info in store.targets():
+                start = just_after(self._written_until.get((layout, info.name), -inf))
+                if len(times := layout.outline(store, info.name, start).times):
+                    behind |= len(times) > _BACKLOG_ROWS
+                    end = just_after(times[:_BACKLOG_ROWS][-1])
+                    runs += [(info.name, run) for run in layout.runs(store, info.name, start, end)]
+            if not runs:
+                return
+            first, last = min(run.times[0] for _, run in runs), max(run.times[-1] for _, run in runs)
+            writer.append(layout.name, samples_to_table(layout, runs), first, last)
+            self._written_until |= {(layout, name): float(run.times[-1]) for name, run in runs}
+            writer.merge(layout.name)
+
+    def _write_events(self, writer: FolderWriter) -> None:
+        # By mark and not by time, since threads add their events a little out of order.
+        known = {_mark(event): event for event in self._endings + self._store.events()}
+        if new := [event for mark, event in known.items() if mark not in self._written_events]:
+            times = [event.time for event in new]
+            writer.append(formats.EVENTS_TABLE, records_to_table(Event, new), min(times), max(times))
+            self._written_events, self._endings = set(known), []
+            writer.merge(formats.EVENTS_TABLE)
+
+    def _write_rows(self, writer: FolderWriter, name: str) -> None:
+        """A target that is no longer watched keeps its last rows, except for its findings."""
+        row_type, table, before = TABLES[name], formats.named_table(name), self._written_rows[name]
+        watched = {info.name: self._store.table(row_type, info.name) for info in self._store.targets()}
+        state = watched if row_type is Finding else before | watched
+        state = {target: rows for target, rows in state.items() if rows}
+        if state != before:
+            rows = records_to_table(row_type, [row for rows in state.values() for row in rows])
+            writer.append_state(table, rows, self._store.now())
+            self._written_rows[name] = state
+            writer.merge(table)
+
+
+def _mark(event: Event) -> Hashable:
+    finding = event.finding and identity(event.finding)
+    return round(event.time, 6), event.target, event.kind, event.message, event.dp_ranks, finding
+
+
+def _cause(error: OSError) -> str:
+    return f"The system reports: {error.strerror}."
+
+
+def oldest_kept(store: Store, layout: Layout) -> float:
+    return store.now() - (store.minutes_s if layout.per_minute else store.raw_s)
+
+
+def restore_samples(store: Store, reader: FolderReader) -> None:
+    """Each series ends in a gap, so that no chart draws a line across the time between the runs."""
+    now = store.now()
+    for layout in LAYOUTS:
+        names = {info.name for info in store.targets() if not layout.outline(store, info.name)}
+        start, restored = oldest_kept(store, layout), set()
+        for name, run in reader.runs(layout, start, now):
+            if name in names and len(run := between(run, start, now)):
+                layout.load(store, name, run)
+                restored.add(name)
+        for name in restored:
+            if not layout.per_minute and (last := store.timeline(name, layout.group).latest):
+                _mark_gap(store, name, last)
+
+
+def _mark_gap(store: Store, target: str, last: Sample) -> None:
+    now = store.now()
+    time = last.time + min(last.group.period_s or store.origin.interval_s, (now - last.time) / 2)
+    store.append(target, Sample.unknown(last.group, time, last.keys))
+    if last.group is LOADS:
+        store.add_event(Event(time, target, "gap", "sglscope was not running."))
+        store.add_event(Event(now, target, "recovery", "sglscope runs again"))
+
+
+def endings(events: Iterable[Event], table: Iterable[Row], stopped: float) -> list[Event]:
+    """An end for each finding that has none. If its cause has lasted, the rules will find it again."""
+    recorded = [event.finding for event in events if event.finding]
+    ended = {identity(finding) for finding in recorded if finding.until is not None}
+    latest = {identity(found): found for found in [*recorded, *table] if isinstance(found, Finding)}
+    closed = [
+        replace(found, until=max(stopped, found.since)) for key, found in latest.items() if key not in ended
+    ]
+    return [
+        Event(
+            found.until or stopped,
+            found.target,
+            "finding-end",
+            f"Ended: {found.message}",
+            found.dp_ranks,
+            found,
+        )
+        for found in closed
+    ]

@@ -1,0 +1,339 @@
+"""Packs a range of a History into a zip of Parquet tables, and unpacks it. See docs/formats.md."""
+
+import io
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import inf
+from typing import Self
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from sglscope.common.errors import InputError
+from sglscope.common.limits import MIB
+from sglscope.model.catalog import LOADS
+from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
+from sglscope.storage import formats
+from sglscope.storage.formats import (
+    VALUE_BYTES,
+    DamageError,
+    Manifest,
+    SizeLimit,
+    as_damage,
+    decode_parquet,
+    encode_parquet_tightly,
+)
+from sglscope.storage.history import History
+from sglscope.storage.memory import Store
+from sglscope.storage.snapshot.redaction import Redactor
+from sglscope.storage.tables import (
+    LAYOUTS,
+    Layout,
+    RecordT,
+    just_after,
+    records_from_table,
+    records_to_table,
+    samples_from_table,
+    samples_to_table,
+)
+
+_MANIFEST = "manifest.json"
+_SLICE_S = 900  # of raw samples that are read at once
+_PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # leaves room for base64 and the page
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    start: float
+    end: float  # excluded
+    now: float
+    targets: list[TargetInfo]
+    events: list[Event]
+    tables: dict[type[Row], list[Row]]
+
+    @classmethod
+    def of(cls, history: History, start: float, end: float, targets: Collection[str] | None) -> Self:
+        present = history.now()
+        now = end
+        if end >= present:
+            now = max(present, round(present, 6))  # as a sample of this moment was rounded
+            end = just_after(now)
+        infos = [info for info in history.targets() if targets is None or info.name in targets]
+        names = {info.name for info in infos}
+        tables = {
+            row_type: [row for row in history.table(row_type) if row.target in names]
+            for row_type in TABLES.values()
+        }
+        events = [event for event in history.events() if event.target in names]
+        open_now = [row for row in tables[Finding] if isinstance(row, Finding)]
+        if now < present:
+            lag_s = _STILL_NOW_S if history.origin.live else 0
+            tables[Finding] = [*_in_force(events, open_now, now, present <= now + lag_s)]
+        if now < present - _STILL_NOW_S:
+            infos = [_as_it_was(history, info, events, now) for info in infos]
+        return cls(start, end, now, infos, _events_for(events, start, end, now), tables)
+
+
+def pack(
+    history: History,
+    start: float,
+    end: float,
+    targets: Collection[str] | None = None,
+    note: str | None = None,
+    redact: bool = False,
+) -> bytes:
+    """An `end` at or after the History's `now()` takes everything up to and including that moment."""
+    excerpt = Excerpt.of(history, start, end, targets)
+    redactor = Redactor(history) if redact else None
+    shown: Callable[[str], str] = redactor.target if redactor else str
+    if note:
+        if len(note) > formats.NOTE_CHARS:
+            raise InputError(f"The note is longer than the limit of {formats.NOTE_CHARS:,} characters.")
+        note = formats.encodable(redactor.text(note) if redactor else note)
+
+    def records(record_type: type[RecordT], rows: list[RecordT]) -> pa.Table:
+        return records_to_table(record_type, [*map(redactor.record, rows)] if redactor else rows)
+
+    tables = {
+        formats.TARGETS_TABLE: records(TargetInfo, excerpt.targets),
+        formats.EVENTS_TABLE: records(Event, excerpt.events),
+        **{formats.named_table(name): records(row, excerpt.tables[row]) for name, row in TABLES.items()},
+    }
+    inflated = sum(table.nbytes for table in tables.values())
+    for layout in LAYOUTS:
+        slices = []
+        for table in _slices(history, excerpt, layout, shown):
+            slices.append(table)
+            inflated += table.nbytes + len(table) * VALUE_BYTES
+            _refuse_past(inflated, formats.INFLATED_BYTES, "in memory")
+        if slices:
+            tables[layout.name] = _to_deltas(pa.concat_tables(slices), layout.metrics)
+
+    manifest = msgspec.structs.replace(
+        Manifest.of("snapshot", history.origin),
+        end=float(excerpt.now),
+        note=note,
+        redacted=redact,
+        tables=tuple(name for name, table in tables.items() if len(table)),
+    )
+    buffer = io.BytesIO()
+    with ZipFile(buffer, "w") as archive:
+        archive.writestr(ZipInfo(_MANIFEST), msgspec.json.encode(manifest))
+        for name in manifest.tables:
+            archive.writestr(ZipInfo(f"{name}.parquet"), encode_parquet_tightly(tables[name]))
+    _refuse_past(buffer.tell(), _PACKED_BYTES, "in the file")
+    return buffer.getvalue()
+
+
+def _refuse_past(size: int, limit: int, where: str) -> None:
+    if size > limit:
+        raise InputError(
+            f"This snapshot's data would take more than the limit of {limit // MIB} MiB {where}. "
+            "Choose a shorter time or fewer servers."
+        )
+
+
+def _slices(
+    history: History, excerpt: Excerpt, layout: Layout, shown: Callable[[str], str]
+) -> Iterator[pa.Table]:
+    """In pieces, so that other threads get their turn and a range that is too long is refused early."""
+    raw_starts = {info.name: history.raw_start(info.name, layout.group) for info in excerpt.targets}
+
+    def table(name: str, start: float, end: float) -> pa.Table:
+        runs = layout.runs(history, name, start, end)
+        return samples_to_table(layout, ((shown(name), run) for run in runs))
+
+    if layout.per_minute:
+        for name, raw_start in raw_starts.items():
+            # A minute that runs past the end is left out where raw samples can stand in for it.
+            end = excerpt.end - 59.999999 if raw_start < excerpt.end else excerpt.end
+            yield table(name, excerpt.start - 59.999999, end)
+        return
+    start = max(excerpt.start, min(raw_starts.values(), default=inf))
+    while start < excerpt.end:
+        for name in raw_starts:
+            yield table(name, start, min(start + _SLICE_S, excerpt.end))
+        start += _SLICE_S
+
+
+def unpack(data: bytes, title: str) -> Store:
+    """`title` names the file, on the page and in errors."""
+    try:
+        with ZipFile(io.BytesIO(data)) as archive:
+            return _Unpacker(archive, title).store()
+    except DamageError as error:
+        raise InputError(f"{title} is damaged: {error}.") from None
+    except InputError:
+        raise
+    except (BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError):
+        raise InputError(f"{title} is damaged: its data was cut short or changed.") from None
+
+
+class _Unpacker:
+    def __init__(self, archive: ZipFile, title: str) -> None:
+        self._archive, self._title = archive, title
+        self._size_limit = SizeLimit()
+        text = self._member(_MANIFEST, formats.MANIFEST_BYTES)
+        self._manifest = formats.decode_manifest(text, "snapshot", title)
+
+    def store(self) -> Store:
+        manifest = self._manifest
+        if (end := manifest.end) is None:
+            raise DamageError("its manifest has no end time")
+        store = Store(manifest.origin(self._title), raw_s=inf, minutes_s=inf, clock=lambda: end)
+        for info in self._records(formats.TARGETS_TABLE, TargetInfo):
+            store.put_target(info)
+        for event in self._records(formats.EVENTS_TABLE, Event):
+            store.add_event(event)
+        for name, row_type in TABLES.items():
+            by_target: dict[str, list[Row]] = defaultdict(list)
+            for row in self._records(formats.named_table(name), row_type):
+                by_target[row.target].append(row)
+            for target, rows in by_target.items():
+                store.put_rows(row_type, target, rows)
+        for layout in LAYOUTS:
+            with self._table(layout.name) as table:
+                if table:
+                    for target, run in samples_from_table(layout, _from_deltas(table), self._size_limit):
+                        layout.load(store, target, run)
+        return store
+
+    def _records(self, name: str, record_type: type[RecordT]) -> list[RecordT]:
+        with self._table(name) as table:
+            return records_from_table(record_type, table) if table else []
+
+    @contextmanager
+    def _table(self, name: str) -> Iterator[pa.Table | None]:
+        """Damage that is found while the table is in use is reported under its name."""
+        data = self._member(f"{name}.parquet", _PACKED_BYTES) if name in self._manifest.tables else None
+        try:
+            yield None if data is None else decode_parquet(data, self._size_limit)
+        except DamageError as error:
+            raise DamageError(f"the table {name} cannot be read, as {error}") from None
+
+    def _member(self, name: str, limit: int) -> bytes:
+        if name not in self._archive.namelist():
+            raise DamageError(f"{name} is missing")
+        member = self._archive.getinfo(name)
+        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
+            raise DamageError(f"{name} is neither stored nor deflated")
+        if member.file_size > limit:
+            raise DamageError(f"{name} is larger than the limit of {limit // MIB} MiB")
+        with self._archive.open(member) as file:
+            return file.read(member.file_size)
+
+
+_STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller read it
+
+Identity = tuple[str, str, float]
+
+
+def identity(finding: Finding) -> Identity:
+    """What stays the same while a finding's words change."""
+    return finding.target, finding.rule, finding.since
+
+
+def _in_force(events: list[Event], open_now: list[Finding], at: float, is_now: bool) -> list[Finding]:
+    """Each in the last words that it had by then."""
+    said = [(event.time <= at, event.finding) for event in events if event.finding]
+    said += [(is_now, finding) for finding in open_now]
+    words: dict[Identity, Finding] = {}
+    ends: dict[Identity, float] = {}
+    for in_time, finding in said:
+        ends[identity(finding)] = finding.until or inf
+        if in_time or identity(finding) not in words:
+            words[identity(finding)] = finding
+    return [replace(found, until=None) for key, found in words.items() if found.since <= at < ends[key]]
+
+
+def _events_for(events: list[Event], start: float, end: float, now: float) -> list[Event]:
+    """Those in the range, and those outside it that begin or end a finding in it."""
+    ends = {identity(event.finding): event.finding.until or inf for event in events if event.finding}
+    kept = []
+    for event in events:
+        until = ends[identity(event.finding)] if event.finding else None
+        if start <= event.time < end or (until is not None and event.time < start <= until):
+            kept.append(event)
+        elif until is not None and event.time >= end and start <= until <= now:
+            kept.append(replace(event, time=now))  # an end is noticed some time after it came
+    return kept
+
+
+def _as_it_was(history: History, info: TargetInfo, events: list[Event], at: float) -> TargetInfo:
+    """Only the latest word on a target is kept, but its samples and events tell whether it answered."""
+    info = replace(info, aggregate={}, last_reply=None if (info.last_reply or 0) > at else info.last_reply)
+    sample = history.latest(info.name, LOADS, at)
+    if sample is None:
+        return info
+    if not np.isnan(sample.values).all():
+        detail = info.detail if info.state == "up" else None
+        return replace(info, state="up", detail=detail, failed_polls=0, last_reply=sample.time)
+    gaps = [e.message for e in events if e.target == info.name and e.kind == "gap" and e.time <= at]
+    if not gaps or gaps[-1] == info.detail:
+        return info
+    return replace(info, state="unreachable", detail=gaps[-1], failed_polls=max(1, info.failed_polls))
+
+
+_DECIMALS = range(7)
+
+
+def _to_deltas(table: pa.Table, metrics: Collection[str]) -> pa.Table:
+    """Recode metric columns without loss, so that they pack better. One with no known value is left out.
+
+    Most figures have few decimals and move little from one sample to the next, and some equal another.
+    """
+    columns = {name: table[name] for name in table.column_names if name not in metrics}
+    seen: list[str] = []
+    for name in metrics:
+        column = table[name]
+        if column.null_count == len(column):
+            continue
+        if twin := next((other for other in seen if table[other].equals(column)), None):
+            columns[f"{name}={twin}"] = pa.nulls(len(column))
+            continue
+        seen.append(name)
+        if scaled := _as_integers(column.drop_null().to_numpy()):
+            decimals, integers = scaled
+            known, steps = column.is_valid().to_numpy(), np.zeros(len(column), dtype=np.int64)
+            steps[known] = np.diff(integers, prepend=0)
+            columns[f"{name}@{decimals}"] = pa.array((steps << 1) ^ (steps >> 63), mask=~known)
+        else:
+            columns[name] = column
+    return pa.table(columns)
+
+
+def _as_integers(values: NDArray[np.float64 | np.int64]) -> tuple[int, NDArray[np.int64]] | None:
+    if values.dtype == np.int64:
+        return 0, values.astype(np.int64)
+    if np.abs(values).max() < 2**53 / 10 ** _DECIMALS[-1]:
+        for decimals in _DECIMALS:
+            integers = np.rint(values * 10**decimals).astype(np.int64)
+            if (integers / 10**decimals == values).all():
+                return decimals, integers
+    return None
+
+
+def _from_deltas(table: pa.Table) -> pa.Table:
+    """Undo `_to_deltas`, with every recoded column as float64."""
+    columns: dict[str, pa.Array | pa.ChunkedArray] = {}
+    with as_damage():
+        for label, column in zip(table.column_names, table.columns, strict=True):
+            if "=" in label:
+                name, _, twin = label.partition("=")
+                columns[name] = columns[twin]
+            elif "@" in label:
+                name, _, decimals = label.partition("@")
+                folded = column.fill_null(0).to_numpy().astype(np.int64).view(np.uint64)
+                integers = ((folded >> 1) ^ -(folded & 1)).view(np.int64).cumsum()
+                values = integers / 10 ** _DECIMALS.index(int(decimals))
+                columns[name] = pa.array(values, mask=column.is_null().to_numpy())
+            else:
+                columns[label] = column
+        return pa.table(columns)

@@ -1,0 +1,204 @@
+"""Puts aliases in place of everything that names a machine or a client, for a snapshot that goes public."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from ipaddress import ip_address
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from sglscope.model.records import Caller, TargetInfo
+from sglscope.storage.history import History
+
+RecordT = TypeVar("RecordT", bound=Struct)
+
+# Fields that hold our own terms. Any other text, a future field's included, is searched.
+_OUR_TERMS = frozenset(
+    {"kind", "rule", "severity", "state", "seen_in", "role", "route", "source", "replacement", "migration"}
+)
+_NO_ONE = frozenset({"other addresses", "standard input", "*", "0.0.0.0", "::"})
+_MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # an org/model id is none
+
+_END = r"[^\s\"'<>(),;]*[^\s\"'<>(),;.:]"  # the rest of a URL or path, without the sentence's punctuation
+_LOG = r"(?<=Cannot read ).+?(?=: )|(?<=Stopped following ).+?(?= after )|^.+?(?= matches \d+ files)"
+_URL = r"(?P<scheme>\b[a-z][a-z0-9+]{0,15}://)(?:[^\s/]*@)?(?P<host>\[[^\s\]]*\]|[\w.*-]*[\w*])?"
+_URL += rf"(?P<port>:\d+)?(?P<rest>[/?#](?:{_END})?)?"
+_MAIL = r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*"
+_PATH = rf"(?<![\w/.…-])(?:(?:~|\.\.?)?/(?!v\d+/)[\w.*@+-]+/|[a-z]:\\){_END}"
+_ADDRESS = (
+    r"(?<![\w.])(?<![a-z]/)(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)"  # but not Chrome/120.0.0.0
+    r"|(?<![\w:])(?:[0-9a-f]{0,4}:){2,7}(?:(?:\d{1,3}\.){3}\d{1,3}|[0-9a-f]{0,4})(?:%\w+)?(?!\w)"
+)
+_DOMAIN = r"(?<![\w.-])(?!sglang\.|sglscope\.)[a-z][a-z0-9-]*(?:\.[a-z0-9-]+)+\.[a-z]{2,}(?![\w(])"
+
+
+class Redactor:
+    """Numbers things in the History's own order, so the same History always gets the same aliases."""
+
+    def __init__(self, history: History) -> None:
+        self._aliases: dict[tuple[str, str], str] = {}
+        self._counts: Counter[str] = Counter()
+        self._names: dict[str, str] = {}  # what to look for in text, in lower case
+        self._hosts: dict[str, str] = {}
+        infos = history.targets()
+        for info in infos:
+            self._learn(info.name, self.target(info.name))
+        for row in history.table(Caller):
+            self._learn(row.caller, self._alias("caller", row.caller))
+            self._learn(row.name, self._alias("client", row.name))
+        for info in infos:
+            self._learn_from(info)
+        names = [name for name in self._names if not _is_address(name)]
+        compound = {name for name in names if re.search(r"[./:\\]", name)}
+        # The first that matches wins: a name like a.b.c:80/d before its domain, a domain before a name in it.
+        kinds = {
+            "log": _LOG,
+            "url": _URL,
+            "mail": _MAIL,
+            "compound": name_pattern(compound),
+            "path": _PATH,
+            "domain": _DOMAIN,
+            "name": name_pattern(set(names) - compound),
+            "address": _ADDRESS,
+        }
+        self._pattern = re.compile("|".join(f"(?P<{kind}>{kinds[kind]})" for kind in kinds), re.IGNORECASE)
+
+    def target(self, name: str) -> str:
+        return self._numbered("server", name)
+
+    def text(self, text: str) -> str:
+        """In one pass, so that no alias is taken for a name."""
+        return self._pattern.sub(self._substitute, text)
+
+    def record(self, record: RecordT) -> RecordT:
+        fields = {name: value for name, value in asdict(record).items() if name not in _OUR_TERMS}
+        changes = {name: self._value(value) for name, value in fields.items()}
+        for name, value in fields.items():
+            if name.endswith("target") and isinstance(value, str):
+                changes[name] = self.target(value)
+        if isinstance(record, TargetInfo):
+            alias = changes["name"] = self.target(record.name)
+            changes["url"] = f"{urlsplit(record.url).scheme}://{alias}"
+            changes["labels"] = {key: self._alias("label", value) for key, value in record.labels.items()}
+            changes["model"] = record.model and _without_folders(record.model)
+            changes["bad_replies"] = {self.text(kind): count for kind, count in record.bad_replies.items()}
+        if isinstance(record, Caller):
+            changes["caller"] = self._alias("caller", record.caller)
+            changes["name"] = self._alias("client", record.name)
+        return replace(record, **changes)
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, Struct):
+            return self.record(value)
+        if isinstance(value, dict):
+            return {key: self._value(item) for key, item in value.items()}
+        if isinstance(value, tuple | list):
+            return type(value)(map(self._value, value))
+        return value
+
+    def _learn_from(self, info: TargetInfo) -> None:
+        url, alias = urlsplit(info.url), self.target(info.name)
+        host = url.hostname or ""
+        self._hosts.setdefault(url.netloc.lower(), alias)
+        self._learn(url.netloc + url.path, alias)
+        self._hosts.setdefault(host, alias)
+        self._learn(host, alias)
+        if not _is_address(host):
+            self._learn(host.partition(".")[0], alias)
+        for value in info.labels.values():
+            self._learn(value, self._alias("label", value))
+        if info.model and info.model != _without_folders(info.model):
+            self._learn(info.model, _without_folders(info.model))
+
+    def _learn(self, name: str | None, alias: str | None) -> None:
+        if name and alias and name not in _NO_ONE:
+            self._names.setdefault(name.lower(), alias)
+
+    def _alias(self, kind: str, name: str | None) -> str | None:
+        return self._numbered(kind, name) if name and name not in _NO_ONE else name
+
+    def _numbered(self, kind: str, name: str) -> str:
+        if (kind, name) not in self._aliases:
+            self._counts[kind] += 1
+            self._aliases[kind, name] = f"{kind}-{self._counts[kind]}"
+        return self._aliases[kind, name]
+
+    def _substitute(self, match: re.Match[str]) -> str:
+        found, kind = match[0], match.lastgroup or ""
+        if kind == "url":
+            return self._url(match)
+        if found in _NO_ONE or (kind == "address" and not _is_address(found)):
+            return found
+        if known := self._names.get(found.lower()):
+            return known
+        if kind == "domain":
+            return self._host(found)
+        return self._numbered("host" if kind == "address" else kind, found)
+
+    def _url(self, match: re.Match[str]) -> str:
+        if not match["host"]:
+            return match["scheme"] + (self._numbered("path", match["rest"]) if match["rest"] else "")
+        if server := self._hosts.get(f"{match['host']}{match['port']}".lower()):
+            return match["scheme"] + server
+        return match["scheme"] + self._host(match["host"].strip("[]")) + (match["port"] or "")
+
+    def _host(self, host: str) -> str:
+        host = host.lower()
+        if host in _NO_ONE:
+            return host
+        short = host.partition(".")[0]
+        known = self._hosts.get(host) or self._names.get(host)
+        return known or (not is_ordinary(short) and self._names.get(short)) or self._numbered("host", host)
+
+
+def _is_address(text: str) -> bool:
+    try:
+        ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _without_folders(model: str) -> str:
+    return re.split(r"[/\\]", model.rstrip("/\\"))[-1] if _MODEL_PATH.search(model) else model
+
+
+# Words of our own messages that people also name servers, labels and clients by. They give nothing away.
+_ORDINARY = re.compile(
+    r"[\d.]+|\w\w?|all|and|api|are|batch|busy|cache|caller|client|cold|cpu|data|decode|default|down|events?"
+    r"|fast|first|fleet|for|full|gpu|has|host|http|idle|key|large|last|legacy|live|loads?|local|logs?|long"
+    r"|main|memory|metrics|model|new|next|node|not|off|old|one|other|pool|port|prefill|prefix|proxy|python"
+    r"|queue|ranks?|replay|router|second|server|sglang|sglscope|short|slow|small|storage|target|test|the"
+    r"|tokens?|true|false|two|was|worker"
+)
+_SENTENCE_START = r"(?:^|(?<=[.!?] )|(?<=^Ended: ))"  # where an ordinary word would have a capital
+_AFTER_A_NAME = r"(?= ranks? \d|:\d)"
+_NEVER_AFTER_AN_ARTICLE = r"(?=[,.;:)]?$|[,.;:)]\s|['’]s\b| (?:is|was|has|had|and|or|at|to|runs|holds)\b)"
+
+
+def is_ordinary(name: str) -> bool:
+    return _ORDINARY.fullmatch(name) is not None
+
+
+def name_pattern(names: Collection[str]) -> str:
+    """A distinctive name matches wherever it stands alone; an ordinary word only where a name must be."""
+    return "|".join(_alternatives(names)) or "(?!)"
+
+
+def _alternatives(names: Collection[str]) -> Iterator[str]:
+    longest_first = sorted(names, key=len, reverse=True)
+    words = [re.escape(name) for name in longest_first if is_ordinary(name) and name[0].isalpha()]
+    if distinctive := [re.escape(name) for name in longest_first if not is_ordinary(name)]:
+        yield rf"(?<![^\W_])(?:{'|'.join(distinctive)})(?![^\W_])"
+    if codes := [word for word in words if not word.isalpha()]:
+        yield rf"(?<![\w/-])(?:{'|'.join(codes)})(?![\w/])"
+    if words:
+        yield rf"{_SENTENCE_START}(?-i:{'|'.join(words)})(?=[ :,]|$)"
+        yield rf"(?<![\w/.-])(?-i:{'|'.join(words)}){_AFTER_A_NAME}"
+    if letters := [word for word in words if len(word) == 1]:
+        yield rf"(?<![\w/.'’-])(?<!\d )(?-i:{'|'.join(letters)}){_NEVER_AFTER_AN_ARTICLE}"

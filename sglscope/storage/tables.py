@@ -1,0 +1,275 @@
+"""Turns samples and records into Arrow tables, and back."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from math import inf, nextafter, prod
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from msgspec import inspect
+from numpy.typing import NDArray
+
+from sglscope.model.catalog import GROUPS, METRICS, Group, names_in
+from sglscope.model.samples import NO_KEY, Floats, Key, Series, with_keys
+from sglscope.storage.formats import (
+    RECORD_ROWS,
+    TIME,
+    DamageError,
+    SizeLimit,
+    as_damage,
+    encodable,
+    rows_by_value,
+    time_column,
+    times_in,
+)
+from sglscope.storage.history import History
+from sglscope.storage.memory import Store
+from sglscope.storage.timeline import minute_names
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    group: Group
+    per_minute: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{'minutes' if self.per_minute else 'samples'}/{self.group.name}"
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return minute_names(self.group) if self.per_minute else names_in(self.group)
+
+    @property
+    def index(self) -> tuple[str, ...]:
+        """The columns that tell rows apart."""
+        return ("time", "target", self.group.key) if self.group.key else ("time", "target")
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.index, *self.metrics)
+
+    def is_integer(self, column: str) -> bool:
+        if not self.per_minute:
+            return METRICS[column].integer
+        metric, _, statistic = column.rpartition("_")
+        return METRICS[metric].integer and statistic != "mean"
+
+    def outline(self, history: History, target: str, start: float = -inf, end: float = inf) -> Series:
+        """The times and keys in a range, at the cost of one metric."""
+        return self._read(history, target, self.metrics[:1], start, end)
+
+    def runs(self, history: History, target: str, start: float, end: float) -> Iterator[Series]:
+        """The range in stretches, each with only the keys that it had.
+
+        A History pads a range with every key in it, which would turn a rank that was not there yet, or any
+        more, into one that fails to report.
+        """
+        if not self.metrics:
+            return
+        series = self._read(history, target, self.metrics, start, end)
+        known = np.asarray(~np.isnan(series.values).all(axis=0))
+        for rows in steady_rows(known):
+            run = Series(series.metrics, series.times[rows], series.keys, series.values[:, rows])
+            if not known[rows.start].all():
+                keys = self.outline(history, target, run.times[0], just_after(run.times[-1])).keys
+                run = Series(run.metrics, run.times, keys, with_keys(run, keys))
+            yield run
+
+    def load(self, store: Store, target: str, run: Series) -> None:
+        """Add the rows that are later than the store's."""
+        timeline = store.timeline(target, self.group)
+        if span := (timeline.minutes if self.per_minute else timeline.raw).span():
+            run = between(run, just_after(span[1]), inf)
+        if self.per_minute:
+            timeline.minutes.extend(run)
+        else:
+            timeline.extend(run)
+
+    def _read(
+        self, history: History, target: str, metrics: Sequence[str], start: float, end: float
+    ) -> Series:
+        if self.per_minute:
+            return history.minutes(target, self.group, metrics, start, end)
+        return history.series(target, metrics, start, end)
+
+
+MINUTES = tuple(Layout(group, per_minute=True) for group in GROUPS.values() if minute_names(group))
+SAMPLES = tuple(Layout(group) for group in GROUPS.values())
+LAYOUTS = (*MINUTES, *SAMPLES)
+
+
+def just_after(time: float) -> float:
+    return nextafter(time, inf)
+
+
+def between(series: Series, start: float, end: float) -> Series:
+    rows = slice(*series.times.searchsorted((start, end)))
+    return Series(series.metrics, series.times[rows], series.keys, series.values[:, rows])
+
+
+def steady_rows(flags: NDArray[np.bool_]) -> list[slice]:
+    """The stretches of equal rows."""
+    changes = np.flatnonzero((flags[1:] != flags[:-1]).any(axis=1)) + 1
+    edges = [0, *changes.tolist(), len(flags)]
+    return [slice(first, last) for first, last in pairwise(edges) if first < last]
+
+
+_KEY_TYPES = {"dp_rank": pa.int64(), "le": pa.float64()}  # any other key is text
+_NO_KEYS_YET = (None,)  # a gap before the first reply still needs a row
+
+
+@cache
+def schema_of(layout: Layout) -> pa.Schema:
+    fields = {"time": TIME, "target": pa.string()}
+    if key := layout.group.key:
+        fields[key] = _KEY_TYPES.get(key, pa.string())
+    fields |= {name: pa.int64() if layout.is_integer(name) else pa.float64() for name in layout.metrics}
+    return pa.schema(fields)
+
+
+def samples_to_table(layout: Layout, runs: Iterable[tuple[str, Series]]) -> pa.Table:
+    """Each key's rows stay together, since neighbours that are alike pack well."""
+    schema = schema_of(layout)
+    times, targets, keys, values = [], [], [], []
+    for target, run in runs:
+        own_keys: tuple[Key, ...] = run.keys or _NO_KEYS_YET
+        times.append(np.tile(run.times, len(own_keys)))
+        targets.append(pa.repeat(encodable(target), len(times[-1])))
+        if key := layout.group.key:
+            places = np.arange(len(own_keys)).repeat(len(run))
+            keys.append(pa.array(own_keys, schema.field(key).type).take(places))
+        values.append(with_keys(run, own_keys).transpose(0, 2, 1).reshape(len(run.metrics), -1))
+    if not times:
+        return schema.empty_table()
+    columns = [time_column(np.concatenate(times)), pa.concat_arrays(targets)]
+    if keys:
+        columns.append(pa.concat_arrays(keys))
+    for row, name in enumerate(layout.metrics):
+        columns.append(_column(np.concatenate([part[row] for part in values]), layout.is_integer(name)))
+    return pa.table(columns, schema=schema)
+
+
+def _column(values: Floats, integer: bool) -> pa.Array:
+    if not integer:
+        return pa.array(values, mask=np.isnan(values))
+    fits = np.abs(values) < 2.0**63
+    return pa.array(np.rint(np.where(fits, values, 0)).astype(np.int64), mask=~fits)
+
+
+def samples_from_table(
+    layout: Layout, table: pa.Table, size_limit: SizeLimit
+) -> Iterator[tuple[str, Series]]:
+    """Each target's runs in order of time. Rows may come in any order; an absent column is unknown."""
+    with as_damage():
+        every_time = times_in(table)
+        keys, every_place = _keys_in(layout, table)
+        present = set(table.column_names)
+        size_limit.spend_values(len(table) * len(set(layout.metrics) - present))
+        every_value = np.full((len(layout.metrics), len(table)), np.nan)
+        for row, name in enumerate(layout.metrics):
+            if name in present:
+                every_value[row] = table[name].to_numpy()
+        for target, rows in rows_by_value(table["target"]).items():
+            times, at_time = np.unique(every_time[rows], return_inverse=True)
+            places, at_key = np.unique(every_place[rows], return_inverse=True)
+            shape = (len(layout.metrics), len(times), len(places))
+            SizeLimit().spend_values(prod(shape))
+            values, exists = np.full(shape, np.nan), np.zeros(shape[1:], dtype=bool)
+            values[:, at_time, at_key] = every_value[:, rows]
+            exists[at_time, at_key] = places[at_key] >= 0
+            for run in steady_rows(exists):
+                own = exists[run.start]
+                own_keys = tuple(keys[place] for place in places[own])
+                yield target, Series(layout.metrics, times[run], own_keys, values[:, run][:, :, own])
+
+
+def _keys_in(layout: Layout, table: pa.Table) -> tuple[list[Key], NDArray[np.intp]]:
+    """The keys in order, and each row's place among them; -1 where it has none."""
+    if (name := layout.group.key) is None:
+        return list(NO_KEY), np.zeros(len(table), dtype=int)
+    coded = table[name].cast(schema_of(layout).field(name).type).combine_chunks().dictionary_encode()
+    found = coded.dictionary.to_pylist()
+    keys = sorted(found)
+    place_of = {key: place for place, key in enumerate(keys)}
+    places = np.array([*(place_of[key] for key in found), -1])
+    return keys, places[coded.indices.fill_null(-1).to_numpy()]
+
+
+RecordT = TypeVar("RecordT", bound=msgspec.Struct)
+
+
+class _Form(NamedTuple):
+    type: pa.DataType
+    write: Callable[[Any], Any]
+    read: Callable[[Any], Any] = lambda value: value
+
+
+def _as_json(value: object) -> str:
+    return encodable(json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":")))
+
+
+_TEXT = _Form(pa.string(), encodable)
+_JSON = _Form(pa.string(), _as_json, json.loads)
+_TIME = _Form(TIME, lambda seconds: round(seconds * 1e6))
+_FORMS: dict[type, _Form] = {
+    inspect.StrType: _TEXT,
+    inspect.BoolType: _Form(pa.bool_(), bool),
+    inspect.IntType: _Form(pa.int64(), lambda number: max(-(2**63), min(int(number), 2**63 - 1))),
+    inspect.FloatType: _Form(pa.float64(), float),
+}
+
+
+class _Column(NamedTuple):
+    form: _Form
+    optional: bool
+
+
+@cache
+def _columns_of(record_type: type[msgspec.Struct]) -> dict[str, _Column]:
+    columns = {}
+    for field in msgspec.structs.fields(record_type):
+        kind = inspect.type_info(field.type)
+        kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+        forms = [_form_of(kind) for kind in kinds if not isinstance(kind, inspect.NoneType)]
+        form = _TIME if field.name == "time" else forms[0] if len(forms) == 1 else _JSON
+        columns[field.name] = _Column(form, optional=len(forms) < len(kinds))
+    return columns
+
+
+def _form_of(kind: inspect.Type) -> _Form:
+    if isinstance(kind, inspect.LiteralType) and all(isinstance(value, str) for value in kind.values):
+        return _TEXT
+    return _FORMS.get(type(kind), _JSON)
+
+
+def records_to_table(record_type: type[RecordT], records: Sequence[RecordT]) -> pa.Table:
+    arrays = {}
+    for name, (form, _) in _columns_of(record_type).items():
+        values = (getattr(record, name) for record in records)
+        arrays[name] = pa.array([None if value is None else form.write(value) for value in values], form.type)
+    return pa.table(arrays)
+
+
+def records_from_table(record_type: type[RecordT], table: pa.Table) -> list[RecordT]:
+    """A field that the table lacks gets its default."""
+    if len(table) > RECORD_ROWS:
+        raise DamageError(f"it has more than the limit of {RECORD_ROWS:,} rows")
+    rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
+    with as_damage():
+        for name, (form, optional) in _columns_of(record_type).items():
+            if name not in table.column_names:
+                continue
+            values = times_in(table).tolist() if form is _TIME else table[name].to_pylist()
+            for row, value in zip(rows, values, strict=True):
+                if value is not None or optional:
+                    row[name] = None if value is None else form.read(value)
+        try:
+            return [msgspec.convert(row, record_type) for row in rows]
+        except msgspec.ValidationError as error:
+            raise DamageError(f"a row does not fit ({error})") from None

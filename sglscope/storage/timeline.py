@@ -1,0 +1,217 @@
+"""Holds one target's samples of one group in memory: raw for a short time, then per minute."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sglscope.model.catalog import Group, names_in
+from sglscope.model.samples import Floats, Key, Sample, Series, join
+
+_DECIMALS = 10_000.0  # SGLang rounds its shares to four places
+# The forms. An offset counts from the least value of its key.
+_FLOAT64, _FLOAT32, _OFFSET32, _OFFSET16, _OFFSET8, _CONSTANT, _UNKNOWN = range(7)
+_DTYPES = (np.float64, np.float32, np.uint32, np.uint16, np.uint8)
+
+
+class PackedChunk:
+    __slots__ = ("_bases", "_forms", "_packs", "_scales", "keys", "times")
+
+    def __init__(self, times: Floats, keys: tuple[Key, ...], values: Floats) -> None:
+        self.times, self.keys = times, keys
+        values = np.ascontiguousarray(values)
+        unknown = np.isnan(values)
+        forms = np.full(len(values), _UNKNOWN, dtype=np.uint8)
+        forms[~_in_every_cell(unknown)] = _CONSTANT
+        varying = ~_in_every_cell((values == values[:, :1]) | (unknown & unknown[:, :1]))
+        constants = values[(forms == _CONSTANT) & ~varying, :1]
+        forms[varying], numbers, self._bases, self._scales = _smallest_forms(values[varying])
+        self._forms = forms.tobytes()
+        self._packs: dict[int, NDArray[Any]] = {
+            form: numbers[forms[varying] == form].astype(_DTYPES[form])
+            for form in set(self._forms) - {_CONSTANT, _UNKNOWN}
+        }
+        self._packs[_CONSTANT] = constants
+
+    def read(self, rows: tuple[int, ...], first: int, last: int) -> Floats:
+        values = np.empty((len(rows), last - first, len(self.keys)))
+        for index, (form, place, among_varying) in enumerate(_places(self._forms, rows)):
+            metric = values[index]
+            if form == _UNKNOWN:
+                metric[:] = np.nan
+            elif form == _CONSTANT:
+                metric[:] = self._packs[form][place]
+            else:
+                metric[:] = self._packs[form][place, first:last]
+                if form >= _OFFSET32:
+                    metric += self._bases[among_varying]
+                    if (scale := self._scales[among_varying]) != 1:
+                        metric /= scale
+        return values
+
+
+def _smallest_forms(values: Floats) -> tuple[NDArray[np.uint8], Floats, Floats, Floats]:
+    """Each metric's form, the numbers to keep in it, and the bases and the scale of offsets."""
+    with np.errstate(over="ignore", invalid="ignore"):  # such values fail the comparisons, as they should
+        scales = np.where(_in_every_cell(np.rint(values) == values), 1, _DECIMALS)[:, None, None]
+        whole = np.rint(values * scales)
+        bases = whole.min(axis=1, keepdims=True)
+        offsets = whole - bases
+        exact = _in_every_cell((offsets + bases) / scales == values)
+        fits_float32 = _in_every_cell((values.astype(np.float32) == values) | np.isnan(values))
+    spreads = np.where(exact, offsets.max(axis=(1, 2), initial=0), np.inf)
+    smallest_first = [spreads < 1 << 8, spreads < 1 << 16, fits_float32, spreads < 1 << 32]
+    forms = np.select(smallest_first, [_OFFSET8, _OFFSET16, _FLOAT32, _OFFSET32], _FLOAT64).astype(np.uint8)
+    return forms, np.where((forms >= _OFFSET32)[:, None, None], offsets, values), bases, scales.ravel()
+
+
+def _in_every_cell(holds: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    return np.asarray(holds.all(axis=(1, 2)))
+
+
+@lru_cache(maxsize=4096)
+def _places(forms: bytes, rows: tuple[int, ...]) -> tuple[tuple[int, int, int], ...]:
+    """Each row's form, and its place in that form's pack and among the metrics that vary."""
+
+    def varying_before(row: int) -> int:
+        return row - forms.count(_CONSTANT, 0, row) - forms.count(_UNKNOWN, 0, row)
+
+    return tuple((forms[row], forms.count(forms[row], 0, row), varying_before(row)) for row in rows)
+
+
+CHUNK_ROWS = 64
+
+
+class _OpenChunk:
+    def __init__(self, metric_count: int, keys: tuple[Key, ...]) -> None:
+        self.keys = keys
+        self.times: list[float] = []
+        # Seen by metric like any other values, but laid out by time, so that a new row is one short write.
+        self.values = np.empty((CHUNK_ROWS, metric_count, len(keys))).swapaxes(0, 1)
+
+    def append(self, time: float, values: Floats) -> None:
+        self.values[:, len(self.times)] = values
+        self.times.append(time)  # last, so that a reader never sees a row that is half written
+
+
+class ChunkedSeries:
+    """Rows of samples in chunks, which one thread can write while any number read, without a lock.
+
+    New rows go into a preallocated chunk. A full chunk is packed and never changes again.
+    """
+
+    def __init__(self, metrics: tuple[str, ...], stagger: int = 0) -> None:
+        """The first chunk is `stagger` rows short."""
+        self.metrics, self._stagger = metrics, stagger
+        self._row_of = {name: row for row, name in enumerate(metrics)}
+        # Replaced as one, so that a reader sees each row exactly once.
+        self._chunks: tuple[tuple[PackedChunk, ...], _OpenChunk | None] = ((), None)
+
+    def append(self, time: float, keys: tuple[Key, ...], values: Floats) -> None:
+        packed, head = self._chunks
+        if (
+            head is None
+            or head.keys != keys
+            or len(head.times) >= CHUNK_ROWS - (0 if packed else self._stagger)
+        ):
+            head = _OpenChunk(len(self.metrics), keys)
+            self._chunks = (self._all_packed(), head)
+        head.append(time, values)
+
+    def extend(self, series: Series) -> None:
+        """Add many later rows at once; `series` has every metric of the track."""
+        rows = [slice(first, first + CHUNK_ROWS) for first in range(0, len(series), CHUNK_ROWS)]
+        added = (PackedChunk(series.times[part], series.keys, series.values[:, part]) for part in rows)
+        self._chunks = ((*self._all_packed(), *added), None)
+
+    def drop_before(self, time: float) -> None:
+        packed, head = self._chunks
+        if packed and packed[0].times[-1] < time:
+            self._chunks = (tuple(chunk for chunk in packed if chunk.times[-1] >= time), head)
+
+    def span(self) -> tuple[float, float] | None:
+        packed, head = self._chunks
+        chunks: list[Any] = [*packed[:1], *packed[-1:], *([head] if head and head.times else [])]
+        return (float(chunks[0].times[0]), float(chunks[-1].times[-1])) if chunks else None
+
+    def read(self, metrics: tuple[str, ...], start: float, end: float) -> Series:
+        """The rows with `start <= time < end`."""
+        packed, head = self._chunks
+        rows = [self._row_of[name] for name in metrics]
+        head_times = head.times[:] if head else []
+        parts = []
+        if start < end and (not head_times or start < head_times[0]):
+            for chunk in packed[bisect_left(packed, start, key=lambda chunk: chunk.times[-1]) :]:
+                if chunk.times[0] >= end:
+                    break
+                first, last = chunk.times.searchsorted((start, end)).tolist()
+                values = chunk.read(tuple(rows), first, last)
+                parts.append(Series(metrics, chunk.times[first:last], chunk.keys, values))
+        if head:
+            first, last = bisect_left(head_times, start), bisect_left(head_times, end)
+            times = np.array(head_times[first:last])
+            parts.append(Series(metrics, times, head.keys, head.values[rows, first:last]))
+        return join(metrics, parts)
+
+    def _all_packed(self) -> tuple[PackedChunk, ...]:
+        packed, head = self._chunks
+        if head is None or not head.times:
+            return packed
+        return (*packed, PackedChunk(np.array(head.times), head.keys, head.values[:, : len(head.times)]))
+
+
+STATISTICS = ("min", "mean", "max")
+_TICK = 1e-6  # times are kept to the microsecond, as files keep them
+
+
+@cache
+def minute_names(group: Group) -> tuple[str, ...]:
+    return tuple(f"{name}_{statistic}" for statistic in STATISTICS for name in names_in(group, True))
+
+
+class Timeline:
+    def __init__(self, group: Group, raw_s: float, minutes_s: float, stagger: int = 0) -> None:
+        """`stagger` shifts packing by so many rows, and the closing of each minute by so many seconds."""
+        self.group, self._stagger = group, stagger
+        self.raw = ChunkedSeries(names_in(group), stagger)
+        self.minutes = ChunkedSeries(minute_names(group), stagger)
+        self.latest: Sample | None = None
+        self._raw_s, self._minutes_s = raw_s, minutes_s
+
+    def append(self, sample: Sample) -> None:
+        time = round(sample.time, 6)
+        if self.latest is not None:
+            time = max(time, round(self.latest.time + _TICK, 6))  # in order even if the clock steps back
+            was_open, now_open = ((then - self._stagger) // 60 * 60 for then in (self.latest.time, time))
+            if now_open != was_open:
+                for minute in sorted({was_open, self.latest.time // 60 * 60} - {now_open}):
+                    self._close_minute(minute)
+                self.raw.drop_before(min(time - self._raw_s, now_open))
+                self.minutes.drop_before(time - self._minutes_s)
+        self.raw.append(time, sample.keys, sample.values)
+        self.latest = replace(sample, time=time)
+
+    def extend(self, series: Series) -> None:
+        """Add raw rows that were read from a file."""
+        if len(series):
+            self.raw.extend(series)
+            self.latest = Sample(
+                self.group, float(series.times[-1]), series.keys, series.values[:, -1].copy()
+            )
+
+    def _close_minute(self, minute: float) -> None:
+        charted = names_in(self.group, True)
+        done = self.minutes.span()
+        if not charted or (done and done[1] >= minute):
+            return
+        if not len(series := self.raw.read(charted, minute, minute + 60)):
+            return
+        counts = np.count_nonzero(~np.isnan(series.values), axis=1)
+        means = np.nansum(series.values, axis=1) / np.where(counts, counts, np.nan)
+        lowest, highest = np.fmin.reduce(series.values, axis=1), np.fmax.reduce(series.values, axis=1)
+        # A mean needs no more digits than float32 has, and then packs to half the size.
+        means = np.clip(means.astype(np.float32), lowest, highest)
+        self.minutes.append(minute, series.keys, np.concatenate([lowest, means, highest]))

@@ -1,0 +1,1 @@
+"""Runs collectors, a store and the evaluator together."""

@@ -1,0 +1,32 @@
+import asyncio
+import gc
+from contextlib import suppress
+
+from sglscope.collectors.failures import PollError
+from sglscope.collectors.http import Connection
+from sglscope.model.targets import Target
+from tests.support.scripted_server import ScriptedServer, reply
+
+
+def test_a_target_answers_again_whenever_its_timeouts_struck():
+    async def time_out_after(turns, connection):
+        """The loop's clock jumps, as it does for a process that was starved."""
+        loop = asyncio.get_running_loop()
+        request = asyncio.create_task(connection.get("/", timeout_s=60, max_bytes=10))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        loop.time = lambda clock=loop.time: clock() + 100
+        with suppress(PollError):
+            await request
+
+    async def try_every_moment(url):
+        for turns in range(1, 25):
+            connection = Connection(Target("a", url))
+            for _ in range(6):
+                await time_out_after(turns, connection)
+            assert await connection.get("/", timeout_s=10, max_bytes=10) == b"ok"
+            await connection.close()
+
+    with ScriptedServer({"/": reply(b"ok")}) as server:
+        asyncio.run(try_every_moment(server.url))
+    gc.collect()

@@ -1,0 +1,78 @@
+import pytest
+
+from sglscope.collectors.protocol.releases import flag
+from sglscope.model.records import CannotTell
+from sglscope.storage.findings import active_findings, findings_between
+from tests.diagnosis.scripts import REFUSED, START, active, log, needs, only, rank, script, watch
+from tests.support.playing import played
+
+
+def slots(t, is_full):
+    return rank(t, running=32, waiting=5) if is_full else rank(t, running=30)
+
+
+def test_a_finding_ends_after_a_hold_and_stays_in_the_timeline():
+    store = watch(script(lambda t: [slots(t, 5 <= t < 40)], 60))
+    assert log(store, "slots-full") == [
+        (25, "finding", "warning", (0,)),
+        (50, "finding-end", "warning", (0,)),
+    ]
+    assert (only(store).since, only(store).until) == (START + 5, START + 40)
+    assert active_findings(store) == []
+    assert active_findings(store, at=START + 30) == [only(store)]
+
+
+def test_a_short_lull_does_not_split_a_finding():
+    store = watch(script(lambda t: [slots(t, not 30 <= t < 33)], 70))
+    assert log(store, "slots-full") == [(20, "finding", "warning", (0,))]
+
+
+def test_a_rank_joins_a_finding_at_once_and_leaves_it_after_a_hold():
+    store = watch(script(lambda t: [slots(t, True), slots(t, 5 <= t < 30)], 45))
+    assert [(t, ranks) for t, _, _, ranks in log(store, "slots-full")] == [
+        (20, (0,)),
+        (25, (0, 1)),
+        (40, (0,)),
+    ]
+
+
+def test_a_second_incident_is_a_second_finding():
+    store = watch(script(lambda t: [slots(t, not 25 <= t < 60)], 90))
+    spans = [(found.since, found.until) for found in findings_between(store)]
+    assert spans == [(START, START + 25), (START + 60, None)]
+
+
+def test_a_server_that_dies_has_one_finding():
+    store = watch(script(lambda t: [slots(t, True)] if t < 25 else REFUSED, 27))
+    assert active(store) == [("unreachable", ())]
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [lambda store: store.drop_target("a"), lambda store: store.update_target("a", state="departed")],
+    ids=["dropped", "departed"],
+)
+def test_a_target_that_leaves_ends_its_findings(leave):
+    collector = played(script(lambda t: [rank(t), rank(0)], 15))
+    collector.writers = {}
+    leave(collector.store)
+    for second in (16, 17):
+        collector.evaluate(START + second)
+    assert only(collector.store).until == START + 16
+    assert active(collector.store) == collector.store.table(CannotTell) == []
+
+
+def test_a_short_look_cannot_tell_what_needs_a_window():
+    lacking = needs(watch(script(lambda t: [rank(t)], 3)))
+    assert lacking["kv-exhausted"] == "15 s of samples"
+    assert lacking["backlog"] == lacking["kv-leak"] == "60 s of samples"
+    assert not lacking.keys() & {"unreachable", "rank-missing", "rank-silent", "pd-stuck"}
+
+
+def test_a_flag_that_the_server_lacks_is_not_named():
+    assert flag("soft_watchdog_timeout", {"dp_size": 2}, "1.0.1") is None
+
+
+def test_without_server_info_a_flag_is_named_by_release_and_has_no_value():
+    assert flag("soft_watchdog_timeout", {}, "1.0.1") == "--soft-watchdog-timeout"
+    assert flag("soft_watchdog_timeout", {}, None) is None

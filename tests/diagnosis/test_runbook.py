@@ -1,0 +1,34 @@
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from sglscope.diagnosis.rules.order import RULE_IDS
+from sglscope.diagnosis.thresholds import DEFAULTS, Thresholds
+
+RUNBOOK = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text(encoding="utf-8")
+
+
+def test_the_runbook_has_every_rule_in_order():
+    assert tuple(re.findall(r"^### `(.+)`$", RUNBOOK, re.MULTILINE)) == RULE_IDS
+
+
+def test_the_runbook_gives_every_threshold_with_its_default():
+    documented = {(name, float(value)) for name, value in re.findall(r"`(\w+) = ([\d.]+)`", RUNBOOK)}
+    assert documented == set(msgspec.structs.asdict(DEFAULTS).items())
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"silent_s": 0},
+        {"silent_s": float("nan")},
+        {"kv_full_usage": 90},
+        {"failed_polls": 0},
+        {"slient_s": 5},
+    ],
+)
+def test_a_bad_threshold_is_refused_by_name(table):
+    with pytest.raises(msgspec.ValidationError, match=next(iter(table))):
+        msgspec.convert(table, Thresholds)

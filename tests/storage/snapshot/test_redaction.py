@@ -1,0 +1,120 @@
+import io
+from math import inf
+from zipfile import ZipFile
+
+import pyarrow.parquet as pq
+import pytest
+
+from sglscope.model.records import Caller, Event, Finding, KvOverlap, KvStream, TargetInfo, Visibility
+from sglscope.storage.snapshot.archive import pack, unpack
+from tests.storage.stores import T0, Harness, repacked, seconds_in
+from tests.support.playing import simulated
+
+SECRETS = ("zeus", "corp", "10.0.", "2001:", "frankfurt", "billing", "alice", "tenant7", "node9")
+
+
+@pytest.fixture
+def store():
+    store = Harness(["a", "Zeus", "prefill"]).tick(2)
+    labels = {"zone": "frankfurt", "tier": "main"}
+    store.put_target(
+        TargetInfo("a", "https://zeus-1.corp.example:8443/tenant7", labels, model="/home/alice/llama/")
+    )
+    store.put_target(TargetInfo("Zeus", "http://[2001:db8::7]:30000", model="org/model"))
+    store.put_target(TargetInfo("prefill", "http://10.0.0.1:30000"))
+    agent = "billing/2.1 (+https://wiki.corp.example/alice; alice@corp.example)"
+    callers = [Caller("a", "/get_load", "10.0.0.12", 3, "broken", name="billing", user_agent=agent)]
+    store.put_rows(Caller, "a", [*callers, Caller("a", "/get_load", "other addresses", 1, "broken")])
+    store.put_rows(KvStream, "a", [KvStream("a", 0, "not-connected", "No publisher at tcp://node9:5557.")])
+    store.put_rows(KvOverlap, "Zeus", [KvOverlap("Zeus", 0, "prefill", 0, 0.5, "exact")])
+    store.put_rows(Visibility, "a", [Visibility("a", log_detail="Cannot read alice logs/x.log: it is gone.")])
+    store.add_event(Event(T0, "Zeus", "gap", "Cannot reach 2001:db8::7."))
+    store.find("legacy-caller", "a has had 3 calls of /get_load from billing.")
+    return store
+
+
+def test_no_name_is_left_anywhere_in_the_file(store):
+    def contents(redact):
+        with ZipFile(io.BytesIO(pack(store, -inf, inf, note="ZEUS in Frankfurt", redact=redact))) as archive:
+            manifest, *tables = map(archive.read, archive.namelist())
+        return str([manifest, *(pq.read_table(io.BytesIO(table)).to_pylist() for table in tables)]).lower()
+
+    plain, redacted = contents(redact=False), contents(redact=True)
+    assert [secret for secret in SECRETS if secret not in plain] == []
+    assert [secret for secret in SECRETS if secret in redacted] == []
+
+
+def test_one_thing_has_one_alias_in_every_table(store):
+    copy = repacked(store, redact=True)
+    assert [(info.name, info.url, info.model) for info in copy.targets()] == [
+        ("server-1", "https://server-1", "llama"),
+        ("server-2", "http://server-2", "org/model"),
+        ("server-3", "http://server-3", None),
+    ]
+    assert copy.targets()[0].labels == {"zone": "label-1", "tier": "label-2"}
+    assert [(row.caller, row.name) for row in copy.table(Caller)] == [
+        ("caller-1", "client-1"),
+        ("other addresses", None),
+    ]
+    assert copy.table(KvOverlap)[0].other_target == "server-3"
+    assert copy.table(Finding)[0].message == "server-1 has had 3 calls of /get_load from client-1."
+    assert copy.events()[-1].finding == copy.table(Finding)[0]
+    assert seconds_in(copy, "server-2") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "redacted"),
+    [
+        (
+            "a rank 1 is silent, while zeus rank 0 has room.",
+            "server-1 rank 1 is silent, while server-2 rank 0 has room.",
+        ),
+        ("Ended: prefill has a prefill queue.", "Ended: server-3 has a prefill queue."),
+        ("We restarted a, and then a was fine", "We restarted server-1, and then server-1 was fine"),
+        ("10.0.0.1, 10.0.0.12 and 10.0.0.123:80.", "server-3, caller-1 and host-1:80."),
+        ("No publisher at tcp://10.0.0.1:5557.", "No publisher at tcp://server-3:5557."),
+        ("tcp://[2001:db8::7]:5557 or [2001:db8::8]", "tcp://server-2:5557 or [host-1]"),
+        ("See https://u:pw@zeus-1.corp.example:8443/tenant7?k=1.", "See https://server-1."),
+        ("zeus-1 and db.corp.example", "server-1 and host-1"),
+        ("ipc:///run/alice/kv and /var/log/alice.log.", "ipc://path-1 and path-2."),
+        ("Stopped following my logs/*.log after OSError().", "Stopped following log-1 after OSError()."),
+        ("zeus_server.log", "server-2_server.log"),
+    ],
+)
+def test_names_in_a_sentence_are_replaced(store, text, redacted):
+    assert repacked(store, targets=[], note=text, redact=True).origin.note == redacted
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A key is needed. For a rank on another node, use a flag; the main prefill queue is a long one.",
+        "/v1/loads is not available, so /get_load is read at 10:00:04, with 8.4k tokens/s in SGLang 0.5.16.",
+        "Give the server the endpoint tcp://*:5557. Cannot read standard input: it is closed.",
+        "Mozilla/5.0 Chrome/120.0.0.0, python-requests/2.32.3, sglang.srt.managers and Zeusaphone",
+    ],
+)
+def test_ordinary_words_are_left_alone(store, text):
+    assert repacked(store, note=text, redact=True).origin.note == text
+
+
+def test_unnamed_servers_on_one_host_stay_apart():
+    names = ["gpu.corp.example:1/blue", "gpu.corp.example:2"]
+    store = Harness([])
+    for name in names:
+        store.put_target(TargetInfo(name, f"http://{name}"))
+    assert repacked(store, note=" and ".join(names), redact=True).origin.note == "server-1 and server-2"
+
+
+def test_a_name_that_looks_like_an_alias_is_replaced_once():
+    copy = repacked(Harness(["server-2", "server-1"]), note="server-2 before server-1", redact=True)
+    assert copy.origin.note == "server-1 before server-2"
+
+
+def test_the_findings_of_an_incident_change_in_nothing_but_the_name():
+    store = simulated(70, servers=1, ranks=2, scenario="rank-silent").store
+    (name,) = (info.name for info in store.targets())
+    copy = unpack(pack(store, -inf, inf, redact=True), "x")
+    words = [(found.message.replace(name, "server-1"), found.remedy) for found in store.table(Finding)]
+    assert words
+    assert [(found.message, found.remedy) for found in copy.table(Finding)] == words

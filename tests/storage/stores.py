@@ -1,0 +1,71 @@
+"""Small stores with a clock that the test moves, and ways to compare them."""
+
+from math import inf
+
+from pandas.testing import assert_frame_equal
+
+from sglscope.frames import frame, minute_frame
+from sglscope.model.catalog import GROUPS, LOADS
+from sglscope.model.records import Event, Finding, TargetInfo
+from sglscope.model.samples import Sample
+from sglscope.storage.memory import Store
+from sglscope.storage.recording.recorder import Recorder
+from sglscope.storage.snapshot.archive import pack, unpack
+
+T0 = 1_767_225_600.0  # 2026-01-01, UTC
+
+
+class Harness(Store):
+    """`tick` polls each target once a second; `num_running_reqs` is the number of seconds since T0."""
+
+    def __init__(self, names=("a",), at=0, **retention):
+        super().__init__(clock=lambda: self.time, **retention)
+        self.time = T0 + at
+        for name in names:
+            self.put_target(TargetInfo(name, f"http://{name}.invalid:30000", state="up", detail=None))
+
+    def tick(self, count=1, ranks=(0, 1), step_s=1):
+        for _ in range(count):
+            self.time += step_s
+            for info in self.targets():
+                sample = Sample.unknown(LOADS, self.time, ranks)
+                sample["num_running_reqs"] = self.time - T0
+                self.append(info.name, sample)
+        return self
+
+    def find(self, rule, message="Stuck."):
+        finding = Finding("a", rule, "warning", (1,), self.time, message, "Restart it.")
+        self.add_event(Event(self.time, "a", "finding", message, (1,), finding))
+        self.put_rows(Finding, "a", [*self.table(Finding), finding])
+        return finding
+
+
+def recorder_of(store, folder, max_bytes=1 << 30, max_age_s=1e6):
+    recorder = Recorder(store, folder, max_bytes, max_age_s)
+    recorder.restore()
+    return recorder
+
+
+def record(store, folder, flushes, seconds=5, **limits):
+    recorder = recorder_of(store, folder, **limits)
+    for _ in range(flushes):
+        store.tick(seconds)
+        recorder.flush()
+    recorder.close()
+    return store
+
+
+def repacked(history, start=-inf, end=inf, **options):
+    return unpack(pack(history, start, end, **options), "x.html")
+
+
+def seconds_in(history, target="a"):
+    """The values that `Bench.tick` gave rank 0, with None for a gap."""
+    series = history.series(target, ["num_running_reqs"])
+    return [None if value != value else int(value) for value in series.values[0, :, :1].flat]
+
+
+def assert_same_frames(left, right, groups=None):
+    for group in groups or GROUPS.values():
+        for build in (frame, minute_frame):
+            assert_frame_equal(build(left, group), build(right, group), check_exact=True)
