@@ -17,7 +17,7 @@ from tests.support.waiting import wait_for
 
 
 def said(caplog):
-    return [record.getMessage() for record in caplog.records if record.name.endswith("outages")]
+    return [record.getMessage() for record in caplog.records if record.name.endswith("loads.writer")]
 
 
 @pytest.mark.parametrize("name", FAULTS)

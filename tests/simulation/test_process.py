@@ -14,7 +14,7 @@ from tests.support.waiting import wait_for
 PARENT = """
 import sys
 from sglscope.simulation.process import FleetProcess
-from sglscope.simulation.spec import FleetSpec
+from sglscope.simulation.scenarios import FleetSpec
 fleet = FleetProcess(FleetSpec(servers=1, ranks=1))
 print(fleet.pid, fleet.servers[0].log_path, flush=True)
 sys.stdin.read()
