@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.measuring import Line, amount, cpu_of
+from sglscope.opening import open_prometheus
 from sglscope.server import exporter
 from sglscope.storage.history import Steps, peaks
 from sglscope.storage.prometheus.api import Api
-from sglscope.storage.prometheus.history import open_prometheus
 from sglscope.storage.prometheus.present import read_present
 from tests.support.playing import simulated
 from tests.support.prometheus import prometheus, query

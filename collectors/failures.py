@@ -1,4 +1,4 @@
-"""Why a request failed, in words that give the cause and the cure."""
+"""Tells why a request failed."""
 
 import socket
 import ssl
@@ -7,107 +7,78 @@ from collections.abc import Iterator
 import httpx
 
 from sglscope.common.errors import DecodeError, SglscopeError
+from sglscope.model.messages import Message, message
 from sglscope.model.records import TargetState
+
+# The first kind that fits an error decides.
+_BY_KIND: tuple[tuple[type[Exception], TargetState, str], ...] = (
+    (httpx.ConnectTimeout, "timeout", "connect-timeout"),
+    (httpx.InvalidURL, "unreachable", "bad-address"),
+    (httpx.UnsupportedProtocol, "unreachable", "bad-address"),
+    (httpx.LocalProtocolError, "unauthorized", "key-unprintable"),
+    (httpx.ConnectError, "unreachable", "connect-failed"),
+    (Exception, "unreachable", "hung-up"),
+)
 
 
 class PollError(SglscopeError):
-    def __init__(self, state: TargetState, detail: str, *, bad_reply: str | None = None) -> None:
+    """A failed request. `status` is HTTP's number or gRPC's name, if the server answered with one."""
+
+    def __init__(self, state: TargetState, detail: Message, status: int | str | None = None) -> None:
         super().__init__(detail)
         self.state: TargetState = state
-        self.detail = detail
-        self.bad_reply = bad_reply  # the name under which it is counted
+        self.detail, self.status = detail, status
 
-
-class RefusedError(PollError):
-    """Nothing listens, so whatever answers next is probably a new process."""
+    @property
+    def bad_reply(self) -> str | None:
+        """The name under which it is counted, if it was a bad reply."""
+        if self.state != "bad-reply":
+            return None
+        if self.status is None:
+            return str(self.detail.values.get("what", self.detail.code))
+        return f"{'HTTP' if isinstance(self.status, int) else 'gRPC'} {self.status}"
 
 
 class StatusError(PollError):
+    """An HTTP reply other than 200."""
+
     def __init__(self, route: str, status: int, has_key: bool) -> None:
-        state, detail = _explain_status(route, status, has_key)
-        super().__init__(state, detail, bad_reply=f"HTTP {status}" if state == "bad-reply" else None)
-        self.status = status
+        state: TargetState = "bad-reply"
+        code = "redirect" if 300 <= status < 400 else "http-error"
+        if status in (401, 403):
+            state, code = "unauthorized", "key-refused" if has_key else "key-needed"
+        elif status in (502, 503, 504):
+            state, code = "unreachable", "behind-proxy"
+        super().__init__(state, message(code, route=route, status=status), status)
 
 
 def unreadable(route: str, error: DecodeError) -> PollError:
-    detail = f"{route} answered with {error}. If that lasts, check that this is SGLang's own HTTP port."
-    return PollError("bad-reply", detail, bad_reply=str(error))
+    return PollError("bad-reply", message("unreadable", route=route, what=str(error)))
 
 
 def timed_out(route: str, seconds: float) -> PollError:
-    return PollError(
-        "timeout",
-        f"The port is open, but {route} gave no reply in {seconds:g} s. "
-        "The server may be hung or overloaded: check its log, or raise --timeout.",
-    )
+    return PollError("timeout", message("no-reply", route=route, seconds=seconds))
 
 
 def from_transport(route: str, error: Exception) -> PollError:
     if isinstance(error, httpx.ProxyError):
-        return PollError(
-            "unreachable",
-            "The proxy is down, refused us, or is not an HTTP proxy. "
-            "Check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY.",
-        )
-    for cause in _causes(error):
-        if isinstance(cause, ConnectionRefusedError):
-            return RefusedError(
-                "unreachable",
-                "Connection refused: nothing listens on this port. "
-                "Start SGLang or wait for it to load, and check its --host and --port.",
-            )
-        if isinstance(cause, socket.gaierror):
-            if cause.errno == socket.EAI_AGAIN:
-                return PollError("unreachable", "DNS gave no answer. Check this machine's resolver.")
-            return PollError("unreachable", "DNS does not know this host name. Check its spelling.")
-        if type(cause) is ssl.SSLCertVerificationError:  # aiohttp's subclass has no message
-            return PollError(
-                "unreachable",
-                f"The TLS certificate was not accepted ({cause.verify_message}). "
-                "Give its authority with --ca-file, and use the name that it was issued for.",
-            )
-        if type(cause) is ssl.SSLError and isinstance(error, httpx.ConnectError):
-            return PollError(
-                "unreachable", "The TLS handshake failed. If the server has no TLS, use http://."
-            )
-    if isinstance(error, httpx.ConnectTimeout):
-        return PollError("timeout", "Connecting timed out. Check the host, the network and any firewall.")
-    if isinstance(error, httpx.InvalidURL | httpx.UnsupportedProtocol):
-        return PollError("unreachable", "This is not a valid address. Check it for a typing error.")
-    if isinstance(error, httpx.LocalProtocolError):
-        return PollError(
-            "unauthorized", "The key holds a line break or another unprintable character. Copy it again."
-        )
-    if isinstance(error, httpx.ConnectError):
-        return PollError("unreachable", "Could not connect. Check the address and the network.")
+        return PollError("unreachable", message("proxy-failed"))
+    if cause := next(_network_causes(error), None):
+        return PollError("unreachable", cause)
     if isinstance(error, httpx.ReadError):
         return unreadable(route, DecodeError("a truncated body"))
-    return PollError(
-        "unreachable",
-        "The connection ended without an HTTP reply. The server may have stopped; "
-        "if it speaks TLS, use https://.",
-    )
+    return next(PollError(state, message(code)) for kind, state, code in _BY_KIND if isinstance(error, kind))
 
 
-def _explain_status(route: str, status: int, has_key: bool) -> tuple[TargetState, str]:
-    if status in (401, 403):
-        cure = (
-            "The key was not accepted. Give the server's --api-key; its admin key does not work here."
-            if has_key
-            else "The server needs a key. Set SGLANG_API_KEY, or pass --api-key or --api-key-file."
-        )
-        return "unauthorized", f"HTTP {status}. {cure}"
-    if status in (502, 503, 504):
-        return (
-            "unreachable",
-            f"HTTP {status}: a proxy answered, and the server behind it is down or starting.",
-        )
-    if 300 <= status < 400:
-        return "bad-reply", f"{route} redirects (HTTP {status}), which is not followed. Give the final URL."
-    return "bad-reply", f"{route} answered HTTP {status}. Check the server's log."
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
+def _network_causes(error: Exception) -> Iterator[Message]:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, ConnectionRefusedError):
+            yield message("refused")
+        elif isinstance(cause, socket.gaierror):
+            yield message("dns-silent" if cause.errno == socket.EAI_AGAIN else "dns-unknown")
+        elif type(cause) is ssl.SSLCertVerificationError:  # aiohttp's subclass of it has no reason.
+            yield message("tls-certificate", reason=cause.verify_message)
+        elif type(cause) is ssl.SSLError and isinstance(error, httpx.ConnectError):
+            yield message("tls-handshake")
+        cause = cause.__cause__ or cause.__context__

@@ -1,5 +1,7 @@
 """Polls a server that runs in gRPC mode, whose replies mirror the HTTP ones. It needs the `grpc` extra."""
 
+import errno
+import os
 from dataclasses import replace
 from math import nan
 from typing import Any
@@ -19,6 +21,7 @@ from sglscope.collectors.protocol.metrics import Scrape
 from sglscope.collectors.protocol.server_info import ServerInfo, decode_server_info
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError, InputError
+from sglscope.model.messages import message
 from sglscope.model.targets import PollSettings, Target
 
 _OPTIONS = (
@@ -56,7 +59,7 @@ class GrpcPoller(Poller):
         try:
             reply = await self._call(LOADS_RPC, messages.GetLoadsRequest(include=sections))
         except PollError as error:
-            if error.bad_reply != "gRPC UNKNOWN" or sections != _ALL:
+            if error.status != grpc.StatusCode.UNKNOWN.name or sections != _ALL:
                 raise
             self._sections = _WITHOUT_PD
             return await self._read_loads()
@@ -88,25 +91,19 @@ class GrpcPoller(Poller):
 
 def _explain(rpc: str, error: grpc.aio.AioRpcError, timeout_s: float) -> PollError:
     """The server's own words are left out, since they could quote a key."""
-    code = error.code()
-    match code:
+    status = error.code().name
+    match error.code():
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return failures.timed_out(rpc, timeout_s)
-        case grpc.StatusCode.UNAVAILABLE if "Connection refused" in (error.details() or ""):
-            return failures.from_transport(rpc, ConnectionRefusedError())
         case grpc.StatusCode.UNAVAILABLE:
-            return PollError(
-                "unreachable",
-                "No gRPC connection. Check the address, and the scheme: http:// unless the server runs in "
-                "gRPC mode, and grpcs:// with --ca-file if it has TLS.",
-            )
+            # gRPC has no code for a refused connection, and passes on only the system's words for it.
+            refused = os.strerror(errno.ECONNREFUSED) in (error.details() or "")
+            return PollError("unreachable", message("refused" if refused else "grpc-unavailable"))
         case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
-            return PollError("unauthorized", f"gRPC {code.name}. Give the server's key with --api-key.")
+            return PollError("unauthorized", message("grpc-key", status=status), status)
         case grpc.StatusCode.UNIMPLEMENTED:
-            cure = "It needs --grpc-mode and SGLang 0.5.8 or later. With --grpc-port, give the HTTP port."
-        case _:
-            cure = "Check the server's log."
-    return PollError("bad-reply", f"{rpc} answered {code.name}. {cure}", bad_reply=f"gRPC {code.name}")
+            return PollError("bad-reply", message("grpc-unimplemented", route=rpc, status=status), status)
+    return PollError("bad-reply", message("grpc-error", route=rpc, status=status), status)
 
 
 LOADS_RPC = "GetLoads"

@@ -22,12 +22,12 @@ from sglscope.collectors.protocol.server_info import (
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.common.workers import Workers
+from sglscope.model.messages import Message, message
 from sglscope.model.targets import PollSettings, Target, metrics_source
 
 T = TypeVar("T")
 
 OWN_CALL_QUERY = "?source=sglscope"
-METRICS_OFF = "The server runs without --enable-metrics."
 _SLOW_TIMEOUT_S = 10.0
 _LONGEST_BACK_OFF_S = 120.0
 
@@ -39,9 +39,9 @@ class Listener(Protocol):
     def on_poll_failure(self, now: float, error: PollError) -> None: ...
     def on_poll_timed(self, now: float, up: bool, duration_s: float, lateness_s: float) -> None: ...
     def on_server_info(self, info: ServerInfo) -> None: ...
-    def on_server_info_failure(self, detail: str) -> None: ...
+    def on_server_info_failure(self, detail: Message) -> None: ...
     def on_scrape(self, now: float, scrape: Scrape) -> None: ...
-    def on_scrape_failure(self, now: float, detail: str) -> None: ...
+    def on_scrape_failure(self, now: float, detail: Message) -> None: ...
     def on_own_call(self, route: str, count: int) -> None: ...
     def on_router(self) -> None: ...
 
@@ -53,7 +53,7 @@ class Poller:
         self._connection = self._connect(target)
         source = metrics_source(target)
         self._metrics_connection = self._connect(source) if source else self._connection
-        self._metrics_place = f"At {source.url}: " if source else ""
+        self._metrics_place = message("elsewhere", url=source.url) if source else None
         self._is_router = False
         self._reader = LoadReader(self._get_quickly, target.legacy_on_error)
         self._answering = asyncio.Event()
@@ -95,7 +95,7 @@ class Poller:
             if error.state == "unreachable":
                 self._info_wanted.set()  # what comes back may be another process
             # A server whose /v1/loads is broken still has settings and metrics to show.
-            if error.bad_reply == "HTTP 500":
+            if error.status == 500:
                 self._answering.set()
             elif error.state != "timeout":
                 self._answering.clear()
@@ -139,8 +139,10 @@ class Poller:
                 scrape = await self._get_slowly("/metrics", limits.METRICS_BYTES, self._decode_metrics)
                 self._listener.on_scrape(time.time(), scrape)
             except PollError as error:
-                off = isinstance(error, StatusError) and error.status == 404
-                detail = METRICS_OFF if off else self._metrics_place + error.detail
+                place = self._metrics_place
+                detail = place.followed_by(error.detail) if place else error.detail
+                if error.status == 404:
+                    detail = message("metrics-off")
                 self._listener.on_scrape_failure(time.time(), detail)
             await asyncio.sleep(pause)
             pause = self._settings.metrics_interval_s

@@ -22,9 +22,11 @@ from sglscope.dashboard.charts.group import ChartGroup, Layout
 from sglscope.dashboard.scope import Scope, Selection, opening_selection
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.dashboard.views.view import Session
+from sglscope.diagnosis.rules import describe
 from sglscope.storage.history import History
 from sglscope.storage.snapshot.archive import pack, unpack
 from sglscope.storage.snapshot.embedding import embed
+from sglscope.storage.snapshot.redaction import Redactor
 
 # Drawing makes the polls of a larger fleet late. For a smaller one, a new process is not worth its second.
 MOST_TARGETS_IN_PROCESS = 32
@@ -42,7 +44,8 @@ def snapshot_html(
     """`look` is a viewer's choice, of which the report takes the heat map, the grouping and the release."""
     is_busy = history.origin.live and len(history.targets()) > MOST_TARGETS_IN_PROCESS
     draw = report_html_apart if is_busy else report_html
-    return draw(pack(history, start, end, targets, note, redact), redact, look or Selection())
+    redactor = Redactor(history, describe) if redact else None
+    return draw(pack(history, start, end, targets, note, redactor), redact, look or Selection())
 
 
 def file_name(end: float) -> str:

@@ -77,11 +77,11 @@ def read(source: Path | str) -> Fleet:
     """
     resources = ExitStack()
     if str(source).lower().startswith(("http://", "https://")):
-        from sglscope.storage.prometheus.history import open_prometheus
+        from sglscope.opening import open_prometheus
 
         token = os.environ.get(PROMETHEUS_TOKEN_VARIABLE)
         return Fleet(resources.enter_context(open_prometheus(str(source), token=token)), resources)
-    from sglscope.storage.opening import open_history
+    from sglscope.opening import open_history
 
     return Fleet(open_history(source), resources)
 

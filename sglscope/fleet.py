@@ -116,7 +116,7 @@ class Fleet:
 
     def events(self, last: Duration | None = None) -> pd.DataFrame:
         """Restarts, gaps and recoveries, cache clears, retractions, and findings as they began and ended."""
-        return _records(Event, self._history.events(self._since(last))).drop(columns="finding")
+        return _records(Event, self._history.events(self._since(last)))
 
     def callers(self) -> pd.DataFrame:
         """Who calls legacy routes. `caller` is NA for calls that only a counter shows; ours are left out."""

@@ -11,6 +11,7 @@ from msgspec import Struct, structs, to_builtins
 
 from sglscope.insights.cache import KV_METRICS_INPUTS, kv_metrics, sizing
 from sglscope.model.catalog import KV, LOADS, POOL, Group
+from sglscope.model.messages import Message, in_words
 from sglscope.model.samples import Series
 from sglscope.storage.history import History, validity_s
 from sglscope.storage.tables import (
@@ -19,7 +20,8 @@ from sglscope.storage.tables import (
 )
 
 _TIMES = ("time", "since", "until", "first_seen", "last_seen", "counted_since", "logged_since")
-_DTYPES = {int: "Int64", float: "float64", bool: "boolean", str: "string"}
+_INTERNAL = ("evidence", "finding", "wait_s")
+_DTYPES = {Message: "string", int: "Int64", float: "float64", bool: "boolean", str: "string"}
 
 
 class _Size(Struct):
@@ -57,9 +59,11 @@ def rank_frame(history: History, start: float) -> pd.DataFrame:
 
 
 def record_frame(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
-    columns = {}
+    columns, records = {}, list(map(in_words, rows))
     for field in structs.fields(shape):
-        values = [to_builtins(getattr(row, field.name)) for row in rows]
+        if field.name in _INTERNAL:
+            continue
+        values = [to_builtins(record[field.name]) for record in records]
         if field.name in _TIMES:
             microseconds = pd.Series([value and round(value * 1e6) for value in values], dtype="Int64")
             columns[field.name] = pd.to_datetime(microseconds, unit="us", utc=True).dt.as_unit("us")

@@ -17,7 +17,7 @@ from sglscope.collectors.http import Connection
 from sglscope.collectors.protocol.loads import LOADS_ROUTE
 from sglscope.collectors.protocol.router import WORKER_LISTS, Worker, decode_workers
 from sglscope.common import limits
-from sglscope.common.errors import DecodeError, InputError
+from sglscope.common.errors import DecodeError, InputError, SglscopeError
 from sglscope.common.files import read_small_text
 from sglscope.model.targets import DNS_PREFIX, Target, is_log_template, parse_target
 
@@ -48,7 +48,7 @@ class DnsLookUp:
                 )
         except OSError as error:
             reason = error.strerror or f"no answer in {timeout_s:g} s"
-            raise PollError("unreachable", f"DNS gave no address for {url.hostname} ({reason}).") from None
+            raise SglscopeError(f"DNS gave no address for {url.hostname} ({reason}).") from None
         addresses = {str(record[4][0]) for record in records}
         # A dual-stack pod has an address of each kind, and must not count twice.
         hosts = [host for host in addresses if ":" not in host] or [f"[{host}]" for host in addresses]
@@ -64,7 +64,7 @@ class RouterLookUp:
     async def find(self, timeout_s: float) -> list[Target]:
         workers = await _read_workers(self.router, timeout_s)
         if workers is None:
-            raise PollError("bad-reply", "It no longer lists workers.")
+            raise SglscopeError("It no longer lists workers.")
         return list(map(self.target_of, workers))
 
     def target_of(self, worker: Worker) -> Target:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sglscope.collectors.kv.cache import sample_array
 from sglscope.collectors.kv.writer import RankMeter
 from sglscope.collectors.protocol.kv_events import hashes_collide
+from sglscope.model.messages import message
 from sglscope.model.records import Accuracy, KvOverlap, KvSharing, TargetInfo
 from sglscope.model.sink import Sink
 
@@ -20,11 +21,6 @@ _USUAL_PAUSE_S = 5.0
 # The pause after a comparison also grows with its cost, so a large fleet takes no more of a core.
 _BLOCKS_PER_SECOND_OF_PAUSE = 20_000
 _RANK_COSTS_BLOCKS = 200
-
-_COLLIDING = "Up to SGLang 0.5.5 different prefixes can share a hash, so caches cannot be compared."
-_NOT_CONNECTED = "No rank's KV events are connected."
-_ALONE = "No other rank of this model is connected."
-_EMPTY = "Nothing is cached yet."
 
 
 class Sharing:
@@ -65,7 +61,10 @@ class Sharing:
                 role = info.role if info.role in ("prefill", "decode") else None
                 groups[(info.model, role) if info.model else info.name] += connected
             else:
-                why = KvSharing(info.name, detail=_COLLIDING if connected else _NOT_CONNECTED)
+                why = KvSharing(
+                    info.name,
+                    detail=message("kv-hashes-collide") if connected else message("kv-not-connected"),
+                )
                 self._put(info.name, [why] if meters else [], [])
         cost = 0
         for meters in groups.values():
@@ -108,7 +107,7 @@ class _Peers:
         return KvSharing(
             target,
             accuracy=self._accuracy if whole else "partial",
-            detail=_ALONE if alone else None if held else _EMPTY,
+            detail=message("kv-alone") if alone else None if held else message("kv-empty"),
             kv_duplicate_ratio=_share(held - distinct, held),
             duplicate_accuracy=self._accuracy_of(self._meters[p] for p in places) if whole else "partial",
             shared_share=None if alone else _share(int(self.shared[places].sum()), held),

@@ -16,11 +16,8 @@ from sglscope.collectors.protocol.kv_events import decode_message, replay_reques
 from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
+from sglscope.model.messages import Message, message
 from sglscope.model.targets import Target
-
-_OFF = 'The server publishes no KV events. Start it with --kv-events-config \'{"publisher": "zmq"}\'.'
-_NOT_TCP = "The server publishes KV events on a local socket. Name it with --kv-endpoint."
-_TURNED_OFF = "KV events are turned off by --no-kv-events."
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,20 +28,20 @@ class Feed:
     replay: str | None
     topic: str
     bind: bool
-    silence: str  # what to say while nothing is connected
+    silence: Message  # what to say while nothing is connected
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     feeds: dict[int, Feed] = field(default_factory=dict)
-    detail: str | None = None  # why there are none
+    detail: Message | None = None  # why there are none
     replay_on_join: bool = True
 
 
 def plan_feeds(target: Target, info: ServerInfo | None) -> Plan:
     """We connect only to the target's own host or where the user says, whatever the server advertises."""
     if not target.kv_events:
-        return Plan(detail=_TURNED_OFF)
+        return Plan(detail=message("kv-turned-off"))
     publisher = info.kv_publisher if info else None
     topic = publisher.topic if publisher else ""
     replay_port = publisher.replay_port if publisher else None
@@ -59,11 +56,8 @@ def plan_feeds(target: Target, info: ServerInfo | None) -> Plan:
             events = f"tcp://{publisher.host if bind else target.host}:{publisher.port + rank}"
             silence = _silence(events, bind)
             if not publisher.binds and not bind:
-                silence = (
-                    f"The server connects to tcp://{publisher.host}:{publisher.port + rank} instead of "
-                    "listening. Run sglscope on that host with --kv-bind, or give the server the endpoint "
-                    f"tcp://*:{publisher.port}."
-                )
+                endpoint = f"tcp://{publisher.host}:{publisher.port + rank}"
+                silence = message("kv-connects-out", endpoint=endpoint, port=publisher.port)
             feeds[rank] = Feed(events, replay(target.host, rank), topic, bind, silence)
     for rank, given in target.kv_endpoints.items():
         own_host = target.kv_bind or not given.events.startswith("tcp://")
@@ -72,13 +66,11 @@ def plan_feeds(target: Target, info: ServerInfo | None) -> Plan:
         feeds[rank] = Feed(given.events, given.replay or replay(host, rank), topic, target.kv_bind, silence)
     if feeds:
         return Plan(feeds, None, target.kv_replay_on_join)
-    return Plan(detail="Waiting for /server_info." if info is None else _NOT_TCP if publisher else _OFF)
+    return Plan(detail=message("no-server-info" if info is None else "kv-not-tcp" if publisher else "kv-off"))
 
 
-def _silence(endpoint: str, bind: bool) -> str:
-    if bind:
-        return f"Listening on {endpoint}; the server has not connected yet."
-    return f"No publisher at {endpoint}. Open that port; for a rank on another node, use --kv-endpoint."
+def _silence(endpoint: str, bind: bool) -> Message:
+    return message("kv-listening" if bind else "kv-no-publisher", endpoint=endpoint)
 
 
 Socket = zmq.Socket[bytes]
@@ -155,7 +147,7 @@ _MONITORED = (
 class RankSockets:
     def __init__(self, sockets: Sockets, feed: Feed, stream: RankStream) -> None:
         self.feed, self._stream, self._sockets = feed, stream, sockets
-        self._problem: str | None = None
+        self._problem: Message | None = None
         self._peers = 0
         self._strangers = 0  # connections that failed the handshake, and whose end is not a peer's
         self._dropped = False
@@ -167,7 +159,7 @@ class RankSockets:
         self._open()
 
     @property
-    def silence(self) -> str | None:
+    def silence(self) -> Message | None:
         """Why nothing is connected, if nothing is."""
         return None if self._peers else self._problem or self.feed.silence
 
@@ -213,8 +205,8 @@ class RankSockets:
             self._problem = None
         except zmq.ZMQError as error:
             self._close_events()
-            verb = "listen on" if self.feed.bind else "connect to"
-            self._problem = f"Cannot {verb} {endpoint}: {zmq.strerror(error.errno or 0)}."
+            code = "kv-cannot-listen" if self.feed.bind else "kv-cannot-connect"
+            self._problem = message(code, endpoint=endpoint, reason=zmq.strerror(error.errno or 0))
 
     def _close_events(self) -> None:
         if self._events is not None and self._monitor is not None:

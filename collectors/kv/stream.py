@@ -2,14 +2,9 @@
 
 from sglscope.collectors.kv.cache import RankCache
 from sglscope.collectors.protocol.kv_events import Batch, Cleared
+from sglscope.model.messages import Message, message
 
 _MOST_RETRIES = 20
-
-_JOINED_LATE = "Joined late, so older blocks are not counted. This is normal; the count fills in over time."
-_LOST = "Batches were lost, so the count may be off until the cache is next cleared."
-_UNREADABLE = "Some events could not be read, so the count may be off until the cache is next cleared."
-_CATCHING_UP = "Replaying the batches that the server still has."
-_INTERRUPTED = "The stream was interrupted. The next batch will show whether any were missed."
 
 
 class RankStream:
@@ -34,18 +29,18 @@ class RankStream:
 
     def _forget(self) -> None:
         self.cache.clear()
-        self._doubt: str | None = _JOINED_LATE
+        self._doubt: Message | None = message("kv-joined-late")
         self._last = -1  # the sequence number
         self._last_time: float | None = None
         self._last_live = -1
         self._joined = False  # whether we know where the sequence stands
 
     @property
-    def doubt(self) -> str | None:
+    def doubt(self) -> Message | None:
         """Why events may be missing; None if none is."""
         if self.catching_up:
-            return _CATCHING_UP
-        return self._doubt or (_INTERRUPTED if self._unconfirmed else None)
+            return message("kv-replaying")
+        return self._doubt or (message("kv-interrupted") if self._unconfirmed else None)
 
     def connected(self) -> None:
         self._retries, self._unconfirmed = 0, self._last >= 0
@@ -116,10 +111,10 @@ class RankStream:
         if batch.sequence <= self._last:
             return  # a replay and the live stream overlap
         if not self._joined:
-            self._joined, self._doubt = True, _JOINED_LATE if batch.sequence else None
+            self._joined, self._doubt = True, message("kv-joined-late") if batch.sequence else None
         elif batch.sequence > self._last + 1:
             self.lost_batches += batch.sequence - self._last - 1
-            self._doubt = _LOST
+            self._doubt = message("kv-lost")
         self._last, self._last_time, self._unconfirmed = batch.sequence, batch.time, False
         for event in batch.events:
             if isinstance(event, Cleared):
@@ -129,10 +124,10 @@ class RankStream:
                 self.cleared_live |= batch.sequence > 0 and not self.catching_up
             elif not self.cache.apply(event, batch.time or 0.0):
                 self.unreadable("an event in one tier too many")
-                self._doubt = _UNREADABLE
+                self._doubt = message("kv-unreadable")
         if batch.errors:
             self._count_errors(batch)
-            self._doubt = _UNREADABLE
+            self._doubt = message("kv-unreadable")
 
     def _count_errors(self, batch: Batch) -> None:
         self.decode_errors += batch.errors

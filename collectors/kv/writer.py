@@ -10,6 +10,7 @@ from sglscope.collectors.kv.cache import Budget, RankCache
 from sglscope.collectors.kv.stream import RankStream
 from sglscope.collectors.protocol.kv_events import hashes_collide, level_of, miscounts
 from sglscope.model.catalog import KV, LOADS, SAVINGS, names_in
+from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import Event, KvState, KvStream, Tier
 from sglscope.model.samples import Sample
@@ -24,15 +25,12 @@ _THRASH_FACTOR = (
 _FEWEST_BLOCKS = 32
 _LEAST_OF_CAPACITY = 0.02
 
-_MISCOUNTS = "The events of this release do not add up to what its cache holds. From 0.5.7 they do."
-_SAMPLED = "To stay within the memory budget, one block in {} is tracked and the figures are scaled up."
-
 
 class RankMeter:
     def __init__(self, target: str, rank: int, stream: RankStream) -> None:
         self.target, self.rank, self.stream = target, rank, stream
         self.version: str | None = None
-        self.silence: str | None = None
+        self.silence: Message | None = None
         self.shared_share: float | None = None  # set by the comparison of ranks
         self._start_windows()
 
@@ -48,21 +46,21 @@ class RankMeter:
         return "partial" if self._doubt else "sampled" if self.stream.cache.one_in > 1 else "exact"
 
     @property
-    def _doubt(self) -> str | None:
-        return self.stream.doubt or (_MISCOUNTS if miscounts(self.version) else None)
+    def _doubt(self) -> Message | None:
+        return self.stream.doubt or (message("kv-miscounts") if miscounts(self.version) else None)
 
     def read(self, now: float) -> tuple[KvStream, dict[str, float]]:
         """A metric that is left out is unknown."""
         stream, cache = self.stream, self.stream.cache
         if self.silence or self._catch_ups != stream.catch_ups:  # a replayed past is no part of a rate
             self._start_windows()
-        sampled = _SAMPLED.format(cache.one_in) if cache.one_in > 1 else None
+        sampled = message("kv-sampled", one_in=cache.one_in) if cache.one_in > 1 else None
         ages = cache.turnover.evicted_by_age
         row = KvStream(
             self.target,
             self.rank,
             self.state,
-            self.silence or " ".join(filter(None, (self._doubt, sampled))) or None,
+            self.silence or (doubt.followed_by(sampled) if (doubt := self._doubt) else sampled),
             {} if self.silence else self._tiers(now),
             stream.clears,
             stream.lost_batches,
@@ -148,12 +146,12 @@ class KvWriter:
     def drop(self, rank: int) -> None:
         self._budget.release(self.meters.pop(rank).stream.cache)
 
-    def mark_disconnected(self, silences: Mapping[int, str]) -> None:
+    def mark_disconnected(self, silences: Mapping[int, Message]) -> None:
         """`silences` says, for each rank that is not connected, why."""
         for rank, meter in self.meters.items():
             meter.silence = silences.get(rank)
 
-    def write(self, now: float, silences: Mapping[int, str]) -> None:
+    def write(self, now: float, silences: Mapping[int, Message]) -> None:
         meters = [meter for _, meter in sorted(self.meters.items())]
         self.mark_disconnected(silences)
         if not self._learn_about(meters):
@@ -170,7 +168,7 @@ class KvWriter:
         self._store.append(self._target, sample)
         if cleared := [meter for meter in meters if meter.stream.cleared_live]:
             ranks = tuple(meter.rank for meter in cleared)
-            self._store.add_event(Event(now, self._target, "clear", "Cache cleared", ranks))
+            self._store.add_event(Event(now, self._target, "clear", message("cache-cleared"), ranks))
             for meter in cleared:
                 meter.stream.cleared_live = False
 

@@ -7,10 +7,11 @@ from math import isnan, nan
 
 import numpy as np
 
-from sglscope.collectors.failures import PollError, RefusedError
+from sglscope.collectors.failures import PollError
 from sglscope.collectors.protocol.loads import FIELDS, LEGACY_ROUTE, LOADS_ROUTE, Loads, without_false_figures
 from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.model.catalog import HEALTH, LOADS, rows_in
+from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow, ratio
 from sglscope.model.records import Event, TargetState
 from sglscope.model.samples import Sample, aggregate, with_keys
@@ -23,12 +24,6 @@ _COUNTERS = ("decode_steps", "decode_generated_tokens", "decode_busy_us", "total
 _COUNTER_ROWS = np.array([rows_in(LOADS)[name] for name in _COUNTERS])
 _ESTIMATE_WINDOW_S = 5.0  # a busy rank publishes only every 15 steps
 _KINDS_OF_BAD_REPLY = 32
-
-_STARTING = "The server answers, but no rank has a KV pool yet. It is probably loading the model."
-_ON_LEGACY_ROUTE = (
-    "/v1/loads is not available, so the legacy /get_load is read. "
-    "It has no token usage, capacity or heartbeat; SGLang 0.5.16 and later report them all."
-)
 
 
 class LoadsWriter:
@@ -57,8 +52,12 @@ class LoadsWriter:
 
     def reply(self, now: float, reported: Loads) -> None:
         if self._process.was_replaced(reported, self._store.target(self._target).version):
-            into = f" as {reported.version}" if reported.version else ""
-            self._store.add_event(Event(now, self._target, "restart", f"Restarted{into}"))
+            what = (
+                message("restarted-as", version=reported.version)
+                if reported.version
+                else message("restarted")
+            )
+            self._store.add_event(Event(now, self._target, "restart", what))
             self._store.update_target(self._target, role=None)
             self._forget_process()
             self._on_restart()
@@ -70,15 +69,14 @@ class LoadsWriter:
         before = self._store.target(self._target)
         starting = not self._ranks or bool((sample["max_total_num_tokens"] == 0).all())
         state: TargetState = "starting" if starting else "up"
-        remark = _ON_LEGACY_ROUTE if loads.route == LEGACY_ROUTE else None
+        remark = message("on-legacy-route") if loads.route == LEGACY_ROUTE else None
         if loads.impossible:
-            fields = ", ".join(loads.impossible)
-            remark = f"The reply has a negative or huge number in {fields}. That is shown as unknown."
+            remark = message("impossible-figures", fields=", ".join(loads.impossible))
         self._outages.end(now)
         self._store.update_target(
             self._target,
             state=state,
-            detail=_STARTING if starting else remark,
+            detail=message("loading") if starting else remark,
             failed_polls=0,
             last_reply=now,
             version=loads.version or before.version,
@@ -89,7 +87,7 @@ class LoadsWriter:
         )
 
     def failure(self, now: float, error: PollError) -> None:
-        self._process.refused |= isinstance(error, RefusedError)
+        self._process.refused |= error.detail.code == "refused"
         self._store.append(self._target, Sample.unknown(LOADS, now, self._ranks))
         before = self._store.target(self._target)
         self._outages.note(now, error.detail)
@@ -138,11 +136,11 @@ MAX_CAUSES = 8  # of one outage, and of those that were logged lately
 class Outages:
     def __init__(self, store: Sink, target: str) -> None:
         self._store, self._target = store, target
-        self._marked: set[str] = set()  # the causes of the present outage
-        self._logged: set[str] = set()
-        self._logged_at: dict[str, float] = {}
+        self._marked: set[Message] = set()  # the causes of the present outage
+        self._logged: set[Message] = set()
+        self._logged_at: dict[Message, float] = {}
 
-    def note(self, now: float, cause: str) -> None:
+    def note(self, now: float, cause: Message) -> None:
         if cause not in self._marked and len(self._marked) < MAX_CAUSES:
             self._marked.add(cause)
             self._store.add_event(Event(now, self._target, "gap", cause))
@@ -153,13 +151,13 @@ class Outages:
 
     def end(self, now: float) -> None:
         if self._marked:
-            self._store.add_event(Event(now, self._target, "recovery", "Answers again"))
+            self._store.add_event(Event(now, self._target, "recovery", message("recovered")))
         if self._logged:
             log.info("%s answers again", self._target)
         self._marked.clear()
         self._logged.clear()
 
-    def _may_log(self, now: float, cause: str) -> bool:
+    def _may_log(self, now: float, cause: Message) -> bool:
         self._logged_at = {said: at for said, at in self._logged_at.items() if now - at < REPEAT_AFTER_S}
         return cause not in self._logged_at and len(self._logged_at) < MAX_CAUSES
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from sglscope.collectors.protocol.metrics import Scrape
 from sglscope.model import catalog
+from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow, histogram_quantile, ratio
 from sglscope.model.records import Event
 from sglscope.model.samples import Sample
@@ -39,7 +40,7 @@ class MetricsWriter:
         self._store.update_target(self._target, metrics_detail=None)
         self._scraped_at = now
 
-    def failure(self, now: float, detail: str) -> None:
+    def failure(self, now: float, detail: Message) -> None:
         for group in (catalog.SERVER, catalog.POOL):
             latest = self._store.latest(self._target, group)
             if latest and not np.isnan(latest.values).all():
@@ -90,6 +91,6 @@ class MetricsWriter:
             rank: count for rank, count in zip(ranks, self._retracted.step, strict=True) if count > 0
         }
         if retracted:
-            message = f"{sum(retracted.values()):.0f} retracted"
-            self._store.add_event(Event(now, self._target, "retraction", message, tuple(retracted)))
+            what = message("retracted", requests=round(sum(retracted.values())))
+            self._store.add_event(Event(now, self._target, "retraction", what, tuple(retracted)))
         return pool

@@ -29,13 +29,11 @@ def format_release(release: Release) -> str:
 _KNOWN_FROM: dict[str, Release] = {"soft_watchdog_timeout": (0, 5, 7)}
 
 
-def flag(name: str, settings: Mapping[str, Setting], version: str | None, to: str = "") -> str | None:
-    """Such as "--kv-cache-dtype (now auto)", or None if the server lacks it. `to` is a value to suggest."""
-    spelled = f"--{name.replace('_', '-')} {to}".rstrip()
-    if name in settings:
-        return f"{spelled} (now {_spell(settings[name])})"
-    too_old = name in _KNOWN_FROM and (parse_release(version) or (0, 0, 0)) < _KNOWN_FROM[name]
-    return None if settings or too_old else spelled
+def has_flag(name: str, settings: Mapping[str, Setting], version: str | None) -> bool:
+    """Whether a server has this launch flag. Until its settings have been read, its release decides."""
+    if settings:
+        return name in settings
+    return (parse_release(version) or (0, 0, 0)) >= _KNOWN_FROM.get(name, (0, 0, 0))
 
 
 def pool_limit(settings: Mapping[str, Setting]) -> str:
@@ -55,9 +53,3 @@ def best_balance_method(version: str | None) -> str:
 def polls_wait_for_schedulers(version: str | None) -> bool:
     """Whether one hung scheduler may hang the load route too."""
     return (parse_release(version) or (0, 0, 0)) <= (0, 5, 12)
-
-
-def _spell(value: Setting) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return "unset" if value is None else str(value)

@@ -201,7 +201,7 @@ class Overview(View):
     def why_no_latency(self) -> str:
         if not (unread := [target for target in self.scope.targets if target.metrics_detail]):
             return "no recent request"
-        return "needs --enable-metrics" if unread[0].lacks("--enable-metrics") else "/metrics is not read"
+        return "needs --enable-metrics" if unread[0].lacks_metrics else "/metrics is not read"
 
     @property
     def notices(self) -> list[tuple[str, str]]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.model.catalog import HEALTH
+from sglscope.model.messages import Text
 from sglscope.model.records import CannotTell, KvStream, TargetInfo, Visibility
 
 _MAIN_SETTINGS = (
@@ -16,7 +17,7 @@ _MAIN_SETTINGS = (
 class Source(NamedTuple):
     name: str
     working: bool
-    text: str
+    text: Text
 
 
 class ServerRow(NamedTuple):

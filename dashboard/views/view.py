@@ -1,6 +1,6 @@
 """The base of every view. One is made for each moment, and works out only what its template asks for."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
@@ -14,6 +14,7 @@ from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.palette import Palette
 from sglscope.dashboard.scope import Rank, Scope
 from sglscope.model.catalog import LOADS, Group, rows_in
+from sglscope.model.messages import Text
 
 T = TypeVar("T")
 
@@ -74,12 +75,12 @@ class View:
         return value
 
 
-def by_reason(reasons: dict[str, str | None], most: int = 3) -> list[tuple[str, str]]:
+def by_reason(reasons: Mapping[str, Text | None], most: int = 3) -> list[tuple[str, str]]:
     """Each reason once, with the names that it holds for."""
     names: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         if reason:
-            names.setdefault(reason, []).append(name)
+            names.setdefault(str(reason), []).append(name)
     return [(_listed(holders), reason) for reason, holders in list(names.items())[:most]]
 
 

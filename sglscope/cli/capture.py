@@ -41,7 +41,7 @@ def check_writable(path: Path) -> None:
 
 
 def from_file(path: Path, request: Request) -> str:
-    from sglscope.storage.opening import open_history
+    from sglscope.opening import open_history
 
     history = open_history(path)
     return _report(history, request._replace(note=request.note or history.origin.note))

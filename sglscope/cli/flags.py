@@ -68,7 +68,7 @@ class WatchFlags:
     def settings(self, targets: Sequence[str] | None, **more: Any) -> "Settings":
         from sglscope.config.settings import settings_from
 
-        flags = {name: value or None for name, value in {**asdict(self), **more}.items()}
+        flags: dict[str, Any] = {name: value or None for name, value in {**asdict(self), **more}.items()}
         return settings_from(
             targets or (),
             flags.pop("config"),

@@ -12,7 +12,7 @@ from rich.text import Text
 from sglscope.collectors.protocol.releases import Release, format_release
 from sglscope.common import words
 from sglscope.deprecations.scan import Use
-from sglscope.diagnosis.rule import comes_with_time
+from sglscope.model.records import CannotTell
 
 _STYLES = {
     **dict.fromkeys(("critical", "broken"), "bold red"),
@@ -79,7 +79,7 @@ _RANK_HEADS = (
 _CALLER_HEADS = ("Caller", ">Calls", ">Every", "Last seen (UTC)", "")
 
 
-def print_status(report: dict[str, Any]) -> None:
+def print_status(report: dict[str, Any], undecided: Sequence[CannotTell]) -> None:
     for problem in report["problems"]:
         say(plain(problem, "red"))
     for finding in report["findings"]:
@@ -100,14 +100,14 @@ def print_status(report: dict[str, Any]) -> None:
         if rows:
             columns.print(rows)
     print_callers(report["legacy"])
-    _print_undecided(report["cannot_tell"])
+    _print_undecided(undecided)
 
 
-def _print_undecided(rows: Sequence[dict[str, Any]]) -> None:
+def _print_undecided(rows: Sequence[CannotTell]) -> None:
     rules_by_need = defaultdict(set)
     for row in rows:
-        need = "watching for longer (--for)" if comes_with_time(row["needs"]) else row["needs"]
-        rules_by_need[need].add(row["rule"])
+        need = "watching for longer (--for)" if row.wait_s else row.needs
+        rules_by_need[need].add(row.rule)
     if rules_by_need:
         print()
     for need, rules in rules_by_need.items():

@@ -13,8 +13,6 @@ from typer import Argument, Option
 from sglscope.cli.flags import ListenFlags, LoginFlags, RetentionFlags, Targets, WatchFlags, text
 from sglscope.common.errors import InputError
 
-_RULES_NEED_S = 180
-
 
 @dataclass
 class ExtraFlags:
@@ -68,7 +66,7 @@ def serve(
     with ExitStack() as resources:
         if prometheus:
             from sglscope.api import PROMETHEUS_TOKEN_VARIABLE
-            from sglscope.storage.prometheus.history import open_prometheus
+            from sglscope.opening import open_prometheus
 
             ca_file = Path(watching.ca_file) if watching.ca_file else None
             opened = open_prometheus(
@@ -77,7 +75,7 @@ def serve(
             running.prepare_process()
             running.serve_page(resources.enter_context(opened), listening.port, access, extras)
         elif stored:
-            from sglscope.storage.opening import open_history
+            from sglscope.opening import open_history
 
             history = open_history(stored)
             running.prepare_process()
@@ -136,20 +134,15 @@ def collect(
 ) -> None:
     """Collect without a page, for Prometheus or a recording."""
     from sglscope.cli import running
-    from sglscope.config.settings import Settings
     from sglscope.watching.running import collecting
 
     access = listening.access()
     running.check_ports(listening, ExtraFlags())
-    settings = watching.settings(targets, **asdict(keeping))
+    settings = watching.settings(targets, lean=True, **asdict(keeping))
     if shard is not None:
         if not (parts := re.fullmatch(r"\s*(\d{1,5})\s*/\s*(\d{1,5})\s*", shard)):
             raise InputError(f"{shard!r} is not a shard. Write I/N, with I from 0 to N-1.")
         settings = replace(settings, shard=(int(parts[1]), int(parts[2])))
-    if settings.retention_s == Settings.retention_s and keeping.retention is None:
-        settings = replace(settings, retention_s=_RULES_NEED_S)
-    if settings.minute_retention_s == Settings.minute_retention_s and keeping.minute_retention is None:
-        settings = replace(settings, minute_retention_s=settings.thresholds.cold_baseline_s + 120)
     running.prepare_process(with_page=False)
     with collecting(settings) as collector:
         running.serve_metrics(collector.store, listening.port, access)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sglscope.config.settings import Settings
 from sglscope.model.catalog import LOADS
-from sglscope.model.records import Finding, TargetInfo
+from sglscope.model.records import CannotTell, Finding, TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.server.status import finding_record, status_of
 from sglscope.watching.collector import Collector
@@ -19,7 +19,8 @@ _INTERVAL_S = 0.5
 _SUSPECT_AFTER_S = 2.0  # without a reply or a heartbeat
 
 
-def watch_briefly(settings: Settings, seconds: float | None) -> dict[str, Any]:
+def watch_briefly(settings: Settings, seconds: float | None) -> tuple[dict[str, Any], list[CannotTell]]:
+    """Returns the status, and the rules that could not tell."""
     settings = replace(settings, interval_s=min(settings.interval_s, _INTERVAL_S), record=None)
     with collecting(settings) as collector:
         store, began = collector.store, time.monotonic()
@@ -32,7 +33,7 @@ def watch_briefly(settings: Settings, seconds: float | None) -> dict[str, Any]:
     told = {finding["target"] for finding in report["findings"] if finding["rule"] == "unreachable"}
     mute = [target for target in store.targets() if _is_mute(target) and target.name not in told]
     report["findings"][:0] = [finding_record(_no_answer(target, store.start())) for target in mute]
-    return report
+    return report, store.table(CannotTell)
 
 
 def _in_doubt(collector: Collector) -> bool:
@@ -86,7 +87,7 @@ def _is_mute(target: TargetInfo) -> bool:
 
 
 def _no_answer(target: TargetInfo, since: float) -> Finding:
-    remedy = target.detail if target.failed_polls else None
+    remedy = str(target.detail) if target.failed_polls else None
     return Finding(
         target=target.name,
         rule="unreachable",

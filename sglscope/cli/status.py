@@ -29,7 +29,12 @@ def status(
         raise InputError(
             f"{stored} is not a server. To open a snapshot or a recording: sglscope serve {stored}"
         )
-    report = watch_briefly(watching.settings(targets), parse_duration(duration) if duration else None)
-    (print_json if as_json else print_status)(report)
+    report, undecided = watch_briefly(
+        watching.settings(targets), parse_duration(duration) if duration else None
+    )
+    if as_json:
+        print_json(report)
+    else:
+        print_status(report, undecided)
     if any(finding["severity"] == "critical" for finding in report["findings"]) or not report["targets"]:
         raise Exit(1)

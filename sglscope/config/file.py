@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
-from sglscope.diagnosis.thresholds import Thresholds
+from sglscope.diagnosis.rules import Thresholds
 
 VERSION = 1
 

@@ -19,7 +19,8 @@ from sglscope.common.files import read_small_text
 from sglscope.config.file import Config, RouteEntry, TargetEntry, TargetOptions, read_config
 from sglscope.deprecations.callers import AddressBook
 from sglscope.deprecations.table import ROUTES, Legacy
-from sglscope.diagnosis.thresholds import Thresholds
+from sglscope.diagnosis.rules import Thresholds
+from sglscope.diagnosis.rules.cache_cold import CacheCold
 from sglscope.model.targets import (
     PollSettings,
     Target,
@@ -72,9 +73,13 @@ def settings_from(
     config_path: Path | str | None = None,
     logs: Sequence[str] = (),
     kv_endpoints: Sequence[str] = (),
+    lean: bool = False,
     **given: Any,
 ) -> Settings:
-    """`given` has keys of the config and of its `[defaults]`, and overrides them unless it is None."""
+    """`given` has keys of the config and of its `[defaults]`, and overrides them unless it is None.
+
+    `lean` keeps only as much history as the rules need, unless the user has said how much to keep.
+    """
     config = read_config(Path(config_path)) if config_path else Config()
     given = {key: value for key, value in given.items() if value is not None}
     for_all = TargetOptions(
@@ -100,7 +105,7 @@ def settings_from(
         thresholds=config.thresholds,
         trusted_proxies=tuple(_as_list(config.trusted_proxies)),
         record=Path(config.record) if config.record else None,
-        **_amounts(config),
+        **(_lean_retention(config) if lean else {}) | _amounts(config),
     )
 
 
@@ -142,6 +147,11 @@ def _audit_settings(config: Config) -> Settings:
         caller_names=config.callers,
         log_zone=parse_zone(config.log_timezone) if config.log_timezone else None,
     )
+
+
+def _lean_retention(config: Config) -> dict[str, Any]:
+    baseline_s = CacheCold().with_thresholds(config.thresholds).cold_baseline_s
+    return {"retention_s": 180, "minute_retention_s": baseline_s + 120}
 
 
 def _amounts(config: Config) -> dict[str, Any]:

@@ -1,19 +1,17 @@
 """Gives a rule one server's figures, now and over a window. A frozen sample reads as unknown."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from math import inf, nextafter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sglscope.collectors.protocol.releases import flag, pool_limit
+from sglscope.collectors.protocol.releases import has_flag, pool_limit
 from sglscope.diagnosis.ranks import states_in
-from sglscope.diagnosis.rule import Needs, needs_samples
-from sglscope.diagnosis.thresholds import Thresholds
 from sglscope.model.catalog import LOADS, rows_in
-from sglscope.model.records import TargetInfo
+from sglscope.model.messages import code_of
+from sglscope.model.records import KvStream, Setting, TargetInfo
 from sglscope.model.samples import Floats, Sample, Series, with_keys
 from sglscope.storage.history import History, validity_s
 
@@ -130,6 +128,17 @@ def onset(times: Floats, holds: Bools, lapse_s: float = 0) -> float:
     return float(times[held[breaks[-1] + 1 if len(breaks) else 0]])
 
 
+class Needs(NamedTuple):
+    """A rule's verdict that it cannot tell. `what` names the missing input, in words that follow "needs"."""
+
+    what: str
+    wait_s: float | None = None
+
+    @classmethod
+    def samples(cls, seconds: float) -> "Needs":
+        return cls(f"{seconds:g} s of samples", seconds)
+
+
 class Sustained(NamedTuple):
     """The ranks on which a condition has lasted."""
 
@@ -141,14 +150,12 @@ class Sustained(NamedTuple):
     def total(self, figure: Floats) -> float:
         return float(figure[self.columns].sum())
 
-    def worst(self, figure: Floats) -> int:
-        """The column at which a figure is highest."""
-        return self.columns[int(figure[self.columns].argmax())]
-
 
 class Observation:
-    def __init__(self, history: History, info: TargetInfo, now: float, thresholds: Thresholds) -> None:
-        self.history, self.info, self.now, self.thresholds = history, info, now, thresholds
+    """One server at one time, which is all that a rule is given."""
+
+    def __init__(self, history: History, info: TargetInfo, now: float) -> None:
+        self.history, self.info, self.now = history, info, now
         self.name = info.name
         self.peers: Sequence[Observation] = (self,)  # the servers of its model and role, itself included
         self.watched_s = now - history.raw_start(info.name, LOADS)
@@ -156,14 +163,15 @@ class Observation:
         reply = None if info.failed_polls else history.latest(info.name, LOADS, now)
         self.answers = reply is not None
         self.sample = reply or Sample.unknown(LOADS, now, ())
-        self.states = states_in(self.sample, thresholds)
+        self.states = states_in(self.sample, history.origin)
         # Half-way to silent, so that no rule can fire on frozen figures before `rank-silent` does.
-        self._frozen_s = thresholds.silent_s / 2
+        self._frozen_s = history.origin.silent_s / 2
         self.latest = latest_figures(self.sample, self._frozen_s, info.role is not None)
         self.is_live = self.reports(self.latest.running)
         self.longest_queue = max((queue for queue in self.latest.queue.tolist() if queue > 0), default=0)
 
         self._hidden: set[int] = set()
+        self._mostly: dict[tuple[Condition, float, float], list[int]] = {}
         self._windows: dict[float, Window | None] = {}
 
     def hide(self, ranks: Iterable[int]) -> None:
@@ -177,21 +185,32 @@ class Observation:
     def reports(figure: Floats) -> bool:
         return any(value == value for value in figure.tolist())
 
-    def flag(self, name: str, to: str = "") -> str | None:
-        return flag(name, self.info.settings, self.info.version, to)
-
-    def advise(self, verb: str, name: str, to: str = "") -> str | None:
-        """Such as "raise --mem-fraction-static (now 0.8)", if the server has the flag."""
-        flag = self.flag(name, to)
-        return flag and f"{verb} {flag}"
-
     @property
     def pool_limit(self) -> str:
         return pool_limit(self.info.settings)
 
+    def flags(self, *names: str) -> dict[str, Setting]:
+        """Those of these launch flags that the server has, with their values. An unknown value is empty."""
+        settings = self.info.settings
+        return {name: settings.get(name, "") for name in names if has_flag(name, settings, self.info.version)}
+
     @property
-    def metrics_need(self) -> str:
-        return "--enable-metrics" if self.info.lacks("--enable-metrics") else "a reply from /metrics"
+    def needs_metrics(self) -> Needs:
+        return Needs("--enable-metrics" if self.info.lacks_metrics else "a reply from /metrics")
+
+    @property
+    def needs_kv_events(self) -> Needs:
+        if self.history.table(KvStream, self.name):
+            return Needs("a connection to the KV event publishers")
+        if code_of(self.info.kv_detail) == "kv-off":
+            return Needs("--kv-events-config")
+        return Needs("KV events" if self.info.settings else "a reply from /server_info")
+
+    def no_step_since(self, then: Figures) -> Bools:
+        """Prefill's share of busy time is known only after a recent step, which spares reading a window."""
+        now = self.latest
+        same: Bools = (then.steps == now.steps) & (then.prefilled == now.prefilled)
+        return same & np.isnan(now.prefill_share)
 
     def recent(self, metrics: Sequence[str], seconds: float) -> Series:
         return self.history.series(self.name, metrics, self.now - seconds, nextafter(self.now, inf))
@@ -208,28 +227,22 @@ class Observation:
         if not suspects:
             return None
         if (window := self._window(seconds)) is None:
-            return needs_samples(seconds)
+            return Needs.samples(seconds)
         holds = condition(window)
-        lasted = _lasted(holds[window.first :], share, from_start)
+        lasted = _in_share(holds[window.first :], share) & (holds[window.first] | (not from_start))
         if not (columns := [column for column in suspects if lasted[column]]):
             return None
         since = min(onset(window.times, holds[:, column], (1 - share) * seconds) for column in columns)
         return Sustained(columns, tuple(self.sample.keys[column] for column in columns), since, window)
 
-    @cached_property
-    def ranks_with_room(self) -> list[int]:
-        """The columns of ranks that could have taken more requests. Kept, as each of the peers asks."""
-        thresholds = self.thresholds
-
-        def has_room(then: Figures) -> Bools:
-            room: Bools = (then.queue == 0) & ~(then.usage >= thresholds.room_share)
-            return room & ~(then.running >= thresholds.room_share * then.slots)
-
-        now = has_room(self.latest)
-        if not now.any() or (window := self._window(thresholds.imbalance_s)) is None:
-            return []
-        mostly = _lasted(has_room(window)[window.first :], thresholds.steady_share)
-        return [column for column, room in enumerate(now & mostly) if room]
+    def mostly(self, condition: Condition, seconds: float, share: float) -> list[int]:
+        """As `lasting`, but for hidden ranks too, and as columns. It is cached, since every peer may ask."""
+        if (key := (condition, seconds, share)) not in self._mostly:
+            holds, self._mostly[key] = condition(self.latest), []
+            if holds.any() and (window := self._window(seconds)):
+                holds &= _in_share(condition(window)[window.first :], share)
+                self._mostly[key] = holds.nonzero()[0].tolist()
+        return self._mostly[key]
 
     def _window(self, seconds: float) -> Window | None:
         if seconds not in self._windows:
@@ -239,6 +252,5 @@ class Observation:
         return self._windows[seconds]
 
 
-def _lasted(holds: Bools, share: float, from_start: bool = False) -> Bools:
-    lasted: Bools = holds.sum(axis=0) >= share * len(holds) - 1e-9
-    return lasted & holds[0] if from_start else lasted
+def _in_share(holds: Bools, share: float) -> Bools:
+    return np.asarray(holds.sum(axis=0) >= share * len(holds) - 1e-9)

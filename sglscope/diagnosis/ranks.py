@@ -2,10 +2,9 @@
 
 from math import inf, isnan, nextafter
 
-from sglscope.diagnosis.thresholds import Thresholds
 from sglscope.model.catalog import LOADS
 from sglscope.model.samples import Sample
-from sglscope.storage.history import History
+from sglscope.storage.history import History, Origin
 
 
 def rank_states(history: History, target: str, at: float | None = None) -> dict[int, str]:
@@ -13,23 +12,22 @@ def rank_states(history: History, target: str, at: float | None = None) -> dict[
     sample = history.latest(target, LOADS, at)
     if sample is None:
         return {}
-    origin = history.origin
-    states = states_in(sample, Thresholds(silent_s=origin.silent_s, starting_s=origin.starting_s))
+    states = states_in(sample, history.origin)
     # A failed poll and a reply without ranks leave the same sample.
     if set(states.values()) == {"missing"} and not _was_reply(history, target, sample.time):
         return dict.fromkeys(states, "unknown")
     return states
 
 
-def states_in(reply: Sample, thresholds: Thresholds) -> dict[int, str]:
+def states_in(reply: Sample, origin: Origin) -> dict[int, str]:
     states = {}
     figures = (reply[name].tolist() for name in ("num_running_reqs", "heartbeat_age_s"))
     for column, (rank, running, age) in enumerate(zip(reply.keys, *figures, strict=True)):
         if isnan(running):
             states[rank] = "starting" if reply["max_total_num_tokens"][column] == 0 else "missing"
-        elif age >= thresholds.silent_s:
+        elif age >= origin.silent_s:
             work_done = reply["decode_steps"][column] + reply["total_prefill_uncached_tokens"][column]
-            states[rank] = "starting" if work_done == 0 and age < thresholds.starting_s else "silent"
+            states[rank] = "starting" if work_done == 0 and age < origin.starting_s else "silent"
         else:
             states[rank] = "ok"
     return states

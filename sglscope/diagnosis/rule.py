@@ -1,33 +1,150 @@
-"""What a rule can say of one target: it fires, it cannot tell, or it is clear (None)."""
+"""What a rule is, and what rules share: their verdicts, some thresholds, and how they name flags."""
 
-from typing import NamedTuple
+from math import isfinite
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from sglscope.model.records import Severity
+import numpy as np
+from msgspec import Meta, Struct
 
+from sglscope.common.words import counted, listed, sentence, subject
+from sglscope.diagnosis.observation import Bools, Figures, Needs, Observation, Sustained
+from sglscope.model.records import Finding, Severity
+from sglscope.storage.history import SILENT_S, STARTING_S
 
-class Firing(NamedTuple):
-    severity: Severity
-    dp_ranks: tuple[int, ...]  # empty for the whole server
-    since: float
-    message: str
-    remedy: str
+Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Hold = Annotated[float, Meta(ge=0, le=86_400)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
-
-class Needs(NamedTuple):
-    """The missing input, as words that follow "needs"."""
-
-    what: str
-
-
-Verdict = Firing | Needs | None
-
-_OF_SAMPLES = "s of samples"
 NEEDS_USAGE = Needs("token usage from /v1/loads (SGLang 0.5.8)")
 
 
-def needs_samples(seconds: float) -> Needs:
-    return Needs(f"{seconds:g} {_OF_SAMPLES}")
+class Firing:
+    """A rule's verdict that something is wrong. The evidence is named numbers and other plain data."""
+
+    def __init__(self, severity: Severity, dp_ranks: tuple[int, ...], since: float, **evidence: Any) -> None:
+        self.severity: Severity = severity
+        self.dp_ranks, self.since = dp_ranks, since
+        self.evidence = {name: _plain(value) for name, value in evidence.items()}
 
 
-def comes_with_time(need: str) -> bool:
-    return need.endswith(_OF_SAMPLES)
+Verdict = Firing | Needs | None  # None means that all is clear.
+
+
+class SharedThresholds(Struct, frozen=True, forbid_unknown_fields=True):
+    """The thresholds that belong to no single rule."""
+
+    clear_s: Hold = 10
+    recovered_s: Hold = 3
+    steady_share: Share = 0.8
+    silent_s: Seconds = SILENT_S
+    starting_s: Hold = STARTING_S
+
+
+class Rule(SharedThresholds, frozen=True):
+    """The base of all rules. A rule's fields are its thresholds, and its docstring is its runbook entry."""
+
+    id: ClassVar[str]
+    needs: ClassVar[Literal["nothing", "a reply", "a live rank"]] = "a live rank"
+    window: ClassVar[str | None] = None  # The threshold that says how long it must watch to say "clear".
+    hides: ClassVar[bool] = False  # Whether it explains its ranks, so that later rules pass them by.
+    recovers: ClassVar[bool] = False  # Whether "clear" means that something is back, which is soon proven.
+
+    def detect(self, server: Observation) -> Verdict:
+        raise NotImplementedError
+
+    def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        """The message and the remedy, from a finding and its evidence alone."""
+        raise NotImplementedError
+
+    def with_thresholds(self, thresholds: SharedThresholds) -> Self:
+        names = self.__struct_fields__
+        return type(self)(**{name: getattr(thresholds, name, getattr(self, name)) for name in names})
+
+    def judge(self, server: Observation) -> Verdict:
+        """`detect`, if the server offers what the rule needs."""
+        if self.needs != "nothing" and not server.answers:
+            return Needs("a reply from the server")
+        if self.needs == "a live rank" and not server.is_live:
+            return Needs("a rank with fresh figures")
+        verdict = self.detect(server)
+        if verdict is None and self.window and server.watched_s < getattr(self, self.window):
+            return Needs.samples(getattr(self, self.window))
+        return verdict
+
+
+class QueueRule(Rule, frozen=True):
+    """A rule on why requests queue. It hides those after it, so it has to say when requests are refused."""
+
+    hides = True
+    long_queue_reqs: Count = 3
+    queue_full_share: Share = 0.95
+    slots_full_share: Share = 0.95
+    kv_full_usage: Share = 0.9
+
+    def has_long_queue(self, then: Figures) -> Bools:
+        return then.queue >= self.long_queue_reqs
+
+    def has_full_slots(self, then: Figures) -> Bools:
+        return then.running >= self.slots_full_share * then.slots
+
+    def has_full_queue(self, server: Observation, then: Figures) -> Bools:
+        """SGLang applies --max-queued-requests to the main queue alone."""
+        limit = server.info.settings.get("max_queued_requests")
+        limit = limit if isinstance(limit, int) and limit > 0 else np.inf
+        return np.fmin(then.main_queue, then.queue) >= self.queue_full_share * limit
+
+    def firing(
+        self, server: Observation, ranks: Sustained, *flags: str, critical: bool = False, **evidence: Any
+    ) -> Firing:
+        refusing = bool(self.has_full_queue(server, server.latest)[ranks.columns].any())
+        evidence |= {"waiting": ranks.total(server.latest.queue), "refusing": refusing}
+        evidence["flags"] = server.flags("max_queued_requests", *flags)
+        return Firing("critical" if critical or refusing else "warning", ranks.ranks, ranks.since, **evidence)
+
+    def queueing(self, found: Finding, why: str, harm: str | None = None) -> str:
+        waiting = counted(found.evidence["waiting"], "request")
+        words = f"{subject(found.target, found.dp_ranks, 'has', 'have')} {waiting} waiting {why}"
+        refusal = f"new requests are being refused at {flag(found, 'max_queued_requests')}"
+        harms = [harm, refusal if found.evidence["refusing"] else None]
+        return f"{words} {sentence(listed(harms, 'and'))}" if any(harms) else words
+
+
+def flag(found: Finding, name: str, to: str = "") -> str | None:
+    """Such as "--kv-cache-dtype (now auto)", or None if it is not among the finding's `flags`."""
+    if name not in found.evidence["flags"]:
+        return None
+    spelled, value = f"--{name.replace('_', '-')} {to}".rstrip(), found.evidence["flags"][name]
+    if value is None or isinstance(value, bool):
+        value = {None: "unset", True: "on", False: "off"}[value]
+    return spelled if value == "" else f"{spelled} (now {value})"
+
+
+def advise(found: Finding, verb: str, name: str, to: str = "") -> str | None:
+    """Such as "raise --mem-fraction-static (now 0.8)", if the server has the flag."""
+    named = flag(found, name, to)
+    return named and f"{verb} {named}"
+
+
+def advise_larger_pool(found: Finding) -> str | None:
+    return advise(found, "raise", "max_total_tokens") or advise(found, "raise", "mem_fraction_static")
+
+
+def advise_hierarchical_cache(found: Finding) -> str | None:
+    if found.evidence["flags"].get("enable_hierarchical_cache"):
+        return "enlarge the hierarchical cache"
+    return advise(found, "use", "enable_hierarchical_cache")
+
+
+def advise_restart(found: Finding) -> str:
+    remedy = "Drain and restart the server, unless it was paused on purpose: a pause looks like a hang."
+    watchdog = flag(found, "soft_watchdog_timeout")
+    return f"{remedy} With {watchdog}, SGLang logs where a scheduler is stuck." if watchdog else remedy
+
+
+def _plain(value: Any) -> Any:
+    """Evidence is stored as JSON, which has neither NumPy's numbers nor NaN."""
+    if isinstance(value, float):
+        return round(float(value), 4) if isfinite(value) else None
+    return value

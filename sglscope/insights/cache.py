@@ -99,7 +99,7 @@ def sharing_advice(sharing: KvSharing) -> str:
     """A sentence or two on the target's peers, or why there is no figure."""
     ratio = sharing.peer_duplicate_ratio
     if ratio is None:
-        return sharing.detail or ""
+        return str(sharing.detail or "")
     servers = f" on {sharing.peer_targets} servers" if sharing.peer_targets > 1 else ""
     copies = f"Across {sharing.peer_ranks} ranks{servers}, {ratio:.0%} of the cached tokens are extra copies"
     if ratio < _WASTEFUL:

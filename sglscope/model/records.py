@@ -1,8 +1,11 @@
 """What a History holds besides numbers. Files store these by field name, so new fields need a default."""
 
-from typing import Literal, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypeVar
 
 from msgspec import Struct
+
+from sglscope.model.messages import Text, code_of, message
 
 TargetState = Literal["up", "starting", "unreachable", "timeout", "unauthorized", "bad-reply", "departed"]
 # exact: every event was seen and every block tracked. sampled: every event was seen, and the figure is scaled
@@ -22,7 +25,7 @@ class TargetInfo(Struct, frozen=True):
     url: str
     labels: dict[str, str] = {}
     state: TargetState = "starting"
-    detail: str | None = "Waiting for the first reply."
+    detail: Text | None = message("not-polled")
     failed_polls: int = 0  # in a row
     last_reply: float | None = None
     version: str | None = None
@@ -31,16 +34,16 @@ class TargetInfo(Struct, frozen=True):
     role: str | None = None
     settings: dict[str, Setting] = {}
     aggregate: dict[str, int | float | None] = {}
-    info_detail: str | None = None  # why /server_info is not read, and so on for the next two
-    metrics_detail: str | None = "Not read yet."
-    kv_detail: str | None = "Waiting for /server_info."
+    info_detail: Text | None = None  # why /server_info is not read, and so on for the next two
+    metrics_detail: Text | None = message("not-scraped")
+    kv_detail: Text | None = message("no-server-info")
     bad_replies: dict[str, int] = {}  # by what was wrong with them
 
-    def lacks(self, flag: str) -> bool:
-        """Whether the server is known to run without it. That is not known while it does not reply."""
-        if (setting := self.settings.get(flag.removeprefix("--").replace("-", "_"))) is not None:
-            return not setting
-        return any(flag in detail for detail in (self.metrics_detail, self.kv_detail) if detail)
+    @property
+    def lacks_metrics(self) -> bool:
+        """Whether the server is known to run without --enable-metrics."""
+        enabled = self.settings.get("enable_metrics")
+        return code_of(self.metrics_detail) == "metrics-off" if enabled is None else not enabled
 
 
 class Row(Struct, frozen=True):
@@ -53,29 +56,57 @@ RowT = TypeVar("RowT", bound=Row)
 
 
 class Finding(Row, frozen=True):
-    """Something that a rule found wrong. The table holds those that have not ended; events hold them all."""
+    """Something that a rule found wrong. The table holds those that have not ended; events hold them all.
+
+    `message` and `remedy` are what the rule's `describe` made of the other fields. They are kept so that a
+    file can be read without the rule, and are only ever shown.
+    """
 
     rule: str
     severity: Severity
-    dp_ranks: tuple[int, ...]
+    dp_ranks: tuple[int, ...]  # Empty if it is about the whole server.
     since: float
-    message: str
-    remedy: str
+    message: str = ""
+    remedy: str = ""
     until: float | None = None
+    evidence: dict[str, Any] = {}
+
+    @property
+    def identity(self) -> tuple[str, str, float]:
+        """What stays the same for as long as the finding lasts."""
+        return self.target, self.rule, self.since
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+
+# Gives a finding with its words made anew from its evidence, or None if no rule here can do that.
+Describe = Callable[[Finding], Finding | None]
 
 
 class Event(Struct, frozen=True):
+    """Something that happened to a target at one time."""
+
     time: float
     target: str
-    kind: str  # gap, recovery, restart, clear, retraction, finding or finding-end
-    message: str
+    kind: str  # One of gap, recovery, restart, clear, retraction, finding and finding-end.
+    message: Text
     dp_ranks: tuple[int, ...] = ()
     finding: Finding | None = None
 
+    @classmethod
+    def about(cls, finding: Finding, time: float) -> Self:
+        """The onset of a finding or a change in it; or its end, if it has one."""
+        kind, prefix = ("finding", "") if finding.until is None else ("finding-end", "Ended: ")
+        return cls(time, finding.target, kind, prefix + finding.message, finding.dp_ranks, finding)
+
 
 class CannotTell(Row, frozen=True):
+    """A rule that lacks an input. `wait_s` is set if all that it needs is to have watched for that long."""
+
     rule: str
     needs: str
+    wait_s: float | None = None
 
 
 class Tier(Struct, frozen=True):
@@ -90,7 +121,7 @@ class KvStream(Row, frozen=True):
 
     dp_rank: int
     state: KvState
-    detail: str | None = None
+    detail: Text | None = None
     tiers: dict[str, Tier] = {}
     clears: int = 0
     lost_batches: int = 0
@@ -111,7 +142,7 @@ class KvSharing(Row, frozen=True):
     """
 
     accuracy: Accuracy | None = None  # of the figures that take in the peers
-    detail: str | None = None
+    detail: Text | None = None
     kv_duplicate_ratio: float | None = None  # 1 - distinct hashes / the sum of each rank's, in this target
     duplicate_accuracy: Accuracy | None = None  # of that ratio
     shared_share: float | None = None  # of this target's tokens, those that any other peer also holds
@@ -156,7 +187,7 @@ class Visibility(Row, frozen=True):
 
     counted_since: float | None = None
     logged_since: float | None = None
-    log_detail: str | None = None  # why a log that was given shows nothing
+    log_detail: Text | None = None  # why a log that was given shows nothing
 
 
 TABLES: dict[str, type[Row]] = {

@@ -90,7 +90,7 @@ class PollSettings:
             raise InputError("{}/{} is not a shard. Write I/N, with I from 0 to N-1.".format(*self.shard))
 
 
-def parse_target(text: str) -> Target:
+def parse_target(text: str, what: str = "a target") -> Target:
     """Read `host:port` or a URL, with an optional `name=` in front.
 
     The scheme is http, https, grpc or grpcs. With `dns+` before it, each address of the host is a target.
@@ -111,21 +111,21 @@ def parse_target(text: str) -> Target:
             ip_address(host)
     except ValueError:
         raise InputError(
-            f"{shown!r} is not a target: the port must be a number up to 65535, and IPv6 needs [brackets]."
+            f"{shown!r} is not {what}: the port must be a number up to 65535, and IPv6 needs [brackets]."
         ) from None
     scheme = parts.scheme.removeprefix(DNS_PREFIX)
     if scheme not in _SCHEMES:
         raise InputError(
-            f"{shown!r} is not a target: the scheme must be http or https, grpc or grpcs, "
+            f"{shown!r} is not {what}: the scheme must be http or https, grpc or grpcs, "
             "or dns+ and one of those."
         )
     is_grpc = scheme.startswith("grpc")
     if is_grpc and (parts.path.strip("/") or "@" in parts.netloc):
-        raise InputError(f"{shown!r} is not a target: gRPC takes neither a path nor a password.")
+        raise InputError(f"{shown!r} is not {what}: gRPC takes neither a path nor a password.")
     if not _HOST.fullmatch(host):
-        raise InputError(f"{shown!r} is not a target. Write host:port or a URL, as in gpu-a:30000.")
+        raise InputError(f"{shown!r} is not {what}. Write host:port or a URL, as in gpu-a:30000.")
     if parts.query or "@" in parts.path + parts.fragment:
-        raise InputError(f"{shown!r} is not a target: leave out the query, and percent-encode a password.")
+        raise InputError(f"{shown!r} is not {what}: leave out the query, and percent-encode a password.")
     if port is None and (is_grpc or not has_scheme):
         port = DEFAULT_PORT
     location = (f"[{host}]" if ":" in host else host) + ("" if port is None else f":{port}")

@@ -1,18 +1,19 @@
 """A History's present as Prometheus metrics. What is unknown has no series."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from math import isfinite
 
 import msgspec
 import numpy as np
-from msgspec.structs import asdict
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.samples import Sample as Point
 
 from sglscope.model.catalog import HEALTH, LOADS, Group, names_in
+from sglscope.model.messages import in_words
 from sglscope.model.records import Event, Finding, KvStream, TargetInfo
 from sglscope.model.samples import Floats, Sample, with_keys
 from sglscope.storage.history import History
@@ -23,6 +24,8 @@ from sglscope.storage.prometheus.schema import (
     EVENTS,
     EXPORTED,
     EXPORTED_GROUPS,
+    FINDING_EVIDENCE,
+    FINDING_FACTS,
     FINDING_FIGURES,
     FINDINGS,
     KV_TIERS,
@@ -34,8 +37,8 @@ from sglscope.storage.prometheus.schema import (
     Exported,
     Fields,
     Layout,
-    fill,
-    split,
+    fill_wording,
+    split_wording,
 )
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -100,9 +103,8 @@ class _Collector:
         streams = [stream for stream in history.table(KvStream) if stream.target in alive]
         events = history.events()
         findings = [finding for finding in history.table(Finding) if finding.target in present]
-        found, figures = _finding_rows(findings, events, self._now)
         latest_events = {
-            (event.target, event.kind): {**asdict(event), "at": event.time}
+            (event.target, event.kind): {**in_words(event), "at": event.time}
             for event in events
             if event.kind in _EVENT_KINDS and event.time > self._now - _EVENT_SHOWN_S
         }
@@ -110,43 +112,46 @@ class _Collector:
             COLLECTOR: [{"simulated": origin.simulated, "now": self._now}],
             PROBLEMS: [{"problem": problem} for problem in origin.problems],
             TARGETS: list(map(self._target_row, targets)),
-            ACTIVE_FINDINGS: list(map(asdict, findings)),
-            FINDINGS: found,
-            FINDING_FIGURES: figures,
+            ACTIVE_FINDINGS: list(map(in_words, findings)),
+            **_finding_rows(findings, events, self._now),
             EVENTS: list(latest_events.values()),
             KV_TIERS: [
-                {"target": stream.target, "dp_rank": stream.dp_rank, "tier": name, **asdict(tier)}
+                {"target": stream.target, "dp_rank": stream.dp_rank, "tier": name, **in_words(tier)}
                 for stream in streams
                 for name, tier in stream.tiers.items()
             ],
             **{
-                layout: [asdict(row) for row in history.table(row_type) if row.target in present]
+                layout: [in_words(row) for row in history.table(row_type) if row.target in present]
                 for row_type, layout in TABLES.items()
             },
-            TABLES[KvStream]: list(map(asdict, streams)),
+            TABLES[KvStream]: list(map(in_words, streams)),
         }
 
     def _target_row(self, target: TargetInfo) -> Fields:
         loads = self._history.latest(target.name, LOADS)
         own = {USER_LABEL + re.sub(r"\W", "_", name, flags=re.ASCII): v for name, v in target.labels.items()}
-        return {**asdict(target), **own, "target": target.name, "dp_ranks": loads.keys if loads else ()}
+        return {**in_words(target), **own, "target": target.name, "dp_ranks": loads.keys if loads else ()}
 
 
-def _finding_rows(
-    findings: list[Finding], events: list[Event], now: float
-) -> tuple[list[Fields], list[Fields]]:
-    announced = {(e.target, e.finding.rule, e.finding.since): e.finding for e in events if e.finding}
-    found, figures = [], []
+def _finding_rows(findings: list[Finding], events: list[Event], now: float) -> dict[Layout, list[Fields]]:
+    """A number that changes is never in a label, where it would start a new series at every scrape."""
+    announced = {event.finding.identity: event.finding for event in events if event.finding}
+    rows: dict[Layout, list[Fields]] = defaultdict(list)
     for finding in findings:
-        key = {"target": finding.target, "rule": finding.rule, "since": finding.since}
-        words, numbers = split(f"{finding.message}\n{finding.remedy}")
-        if onset := announced.get((finding.target, finding.rule, finding.since)):
-            message, remedy = onset.message, onset.remedy
-        else:  # its event has aged out
-            message, _, remedy = fill(words, {}).rpartition("\n")
-        found.append({**asdict(finding), "message": message, "remedy": remedy, "wording": words, "seen": now})
-        figures += [{**key, "position": place, "figure": number} for place, number in enumerate(numbers)]
-    return found, figures
+        fields = in_words(finding)
+        numbers = {name: value for name, value in finding.evidence.items() if type(value) in (int, float)}
+        facts = {name: value for name, value in finding.evidence.items() if name not in numbers}
+        if finding.evidence:
+            rows[FINDING_FACTS].append({**fields, "facts": facts})
+        rows[FINDING_EVIDENCE] += [{**fields, "name": name, "number": n} for name, n in numbers.items()]
+        wording, figures = split_wording(f"{finding.message}\n{finding.remedy}")
+        rows[FINDING_FIGURES] += [{**fields, "position": i, "figure": n} for i, n in enumerate(figures)]
+        if onset := announced.get(finding.identity):
+            words, remedy = onset.message, onset.remedy
+        else:  # The event of its onset has aged out.
+            words, _, remedy = fill_wording(wording, {}).rpartition("\n")
+        rows[FINDINGS].append({**fields, "message": words, "remedy": remedy, "wording": wording, "seen": now})
+    return rows
 
 
 def _family(exported: Exported, name: str, text: str, labels: list[Labels], row: Floats) -> Iterator[Family]:
@@ -162,6 +167,9 @@ def _families(layout: Layout, rows: list[Fields]) -> Iterator[Family]:
             _labels(row, [*fields, *(n for n in row if n.startswith(USER_LABEL))]) for row in by_key.values()
         )
         yield from _known(*layout.info, "gauge", zip(words, repeat(1.0)))
+    if layout.codes:
+        codes = (_labels(row, (*layout.keys, "codes")) for row in by_key.values() if row["codes"])
+        yield from _known(*layout.codes, "gauge", zip(codes, repeat(1.0)))
     for field, gauge in layout.figures.items():
         points = ((dict(key), row[field]) for key, row in by_key.items() if row[field] is not None)
         yield from _known(*gauge, "gauge", points)

@@ -7,6 +7,7 @@ from sglscope.common import words
 from sglscope.deprecations.verdict import callers_json
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.model.catalog import LOADS, METRICS
+from sglscope.model.messages import Text
 from sglscope.model.records import Caller, CannotTell, Finding, KvSharing, KvStream, TargetInfo, Visibility
 from sglscope.storage.findings import active_findings
 from sglscope.storage.history import History
@@ -56,13 +57,13 @@ def _target(history: History, target: TargetInfo) -> dict[str, Any]:
         "version": target.version,
         "source": target.source,
         "state": target.state,
-        "detail": target.detail,
+        "detail": _words(target.detail),
         "model": target.model,
         "role": target.role,
         "labels": target.labels,
-        "server_info_detail": target.info_detail,
-        "metrics_detail": target.metrics_detail,
-        "log_detail": visibility.log_detail,
+        "server_info_detail": _words(target.info_detail),
+        "metrics_detail": _words(target.metrics_detail),
+        "log_detail": _words(visibility.log_detail),
         "bad_replies": target.bad_replies,
         "aggregate": {name: target.aggregate.get(name) for name in _AGGREGATE},
         "kv_duplicate_ratio": sharing.kv_duplicate_ratio,
@@ -96,10 +97,14 @@ def _kv(stream: KvStream | None, target: TargetInfo) -> dict[str, Any]:
     heard = stream if stream and stream.state != "not-connected" else None
     return {
         "state": stream.state if stream else "off",
-        "detail": stream.detail if stream else target.kv_detail,
+        "detail": _words(stream.detail if stream else target.kv_detail),
         "resident_blocks": heard and {name: tier.blocks for name, tier in heard.tiers.items()},
         "resident_tokens": heard and {name: tier.tokens for name, tier in heard.tiers.items()},
         "clears": stream and stream.clears,
         "lost_batches": stream and stream.lost_batches,
         "decode_errors": stream and stream.decode_errors,
     }
+
+
+def _words(text: Text | None) -> str | None:
+    return None if text is None else str(text)

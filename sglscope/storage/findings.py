@@ -20,7 +20,7 @@ def active_findings(history: History, at: float | None = None) -> list[Finding]:
 def findings_between(history: History, start: float = -inf, end: float = inf) -> list[Finding]:
     """Each finding that overlaps the range, in its last known words, by onset."""
     recorded = [event.finding for event in history.events() if event.finding]
-    latest = {(found.target, found.rule, found.since): found for found in recorded + history.table(Finding)}
+    latest = {found.identity: found for found in recorded + history.table(Finding)}
     overlapping = [found for found in latest.values() if found.since <= end and (found.until or inf) >= start]
     return sorted(overlapping, key=lambda finding: finding.since)
 

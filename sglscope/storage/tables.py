@@ -15,6 +15,7 @@ from msgspec import inspect
 from numpy.typing import NDArray
 
 from sglscope.model.catalog import GROUPS, METRICS, Group, names_in
+from sglscope.model.messages import Text, from_words, in_words
 from sglscope.model.samples import NO_KEY, Floats, Key, Series, with_keys
 from sglscope.storage.formats import (
     RECORD_ROWS,
@@ -236,10 +237,13 @@ def _columns_of(record_type: type[msgspec.Struct]) -> dict[str, _Column]:
     for field in msgspec.structs.fields(record_type):
         kind = inspect.type_info(field.type)
         kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+        if field.type in (Text, Text | None):
+            columns[field.name], columns["codes"] = _Column(_TEXT, field.type != Text), _Column(_JSON, True)
+            continue
         forms = [_form_of(kind) for kind in kinds if not isinstance(kind, inspect.NoneType)]
         form = _TIME if field.name == "time" else forms[0] if len(forms) == 1 else _JSON
         columns[field.name] = _Column(form, optional=len(forms) < len(kinds))
-    return columns
+    return dict(sorted(columns.items(), key=lambda column: column[0] == "codes"))
 
 
 def _form_of(kind: inspect.Type) -> _Form:
@@ -249,9 +253,9 @@ def _form_of(kind: inspect.Type) -> _Form:
 
 
 def records_to_table(record_type: type[RecordT], records: Sequence[RecordT]) -> pa.Table:
-    arrays = {}
+    arrays, rows = {}, list(map(in_words, records))
     for name, (form, _) in _columns_of(record_type).items():
-        values = (getattr(record, name) for record in records)
+        values = (row[name] for row in rows)
         arrays[name] = pa.array([None if value is None else form.write(value) for value in values], form.type)
     return pa.table(arrays)
 
@@ -270,6 +274,6 @@ def records_from_table(record_type: type[RecordT], table: pa.Table) -> list[Reco
                 if value is not None or optional:
                     row[name] = None if value is None else form.read(value)
         try:
-            return [msgspec.convert(row, record_type) for row in rows]
+            return [msgspec.convert(from_words(row), record_type) for row in rows]
         except msgspec.ValidationError as error:
             raise DamageError(f"a row does not fit ({error})") from None

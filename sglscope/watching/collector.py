@@ -24,7 +24,9 @@ from sglscope.common.workers import Workers
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
 from sglscope.diagnosis.evaluator import Evaluator
+from sglscope.diagnosis.rules import RULES
 from sglscope.model.catalog import GROUPS, KV, ROUTES
+from sglscope.model.messages import Message, message
 from sglscope.model.records import Caller, Event, TargetInfo, Visibility
 from sglscope.model.samples import Sample
 from sglscope.model.targets import Target, metrics_source, tls_context
@@ -32,7 +34,6 @@ from sglscope.storage.history import Origin
 from sglscope.storage.memory import Store
 
 _LOG_DELAY_S = 2.0  # how much later than its counter a call's log line may reach us
-_DEPARTED = "It is no longer among the targets. Its history is kept until that ages out."
 
 
 class TargetWriter:
@@ -86,14 +87,14 @@ class TargetWriter:
         self._loads.server_info(info)
         self._follow_kv(self.target.name, plan_feeds(self.target, info))
 
-    def on_server_info_failure(self, detail: str) -> None:
+    def on_server_info_failure(self, detail: Message) -> None:
         self._store.update_target(self.target.name, info_detail=detail)
 
     def on_scrape(self, now: float, scrape: Scrape) -> None:
         self._metrics.scrape(now, scrape)
         self.call_counter.counted(now, scrape.routes)
 
-    def on_scrape_failure(self, now: float, detail: str) -> None:
+    def on_scrape_failure(self, now: float, detail: Message) -> None:
         self._metrics.failure(now, detail)
         self.call_counter.counted(now, None)
 
@@ -110,8 +111,10 @@ class TargetWriter:
             # A timeline has one writer, and that of KV is the subscriber's thread.
             if group is not KV and (latest := self._store.latest(name, group)):
                 self._store.append(name, Sample.unknown(group, now, latest.keys))
-        self._store.update_target(name, state="departed", detail=_DEPARTED, failed_polls=0, aggregate={})
-        self._store.add_event(Event(now, name, "gap", _DEPARTED))
+        self._store.update_target(
+            name, state="departed", detail=message("departed"), failed_polls=0, aggregate={}
+        )
+        self._store.add_event(Event(now, name, "gap", message("departed")))
 
     def write_callers(self, now: float, final: bool = False) -> None:
         """`final`: there will be no later chance, so do not wait for log lines."""
@@ -162,7 +165,9 @@ class Collector:
         self.writers: Mapping[
             str, TargetWriter
         ] = {}  # replaced, never changed, so that any thread can read it
-        self._evaluator = Evaluator(self.store, settings.thresholds)
+        self._evaluator = Evaluator(
+            self.store, [rule.with_thresholds(settings.thresholds) for rule in RULES.values()]
+        )
         self._evaluating = threading.Lock()  # also held while targets join and leave
         self._discovery = Discovery(settings, self.store.set_problem)
         self._departed: dict[str, float] = {}  # when each left, in that order
@@ -258,7 +263,9 @@ class Collector:
         try:
             poller = _poller_type(writer.target)(writer.target, self.settings, writer)
         except InputError as error:  # one target's fault must not stop the others
-            writer.on_poll_failure(self.store.now(), PollError("unreachable", str(error)))
+            writer.on_poll_failure(
+                self.store.now(), PollError("unreachable", message("bad-options", reason=str(error)))
+            )
             await asyncio.sleep(self.settings.interval_s)
         else:
             await poller.run(phase)

@@ -6,7 +6,7 @@ import pytest
 
 from sglscope.dashboard.app import incidents
 from sglscope.model.records import Finding
-from sglscope.storage.opening import open_history
+from sglscope.opening import open_history
 from tests.support.faults import healthy
 from tests.support.playing import simulated
 from tests.support.processes import COMMAND

@@ -8,7 +8,7 @@ def reaches(store, state, detail="", name="a"):
 
     def matching():
         info = store.target(name)
-        return info.state == state and detail in (info.detail or "") and info
+        return info.state == state and detail in str(info.detail) and info
 
     try:
         return wait_for(matching)

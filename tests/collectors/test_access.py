@@ -65,7 +65,7 @@ def test_an_unknown_authority_gets_no_key(serve_tls, watch):
 
 def test_a_certificate_for_another_name_is_refused(serve_tls, watch):
     server, ca_file = serve_tls("another.invalid")
-    assert "mismatch" in reaches(watch(server.url, ca_file=ca_file), "unreachable").detail
+    assert "mismatch" in str(reaches(watch(server.url, ca_file=ca_file), "unreachable").detail)
 
 
 @pytest.mark.parametrize("hang", [half_open, dripping])
@@ -81,12 +81,12 @@ def test_stopping_while_a_tls_server_hangs_leaves_no_socket_open(serve_tls, hang
 
 def test_http_to_a_tls_port_suggests_https(serve_tls, watch):
     server, _ = serve_tls()
-    assert "use https://" in reaches(watch(f"127.0.0.1:{server.port}"), "unreachable").detail
+    assert "use https://" in str(reaches(watch(f"127.0.0.1:{server.port}"), "unreachable").detail)
 
 
 def test_https_to_a_plain_port_suggests_http(serve, watch):
     url = serve().url.replace("http:", "https:")
-    assert "use http://" in reaches(watch(url), "unreachable").detail
+    assert "use http://" in str(reaches(watch(url), "unreachable").detail)
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), ("text", "no PEM certificate")])
@@ -109,7 +109,9 @@ def test_a_bad_ca_file_is_the_users_error(watch, tmp_path, content, cause):
     ],
 )
 def test_a_missing_or_wrong_key_names_the_cure(simulate, watch, key, cure):
-    assert cure in reaches(watch(simulate(api_key=KEY).servers[0].url, api_key=key), "unauthorized").detail
+    assert cure in str(
+        reaches(watch(simulate(api_key=KEY).servers[0].url, api_key=key), "unauthorized").detail
+    )
 
 
 def test_the_key_opens_the_server_and_is_kept_nowhere(simulate, watch, caplog):
@@ -186,7 +188,7 @@ def test_a_proxy_that_cannot_be_used_is_named_without_its_password(
         proxy.stop()
     use_proxy(address.format(proxy.port))
     info = reaches(watch("https://gpu.invalid"), "unreachable", "The proxy")
-    assert "secret" not in info.detail + caplog.text
+    assert "secret" not in str(info.detail) + caplog.text
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,8 @@ def test_hung_slow_routes_do_not_delay_the_loads(serve, watch):
 def test_bad_slow_routes_are_named_and_leave_the_target_up(serve, watch):
     page = FAULTS["HTML"].behaviour
     store = watch(serve({"/v1/loads": healthy(), "/metrics": page, "/server_info": page}).url)
-    wait_for(lambda: "/metrics answered with an HTML page" in store.target("a").metrics_detail)
-    wait_for(lambda: "/server_info answered with an HTML page" in (store.target("a").info_detail or ""))
+    wait_for(lambda: "/metrics answered with an HTML page" in str(store.target("a").metrics_detail))
+    wait_for(lambda: "/server_info answered with an HTML page" in str(store.target("a").info_detail))
     assert store.target("a").state == "up"
 
 

@@ -127,7 +127,7 @@ def test_a_server_that_stops_and_starts_is_down_and_then_restarted(enter, watch)
     store = watch(scheduler.url)
     in_state(store, "up")
     scheduler.stop()
-    wait_for(lambda: "Connection refused" in (store.target("a").detail or ""))
+    wait_for(lambda: "Connection refused" in str(store.target("a").detail))
     scheduler.start()
     in_state(store, "up")
     assert "restart" in [event.kind for event in store.events()]
@@ -144,7 +144,7 @@ def test_a_server_that_stops_and_starts_is_down_and_then_restarted(enter, watch)
 def test_an_error_gets_its_cure_and_none_of_the_servers_words(enter, watch, code, state, cure):
     scheduler = enter(Scheduler())
     scheduler.before_loads = lambda context: context.abort(code, "secret")
-    detail = in_state(watch(scheduler.url), state).detail
+    detail = str(in_state(watch(scheduler.url), state).detail)
     assert cure in detail
     assert "secret" not in detail
 
@@ -160,20 +160,20 @@ def test_a_server_that_fails_on_its_pd_section_is_read_without_it(enter, watch):
 
 def test_a_key_that_cannot_be_sent_is_named_and_never_logged(enter, watch, caplog):
     store = watch(enter(Scheduler()).url, api_key="sec\nret")
-    assert "Copy it again" in in_state(store, "unreachable").detail
+    assert "Copy it again" in str(in_state(store, "unreachable").detail)
     assert "ret" not in caplog.text
 
 
 def test_a_hung_server_times_out(enter, watch):
     scheduler, release = enter(Scheduler()), threading.Event()
     scheduler.before_loads = lambda _: release.wait(30)
-    detail = in_state(watch(scheduler.url, timeout_s=0.2), "timeout").detail
+    detail = str(in_state(watch(scheduler.url, timeout_s=0.2), "timeout").detail)
     release.set()
     assert "GetLoads gave no reply in 0.2 s" in detail
 
 
 def test_an_http_server_given_as_grpc_points_at_the_scheme(watch, worker):
-    assert "http://" in in_state(watch(f"grpc://127.0.0.1:{worker().port}"), "unreachable").detail
+    assert "http://" in str(in_state(watch(f"grpc://127.0.0.1:{worker().port}"), "unreachable").detail)
 
 
 def test_tls_trusts_the_given_authority(enter, watch, tmp_path):
@@ -201,7 +201,7 @@ def test_without_the_extra_a_routers_grpc_worker_says_what_it_needs(collect, ent
     body = json.dumps({"workers": [{"url": "grpc://127.0.0.1:1"}]}).encode()
     collector = collect(enter(ScriptedServer({"/workers": reply(body)})).url)
     wait_for(collector.settled)
-    assert "needs the grpc extra" in collector.store.target("127.0.0.1:1").detail
+    assert "needs the grpc extra" in str(collector.store.target("127.0.0.1:1").detail)
 
 
 def test_a_grpc_target_has_sglangs_port_by_default_and_its_sidecar_on_the_next():

@@ -79,7 +79,7 @@ def test_an_upgrade_behind_a_proxy_is_found_by_asking_again(serve, watch, monkey
 
 def test_a_lasting_500_names_its_known_cause_and_calls_no_legacy_route(serve, watch):
     server = serve({"/v1/loads": SERVER_ERROR, "/get_load": reply(get_load_body())})
-    assert "--legacy-on-error" in reaches(watch(server.url), "bad-reply", "fastapi<0.137").detail
+    assert "--legacy-on-error" in str(reaches(watch(server.url), "bad-reply", "fastapi<0.137").detail)
     assert server.calls("/get_load") == 0
 
 
@@ -137,5 +137,5 @@ def test_a_frozen_rank_of_an_old_release_is_a_timeout(simulate, watch):
 
 def test_a_server_without_metrics_names_the_flag(simulate, watch):
     store = watch(simulate(metrics=False).servers[0].url)
-    wait_for(lambda: "--enable-metrics" in store.target("a").metrics_detail)
+    wait_for(lambda: "--enable-metrics" in str(store.target("a").metrics_detail))
     assert store.target("a").aggregate["avg_throughput"] is None

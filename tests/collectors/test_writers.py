@@ -123,7 +123,7 @@ def test_the_recorded_pause_ages_only_the_stopped_rank():
 @pytest.mark.parametrize("recording", SERVERS, ids=lambda recording: recording.name)
 def test_a_recording_has_its_retractions_and_no_restart(recording):
     store = played(recorded_exchanges(recording)).store
-    retracted = sum(int(event.message.split()[0]) for event in events(store, "retraction"))
+    retracted = sum(event.message.values["requests"] for event in events(store, "retraction"))
     assert retracted == recording.facts["requests"]["retractions_in_replies"]
     assert events(store, "restart") == []
 
@@ -165,5 +165,5 @@ def test_a_histogram_that_is_born_counts_its_first_observations():
 def test_a_first_retraction_is_marked_on_its_rank():
     pools = ['kv_used_tokens{dp_rank="0"} 5', 'kv_used_tokens{dp_rank="1"} 5']
     store = scraped(pools, [*pools, 'num_retracted_requests_total{dp_rank="1"} 3'])
-    assert [(e.message, e.dp_ranks) for e in events(store, "retraction")] == [("3 retracted", (1,))]
+    assert [(str(e.message), e.dp_ranks) for e in events(store, "retraction")] == [("3 retracted", (1,))]
     assert store.latest("a", POOL)["retractions_per_s"].tolist() == [0, 0.3]

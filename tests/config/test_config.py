@@ -12,7 +12,7 @@ from sglscope.common.errors import InputError
 from sglscope.config.file import Config, RouteEntry, TargetEntry
 from sglscope.config.settings import Settings, settings_from
 from sglscope.deprecations.table import ROUTES, Legacy
-from sglscope.diagnosis.thresholds import Thresholds
+from sglscope.diagnosis.rules import Thresholds
 from sglscope.model.targets import KvEndpoint, Target
 from tests.support.recordings import DATA
 
@@ -167,3 +167,12 @@ def test_flags_override_the_file_and_add_to_its_targets(load):
 
 def test_settings_show_no_key(load):
     assert not re.search("key-of|hunter2", repr(load(FROZEN, "http://me:hunter2@d.invalid")))
+
+
+@pytest.mark.parametrize(
+    ("config", "kept_s"), [("", (180, 1020)), ('retention = "1h"\nminute_retention = "24h"', (3600, 86_400))]
+)
+def test_collect_keeps_little_unless_the_config_says_how_much(tmp_path, config, kept_s):
+    (path := tmp_path / "sglscope.toml").write_text(config)
+    settings = WatchFlags(config=path).settings(["a:1"], lean=True)
+    assert (settings.retention_s, settings.minute_retention_s) == kept_s

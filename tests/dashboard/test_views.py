@@ -5,7 +5,7 @@ import pytest
 from sglscope.collectors.protocol.loads import decode_loads
 from sglscope.config.settings import Settings
 from sglscope.dashboard.views.tabs import TABS
-from sglscope.diagnosis.thresholds import Thresholds
+from sglscope.diagnosis.rules import Thresholds
 from sglscope.model.catalog import LOADS
 from sglscope.model.targets import Target
 from sglscope.simulation.exchange import Exchange

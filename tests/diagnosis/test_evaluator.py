@@ -1,7 +1,10 @@
 import pytest
 
-from sglscope.collectors.protocol.releases import flag
-from sglscope.model.records import CannotTell
+from sglscope.collectors.protocol.releases import has_flag
+from sglscope.diagnosis.evaluator import Evaluator
+from sglscope.diagnosis.rule import Firing, Rule
+from sglscope.diagnosis.rules import RULES
+from sglscope.model.records import CannotTell, Finding
 from sglscope.storage.findings import active_findings, findings_between
 from tests.diagnosis.scripts import REFUSED, START, active, log, needs, only, rank, script, watch
 from tests.support.playing import played
@@ -70,9 +73,65 @@ def test_a_short_look_cannot_tell_what_needs_a_window():
 
 
 def test_a_flag_that_the_server_lacks_is_not_named():
-    assert flag("soft_watchdog_timeout", {"dp_size": 2}, "1.0.1") is None
+    assert not has_flag("soft_watchdog_timeout", {"dp_size": 2}, "1.0.1")
 
 
-def test_without_server_info_a_flag_is_named_by_release_and_has_no_value():
-    assert flag("soft_watchdog_timeout", {}, "1.0.1") == "--soft-watchdog-timeout"
-    assert flag("soft_watchdog_timeout", {}, None) is None
+def test_without_server_info_a_flag_is_named_by_release():
+    assert has_flag("soft_watchdog_timeout", {}, "1.0.1")
+    assert not has_flag("soft_watchdog_timeout", {}, None)
+
+
+class Fragile(Rule, frozen=True):
+    id, needs = "fragile", "nothing"
+
+    def detect(self, server):
+        return Firing("warning", (), START, depth=1 / (server.now - START - 10))
+
+    def describe(self, found, facts):
+        return f"Depth {facts['depth']}.", "Wait."
+
+
+def test_a_rule_that_raises_is_a_problem_until_it_works_and_the_others_go_on(caplog):
+    store = watch(script(lambda t: REFUSED, 10))
+    store.put_rows(Finding, "a", [])
+    evaluator = Evaluator(store, [Fragile(), RULES["unreachable"]])
+    for _ in range(2):
+        evaluator.evaluate(START + 10)
+    assert active(store) == [("unreachable", ())]
+    assert list(needs(store)) == ["fragile"]
+    assert store.origin.problems == (
+        "The rule fragile fails with ZeroDivisionError; the others go on. See the log.",
+    )
+    assert caplog.text.count("The rule fragile failed") == 1
+    evaluator.evaluate(START + 11)
+    assert store.origin.problems == ()
+    assert ("fragile", ()) in active(store)
+
+
+def test_a_finding_counts_even_if_its_words_cannot_be_made():
+    class Speechless(Fragile, frozen=True):
+        def describe(self, found, facts):
+            return facts["absent"]
+
+    store = watch(script(lambda t: [rank(t)], 3))
+    Evaluator(store, [Speechless()]).evaluate(START + 3)
+    assert (only(store).message, len(store.origin.problems)) == ("The rule fragile fires on a.", 1)
+
+
+def test_words_are_made_only_when_the_evidence_changes():
+    described = []
+
+    class Steady(Rule, frozen=True):
+        id = "steady"
+
+        def detect(self, server):
+            return Firing("warning", (), START, late=server.now > START + 2)
+
+        def describe(self, found, facts):
+            described.append(facts["late"])
+            return "Steady.", "Wait."
+
+    evaluator = Evaluator(watch(script(lambda t: [rank(t)], 5)), [Steady()])
+    for second in range(6):
+        evaluator.evaluate(START + second)
+    assert described == [False, True]

@@ -4,10 +4,14 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from sglscope.diagnosis.rules.order import RULE_IDS
-from sglscope.diagnosis.thresholds import DEFAULTS, Thresholds
+from sglscope.diagnosis.rules import RULE_IDS, Thresholds
+from tests.docs.runbook_page import page
 
 RUNBOOK = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text(encoding="utf-8")
+
+
+def test_the_runbook_has_the_words_of_the_rules():
+    assert page() == RUNBOOK, "Run `python -m tests.docs.runbook_page`."
 
 
 def test_the_runbook_has_every_rule_in_order():
@@ -16,7 +20,7 @@ def test_the_runbook_has_every_rule_in_order():
 
 def test_the_runbook_gives_every_threshold_with_its_default():
     documented = {(name, float(value)) for name, value in re.findall(r"`(\w+) = ([\d.]+)`", RUNBOOK)}
-    assert documented == set(msgspec.structs.asdict(DEFAULTS).items())
+    assert documented == set(msgspec.structs.asdict(Thresholds()).items())
 
 
 @pytest.mark.parametrize(

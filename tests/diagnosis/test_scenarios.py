@@ -1,6 +1,6 @@
 import pytest
 
-from sglscope.diagnosis.rules.order import RULE_IDS
+from sglscope.diagnosis.rules import RULE_IDS
 from sglscope.insights.trend import usage_trend
 from sglscope.storage.findings import active_findings, findings_between
 from tests.diagnosis.scripts import needs

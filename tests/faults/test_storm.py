@@ -119,7 +119,7 @@ def test_a_wrong_clock_is_no_alarm(run, name):
 
 
 def test_a_restart_into_another_release_is_noticed(run):
-    restarts = [e.message for e in run.history.events() if (e.target, e.kind) == ("upgraded", "restart")]
+    restarts = [str(e.message) for e in run.history.events() if (e.target, e.kind) == ("upgraded", "restart")]
     assert restarts == ["Restarted as 1.0.1"]
     assert "SGLang 1.0.1" in run.cards["upgraded"]
 

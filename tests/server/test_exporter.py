@@ -12,8 +12,7 @@ from sglscope.model.samples import Sample
 from sglscope.server.exporter import render
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus import schema as layouts
-from sglscope.storage.prometheus import schema as wording
-from sglscope.storage.prometheus.schema import EXPORTED, EXPORTED_GROUPS
+from sglscope.storage.prometheus.schema import EXPORTED, EXPORTED_GROUPS, fill_wording, split_wording
 from tests.support.playing import simulated
 from tests.support.prometheus import promtool
 
@@ -89,8 +88,8 @@ def test_a_findings_changing_numbers_start_no_new_series(store):
 @example("gpu-007 holds 1,024 of 12.40k {tokens}, 99999999999999999999 in all")
 @settings(derandomize=True, deadline=None, max_examples=500)
 def test_a_text_comes_back_from_its_wording_and_figures(text):
-    words, figures = wording.split(text)
-    assert wording.fill(words, dict(enumerate(figures))) == text
+    words, figures = split_wording(text)
+    assert fill_wording(words, dict(enumerate(figures))) == text
 
 
 def test_promtool_accepts_every_name_and_awkward_text():

@@ -4,6 +4,7 @@ from math import inf
 
 from pandas.testing import assert_frame_equal
 
+from sglscope.diagnosis.rules import describe
 from sglscope.frames import frame, minute_frame
 from sglscope.model.catalog import GROUPS, LOADS
 from sglscope.model.records import Event, Finding, TargetInfo
@@ -11,6 +12,7 @@ from sglscope.model.samples import Sample
 from sglscope.storage.memory import Store
 from sglscope.storage.recording.recorder import Recorder
 from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.storage.snapshot.redaction import Redactor
 
 T0 = 1_767_225_600.0  # 2026-01-01, UTC
 
@@ -55,12 +57,16 @@ def record(store, folder, flushes, seconds=5, **limits):
     return store
 
 
-def repacked(history, start=-inf, end=inf, **options):
-    return unpack(pack(history, start, end, **options), "x.html")
+def packed(history, start=-inf, end=inf, redact=False, **options):
+    return pack(history, start, end, redactor=Redactor(history, describe) if redact else None, **options)
+
+
+def repacked(history, *span, **options):
+    return unpack(packed(history, *span, **options), "x.html")
 
 
 def seconds_in(history, target="a"):
-    """The values that `Bench.tick` gave rank 0, with None for a gap."""
+    """The values that `Harness.tick` gave rank 0, with None for a gap."""
     series = history.series(target, ["num_running_reqs"])
     return [None if value != value else int(value) for value in series.values[0, :, :1].flat]
 

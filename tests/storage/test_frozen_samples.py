@@ -7,7 +7,7 @@ import pytest
 from sglscope.frames import frame, minute_frame
 from sglscope.model.catalog import HISTOGRAMS
 from sglscope.model.records import Caller, Finding
-from sglscope.storage.opening import open_history
+from sglscope.opening import open_history
 from tests.support.recordings import DATA
 
 

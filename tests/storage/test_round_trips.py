@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sglscope.model.catalog import HEALTH, HISTOGRAMS, LOADS, METRICS, ROUTES, names_in
 from sglscope.model.records import TABLES
 from sglscope.model.samples import NO_KEY, Sample
-from sglscope.storage.opening import open_history
+from sglscope.opening import open_history
 from tests.storage.stores import Harness, assert_same_frames, recorder_of, repacked
 from tests.support.playing import simulated
 

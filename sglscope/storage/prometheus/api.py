@@ -14,6 +14,7 @@ import msgspec
 
 from sglscope.common import limits
 from sglscope.common.errors import InputError, SglscopeError
+from sglscope.model.messages import from_words
 from sglscope.model.targets import parse_target, tls_context
 from sglscope.storage.prometheus.schema import Fields, Layout
 
@@ -45,10 +46,7 @@ class _Reply(msgspec.Struct):
 
 class Api:
     def __init__(self, url: str, token: str | None, ca_file: Path | None, labels: Mapping[str, str]) -> None:
-        try:
-            address = parse_target(url if "://" in url else f"http://{url}")
-        except InputError as error:
-            raise InputError(str(error).replace("a target", "a Prometheus URL")) from None
+        address = parse_target(url if "://" in url else f"http://{url}", "a Prometheus URL")
         if address.is_grpc or address.is_dns:
             raise InputError("A Prometheus URL starts with http:// or https://.")
         token = (token or "").strip()
@@ -143,7 +141,7 @@ def _explain(error: httpx.HTTPError) -> str:
 
 T = TypeVar("T", bound=msgspec.Struct)
 
-_JSON_LABELS = ("dp_ranks", "settings")
+_JSON_LABELS = ("dp_ranks", "settings", "codes", "facts")
 
 
 class Rows:
@@ -165,6 +163,8 @@ class Rows:
                 if key not in rows:
                     rows[key] = fields_of(result.metric)
                 rows[key][field] = max(result.value[1], rows[key].get(field, result.value[1]))
+        for result in self._by_name[layout.codes.name] if layout.codes else ():
+            rows.get(tuple(map(result.metric.get, layout.keys)), {}).update(fields_of(result.metric))
         return list(rows.values())
 
 
@@ -180,7 +180,9 @@ def fields_of(labels: dict[str, str]) -> Fields:
 
 def record(record_type: type[T], fields: Fields, **given: object) -> T:
     try:
-        return msgspec.convert({**_blanks(record_type), **fields, **given}, record_type, strict=False)
+        return msgspec.convert(
+            {**_blanks(record_type), **from_words(dict(fields)), **given}, record_type, strict=False
+        )
     except msgspec.ValidationError as error:
         raise PrometheusError(
             f"Prometheus holds a {record_type.__name__} that cannot be read ({error}). "
@@ -192,4 +194,4 @@ def record(record_type: type[T], fields: Fields, **given: object) -> T:
 def _blanks(record_type: type[msgspec.Struct]) -> Fields:
     """Prometheus has no empty label, so a missing one stands for these."""
     optional = (f.name for f in msgspec.structs.fields(record_type) if NoneType in get_args(f.type))
-    return {**dict.fromkeys(optional), "dp_ranks": (), "message": "", "remedy": ""}
+    return {**dict.fromkeys(optional), "dp_ranks": (), "message": ""}

@@ -2,21 +2,19 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
 from math import floor, inf
 from operator import attrgetter
-from pathlib import Path
 from statistics import median
 from typing import Self, TypeVar, cast
 
 import numpy as np
 
-from sglscope.common.errors import InputError
 from sglscope.common.workers import Workers
 from sglscope.model.catalog import Group
-from sglscope.model.records import Event, Finding, RowT, TargetInfo
+from sglscope.model.records import Describe, Event, Finding, RowT, TargetInfo
 from sglscope.model.samples import Sample, Series, join
 from sglscope.storage.history import Origin, Steps
 from sglscope.storage.memory import Store
@@ -42,10 +40,10 @@ class PresentReader:
 
     present: Present
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, describe: Describe) -> None:
         self._api = api
         self.start, self.step_s = _survey(api)
-        self.event_log = EventLog()
+        self.event_log = EventLog(describe)
         self.targets: dict[str, TargetInfo] = {}
         self.simulated = False
         self._notices = Store()  # only for its list of problems
@@ -130,28 +128,12 @@ T = TypeVar("T")
 _REST_AFTER_FAILURE_S = 10.0  # a page must not wait on a failing Prometheus at every tick
 
 
-def open_prometheus(
-    url: str,
-    *,
-    token: str | None = None,
-    ca_file: Path | None = None,
-    labels: Mapping[str, str] | None = None,
-) -> "PrometheusHistory":
-    """`labels` narrows it to series that have them, where one Prometheus holds several fleets."""
-    api = Api(url, token, ca_file, labels or {})
-    try:
-        return PrometheusHistory(api)
-    except PrometheusError as error:
-        api.close()
-        raise InputError(str(error)) from None
-
-
 class PrometheusHistory:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, describe: Describe) -> None:
         self._api, self._past = api, Past(api)
         self._samples_at = lru_cache(maxsize=2 * len(EXPORTED_GROUPS))(partial(samples_at, api))
         self._failure = (-inf, "")  # when a query of the past last failed, and why
-        self._follower = PresentReader(api)
+        self._follower = PresentReader(api, describe)
         self._step_s = self._follower.step_s
 
     def __enter__(self) -> Self:

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from sglscope.common import limits
 from sglscope.model.catalog import KV, LOADS, Group
-from sglscope.model.records import Event, Finding, KvSharing, KvStream, Row, TargetInfo, Tier
+from sglscope.model.messages import from_words, message
+from sglscope.model.records import Describe, Event, Finding, KvSharing, KvStream, Row, TargetInfo, Tier
 from sglscope.model.samples import Sample, aggregate, with_keys
 from sglscope.storage.prometheus.api import Api, Rows, fields_of, record
 from sglscope.storage.prometheus.schema import (
@@ -18,6 +19,8 @@ from sglscope.storage.prometheus.schema import (
     COLLECTOR,
     EVENTS,
     EXPORTED_GROUPS,
+    FINDING_EVIDENCE,
+    FINDING_FACTS,
     FINDING_FIGURES,
     FINDINGS,
     KV_TIERS,
@@ -26,7 +29,7 @@ from sglscope.storage.prometheus.schema import (
     TARGETS,
     USER_LABEL,
     Fields,
-    fill,
+    fill_wording,
 )
 from sglscope.storage.prometheus.values import samples_at
 
@@ -34,9 +37,6 @@ INFO_SERIES = TARGETS.names[0]
 CLOCK_SERIES = COLLECTOR.names[0]
 
 _MISSED_FOR = "1h"  # after that, a target that no collector exports counts as departed
-_NO_COLLECTOR = "Prometheus gets nothing from the collector of this server, so its state is unknown."
-_DEPARTED = "No collector exports it any more."
-_NO_KV_DETAIL = "Prometheus holds no eviction ages and no rank × rank map; a server's peers are its shard's."
 _KV_FIGURES = ("clears", "lost_batches", "decode_errors", "sampled_one_in")  # in the catalog, after "kv_"
 
 
@@ -75,7 +75,7 @@ def read_present(api: Api, time: float) -> Present:
 
 
 def departed(target: TargetInfo) -> TargetInfo:
-    return replace(target, state="departed", detail=_DEPARTED, failed_polls=0, aggregate={})
+    return replace(target, state="departed", detail=message("not-exported"), failed_polls=0, aggregate={})
 
 
 def read_past_targets(api: Api, start: float, end: float) -> dict[str, TargetInfo]:
@@ -96,7 +96,7 @@ def _missing(api: Api, time: float) -> list[Fields]:
     left = {row["target"] for row in rows if row.get("state") == "departed"}
     # Of a target's several series, the one that knows most.
     fullest = {row["target"]: row for row in sorted(rows, key=lambda row: len(row.get("dp_ranks", ())))}
-    unknown = {"state": "unreachable", "detail": _NO_COLLECTOR}
+    unknown = {"state": "unreachable", "detail": message("no-collector")}
     return [row | unknown for name, row in fullest.items() if name not in left]
 
 
@@ -104,8 +104,9 @@ def _target(row: Fields) -> TargetInfo:
     labels = {
         name.removeprefix(USER_LABEL): text for name, text in row.items() if name.startswith(USER_LABEL)
     }
-    kv_detail = row.get("kv_detail", _NO_KV_DETAIL)
-    return record(TargetInfo, row, name=row["target"], labels=labels, kv_detail=kv_detail)
+    return record(
+        TargetInfo, {"kv_detail": message("kv-not-exported")} | row, name=row["target"], labels=labels
+    )
 
 
 def _tables(rows: Rows, kv: Mapping[str, Sample]) -> dict[type[Row], dict[str, list[Row]]]:
@@ -120,7 +121,7 @@ def _tables(rows: Rows, kv: Mapping[str, Sample]) -> dict[type[Row], dict[str, l
                 row |= _kv_figures(kv.get(row["target"]), int(row["dp_rank"]))
                 row["tiers"] = tiers[row["target"], row["dp_rank"]]
             elif row_type is KvSharing:
-                row["detail"] = f"{row.get('detail', '')} {_NO_KV_DETAIL}".strip()
+                row["detail"] = message("kv-not-exported").followed_by(from_words(row).get("detail"))
             table.setdefault(row["target"], []).append(record(row_type, row))
     for streams in tables[KvStream].values():
         streams.sort(key=attrgetter("dp_rank"))  # as labels, 10 comes before 2
@@ -138,7 +139,10 @@ _Key = tuple[str, str, float]
 
 
 class EventLog:
-    def __init__(self) -> None:
+    """Findings and other events, as read back from their series."""
+
+    def __init__(self, describe: Describe) -> None:
+        self._describe = describe
         self.events: list[Event] = []  # by time; replaced, never changed
         self._onsets: dict[_Key, Finding] = {}
         self._last_words: dict[_Key, Finding] = {}  # `until` is when it was last seen
@@ -146,44 +150,54 @@ class EventLog:
 
     def note(self, rows: Rows) -> list[Finding]:
         """Take in series of the past or the present. Returns their findings."""
-        figures: dict[_Key, dict[int, float]] = defaultdict(dict)
-        for row in rows.of(FINDING_FIGURES):
-            figures[row["target"], row["rule"], float(row["since"])][int(row["position"])] = row["figure"]
-        found = {}
-        for row in sorted(rows.of(FINDINGS), key=lambda row: row["seen"]):
-            finding = record(Finding, row)
-            key = (finding.target, finding.rule, finding.since)
-            self._onsets.setdefault(key, finding)
-            if key in figures:
-                message, _, remedy = fill(row.get("wording", ""), figures[key]).rpartition("\n")
-                finding = replace(finding, message=message, remedy=remedy)
-            found[key] = finding
-            self._last_words[key] = replace(finding, until=row["seen"])
         for row in rows.of(EVENTS):
             event = record(Event, row)
             self._others[event.target, event.kind, event.time] = event
-        return list(found.values())
+        for row in sorted(rows.of(FINDINGS), key=lambda row: row["seen"]):
+            self._onsets.setdefault(_identity(row), record(Finding, row))
+        found = findings_in(rows, self._describe)
+        self._last_words |= {finding.identity: finding for finding in found}
+        return [replace(finding, until=None) for finding in found]
 
     def publish(self, present: Rows) -> list[Finding]:
         """Returns the findings in force. Every other has ended."""
         active = self.note(present)
-        in_force = {(finding.target, finding.rule, finding.since) for finding in active}
+        in_force = {finding.identity for finding in active}
         events = list(self._others.values())
         for key, onset in self._onsets.items():
-            events.append(_event(onset.since, "finding", onset))
+            events.append(Event.about(onset, onset.since))
             if key not in in_force:
                 last = self._last_words[key]
-                events.append(_event(max(last.since, last.until or 0), "finding-end", last))
+                events.append(Event.about(last, max(last.since, last.until or 0)))
         events.sort(key=attrgetter("time"))
         for event in events[: -limits.EVENTS]:
             if event.finding is None:
                 del self._others[event.target, event.kind, event.time]
             elif event.kind == "finding-end":
-                key = (event.target, event.finding.rule, event.finding.since)
+                key = event.finding.identity
                 del self._onsets[key], self._last_words[key]
         self.events = events[-limits.EVENTS :]
         return active
 
 
-def _event(time: float, kind: str, finding: Finding) -> Event:
-    return Event(time, finding.target, kind, finding.message, finding.dp_ranks, finding)
+def findings_in(rows: Rows, describe: Describe) -> list[Finding]:
+    """Each in its latest words, with the time at which it was last seen as `until`."""
+    evidence = {_identity(row): row.get("facts", {}) for row in rows.of(FINDING_FACTS)}
+    for row in rows.of(FINDING_EVIDENCE):
+        evidence.get(_identity(row), {})[row["name"]] = row["number"]
+    figures: dict[_Key, dict[int, float]] = defaultdict(dict)
+    for row in rows.of(FINDING_FIGURES):
+        figures[_identity(row)][int(row["position"])] = row["figure"]
+    found = {}
+    for row in sorted(rows.of(FINDINGS), key=lambda row: row["seen"]):
+        key = _identity(row)
+        finding = record(Finding, row, until=row["seen"], evidence=evidence.get(key, {}))
+        if key in figures and key not in evidence:  # Its collector is of version 0.1.
+            words, _, remedy = fill_wording(row.get("wording", ""), figures[key]).rpartition("\n")
+            finding = replace(finding, message=words, remedy=remedy)
+        found[key] = describe(finding) or finding
+    return list(found.values())
+
+
+def _identity(row: Fields) -> _Key:
+    return row["target"], row["rule"], float(row["since"])

@@ -75,16 +75,21 @@ def _gauge(name: str, help: str) -> Gauge:
     return Gauge(PREFIX + name, help)
 
 
+def _codes(subject: str) -> Gauge:
+    return _gauge(f"{subject}_codes_info", "The messages of the series of that name, as codes with values")
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     keys: tuple[str, ...]  # the fields that tell rows apart; every series has them as labels
     figures: Mapping[str, Gauge] = field(default_factory=dict)  # by field
     info: Gauge | None = None  # always 1
     words: tuple[str, ...] = ()  # the further fields that `info` has as labels
+    codes: Gauge | None = None  # Always 1. Its label `codes` has the messages among the labels as data.
 
     @property
     def names(self) -> list[str]:
-        return [gauge.name for gauge in (self.info, *self.figures.values()) if gauge]
+        return [gauge.name for gauge in (self.info, *self.figures.values(), self.codes) if gauge]
 
 
 COLLECTOR = Layout(
@@ -104,6 +109,7 @@ TARGETS = Layout(
         *("url", "state", "detail", "version", "source", "model", "role", "settings", "dp_ranks"),
         *("info_detail", "metrics_detail", "kv_detail"),
     ),
+    _codes("target"),
 )
 
 ACTIVE_FINDINGS = Layout(
@@ -114,6 +120,13 @@ FINDINGS = Layout(
     ("target", "rule", "since", "severity", "dp_ranks", "message", "remedy", "wording"),
     {"seen": _gauge("finding_seen_timestamp_seconds", "When a finding was last in force; words as at onset")},
 )
+FINDING_FACTS = Layout(
+    ("target", "rule", "since"), {}, _gauge("finding_facts_info", "Evidence that is no number"), ("facts",)
+)
+FINDING_EVIDENCE = Layout(
+    ("target", "rule", "since", "name"), {"number": _gauge("finding_evidence", "A finding's named numbers")}
+)
+# Version 0.1 has no evidence, and both exports and reads a finding's present words through this series.
 FINDING_FIGURES = Layout(
     ("target", "rule", "since", "position"),
     {"figure": _gauge("finding_figure", "The numbers that fill a finding's `wording` now")},
@@ -121,6 +134,7 @@ FINDING_FIGURES = Layout(
 EVENTS = Layout(
     ("target", "kind", "time", "message", "dp_ranks"),
     {"at": _gauge("event_timestamp_seconds", "The latest restart, gap, recovery or cache clear, if recent")},
+    codes=_codes("event"),
 )
 
 KV_TIERS = Layout(
@@ -135,13 +149,16 @@ KV_TIERS = Layout(
 
 TABLES: dict[type[Row], Layout] = {
     CannotTell: Layout(
-        ("target", "rule", "needs"), info=_gauge("cannot_tell_info", "A rule that lacks its data")
+        ("target", "rule", "needs"),
+        {"wait_s": _gauge("cannot_tell_wait_seconds", "How long a rule must watch before it can tell")},
+        _gauge("cannot_tell_info", "A rule that lacks its data"),
     ),
     KvStream: Layout(
         ("target", "dp_rank"),
         {"capacity_tokens": _gauge("kv_capacity_tokens", "The capacity that the savings multiply")},
         _gauge("kv_stream_info", "How far a rank's KV figures can be trusted"),
         ("state", "detail", "last_error", "restarts"),
+        _codes("kv_stream"),
     ),
     KvSharing: Layout(
         ("target",),
@@ -152,6 +169,7 @@ TABLES: dict[type[Row], Layout] = {
         },
         _gauge("kv_sharing_info", "The peers, in this collector, that a server's cache is compared with"),
         ("accuracy", "duplicate_accuracy", "detail", "peer_ranks", "peer_targets"),
+        _codes("kv_sharing"),
     ),
     Caller: Layout(
         ("target", "route", "caller", "seen_in", "own"),
@@ -175,17 +193,19 @@ TABLES: dict[type[Row], Layout] = {
         },
         _gauge("legacy_sight_info", "Why a server's log shows no callers"),
         ("log_detail",),
+        _codes("legacy_sight"),
     ),
 }
 
-ALL = (COLLECTOR, PROBLEMS, TARGETS, FINDINGS, FINDING_FIGURES, EVENTS, KV_TIERS, *TABLES.values())
+ALL: tuple[Layout, ...] = (COLLECTOR, PROBLEMS, TARGETS, FINDINGS, EVENTS, KV_TIERS, *TABLES.values())
+ALL += (FINDING_FACTS, FINDING_EVIDENCE, FINDING_FIGURES)
 
 
 _NUMBER_OR_BRACE = re.compile(r"\d{1,3}(,\d{3})+(?!\d)(\.\d{1,9})?|\d+(\.\d{1,9})?|\{")
 _SLOT_OR_BRACE = re.compile(r"\{\{|\{(,?\.\df)}")
 
 
-def split(text: str) -> tuple[str, list[float]]:
+def split_wording(text: str) -> tuple[str, list[float]]:
     """The text with a format such as `{.1f}` in the place of each number, and those numbers."""
     figures = []
 
@@ -202,8 +222,8 @@ def split(text: str) -> tuple[str, list[float]]:
     return _NUMBER_OR_BRACE.sub(slot, text), figures
 
 
-def fill(wording: str, figures: Mapping[int, float]) -> str:
-    """Undo `split`. `figures` is by position; one that is missing is shown as an ellipsis."""
+def fill_wording(wording: str, figures: Mapping[int, float]) -> str:
+    """Undo `split_wording`. `figures` is by position; one that is missing is shown as an ellipsis."""
     positions = count()
 
     def number(found: re.Match[str]) -> str:

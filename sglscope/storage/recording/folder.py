@@ -11,6 +11,7 @@ from typing import NamedTuple, Self, TypeVar
 import pyarrow as pa
 from msgspec.structs import replace
 
+from sglscope.model.messages import message
 from sglscope.model.records import TABLES, Event, Row, TargetInfo
 from sglscope.model.samples import Series
 from sglscope.storage import formats
@@ -106,7 +107,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 T = TypeVar("T")
 
-_DEPARTED = {"state": "departed", "detail": "No longer watched.", "failed_polls": 0, "aggregate": {}}
+_DEPARTED = {"state": "departed", "detail": message("not-recorded"), "failed_polls": 0, "aggregate": {}}
 
 
 class FolderReader:

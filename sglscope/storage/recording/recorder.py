@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
 from sglscope.model.catalog import LOADS
+from sglscope.model.messages import message
 from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.storage import formats
@@ -22,7 +23,6 @@ from sglscope.storage.formats import DamageError, Manifest
 from sglscope.storage.memory import Store
 from sglscope.storage.recording.folder import MANIFEST_NAME, FolderReader, Part, read_manifest
 from sglscope.storage.recording.writer import FolderWriter
-from sglscope.storage.snapshot.archive import identity
 from sglscope.storage.tables import (
     LAYOUTS,
     Layout,
@@ -137,10 +137,10 @@ class Recorder:
         events = reader.events()
         self._written_events = set(map(_mark, events))
         stopped = max((part.end for part in reader.parts(formats.TARGETS_TABLE)), default=store.now())
-        ours = {identity(finding) for finding in store.table(Finding)}
+        ours = {finding.identity for finding in store.table(Finding)}
         left_open = [row for rows in self._written_rows["findings"].values() for row in rows]
         ends = endings(events, left_open, min(stopped, store.now()))
-        self._endings = [end for end in ends if end.finding and identity(end.finding) not in ours]
+        self._endings = [end for end in ends if end.finding and end.finding.identity not in ours]
         if restoring:
             restore_samples(store, reader)
             names, now = {info.name for info in store.targets()}, store.now()
@@ -221,7 +221,7 @@ class Recorder:
 
 
 def _mark(event: Event) -> Hashable:
-    finding = event.finding and identity(event.finding)
+    finding = event.finding and event.finding.identity
     return round(event.time, 6), event.target, event.kind, event.message, event.dp_ranks, finding
 
 
@@ -253,26 +253,16 @@ def _mark_gap(store: Store, target: str, last: Sample) -> None:
     time = last.time + min(last.group.period_s or store.origin.interval_s, (now - last.time) / 2)
     store.append(target, Sample.unknown(last.group, time, last.keys))
     if last.group is LOADS:
-        store.add_event(Event(time, target, "gap", "sglscope was not running."))
-        store.add_event(Event(now, target, "recovery", "sglscope runs again"))
+        store.add_event(Event(time, target, "gap", message("not-running")))
+        store.add_event(Event(now, target, "recovery", message("running-again")))
 
 
 def endings(events: Iterable[Event], table: Iterable[Row], stopped: float) -> list[Event]:
     """An end for each finding that has none. If its cause has lasted, the rules will find it again."""
     recorded = [event.finding for event in events if event.finding]
-    ended = {identity(finding) for finding in recorded if finding.until is not None}
-    latest = {identity(found): found for found in [*recorded, *table] if isinstance(found, Finding)}
+    ended = {finding.identity for finding in recorded if finding.until is not None}
+    latest = {found.identity: found for found in [*recorded, *table] if isinstance(found, Finding)}
     closed = [
         replace(found, until=max(stopped, found.since)) for key, found in latest.items() if key not in ended
     ]
-    return [
-        Event(
-            found.until or stopped,
-            found.target,
-            "finding-end",
-            f"Ended: {found.message}",
-            found.dp_ranks,
-            found,
-        )
-        for found in closed
-    ]
+    return [Event.about(found, found.until or stopped) for found in closed]

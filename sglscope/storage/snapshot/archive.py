@@ -87,11 +87,10 @@ def pack(
     end: float,
     targets: Collection[str] | None = None,
     note: str | None = None,
-    redact: bool = False,
+    redactor: Redactor | None = None,
 ) -> bytes:
     """An `end` at or after the History's `now()` takes everything up to and including that moment."""
     excerpt = Excerpt.of(history, start, end, targets)
-    redactor = Redactor(history) if redact else None
     shown: Callable[[str], str] = redactor.target if redactor else str
     if note:
         if len(note) > formats.NOTE_CHARS:
@@ -120,7 +119,7 @@ def pack(
         Manifest.of("snapshot", history.origin),
         end=float(excerpt.now),
         note=note,
-        redacted=redact,
+        redacted=redactor is not None,
         tables=tuple(name for name, table in tables.items() if len(table)),
     )
     buffer = io.BytesIO()
@@ -235,11 +234,6 @@ _STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller
 Identity = tuple[str, str, float]
 
 
-def identity(finding: Finding) -> Identity:
-    """What stays the same while a finding's words change."""
-    return finding.target, finding.rule, finding.since
-
-
 def _in_force(events: list[Event], open_now: list[Finding], at: float, is_now: bool) -> list[Finding]:
     """Each in the last words that it had by then."""
     said = [(event.time <= at, event.finding) for event in events if event.finding]
@@ -247,18 +241,18 @@ def _in_force(events: list[Event], open_now: list[Finding], at: float, is_now: b
     words: dict[Identity, Finding] = {}
     ends: dict[Identity, float] = {}
     for in_time, finding in said:
-        ends[identity(finding)] = finding.until or inf
-        if in_time or identity(finding) not in words:
-            words[identity(finding)] = finding
+        ends[finding.identity] = finding.until or inf
+        if in_time or finding.identity not in words:
+            words[finding.identity] = finding
     return [replace(found, until=None) for key, found in words.items() if found.since <= at < ends[key]]
 
 
 def _events_for(events: list[Event], start: float, end: float, now: float) -> list[Event]:
     """Those in the range, and those outside it that begin or end a finding in it."""
-    ends = {identity(event.finding): event.finding.until or inf for event in events if event.finding}
+    ends = {event.finding.identity: event.finding.until or inf for event in events if event.finding}
     kept = []
     for event in events:
-        until = ends[identity(event.finding)] if event.finding else None
+        until = ends[event.finding.identity] if event.finding else None
         if start <= event.time < end or (until is not None and event.time < start <= until):
             kept.append(event)
         elif until is not None and event.time >= end and start <= until <= now:

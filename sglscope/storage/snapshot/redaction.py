@@ -4,20 +4,21 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from ipaddress import ip_address
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sglscope.model.records import Caller, TargetInfo
+from sglscope.model.records import Caller, Describe, Event, Finding, TargetInfo
 from sglscope.storage.history import History
 
 RecordT = TypeVar("RecordT", bound=Struct)
 
 # Fields that hold our own terms. Any other text, a future field's included, is searched.
 _OUR_TERMS = frozenset(
-    {"kind", "rule", "severity", "state", "seen_in", "role", "route", "source", "replacement", "migration"}
+    {"kind", "rule", "severity", "state", "seen_in", "role", "route", "routes", "source", "replacement"}
+    | {"migration", "needs", "code", "stage", "fields", "what"}
 )
 _NO_ONE = frozenset({"other addresses", "standard input", "*", "0.0.0.0", "::"})
 _MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # an org/model id is none
@@ -36,9 +37,14 @@ _DOMAIN = r"(?<![\w.-])(?!sglang\.|sglscope\.)[a-z][a-z0-9-]*(?:\.[a-z0-9-]+)+\.
 
 
 class Redactor:
-    """Numbers things in the History's own order, so the same History always gets the same aliases."""
+    """Replaces names in records by aliases, which are the same each time for the same History.
 
-    def __init__(self, history: History) -> None:
+    Messages and findings get aliases in their values, and their words are made anew. Only text that has no
+    code is searched for names: a user's note, a User-Agent, or words that were stored without their code.
+    """
+
+    def __init__(self, history: History, describe: Describe) -> None:
+        self._describe = describe
         self._aliases: dict[tuple[str, str], str] = {}
         self._counts: Counter[str] = Counter()
         self._names: dict[str, str] = {}  # what to look for in text, in lower case
@@ -74,11 +80,13 @@ class Redactor:
         return self._pattern.sub(self._substitute, text)
 
     def record(self, record: RecordT) -> RecordT:
-        fields = {name: value for name, value in asdict(record).items() if name not in _OUR_TERMS}
-        changes = {name: self._value(value) for name, value in fields.items()}
-        for name, value in fields.items():
-            if name.endswith("target") and isinstance(value, str):
-                changes[name] = self.target(value)
+        if isinstance(record, Event) and record.finding:
+            return cast(RecordT, Event.about(self.record(record.finding), record.time))
+        if isinstance(record, Finding) and record.evidence:
+            evidence = self._value("evidence", record.evidence)
+            if found := self._describe(replace(record, target=self.target(record.target), evidence=evidence)):
+                return cast(RecordT, found)
+        changes = {name: self._value(name, value) for name, value in asdict(record).items()}
         if isinstance(record, TargetInfo):
             alias = changes["name"] = self.target(record.name)
             changes["url"] = f"{urlsplit(record.url).scheme}://{alias}"
@@ -90,16 +98,23 @@ class Redactor:
             changes["name"] = self._alias("client", record.name)
         return replace(record, **changes)
 
-    def _value(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self.text(value)
+    def _value(self, name: str, value: Any) -> Any:
+        """The name of a field, or of a value in a message or in evidence, says what its text is."""
+        if name in _OUR_TERMS:
+            return value
         if isinstance(value, Struct):
             return self.record(value)
         if isinstance(value, dict):
-            return {key: self._value(item) for key, item in value.items()}
+            return {key: self._value(key, item) for key, item in value.items()}
         if isinstance(value, tuple | list):
-            return type(value)(map(self._value, value))
-        return value
+            return type(value)(self._value(name, item) for item in value)
+        if not isinstance(value, str):
+            return value
+        if name.endswith("target"):
+            return self.target(value)
+        if name in ("client", "clients", "path"):
+            return self._names.get(value.lower()) or self._alias(name.removesuffix("s"), value)
+        return self.text(value)
 
     def _learn_from(self, info: TargetInfo) -> None:
         url, alias = urlsplit(info.url), self.target(info.name)

@@ -9,6 +9,7 @@ import pytest
 
 from sglscope.collectors.kv.sockets import plan_feeds
 from sglscope.collectors.protocol.server_info import decode_server_info
+from sglscope.model.messages import message
 from sglscope.model.records import KvSharing, KvStream
 from sglscope.model.targets import KvEndpoint, Target
 from tests.collectors.kv.events import payload, stored
@@ -68,7 +69,7 @@ def test_a_rank_on_another_host_is_replayed_from_there():
 )
 def test_a_target_without_feeds_names_the_flag(watch, server, options, cure):
     watch.follow(server, **options)
-    assert cure in watch.store.target("a").kv_detail
+    assert cure in str(watch.store.target("a").kv_detail)
 
 
 def test_ranks_without_a_publisher_are_not_connected_until_they_are_given_one(watch, publishers, port):
@@ -79,7 +80,7 @@ def test_ranks_without_a_publisher_are_not_connected_until_they_are_given_one(wa
     watch.row(0, state="partial")
     watch.row(1, state="partial")
     for rank in (2, 3):
-        assert f"127.0.0.1:{port + rank}" in watch.row(rank, state="not-connected", tiers={}).detail
+        assert f"127.0.0.1:{port + rank}" in str(watch.row(rank, state="not-connected", tiers={}).detail)
 
     elsewhere = publishers()
     watch.follow(server, kv_endpoints={2: KvEndpoint(elsewhere.events)})
@@ -109,7 +110,7 @@ def test_a_local_socket_can_be_named(watch, publishers, tmp_path, monkeypatch):
 def test_a_server_that_connects_is_explained(watch, publishers, port):
     publishers(f"tcp://127.0.0.1:{port}", connect=True)
     watch.follow(info(endpoint=f"tcp://127.0.0.1:{port}"))
-    detail = watch.row(state="not-connected").detail
+    detail = str(watch.row(state="not-connected").detail)
     assert "--kv-bind" in detail
     assert f"tcp://*:{port}" in detail
 
@@ -117,7 +118,7 @@ def test_a_server_that_connects_is_explained(watch, publishers, port):
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_binding_reaches_a_server_that_connects(watch, publishers, port, host):
     watch.follow(info(endpoint=f"tcp://{host}:{port}", replay_endpoint=f"tcp://*:{port + 1}"), kv_bind=True)
-    assert watch.row(state="not-connected").detail.startswith("Listening on")
+    assert str(watch.row(state="not-connected").detail).startswith("Listening on")
     publisher = publishers(f"tcp://{host}:{port}", f"tcp://127.0.0.1:{port + 1}", connect=True)
     publisher.await_subscriber()
     publisher.keep(0)
@@ -141,8 +142,12 @@ def test_a_port_check_does_not_hide_a_connected_server(watch, publishers, port):
 def test_a_port_in_use_is_named_and_taken_once_it_is_free(watch, port):
     with socket.create_server(("127.0.0.1", port)):
         watch.follow(info(endpoint=f"tcp://127.0.0.1:{port}"), kv_bind=True)
-        watch.row(detail=f"Cannot listen on tcp://127.0.0.1:{port}: Address already in use.")
-    wait_for(lambda: watch.row().detail.startswith("Listening on"))
+        watch.row(
+            detail=message(
+                "kv-cannot-listen", endpoint=f"tcp://127.0.0.1:{port}", reason="Address already in use"
+            )
+        )
+    wait_for(lambda: str(watch.row().detail).startswith("Listening on"))
 
 
 def test_a_forgotten_target_leaves_no_rows(watch, publisher):

@@ -61,7 +61,9 @@ def test_a_server_that_has_published_nothing_is_exactly_empty(watch, publisher):
 def test_a_buffer_that_starts_late_is_partial_and_loses_nothing(watch, publisher):
     publisher.keep(*range(40, 50))
     watch.join(publisher)
-    wait_for(lambda: watch.row(blocks=10, state="partial", lost_batches=0).detail.startswith("Joined late"))
+    wait_for(
+        lambda: str(watch.row(blocks=10, state="partial", lost_batches=0).detail).startswith("Joined late")
+    )
 
 
 def test_a_clear_makes_a_partial_count_exact_and_is_an_event(watch, publisher):

@@ -51,7 +51,7 @@ def test_a_copy_in_host_memory_is_no_duplicate(harness):
 
 def test_empty_caches_have_no_ratio(harness):
     fill(harness, a=[[], []])
-    assert (harness.sharing().kv_duplicate_ratio, harness.sharing().detail) == (
+    assert (harness.sharing().kv_duplicate_ratio, str(harness.sharing().detail)) == (
         None,
         "Nothing is cached yet.",
     )
@@ -134,7 +134,7 @@ def test_the_largest_cache_gives_way_and_is_exact_again_after_a_flush():
     harness = Harness(1000 * BYTES_PER_BLOCK).add().add("b")
     fill(harness, a=[range(100)], b=[range(5000)])
     assert (harness.row("a").state, harness.row("b").state) == ("exact", "sampled")
-    assert "memory budget" in harness.row("b").detail
+    assert "memory budget" in str(harness.row("b").detail)
     harness.send(CLEARED, stored(range(100)), target="b")
     harness.write()
     assert harness.row("b").state == "exact"

@@ -1,7 +1,7 @@
 import pytest
 
 from sglscope.diagnosis.evaluator import Evaluator
-from sglscope.diagnosis.thresholds import DEFAULTS
+from sglscope.diagnosis.rules import RULES
 from sglscope.model.records import Caller
 from tests.diagnosis.scripts import START, active, ever, needs, only, rank, script, watch
 
@@ -22,7 +22,7 @@ def logged(*others, **fields):
     store = watch(script(lambda t: [rank(t)], 0))
     row = Caller("a", "/get_load", "10.0.0.9", 8, "broken", "/v1/loads", first_seen=START - 7200, **fields)
     store.put_rows(Caller, "a", [row, *others])
-    Evaluator(store, DEFAULTS).evaluate(START)
+    Evaluator(store, RULES.values()).evaluate(START)
     return store
 
 

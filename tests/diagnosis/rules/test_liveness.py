@@ -1,7 +1,7 @@
 import pytest
 
 from sglscope.diagnosis.ranks import rank_states
-from sglscope.diagnosis.thresholds import Thresholds
+from sglscope.diagnosis.rules import Thresholds
 from tests.diagnosis.scripts import (
     REFUSED,
     START,

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from sglscope.common.errors import InputError
 from sglscope.model.catalog import KV, LOADS, names_in
 from sglscope.model.records import Caller, CannotTell, KvStream, Visibility
+from sglscope.opening import open_prometheus
 from sglscope.server.exporter import render
 from sglscope.storage.findings import active_findings, findings_between
 from sglscope.storage.history import Steps, peaks
-from sglscope.storage.prometheus.history import open_prometheus
 from tests.support.prometheus import ShardedFleet
 from tests.support.waiting import wait_for
 
@@ -53,7 +53,7 @@ def test_a_target_reads_as_its_shard_has_it(sharded, history):
     direct = sharded.store_of("gpu-a")
     wait_for(lambda: lasting(target(history, "gpu-a")) == lasting(direct.target("gpu-a")))
     assert target(history, "gpu-a").labels == {"zone": "a"}
-    assert "Prometheus holds no eviction ages" in target(history, "gpu-a").kv_detail
+    assert "Prometheus holds no eviction ages" in str(target(history, "gpu-a").kv_detail)
 
 
 def test_the_origin_names_the_resolution(history):
@@ -102,7 +102,7 @@ def test_a_finding_comes_back_whole_and_is_still_known_after_it_has_ended(sharde
 def test_a_killed_shard_is_missing_data_and_not_zeros(sharded, history):
     keys = {info.name: RANKS for info in history.targets()}
     with sharded.without_shard(1) as lost:
-        wait_for(lambda: all("gets nothing" in (target(history, name).detail or "") for name in lost))
+        wait_for(lambda: all("gets nothing" in str(target(history, name).detail) for name in lost))
         since = history.now()
         wait_for(lambda: history.latest(lost[0], LOADS).time > since + 1)
         step = int(history.latest(lost[0], LOADS).time)

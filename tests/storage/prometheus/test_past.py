@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from sglscope.model.catalog import HISTOGRAMS, LOADS
+from sglscope.opening import open_prometheus
 from sglscope.storage.history import Steps, peaks
-from sglscope.storage.prometheus.history import open_prometheus
 from tests.support.prometheus import prometheus
 from tests.support.waiting import wait_for
 

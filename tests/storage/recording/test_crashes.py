@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from sglscope.storage.opening import open_history
+from sglscope.opening import open_history
 from tests.storage.stores import Harness, record, seconds_in
 
 

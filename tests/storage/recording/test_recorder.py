@@ -7,7 +7,7 @@ import pytest
 from sglscope.common.errors import InputError
 from sglscope.model.catalog import KV, LOADS
 from sglscope.model.records import Caller, Event, Finding
-from sglscope.storage.opening import open_history
+from sglscope.opening import open_history
 from sglscope.storage.recording.folder import MANIFEST_NAME
 from tests.storage.stores import T0, Harness, assert_same_frames, record, recorder_of, repacked, seconds_in
 

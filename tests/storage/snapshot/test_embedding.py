@@ -6,8 +6,8 @@ import pytest
 
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
+from sglscope.opening import open_history
 from sglscope.storage.formats import SNAPSHOT_BYTES
-from sglscope.storage.opening import open_history
 from sglscope.storage.snapshot.embedding import MEDIA_TYPE, embed, extract
 
 DATA = bytes(range(256)) * 3

@@ -1,13 +1,13 @@
 import io
-from math import inf
 from zipfile import ZipFile
 
 import pyarrow.parquet as pq
 import pytest
 
+from sglscope.model.messages import message
 from sglscope.model.records import Caller, Event, Finding, KvOverlap, KvStream, TargetInfo, Visibility
-from sglscope.storage.snapshot.archive import pack, unpack
-from tests.storage.stores import T0, Harness, repacked, seconds_in
+from tests.diagnosis.scripts import only, rank, script, watch
+from tests.storage.stores import T0, Harness, packed, repacked, seconds_in
 from tests.support.playing import simulated
 
 SECRETS = ("zeus", "corp", "10.0.", "2001:", "frankfurt", "billing", "alice", "tenant7", "node9")
@@ -35,7 +35,7 @@ def store():
 
 def test_no_name_is_left_anywhere_in_the_file(store):
     def contents(redact):
-        with ZipFile(io.BytesIO(pack(store, -inf, inf, note="ZEUS in Frankfurt", redact=redact))) as archive:
+        with ZipFile(io.BytesIO(packed(store, note="ZEUS in Frankfurt", redact=redact))) as archive:
             manifest, *tables = map(archive.read, archive.namelist())
         return str([manifest, *(pq.read_table(io.BytesIO(table)).to_pylist() for table in tables)]).lower()
 
@@ -114,7 +114,22 @@ def test_a_name_that_looks_like_an_alias_is_replaced_once():
 def test_the_findings_of_an_incident_change_in_nothing_but_the_name():
     store = simulated(70, servers=1, ranks=2, scenario="rank-silent").store
     (name,) = (info.name for info in store.targets())
-    copy = unpack(pack(store, -inf, inf, redact=True), "x")
+    copy = repacked(store, redact=True)
     words = [(found.message.replace(name, "server-1"), found.remedy) for found in store.table(Finding)]
     assert words
     assert [(found.message, found.remedy) for found in copy.table(Finding)] == words
+
+
+def test_servers_named_by_words_of_a_finding_get_aliases_only_where_they_are_meant():
+    queued = script(lambda t: [rank(t, waiting=9)], 25, name="room")
+    store = watch(queued, script(lambda t: [rank(t)], 25, name="queue"))
+    assert only(repacked(store, redact=True)).message == (
+        "server-1 rank 0 has 9 requests waiting while server-2 rank 0 has room, with 4 running and no queue."
+    )
+
+
+def test_a_message_gets_aliases_in_its_values_and_keeps_its_own_words():
+    store = Harness(["publisher"]).tick()
+    store.update_target("publisher", kv_detail=message("kv-no-publisher", endpoint="tcp://10.0.0.7:5557"))
+    (info,) = repacked(store, redact=True).targets()
+    assert str(info.kv_detail).startswith("No publisher at tcp://host-1:5557.")

@@ -1,10 +1,14 @@
-"""Opens whatever sglscope has written."""
+"""Opens a snapshot, a recording or a Prometheus as a History."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from sglscope.common.errors import InputError
+from sglscope.diagnosis.rules import describe
 from sglscope.storage.formats import DamageError
 from sglscope.storage.history import History
+from sglscope.storage.prometheus.api import Api, PrometheusError
+from sglscope.storage.prometheus.history import PrometheusHistory
 from sglscope.storage.recording.folder import MANIFEST_NAME, read_manifest
 from sglscope.storage.recording.history import Recording
 from sglscope.storage.snapshot.archive import unpack
@@ -39,3 +43,19 @@ def _open_recording(folder: Path) -> Recording:
     if not recording.targets():
         raise InputError(" ".join([f"{folder} holds no recorded target.", *recording.origin.problems]))
     return recording
+
+
+def open_prometheus(
+    url: str,
+    *,
+    token: str | None = None,
+    ca_file: Path | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> "PrometheusHistory":
+    """`labels` narrows it to series that have them, where one Prometheus holds several fleets."""
+    api = Api(url, token, ca_file, labels or {})
+    try:
+        return PrometheusHistory(api, describe)
+    except PrometheusError as error:
+        api.close()
+        raise InputError(str(error)) from None

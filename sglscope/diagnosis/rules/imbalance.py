@@ -1,0 +1,57 @@
+"""Finds a queue on one rank while another has room."""
+
+from typing import Any
+
+import numpy as np
+
+from sglscope.collectors.protocol.releases import best_balance_method
+from sglscope.diagnosis.observation import Bools, Figures, Observation, Sustained
+from sglscope.diagnosis.rule import QueueRule, Seconds, Share, Verdict, advise
+from sglscope.model.records import Finding
+
+
+class Imbalance(QueueRule, frozen=True):
+    """A rank has had a long queue for `imbalance_s` seconds, while another mostly had room: no queue, and
+    both usage and slots under `room_share`. The other rank is on the same server, or on one of the same
+    model and PD role.
+
+    Within a server, use `--load-balance-method total_tokens` (`shortest_queue` before 0.5.8), and look for
+    clients that pin a rank. Between servers, check the router's policy and sticky sessions.
+    """
+
+    id = "imbalance"
+    window = "imbalance_s"
+    imbalance_s: Seconds = 20
+    room_share: Share = 0.8
+
+    def detect(self, server: Observation) -> Verdict:
+        if server.longest_queue < self.long_queue_reqs:
+            return None
+        if not isinstance(ranks := server.lasting(self.has_long_queue, self.imbalance_s), Sustained):
+            return ranks
+        for other in (server, *server.peers):
+            if columns := other.mostly(self._has_room, self.imbalance_s, self.steady_share):
+                column = min(columns, key=other.latest.running.tolist().__getitem__)
+                facts = {"other_target": other.name, "other_rank": other.sample.keys[column]}
+                facts["other_running"] = other.latest.running[column]
+                facts["best_method"] = best_balance_method(server.info.version)
+                return self.firing(server, ranks, "load_balance_method", **facts)
+        return None
+
+    def _has_room(self, then: Figures) -> Bools:
+        busy = (then.usage >= self.room_share) | (then.running >= self.room_share * then.slots)
+        return np.asarray((then.queue == 0) & ~busy)
+
+    def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        where, best = f"rank {facts['other_rank']:.0f}", facts["best_method"]
+        remedy = "Check whether a router or a client pins requests to one rank."
+        if facts["other_target"] != found.target:
+            where = f"{facts['other_target']} {where}"
+            remedy = "Check the router's policy, and whether sticky sessions pin clients to this server."
+        # A PD prefill server follows the bootstrap room so that the decode side can find its KV.
+        elif (method := facts["flags"].get("load_balance_method")) in (best, "follow_bootstrap_room"):
+            remedy += f" The server already has --load-balance-method {method}."
+        elif switch := advise(found, "Use", "load_balance_method", to=best):
+            remedy = f"{switch}. {remedy}"
+        why = f"while {where} has room, with {facts['other_running']:.0f} running and no queue."
+        return self.queueing(found, why), remedy

@@ -1,0 +1,94 @@
+"""Finds requests that wait for KV memory."""
+
+from typing import Any
+
+import numpy as np
+
+from sglscope.common.words import choices, counted, duration, percent
+from sglscope.diagnosis.observation import Bools, Figures, Needs, Observation, Sustained
+from sglscope.diagnosis.rule import (
+    NEEDS_USAGE,
+    Amount,
+    Count,
+    QueueRule,
+    Seconds,
+    Share,
+    Verdict,
+    advise,
+    advise_larger_pool,
+)
+from sglscope.model.rates import increase
+from sglscope.model.records import Finding
+from sglscope.model.samples import Floats, with_keys
+
+
+class KvExhausted(QueueRule, frozen=True):
+    """Now, and in `kv_exhausted_share` of the last `kv_exhausted_s` seconds, there was a queue, free request
+    slots, and either a usage of `kv_full_usage` or fewer free tokens than `kv_free_reqs` average queued
+    requests need. Also critical with `retractions` in `retractions_s` seconds, which needs
+    `--enable-metrics`. It does not apply to PD prefill. High usage without a queue is healthy.
+
+    Raise `--mem-fraction-static`, use an 8-bit `--kv-cache-dtype`, or add replicas. Against retractions,
+    raise `--schedule-conservativeness`. Where `--max-total-tokens` caps the pool, this and every other remedy
+    names that flag instead, since more memory would go unused.
+    """
+
+    id = "kv-exhausted"
+    window = "kv_exhausted_s"
+    kv_exhausted_s: Seconds = 15
+    kv_exhausted_share: Share = 0.6
+    kv_free_reqs: Amount = 2
+    retractions: Count = 3
+    retractions_s: Seconds = 60
+
+    def detect(self, server: Observation) -> Verdict:
+        latest = server.latest
+        if server.info.role == "prefill":
+            return None
+        if not server.reports(latest.usage):
+            return NEEDS_USAGE
+        if not server.longest_queue:
+            return None
+        ranks = server.lasting(self._lacks_memory, self.kv_exhausted_s, self.kv_exhausted_share, False)
+        if ranks is None and not server.reports(latest.total):
+            return Needs("num_total_tokens (SGLang 0.5.11), to see whether queued prompts fit")
+        if not isinstance(ranks, Sustained):
+            return ranks
+        worst = ranks.columns[int(latest.queue[ranks.columns].argmax())]
+        series = server.recent(("num_retracted_requests_total",), 2 * self.retractions_s)
+        (counts,) = with_keys(series, ranks.ranks)
+        retracted = np.nansum(
+            increase(counts[:-1], counts[1:])[series.times[1:] > server.now - self.retractions_s]
+        )
+        facts = {"worst_rank": server.sample.keys[worst], "usage": latest.usage[worst]}
+        facts |= {"free_tokens": _free_tokens(latest)[worst], "retracted": retracted}
+        facts["tokens_per_request"] = (latest.total - latest.used)[worst] / latest.queue[worst]
+        flags = (server.pool_limit, "kv_cache_dtype", "schedule_conservativeness")
+        critical = bool(retracted >= self.retractions)
+        return self.firing(server, ranks, *flags, critical=critical, window_s=self.retractions_s, **facts)
+
+    def _lacks_memory(self, then: Figures) -> Bools:
+        no_fit = _free_tokens(then) * then.queue < self.kv_free_reqs * (then.total - then.used)
+        return (then.queue > 0) & ((then.usage >= self.kv_full_usage) | no_fit) & ~self.has_full_slots(then)
+
+    def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        why = f"usage is {percent(facts['usage'])}, with {counted(facts['free_tokens'] or 0, 'token')} free"
+        if (facts["tokens_per_request"] or 0) > 0:
+            why += f" and {facts['tokens_per_request']:,.0f} needed per request"
+        if len(found.dp_ranks) > 1:
+            why = f"on rank {facts['worst_rank']:.0f}, {why}"
+        quantized = str(facts["flags"].get("kv_cache_dtype")).startswith(("fp8", "fp4"))
+        capped = "max_total_tokens" in facts["flags"]
+        smaller = None if quantized or capped else advise(found, "use an 8-bit", "kv_cache_dtype")
+        remedy, harm = choices(advise_larger_pool(found), smaller, "add replicas"), None
+        if facts["retracted"]:
+            retracted = counted(facts["retracted"], "request was", "requests were")
+            harm = f"{retracted} retracted in the last {duration(facts['window_s'])}"
+            if caution := advise(found, "raise", "schedule_conservativeness"):
+                remedy += f" Against retractions, {caution}."
+        return self.queueing(found, f"for KV memory: {why}.", harm), remedy
+
+
+def _free_tokens(figures: Figures) -> Floats:
+    """It goes by usage and not by used tokens, since only usage shows the fuller pool of a hybrid model."""
+    return np.maximum(figures.capacity * (1 - figures.usage), 0)

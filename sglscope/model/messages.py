@@ -1,0 +1,149 @@
+"""Failures, states and events as codes with named values. Their English is made only when they are shown."""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct, ValidationError, convert
+from msgspec.structs import asdict, replace
+
+# Stored files name these codes and their values, so neither may be renamed.
+WORDS = {
+    # Why a request failed.
+    "refused": "Connection refused: nothing listens on this port. "
+    "Start SGLang or wait for it to load, and check its --host and --port.",
+    "no-reply": "The port is open, but {route} gave no reply in {seconds:g} s. "
+    "The server may be hung or overloaded: check its log, or raise --timeout.",
+    "unreadable": "{route} answered with {what}. If that lasts, check that this is SGLang's own HTTP port.",
+    "proxy-failed": "The proxy is down, refused us, or is not an HTTP proxy. "
+    "Check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY.",
+    "dns-silent": "DNS gave no answer. Check this machine's resolver.",
+    "dns-unknown": "DNS does not know this host name. Check its spelling.",
+    "tls-certificate": "The TLS certificate was not accepted ({reason}). "
+    "Give its authority with --ca-file, and use the name that it was issued for.",
+    "tls-handshake": "The TLS handshake failed. If the server has no TLS, use http://.",
+    "connect-timeout": "Connecting timed out. Check the host, the network and any firewall.",
+    "connect-failed": "Could not connect. Check the address and the network.",
+    "bad-address": "This is not a valid address. Check it for a typing error.",
+    "bad-options": "{reason}",
+    "hung-up": "The connection ended without an HTTP reply. The server may have stopped; "
+    "if it speaks TLS, use https://.",
+    "key-unprintable": "The key holds a line break or another unprintable character. Copy it again.",
+    "key-refused": "HTTP {status}. The key was not accepted. "
+    "Give the server's --api-key; its admin key does not work here.",
+    "key-needed": "HTTP {status}. The server needs a key. "
+    "Set SGLANG_API_KEY, or pass --api-key or --api-key-file.",
+    "behind-proxy": "HTTP {status}: a proxy answered, and the server behind it is down or starting.",
+    "redirect": "{route} redirects (HTTP {status}), which is not followed. Give the final URL.",
+    "http-error": "{route} answered HTTP {status}. Check the server's log.",
+    "grpc-unavailable": "No gRPC connection. Check the address, and the scheme: http:// unless the server "
+    "runs in gRPC mode, and grpcs:// with --ca-file if it has TLS.",
+    "grpc-key": "gRPC {status}. Give the server's key with --api-key.",
+    "grpc-unimplemented": "{route} answered {status}. It needs --grpc-mode and SGLang 0.5.8 or later. "
+    "With --grpc-port, give the HTTP port.",
+    "grpc-error": "{route} answered {status}. Check the server's log.",
+    "not-sglang": "Neither /v1/loads nor /get_load exists here, so this is not an SGLang server. "
+    "Check the port and any path prefix.",
+    "no-legacy-route": "This release has no /get_load to read instead.",
+    "router": "This is a router, which has no /v1/loads. "
+    "Give the addresses of its workers, listed at /workers.",
+    "loads-500": "/v1/loads keeps answering HTTP 500. The known cause is SGLang before 0.5.16 with "
+    "--enable-metrics and a newer FastAPI: install 'fastapi<0.137' there, or upgrade SGLang. "
+    "Until then, --legacy-on-error reads /get_load instead.",
+    "elsewhere": "At {url}:",
+    # The state of a target.
+    "not-polled": "Waiting for the first reply.",
+    "not-scraped": "Not read yet.",
+    "no-server-info": "Waiting for /server_info.",
+    "loading": "The server answers, but no rank has a KV pool yet. It is probably loading the model.",
+    "on-legacy-route": "/v1/loads is not available, so the legacy /get_load is read. "
+    "It has no token usage, capacity or heartbeat; SGLang 0.5.16 and later report them all.",
+    "impossible-figures": "The reply has a negative or huge number in {fields}. That is shown as unknown.",
+    "metrics-off": "The server runs without --enable-metrics.",
+    "departed": "It is no longer among the targets. Its history is kept until that ages out.",
+    "not-recorded": "No longer watched.",
+    "not-exported": "No collector exports it any more.",
+    "no-collector": "Prometheus gets nothing from the collector of this server, so its state is unknown.",
+    # The state of KV events.
+    "kv-off": "The server publishes no KV events. "
+    'Start it with --kv-events-config \'{{"publisher": "zmq"}}\'.',
+    "kv-not-tcp": "The server publishes KV events on a local socket. Name it with --kv-endpoint.",
+    "kv-turned-off": "KV events are turned off by --no-kv-events.",
+    "kv-connects-out": "The server connects to {endpoint} instead of listening. Run sglscope on that host "
+    "with --kv-bind, or give the server the endpoint tcp://*:{port}.",
+    "kv-listening": "Listening on {endpoint}; the server has not connected yet.",
+    "kv-no-publisher": "No publisher at {endpoint}. "
+    "Open that port; for a rank on another node, use --kv-endpoint.",
+    "kv-cannot-listen": "Cannot listen on {endpoint}: {reason}.",
+    "kv-cannot-connect": "Cannot connect to {endpoint}: {reason}.",
+    "kv-joined-late": "Joined late, so older blocks are not counted. "
+    "This is normal; the count fills in over time.",
+    "kv-lost": "Batches were lost, so the count may be off until the cache is next cleared.",
+    "kv-unreadable": "Some events could not be read, "
+    "so the count may be off until the cache is next cleared.",
+    "kv-replaying": "Replaying the batches that the server still has.",
+    "kv-interrupted": "The stream was interrupted. The next batch will show whether any were missed.",
+    "kv-miscounts": "The events of this release do not add up to what its cache holds. From 0.5.7 they do.",
+    "kv-sampled": "To stay within the memory budget, one block in {one_in} is tracked "
+    "and the figures are scaled up.",
+    "kv-hashes-collide": "Up to SGLang 0.5.5 different prefixes can share a hash, "
+    "so caches cannot be compared.",
+    "kv-not-connected": "No rank's KV events are connected.",
+    "kv-alone": "No other rank of this model is connected.",
+    "kv-empty": "Nothing is cached yet.",
+    "kv-not-exported": "Prometheus holds no eviction ages and no rank × rank map; "
+    "a server's peers are its shard's.",
+    # Events.
+    "recovered": "Answers again",
+    "restarted": "Restarted",
+    "restarted-as": "Restarted as {version}",
+    "retracted": "{requests} retracted",
+    "cache-cleared": "Cache cleared",
+    "not-running": "sglscope was not running.",
+    "running-again": "sglscope runs again",
+}
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """Something that sglscope has to say. Programs go by its `code` and `values`, and `str` gives words."""
+
+    code: str
+    values: dict[str, str | int | float] = {}
+    then: "Message | str | None" = None  # A second message that follows this one.
+
+    def __str__(self) -> str:
+        return WORDS[self.code].format_map(self.values) + (f" {self.then}" if self.then else "")
+
+    def __hash__(self) -> int:
+        return hash((self.code, *self.values.values()))
+
+    def followed_by(self, other: "Text | None") -> "Message":
+        return replace(self, then=other)
+
+
+# A plain string is words that were stored without a code. They can be shown, but tell a program nothing.
+Text = Message | str
+
+
+def message(code: str, **values: str | float) -> Message:
+    return Message(code, values)
+
+
+def code_of(text: Text | None) -> str | None:
+    return text.code if isinstance(text, Message) else None
+
+
+def in_words(record: Struct) -> dict[str, Any]:
+    """A record's fields for a file or an export: each message in words, and all of them again in `codes`."""
+    fields = asdict(record)
+    codes = {name: value for name, value in fields.items() if isinstance(value, Message)}
+    return fields | {name: str(value) for name, value in codes.items()} | {"codes": codes or None}
+
+
+def from_words(fields: dict[str, Any]) -> dict[str, Any]:
+    """Undo `in_words`. Where this release does not know a code, the stored words stand."""
+    codes = fields.pop("codes", None)
+    for name, coded in codes.items() if isinstance(codes, dict) else ():
+        with suppress(ValidationError, LookupError, ValueError):
+            str(found := convert(coded, Message))
+            fields[name] = found
+    return fields
