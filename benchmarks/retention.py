@@ -17,10 +17,9 @@ import numpy as np
 from benchmarks.measuring import Line, at_most, fleet_of, in_fresh_process, memory_mb
 from benchmarks.viewers import viewing
 from sglscope.config.settings import settings_from
-from sglscope.model.catalog import GROUPS, HEALTH, names_in
+from sglscope.model.catalog import BUILT_IN, HEALTH
 from sglscope.model.samples import NO_KEY, Series, join
 from sglscope.server.access import Access
-from sglscope.storage.timeline import minute_names
 from sglscope.watching.collector import Collector
 from tests.support.playing import simulated
 
@@ -41,14 +40,14 @@ CHANGES = (
 def an_hour() -> dict[str, tuple[Series, Series]]:
     """Each group's raw samples and a day of its minutes, with times counted back from 0."""
     store, past = simulated(HOUR_S, servers=1, ranks=8).store, {}
-    for group in GROUPS.values():
-        raw = store.series("gpu-a", names_in(group))
-        hour = store.minutes("gpu-a", group, minute_names(group))
+    for group in BUILT_IN.groups.values():
+        raw = store.series("gpu-a", group.names)
+        hour = store.minutes("gpu-a", group, group.minute_names)
         hours = [replace(hour, times=hour.times - store.now() - HOUR_S * ago) for ago in range(23, -1, -1)]
         past[group.name] = (replace(raw, times=raw.times - store.now()), join(hour.metrics, hours))
-    polls = np.random.default_rng(1).random((len(names_in(HEALTH)), HOUR_S, 1))
+    polls = np.random.default_rng(1).random((len(HEALTH.names), HOUR_S, 1))
     past[HEALTH.name] = (
-        Series(names_in(HEALTH), np.arange(-HOUR_S, 0.0), NO_KEY, polls),
+        Series(HEALTH.names, np.arange(-HOUR_S, 0.0), NO_KEY, polls),
         past[HEALTH.name][1],
     )
     return past
@@ -77,7 +76,7 @@ def serve_and_measure(targets: list[str], past_path: Path) -> tuple[float, float
     collector, minute = Collector(settings_from(targets)), time.time() // 60 * 60
     for name, (raw, minutes) in pickle.loads(past_path.read_bytes()).items():
         for target in collector.writers:
-            timeline = collector.store.timeline(target, GROUPS[name])
+            timeline = collector.store.timeline(target, BUILT_IN.groups[name])
             timeline.extend(replace(raw, times=raw.times + minute))
             timeline.minutes.extend(replace(minutes, times=minutes.times + minute))
     del raw, minutes

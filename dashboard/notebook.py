@@ -19,14 +19,10 @@ from sglscope.dashboard.scope import Scope, Selection
 from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.overview import TOTAL_VS_USED, Overview
 from sglscope.dashboard.views.view import Session
-from sglscope.model.catalog import HISTOGRAMS, LATENCIES, METRICS
+from sglscope.model.catalog import LATENCIES
 from sglscope.storage.history import History
 
-CHARTS = {
-    "total_vs_used": TOTAL_VS_USED,
-    "kv_pool": POOL_CHART,
-    **{name: chart_of(name) for name, metric in METRICS.items() if metric.group is not HISTOGRAMS},
-}
+CHARTS = {"total_vs_used": TOTAL_VS_USED, "kv_pool": POOL_CHART}
 
 _scripts_in: dict[str | None, int] = {}  # the cell whose output holds the scripts, and which run of it
 
@@ -34,12 +30,12 @@ _scripts_in: dict[str | None, int] = {}  # the cell whose output holds the scrip
 def plot(history: History, name: str, selection: Selection) -> Any:
     if name in LATENCIES:
         raise InputError(f"{name} is a histogram. Plot a percentile of it, such as {LATENCIES[name][0]}_p90.")
-    if name not in CHARTS:
-        raise InputError(f"There is no metric {name!r}.{did_you_mean(str(name), CHARTS)}")
+    if name not in (known := [*CHARTS, *history.catalog.metrics]):
+        raise InputError(f"There is no metric {name!r}.{did_you_mean(str(name), known)}")
     _load_scripts()
     view = Overview(Scope(history, selection), Session("notebook"))
     view.assign_colours()
-    return overlay(CHARTS[name], view.scope, view.session.palette)
+    return overlay(CHARTS.get(name) or chart_of(name, history.catalog), view.scope, view.session.palette)
 
 
 def inline_page(history: History, query: str) -> PageComponent:

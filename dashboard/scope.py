@@ -12,9 +12,9 @@ from urllib.parse import parse_qsl, urlencode
 import numpy as np
 
 from sglscope.common import limits, words
-from sglscope.model.catalog import LOADS, Group, names_in
+from sglscope.model.catalog import LOADS, Group
 from sglscope.model.records import Event, Finding, RowT, Severity, TargetInfo
-from sglscope.model.samples import NO_KEY, Sample, with_keys
+from sglscope.model.samples import NO_KEY, Sample
 from sglscope.storage.findings import active_findings, findings_between
 from sglscope.storage.history import History
 
@@ -126,7 +126,7 @@ class Scope:
         self.at = selection.end  # None means the latest
         self.end = self.now if selection.end is None else selection.end
         self.start = self.end - selection.window
-        self._sample = cache(partial(history.latest, at=self.at))
+        self.ranks_of = cache(partial(history.keys, group=LOADS, start=self.start, end=self.end))
         self._latest: dict[Group, Sample] = {}
 
     @property
@@ -135,7 +135,7 @@ class Scope:
 
     @cached_property
     def fleet(self) -> list[TargetInfo]:
-        return self.history.targets()
+        return self.history.targets(self.at)
 
     @cached_property
     def targets(self) -> list[TargetInfo]:
@@ -191,35 +191,23 @@ class Scope:
         rank = self.selection.rank
         return target in self._named and (rank is None or not dp_ranks or rank.dp_rank in dp_ranks)
 
-    def ranks_of(self, target: str) -> tuple[int, ...]:
-        if sample := self._sample(target, LOADS):
-            return sample.keys
-        # It is not there at the end of the window, but may have been earlier in it.
-        minutes = self.history.minutes(target, LOADS, ["num_running_reqs_max"], self.start - 60, self.end)
-        since = minutes.times[-1] if len(minutes) else self.start
-        raw = self.history.series(target, ["num_running_reqs"], since, nextafter(self.end, np.inf))
-        return tuple(sorted({*minutes.keys, *raw.keys}))
-
     def keys_for(self, group: Group) -> dict[str, tuple[int, ...]]:
         return self.ranks_by_target if group.key == "dp_rank" else dict.fromkeys(self.names, NO_KEY)
 
     def latest(self, group: Group = LOADS) -> Sample:
         """The group's latest values, a column for each of `ranks`, or for each target if it has no key."""
         if group not in self._latest:
-            parts = [np.empty((len(names_in(group)), 0))]
-            for name, keys in self.keys_for(group).items():
-                sample = self._sample(name, group) or Sample.unknown(group, self.end, keys)
-                parts.append(with_keys(sample, keys))
-            self._latest[group] = Sample(group, self.end, (), np.concatenate(parts, axis=1))
+            self._latest[group] = self.history.fleet_sample(group, self.at, self.keys_for(group))
         return self._latest[group]
 
     def knows(self, metric: str, group: Group = LOADS) -> bool:
         return not np.isnan(self.latest(group)[metric]).all()
 
-    def table(self, row_type: type[RowT]) -> list[RowT]:
-        if self.targets is self.fleet:
-            return self.history.table(row_type)
-        return [row for name in self.names for row in self.history.table(row_type, name)]
+    def table(self, row_type: type[RowT], target: str | None = None) -> list[RowT]:
+        """The rows of the chosen servers, or of one of them, as they stood at the end of the window."""
+        if target or self.targets is self.fleet:
+            return self.history.table(row_type, target, self.at)
+        return [row for name in self.names for row in self.history.table(row_type, name, self.at)]
 
     def grouped(self, facet: str) -> dict[str, list[TargetInfo]]:
         groups = defaultdict(list)

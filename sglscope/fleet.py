@@ -15,7 +15,7 @@ from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.config.settings import named_release
 from sglscope.deprecations.verdict import verdict, worst_first
-from sglscope.model.catalog import GROUPS, LOADS
+from sglscope.model.catalog import LOADS
 from sglscope.model.records import TABLES, Caller, Event, Finding
 from sglscope.server.status import status_of
 from sglscope.storage.findings import active_findings, findings_between
@@ -91,12 +91,13 @@ class Fleet:
         """
         from sglscope import frames
 
-        if group is not None and group not in GROUPS:
-            raise InputError(f"There is no group {group!r}. The groups are {', '.join(GROUPS)}.")
+        groups = self._history.catalog.groups
+        if group is not None and group not in groups:
+            raise InputError(f"There is no group {group!r}. The groups are {', '.join(groups)}.")
         start = self._since(last)
         if group is None and not minutes:
             return frames.rank_frame(self._history, start)
-        return frames.group_frame(self._history, GROUPS[group or LOADS.name], start, minutes)
+        return frames.group_frame(self._history, groups[group or LOADS.name], start, minutes)
 
     def plot(self, metric: str, last: Duration | None = None, target: str | None = None) -> Any:
         """A HoloViews overlay of any metric, of "total_vs_used" or of "kv_pool". Each step shows its peak.

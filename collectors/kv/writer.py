@@ -9,7 +9,7 @@ import numpy as np
 from sglscope.collectors.kv.cache import Budget, RankCache
 from sglscope.collectors.kv.stream import RankStream
 from sglscope.collectors.protocol.kv_events import hashes_collide, level_of, miscounts
-from sglscope.model.catalog import KV, LOADS, SAVINGS, names_in
+from sglscope.model.catalog import KV, LOADS, SAVINGS
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import Event, KvState, KvStream, Tier
@@ -161,9 +161,7 @@ class KvWriter:
         self._store.put_rows(KvStream, self._target, [row for row, _ in readings])
         if not meters:
             return
-        values = np.array(
-            [[figures.get(name, nan) for name in names_in(KV)] for _, figures in readings], float
-        )
+        values = np.array([[figures.get(name, nan) for name in KV.names] for _, figures in readings], float)
         sample = Sample(KV, now, tuple(meter.rank for meter in meters), values.T)
         self._store.append(self._target, sample)
         if cleared := [meter for meter in meters if meter.stream.cleared_live]:

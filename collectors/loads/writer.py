@@ -8,20 +8,17 @@ from math import isnan, nan
 import numpy as np
 
 from sglscope.collectors.failures import PollError
-from sglscope.collectors.protocol.loads import FIELDS, LEGACY_ROUTE, LOADS_ROUTE, Loads, without_false_figures
+from sglscope.collectors.protocol.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads, without_false_figures
 from sglscope.collectors.protocol.server_info import ServerInfo
-from sglscope.model.catalog import HEALTH, LOADS, rows_in
+from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow, ratio
 from sglscope.model.records import Event, TargetState
 from sglscope.model.samples import Sample, aggregate, with_keys
 from sglscope.model.sink import Sink
 
-_STORED = [name for name in FIELDS if name in rows_in(LOADS)]
-_FROM_ROWS = np.array([FIELDS.index(name) for name in _STORED])
-_TO_ROWS = np.array([rows_in(LOADS)[name] for name in _STORED])
 _COUNTERS = ("decode_steps", "decode_generated_tokens", "decode_busy_us", "total_prefill_busy_us")
-_COUNTER_ROWS = np.array([rows_in(LOADS)[name] for name in _COUNTERS])
+_COUNTER_ROWS = np.array([LOADS.rows[name] for name in _COUNTERS])
 _ESTIMATE_WINDOW_S = 5.0  # a busy rank publishes only every 15 steps
 _KINDS_OF_BAD_REPLY = 32
 
@@ -112,8 +109,7 @@ class LoadsWriter:
         self._store.append(self._target, sample)
 
     def _sample(self, now: float, loads: Loads) -> Sample:
-        sample = Sample.unknown(LOADS, now, loads.ranks)
-        sample.values[_TO_ROWS] = loads.values[_FROM_ROWS]
+        sample = Sample(LOADS, now, loads.ranks, loads.values[: len(LOADS.names)].copy())
         sample["heartbeat_age_s"] = self._heartbeats.ages(now, loads)
         if loads.ranks != self._ranks:
             self._ranks = tuple(sorted({*self._ranks, *loads.ranks}))

@@ -11,12 +11,12 @@ from sglscope.model.samples import Sample
 from sglscope.model.sink import Sink
 
 WINDOW_S = 60.0
-_POOL_GAUGES = ("kv_used_tokens", "kv_evictable_tokens", "kv_available_tokens")
+_ABSENT = {"gauge": np.nan, "counter": 0}  # SGLang exports a counter only from its first event on.
 _RETRACTED = "num_retracted_requests_total"
 
 
 class MetricsWriter:
-    """A labelled counter is born at its first event, so in a scrape that lacks it, it is 0."""
+    """Writes one target's scrapes."""
 
     def __init__(self, store: Sink, target: str) -> None:
         self._store, self._target = store, target
@@ -33,6 +33,8 @@ class MetricsWriter:
 
     def scrape(self, now: float, scrape: Scrape) -> None:
         server = Sample.unknown(catalog.SERVER, now)
+        for metric in _scraped(catalog.SERVER):
+            server[metric.name] = scrape.totals.get(metric.name, _ABSENT[metric.kind])
         self._add_rates(server, scrape)
         histograms = self._add_latencies(server, scrape)
         for sample in (server, histograms, self._pool(now, scrape)):
@@ -81,11 +83,12 @@ class MetricsWriter:
         loads = self._store.latest(self._target, catalog.LOADS, now)
         scraped = {rank for by_rank in scrape.ranks.values() for rank in by_rank}
         # Ranks on other nodes are missing from a scrape that names ranks, and must stay unknown.
-        ranks = sorted(scraped if _POOL_GAUGES[0] in scrape.ranks or not loads else {*scraped, *loads.keys})
+        ranks = sorted(scraped if "kv_used_tokens" in scrape.ranks or not loads else {*scraped, *loads.keys})
         pool = Sample.unknown(catalog.POOL, now, ranks)
-        for name in _POOL_GAUGES:
-            pool[name] = [scrape.ranks.get(name, {}).get(rank, np.nan) for rank in ranks]
-        pool[_RETRACTED] = [scrape.ranks.get(_RETRACTED, {}).get(rank, 0) for rank in ranks]
+        for metric in _scraped(catalog.POOL):
+            pool[metric.name] = [
+                scrape.ranks.get(metric.name, {}).get(rank, _ABSENT[metric.kind]) for rank in ranks
+            ]
         pool["retractions_per_s"] = self._retracted.rate(now, pool[_RETRACTED]).round(3)
         retracted = {
             rank: count for rank, count in zip(ranks, self._retracted.step, strict=True) if count > 0
@@ -94,3 +97,7 @@ class MetricsWriter:
             what = message("retracted", requests=round(sum(retracted.values())))
             self._store.add_event(Event(now, self._target, "retraction", what, tuple(retracted)))
         return pool
+
+
+def _scraped(group: catalog.Group) -> list[catalog.Metric]:
+    return [metric for metric in group.metrics if metric.scraped]

@@ -13,50 +13,27 @@ from sglscope.collectors.protocol.json_body import decode_reply, short_text
 from sglscope.collectors.protocol.releases import parse_release
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
+from sglscope.model.catalog import LOADS
 
 LOADS_ROUTE = "/v1/loads"
 LEGACY_ROUTE = "/get_load"
 
-_CORE = (
-    *("num_running_reqs", "num_waiting_reqs", "num_used_tokens", "num_total_tokens", "token_usage"),
-    *("max_total_num_tokens", "max_running_requests", "gen_throughput", "cache_hit_rate", "utilization"),
-    *("timestamp", "num_waiting_uncached_tokens", "num_active_tokens", "num_prealloc_ready_tokens"),
-    *("total_prefill_uncached_tokens", "total_prefill_busy_us", "total_prefill_steps"),
-    *("num_unreceived_reqs", "num_unreceived_uncached_tokens", "recent_cache_hit_rate"),
-    *("total_received_reqs", "total_received_tokens", "gpu_cache_eviction_age_s"),
-    *("total_prefetch_tokens", "total_prefetch_busy_us", "total_prefetch_reqs"),
-    *("num_waiting_prefetch_tokens", "total_storage_prefetch_hit_tokens"),
-    *("total_backuped_tokens", "total_backup_dropped_tokens"),
-)
-# Per section: the prefix that SGLang's own Prometheus format gives it, and its fields.
-_SECTIONS = {
-    "memory": ("memory_", ("weight_gb", "kv_cache_gb", "graph_gb", "token_capacity")),
-    "speculative": ("spec_", ("accept_length", "accept_rate")),
-    "lora": ("lora_", ("slots_used", "slots_total", "utilization")),
-    "queues": ("queues_", ("waiting", "grammar", "paused", "retracted", "prealloc_ready")),
-    "disaggregation": (
-        "disagg_",
-        (
-            *("prefill_bootstrap_queue_reqs", "prefill_inflight_queue_reqs", "decode_prealloc_queue_reqs"),
-            *("decode_transfer_queue_reqs", "decode_retracted_queue_reqs", "kv_transfer_speed_gb_s"),
-            *("kv_transfer_latency_ms", "decode_host_pool_blocked", "decode_host_staged_landed_reqs"),
-        ),
-    ),
-}
+# The prefix that SGLang's own Prometheus format, and so our catalog, gives the fields of each section.
+_SECTIONS = {"memory_": "memory", "spec_": "speculative", "lora_": "lora", "queues_": "queues"}
+_SECTIONS |= {"disagg_": "disaggregation"}
 _DECODE_MOMENTS = (
     *("decode_steps", "decode_batch_sum", "decode_busy_us"),
     *("decode_batch_squared_sum", "decode_batch_time_sum", "decode_generated_tokens"),
 )
 _UNFULFILLED = "total_storage_prefetch_unfulfilled_tokens"
 
-FIELDS = (
-    *_CORE,
-    *(prefix + name for prefix, names in _SECTIONS.values() for name in names),
-    *_DECODE_MOMENTS,
-    _UNFULFILLED,
-)
-_MAIN = FIELDS[: FIELDS.index("gen_throughput")]
+FIELDS = (*LOADS.names, "timestamp")
+_PREFIXES = [next(filter(name.startswith, _SECTIONS), "") for name in FIELDS]
+_PLACES = [(prefix, name.removeprefix(prefix)) for prefix, name in zip(_PREFIXES, FIELDS, strict=True)]
+_MAIN = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens", "num_total_tokens", "token_usage")
+_MAIN_FIELDS = (*_MAIN, "max_total_num_tokens", "max_running_requests")
 _ROW = {name: row for row, name in enumerate(FIELDS)}
+_MAIN_ROWS = np.array([_ROW[name] for name in _MAIN_FIELDS])
 # SGLang does not clamp these; any other negative number, such as `utilization` -1, means "not applicable".
 _SIGNED = ("num_used_tokens", "num_total_tokens", "token_usage", "memory_weight_gb", "memory_graph_gb")
 _LARGEST = 2.0**63
@@ -104,7 +81,7 @@ def decode_loads(body: bytes) -> Loads:
         route=LOADS_ROUTE,
         ranks=tuple(by_rank),
         values=np.where(refused, np.nan, sent),
-        impossible=tuple(compress(_MAIN, map(any, refused[: len(_MAIN)].tolist()))),
+        impossible=tuple(compress(_MAIN_FIELDS, map(any, refused[_MAIN_ROWS].tolist()))),
         version=short_text(reply.get("version")),
         sent_at=_unix_time(short_text(reply.get("timestamp")) or ""),
         process_start_time=started if started > 0 else None,
@@ -171,19 +148,17 @@ def _section(load: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def _flatten(load: dict[str, Any]) -> list[object]:
-    disaggregation = _section(load, "disaggregation")
-    if "prefill_prealloc_queue_reqs" in disaggregation:  # renamed in 0.5.12
-        disaggregation["prefill_bootstrap_queue_reqs"] = disaggregation["prefill_prealloc_queue_reqs"]
-    row: list[object] = list(map(load.get, _CORE))
-    for section, (_, names) in _SECTIONS.items():
-        row += map(_section(load, section).get, names)
+    parts = {"": load} | {prefix: _section(load, section) for prefix, section in _SECTIONS.items()}
+    if "prefill_prealloc_queue_reqs" in (stages := parts["disagg_"]):  # It was renamed in 0.5.12.
+        stages["prefill_bootstrap_queue_reqs"] = stages["prefill_prealloc_queue_reqs"]
     moments = load.get("decode_moments", ())
-    if moments is None:  # the release counts steps, and none has run yet
+    if moments is None:  # The release counts steps, and none has run yet.
         moments = [0] * 6
-    row += moments[:6] if isinstance(moments, list) and len(moments) >= 6 else [None] * 6
+    if isinstance(moments, list) and len(moments) >= 6:
+        load.update(zip(_DECODE_MOMENTS, moments, strict=False))
     by_reason = load.get(_UNFULFILLED)
-    row.append(sum(map(_number, by_reason.values())) if isinstance(by_reason, dict) else None)
-    return row
+    load[_UNFULFILLED] = sum(map(_number, by_reason.values())) if isinstance(by_reason, dict) else None
+    return [parts[prefix].get(name) for prefix, name in _PLACES]
 
 
 def _matrix(rows: list[list[object]]) -> NDArray[np.float64]:

@@ -12,23 +12,19 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
+from sglscope.model.catalog import LATENCIES, POOL, SERVER
 
-HISTOGRAMS = (
-    "time_to_first_token_seconds",
-    "inter_token_latency_seconds",
-    "e2e_request_latency_seconds",
-    "queue_time_seconds",
-)
-_PER_RANK = ("kv_used_tokens", "kv_evictable_tokens", "kv_available_tokens", "num_retracted_requests_total")
+_PER_RANK = tuple(metric.name for metric in POOL.metrics if metric.scraped)
 _PER_SERVER = (
     "num_requests_total",
     "num_aborted_requests_total",
     "prompt_tokens_total",
     "cached_tokens_total",
+    *(metric.name for metric in SERVER.metrics if metric.scraped),
 )
 _LARGEST = 2.0**63
 _RESPONSES = "http_responses_total"
-_NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in HISTOGRAMS), _RESPONSES)
+_NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES)
 
 # The full parser takes 100 ms for a typical body, so it sees only wanted lines, and each series only once.
 _WANTED_LINE = re.compile(rb"\nsglang[:_](%b)(\{[^\n]{0,4096}\})? +(\S+)" % "|".join(_NAMES).encode())

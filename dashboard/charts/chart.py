@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, Look
-from sglscope.model.catalog import LOADS, METRICS, Group, Unit
+from sglscope.model.catalog import BUILT_IN, LOADS, Catalog, Group, Unit
 from sglscope.model.samples import NO_KEY, Floats
-from sglscope.storage.history import History, Steps, peaks
+from sglscope.storage.history import History, Steps
 
 Shape = Literal["ranks", "gap", "combined", "weighted", "shares", "routes", "heat"]
 
@@ -38,15 +38,16 @@ class Chart:
     colours: tuple[str, ...] = COLOURS  # of the labels
     marks_retractions: bool = False
     wide: bool = False
+    catalog: Catalog = BUILT_IN  # The one that declares its metrics.
 
     @property
     def group(self) -> Group:
-        return METRICS[self.metrics[0]].group
+        return self.catalog.group_of[self.metrics[0]]
 
     @property
     def unit(self) -> Unit:
         by_shape: dict[Shape, Unit] = {"shares": "ratio", "routes": "count"}
-        return by_shape.get(self.shape, METRICS[self.metrics[0]].unit)
+        return by_shape.get(self.shape, self.catalog.metrics[self.metrics[0]].unit)
 
     @property
     def per_rank(self) -> bool:
@@ -58,11 +59,11 @@ class Chart:
         return self.empty or f"Nothing in this window. {needs}".strip()
 
 
-def chart_of(metric: str) -> Chart:
-    """The plain chart of any metric in the catalog."""
-    declared = METRICS[metric]
+def chart_of(metric: str, catalog: Catalog) -> Chart:
+    """The plain chart of any metric in a catalog."""
     shapes: dict[str | None, Shape] = {"dp_rank": "ranks", "route": "routes"}
-    return Chart(metric, (metric,), shapes.get(declared.group.key, "combined"), (metric,), declared.help)
+    shape, note = shapes.get(catalog.group_of[metric].key, "combined"), catalog.metrics[metric].help
+    return Chart(metric, (metric,), shape, (metric,), note, catalog=catalog)
 
 
 DOTS = (2, 3)
@@ -129,7 +130,10 @@ def columns_of(chart: Chart, values: Floats, places: Mapping[int, int], crowded:
     if chart.shape == "routes":
         return {f"line{i}": line for i, line in enumerate(values[0].T)}
     if chart.shape == "combined":
-        return {f"line{i}": combine(values[i], METRICS[name].combine) for i, name in enumerate(chart.metrics)}
+        return {
+            f"line{i}": combine(values[i], chart.catalog.metrics[name].combine)
+            for i, name in enumerate(chart.metrics)
+        }
     if chart.shape == "weighted":
         weights = np.where(np.isnan(values[0]), np.nan, np.nan_to_num(values[1]) + _LEAST_WEIGHT)
         return {"line0": combine(values[0] * weights, "sum") / combine(weights, "sum")}
@@ -191,17 +195,19 @@ def read_values(
 ) -> list[Floats]:
     """For each chart, `values[metric, step, key]`. A silent rank's frozen figures are a gap."""
     wanted: defaultdict[tuple[Group, bool], dict[str, None]] = defaultdict(dict)
-    for metric in (METRICS[name] for chart in charts for name in chart.metrics):
-        wanted[metric.group, metric.charted][metric.name] = None
+    for name in (name for chart in charts for name in chart.metrics):
+        group = history.catalog.group_of[name]
+        wanted[group, name in group.charted][name] = None
     by_metric: dict[str, Floats] = {}
     for (group, _), names in wanted.items():
         metrics = tuple({**names, _HEARTBEAT: None} if group is LOADS else names)
         if group.key == "route":
-            values = peaks(history, dict.fromkeys(targets, routes), metrics, steps)
+            values = history.fleet_series(metrics, steps, dict.fromkeys(targets, routes)).values
             by_route = values.reshape(len(metrics), len(steps), len(targets), len(routes)).swapaxes(2, 3)
             values = combine(by_route, "sum")
         else:
-            values = peaks(history, ranks if group.key else dict.fromkeys(targets, NO_KEY), metrics, steps)
+            keys = ranks if group.key else dict.fromkeys(targets, NO_KEY)
+            values = history.fleet_series(metrics, steps, keys).values
         read = dict(zip(metrics, values, strict=True))
         if group is LOADS and (silent := read[_HEARTBEAT] >= history.origin.silent_s).any():
             for name in read.keys() - _TRUE_WHILE_SILENT:

@@ -27,7 +27,7 @@ class DpBalance(View):
     @cached_property
     def servers(self) -> list[tuple[str, Balance]]:
         """Those with ranks to choose from, the most skewed first."""
-        found = ((name, balance(self.scope.history, name, self.scope.at)) for name in self.scope.names)
+        found = ((info.name, balance(self.scope.history, info, self.scope.at)) for info in self.scope.targets)
         several = [(name, each) for name, each in found if each and len(each.ranks) > 1]
         return sorted(
             several, key=lambda pair: -int(2 * max(pair[1].request_skew or 0, pair[1].token_skew or 0))

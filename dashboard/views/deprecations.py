@@ -48,7 +48,7 @@ class Deprecations(View):
     @property
     def verdict(self) -> verdict.Verdict:
         present = [target.name for target in self.scope.targets if target.state != "departed"]
-        return verdict.verdict(self.scope.history, present, self.release)
+        return verdict.verdict(self.scope.history, present, self.release, self.scope.at)
 
     def breaks(self, row: Caller) -> bool:
         return verdict.breaks_in(row, self.release)

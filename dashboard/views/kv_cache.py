@@ -130,7 +130,7 @@ class KvCache(View):
         cells = {
             (Rank(row.target, row.dp_rank), Rank(row.other_target, row.other_dp_rank)): row.share
             for name in self.scope.names[:_MOST_IN_OVERLAP]
-            for row in self.scope.history.table(KvOverlap, name)
+            for row in self.scope.table(KvOverlap, name)
         }
         return list(dict.fromkeys(rank for rank, _ in cells))[:_MOST_IN_OVERLAP], cells
 

@@ -11,9 +11,9 @@ from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.latency import throughput_chart
 from sglscope.dashboard.views.overview import Overview
 from sglscope.insights.cache import kv_metrics
-from sglscope.model.catalog import KV, LOADS, METRICS, POOL, Metric, names_in
+from sglscope.model.catalog import POOL, Metric
 from sglscope.model.samples import Floats
-from sglscope.storage.history import Steps, peaks
+from sglscope.storage.history import Steps
 
 _SPARK_STEP_S, _SPARK_STEPS, _SPARK_HEIGHT = 5, 60, 20
 
@@ -37,11 +37,13 @@ class RankDetail(Overview):
         last = int(scope.end // _SPARK_STEP_S)
         steps = Steps(_SPARK_STEP_S, last - _SPARK_STEPS, last - 1)
         rows = []
-        for group in (LOADS, KV, POOL):
-            recent = peaks(scope.history, scope.ranks_by_target, names_in(group), steps)[:, :, 0]
+        for group in (group for group in scope.history.catalog.groups.values() if group.key == "dp_rank"):
+            recent = scope.history.fleet_series(group.names, steps, scope.ranks_by_target).values[:, :, 0]
             for (name, value), past in zip(self.figures(0, group).items(), recent, strict=True):
                 if not (isnan(value) and np.isnan(past).all()):
-                    rows.append(SeriesRow(METRICS[name], value, _spark(np.append(past, value))))
+                    rows.append(
+                        SeriesRow(scope.history.catalog.metrics[name], value, _spark(np.append(past, value)))
+                    )
         return rows
 
     @property

@@ -52,14 +52,13 @@ class Servers(View):
         return [(rule, *pair) for rule, by_target in needs.items() for pair in by_reason(by_target)]
 
     def _sources(self, info: TargetInfo) -> list[Source]:
-        history = self.scope.history
-        health = history.latest(info.name, HEALTH)
+        health = self.scope.history.latest(info.name, HEALTH, self.scope.at)
         took = f", in {health['poll_duration_s'][0] * 1000:.0f} ms" if health and health["up"][0] == 1 else ""
-        streams = history.table(KvStream, info.name)
+        streams = self.scope.table(KvStream, info.name)
         silent = [row for row in streams if row.state == "not-connected"]
         doubts = (f"Rank {row.dp_rank}: {row.detail}" for row in (*silent, *streams) if row.detail)
         heard = f"Ranks connected: {len(streams) - len(silent)} of {len(streams)}. {next(doubts, '')}".strip()
-        visibility = next(iter(history.table(Visibility, info.name)), Visibility(info.name))
+        visibility = next(iter(self.scope.table(Visibility, info.name)), Visibility(info.name))
         logged = visibility.logged_since is not None
         return [
             Source("Loads", info.state == "up", info.detail or f"{info.source}{took}"),

@@ -13,7 +13,7 @@ from sglscope.dashboard import markup
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.palette import Palette
 from sglscope.dashboard.scope import Rank, Scope
-from sglscope.model.catalog import LOADS, Group, rows_in
+from sglscope.model.catalog import LOADS, Group
 from sglscope.model.messages import Text
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class View:
 
     def figures(self, place: int, group: Group = LOADS) -> dict[str, float]:
         """The latest values of one rank, or of one target if the group has no key."""
-        return dict(zip(rows_in(group), self.scope.latest(group).values[:, place].tolist(), strict=True))
+        return dict(zip(group.rows, self.scope.latest(group).values[:, place].tolist(), strict=True))
 
     def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
         """For what is costly and changes slowly. Keys expire at different moments, to spread the cost."""

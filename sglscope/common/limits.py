@@ -18,5 +18,6 @@ RANKS_PER_TARGET = 1024
 KV_TIERS_PER_RANK = 16
 HISTOGRAM_BUCKETS = 512
 CALLERS_PER_TARGET = 1000
+STATES = 4096  # Past states of one table of one target.
 EVENTS = 20_000
 TEXT_CHARS = 200  # a model name, a release or a User-Agent

@@ -57,10 +57,11 @@ def count_callers(rows: Collection[Caller]) -> str:
     return f"at least {words.counted(max(1, named), 'caller')}"
 
 
-def verdict(history: History, targets: Sequence[str], release: Release) -> Verdict:
-    rows = [row for target in targets for row in history.table(Caller, target) if not row.own]
+def verdict(history: History, targets: Sequence[str], release: Release, at: float | None = None) -> Verdict:
+    now = history.now() if at is None else at
+    rows = [row for target in targets for row in history.table(Caller, target, at) if not row.own]
     visibilities = {
-        target: next(iter(history.table(Visibility, target)), Visibility(target)) for target in targets
+        target: next(iter(history.table(Visibility, target, at)), Visibility(target)) for target in targets
     }
     seen_since = {
         target: min(times)
@@ -76,11 +77,11 @@ def verdict(history: History, targets: Sequence[str], release: Release) -> Verdi
     if blind:
         others = f" and {len(blind) - 3} more" if len(blind) > 3 else ""
         caveat = f"Calls to {', '.join(blind[:3])}{others} cannot be seen. {_HOW_TO_SEE}"
-    if found := judge_calls(rows, release, history.now()):
+    if found := judge_calls(rows, release, now):
         return Verdict(found.outcome, found.headline, f"{found.detail} {caveat}".strip())
     if blind or not targets:
         return Verdict("blind", "Cannot see whether anything would break", caveat or _HOW_TO_SEE)
-    watched = words.duration(max(1, round(history.now() - max(seen_since.values()))))
+    watched = words.duration(max(1, round(now - max(seen_since.values()))))
     if not rows:
         detail = "A client that calls less often would not have shown yet."
         return Verdict("safe", f"Safe: no legacy call seen in the last {watched}", detail)

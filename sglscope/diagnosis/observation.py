@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sglscope.collectors.protocol.releases import has_flag, pool_limit
 from sglscope.diagnosis.ranks import states_in
-from sglscope.model.catalog import LOADS, rows_in
+from sglscope.model.catalog import LOADS
 from sglscope.model.messages import code_of
 from sglscope.model.records import KvStream, Setting, TargetInfo
 from sglscope.model.samples import Floats, Sample, Series, with_keys
@@ -42,7 +42,7 @@ _NAMES = {
     **PD_STAGES,
 }
 _METRICS = tuple(_NAMES.values())
-_ROWS = np.array([rows_in(LOADS)[metric] for metric in _METRICS])
+_ROWS = np.array([LOADS.rows[metric] for metric in _METRICS])
 _AGE, _RUNNING = (list(_NAMES).index(name) for name in ("age", "running"))
 
 

@@ -6,6 +6,7 @@ from math import isnan
 from msgspec import Struct
 
 from sglscope.model.catalog import LOADS
+from sglscope.model.records import TargetInfo
 from sglscope.storage.history import History
 
 
@@ -29,9 +30,9 @@ class Balance(Struct, frozen=True):
     used_tokens_mislead: bool  # they point to a rank that has more demand than another
 
 
-def balance(history: History, target: str, at: float | None = None) -> Balance | None:
+def balance(history: History, info: TargetInfo, at: float | None = None) -> Balance | None:
     """None if no rank reports. A silent rank counts with its last figures, as the balancer can pick it."""
-    sample = history.latest(target, LOADS, at)
+    sample = history.latest(info.name, LOADS, at)
     if sample is None:
         return None
     requests = sample["num_running_reqs"] + sample["num_waiting_reqs"]
@@ -49,8 +50,7 @@ def balance(history: History, target: str, at: float | None = None) -> Balance |
         by_tokens = min(ranks, key=lambda rank: (rank.total_tokens, rank.requests))
     if all(rank.used_tokens is not None for rank in ranks):
         by_used = min(ranks, key=lambda rank: (rank.used_tokens, rank.requests))
-    settings = next((info.settings for info in history.targets() if info.name == target), {})
-    method = settings.get("load_balance_method")
+    method = info.settings.get("load_balance_method")
     return Balance(
         ranks=ranks,
         method=method if isinstance(method, str) else None,

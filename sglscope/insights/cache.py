@@ -74,7 +74,7 @@ def sizing(
         totals += [grown[name][counted].sum() for name in names]
         ranks = {rank for rank, known in zip(last.keys, counted, strict=True) if known}
         partial |= bool((grown["kv_lost_batches"][counted] > 0).any()) or any(
-            row.state == "partial" for row in history.table(KvStream, target) if row.dp_rank in ranks
+            row.state == "partial" for row in history.table(KvStream, target, end) if row.dp_rank in ranks
         )
         sampled |= bool((last["kv_sampled_one_in"][counted] > 1).any())
     computed, restored, *saved = map(int, totals)

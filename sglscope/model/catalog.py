@@ -1,55 +1,28 @@
-"""Every metric, declared once. The store, charts, frames, files and docs/metrics.md follow this list."""
+"""Declares every metric once. Decoders, the store, charts, frames, files and docs/metrics.md follow it."""
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Literal
+from functools import cached_property, partial
+from typing import Annotated, Any, Literal, get_args
 
-Unit = Literal[
-    "requests",
-    "tokens",
-    "blocks",
-    "count",
-    "ratio",
-    "number",
-    "s",
-    "ms",
-    "µs",
-    "GB",
-    "GB/s",
-    "tokens/s",
-    "/s",
-]
-_WHOLE_UNITS = ("requests", "tokens", "blocks", "count", "µs")
+from msgspec import Meta
 
+from sglscope.common.errors import InputError
 
-@dataclass(frozen=True, slots=True, eq=False)  # hashed by identity, since every sample looks its group up
-class Group:
-    """Metrics that are sampled together, and so share their times."""
-
-    name: str
-    key: str | None  # what tells a target's series apart; None if it has one of each
-    period_s: float | None  # None: the polling interval
-    needs: str | None = None
-
-
-LOADS = Group("loads", "dp_rank", None)
-KV = Group("kv", "dp_rank", 1, "--kv-events-config")
-POOL = Group("pool", "dp_rank", 10, "--enable-metrics")
-SERVER = Group("server", None, 10, "--enable-metrics")
-HISTOGRAMS = Group("histograms", "le", 10, "--enable-metrics")
-ROUTES = Group("routes", "route", 5)
-HEALTH = Group("health", None, None)
-GROUPS = {group.name: group for group in (LOADS, KV, POOL, SERVER, HISTOGRAMS, ROUTES, HEALTH)}
+_Whole = Literal["requests", "tokens", "blocks", "count", "µs"]
+Unit = Literal[_Whole, "ratio", "number", "s", "ms", "GB", "GB/s", "tokens/s", "/s"]
+_WHOLE_UNITS = get_args(_Whole)
 
 
 @dataclass(frozen=True, slots=True)
 class Metric:
+    """One figure that is sampled over time."""
+
     name: str
-    group: Group
     unit: Unit
     help: str
     kind: Literal["gauge", "counter"] = "gauge"
-    charted: bool = False  # also kept per minute, for the long windows
+    charted: bool = False  # Whether it is also kept per minute, for the long windows.
+    scraped: bool = False  # Whether it is the series of this name in SGLang's /metrics.
 
     @property
     def integer(self) -> bool:
@@ -63,17 +36,59 @@ class Metric:
         return "mean" if self.unit in ("ratio", "number", "GB/s") else "sum"
 
 
-def _charted(group: Group, *rows: tuple[str, Unit, str]) -> list[Metric]:
-    return [Metric(name, group, unit, text, charted=True) for name, unit, text in rows]
+@dataclass(frozen=True, eq=False)  # It is hashed by identity, which is quick enough to do for every sample.
+class Group:
+    """Metrics that are sampled together, and so share their times."""
+
+    name: Annotated[str, Meta(pattern=r"^\w{1,64}\Z")]  # It becomes the name of a folder.
+    key: str | None  # What tells a target's series apart; None if it has one of each.
+    period_s: float | None  # None stands for the polling interval.
+    metrics: Annotated[tuple[Metric, ...], Meta(min_length=1)]
+    needs: str | None = None
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(metric.name for metric in self.metrics)
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        """Each metric's row in a sample of the group."""
+        return {name: row for row, name in enumerate(self.names)}
+
+    @cached_property
+    def charted(self) -> tuple[str, ...]:
+        return tuple(metric.name for metric in self.metrics if metric.charted)
+
+    @cached_property
+    def minute_names(self) -> tuple[str, ...]:
+        return tuple(f"{name}_{statistic}" for statistic in ("min", "mean", "max") for name in self.charted)
 
 
-def _gauges(group: Group, *rows: tuple[str, Unit, str]) -> list[Metric]:
-    return [Metric(name, group, unit, text) for name, unit, text in rows]
+class Catalog:
+    """The groups and metrics that a History can hold, by name. It never changes once it is made."""
+
+    def __init__(self, *groups: Group) -> None:
+        self.groups = {group.name: group for group in groups}
+        self.metrics = {metric.name: metric for group in groups for metric in group.metrics}
+        self.group_of = {name: group for group in groups for name in group.names}
+        if len(self.metrics) < sum(len(group.metrics) for group in groups):
+            raise InputError("Two metrics have the same name.")
+
+    def including(self, *groups: Group) -> "Catalog":
+        new = {group.name: group for group in groups if group.name not in self.groups}
+        return Catalog(*self.groups.values(), *new.values()) if new else self
+
+    @property
+    def added(self) -> tuple[Group, ...]:
+        """The groups that are not built in, whose declarations have to be stored along with their data."""
+        return tuple(group for name, group in self.groups.items() if name not in BUILT_IN.groups)
 
 
-def _counters(group: Group, *rows: tuple[str, Unit, str]) -> list[Metric]:
-    return [Metric(name, group, unit, text, kind="counter") for name, unit, text in rows]
+def _gauges(*rows: tuple[str, Unit, str], **options: Any) -> tuple[Metric, ...]:
+    return tuple(Metric(*row, **options) for row in rows)
 
+
+_charted, _counters = partial(_gauges, charted=True), partial(_gauges, kind="counter")
 
 # Each latency histogram of SGLang: the prefix of its quantiles here, and what it measures.
 LATENCIES = {
@@ -87,9 +102,9 @@ PERCENTILES = (50, 90, 99)
 # Each multiple of a cache's capacity for which a saving is estimated, and the counter that holds it.
 SAVINGS = {1.5: "kv_saved_at_1_5x_tokens", 2.0: "kv_saved_at_2x_tokens", 4.0: "kv_saved_at_4x_tokens"}
 
-_ALL = [
+# A metric of this group is read from /v1/loads under its name, if we do not compute it ourselves.
+_LOADS = (
     *_charted(
-        LOADS,
         ("num_running_reqs", "requests", "Requests in the running batch"),
         ("num_waiting_reqs", "requests", "Requests that wait, PD stage queues included"),
         ("token_usage", "ratio", "Share of the KV pool that requests hold"),
@@ -113,7 +128,6 @@ _ALL = [
         ("disagg_kv_transfer_latency_ms", "ms", "Latency of the latest KV transfer"),
     ),
     *_gauges(
-        LOADS,
         ("max_running_requests", "requests", "Cap on running requests"),
         ("utilization", "ratio", "The larger of running / cap and usage / 0.9"),
         ("cache_hit_rate", "ratio", "Prefix-cache hit rate of the latest prefill batch"),
@@ -140,7 +154,6 @@ _ALL = [
         ("disagg_decode_host_staged_landed_reqs", "requests", "PD decode: KV landed in host memory"),
     ),
     *_counters(
-        LOADS,
         ("total_prefill_uncached_tokens", "tokens", "Prompt tokens computed"),
         ("total_prefill_busy_us", "µs", "Time spent in prefill"),
         ("total_prefill_steps", "count", "Prefill batches"),
@@ -160,8 +173,9 @@ _ALL = [
         ("decode_batch_time_sum", "µs", "Sum of batch size × step time (`decode_moments[4]`)"),
         ("decode_generated_tokens", "tokens", "Generated tokens (`decode_moments[5]`)"),
     ),
+)
+_KV = (
     *_charted(
-        KV,
         ("kv_gpu_tokens", "tokens", "Cached tokens on the GPU"),
         ("kv_host_tokens", "tokens", "Cached tokens in host memory"),
         ("kv_storage_tokens", "tokens", "Cached tokens in storage"),
@@ -173,7 +187,6 @@ _ALL = [
         ("kv_eviction_age_s", "s", "Mean time from store to eviction, of the last minute's evictions"),
     ),
     *_gauges(
-        KV,
         ("kv_gpu_blocks", "blocks", "Cached blocks on the GPU"),
         ("kv_exact", "count", "1 while every event since an empty cache has been seen"),
         (
@@ -183,7 +196,6 @@ _ALL = [
         ),
     ),
     *_counters(
-        KV,
         ("kv_clears", "count", "Times that the cache was emptied"),
         ("kv_lost_batches", "count", "Event batches that were missed and could not be replayed"),
         ("kv_decode_errors", "count", "Messages and events that could not be read"),
@@ -191,53 +203,53 @@ _ALL = [
         ("kv_restored_tokens", "tokens", "Computed tokens that had been evicted before: prefill paid twice"),
     ),
     *(
-        Metric(
-            name, KV, "tokens", f"Computed tokens that {factor:g}× the capacity would have kept", "counter"
-        )
+        Metric(name, "tokens", f"Computed tokens that {factor:g}× the capacity would have kept", "counter")
         for factor, name in SAVINGS.items()
     ),
+)
+_POOL = (
     *_charted(
-        POOL,
         ("kv_used_tokens", "tokens", "Part of the pool that requests hold"),
         ("kv_evictable_tokens", "tokens", "Part of the pool that is reusable cache"),
         ("kv_available_tokens", "tokens", "Part of the pool that is free"),
-        ("retractions_per_s", "/s", "Requests put back in the queue for want of memory"),
+        scraped=True,
     ),
-    *_counters(POOL, ("num_retracted_requests_total", "requests", "Retracted requests")),
+    *_charted(("retractions_per_s", "/s", "Requests put back in the queue for want of memory")),
+    *_counters(("num_retracted_requests_total", "requests", "Retracted requests"), scraped=True),
+)
+_SERVER = (
     *(
-        Metric(f"{prefix}_p{percentile}", SERVER, "s", f"{title}, p{percentile} over a minute", charted=True)
+        Metric(f"{prefix}_p{percentile}", "s", f"{title}, p{percentile} over a minute", charted=True)
         for prefix, title in LATENCIES.values()
         for percentile in PERCENTILES
     ),
     *_charted(
-        SERVER,
         ("requests_per_s", "/s", "Finished requests"),
         ("errors_per_s", "/s", "Replies with a 5xx status"),
         ("aborts_per_s", "/s", "Aborted requests"),
         ("prompt_tokens_per_s", "tokens/s", "Prompt tokens of finished requests"),
         ("token_hit_rate", "ratio", "Cached tokens / prompt tokens, over a minute"),
     ),
+)
+_HISTOGRAMS = (
     *(
-        Metric(name, HISTOGRAMS, "count", f"{title}: observations up to `le` since the scrape before")
+        Metric(name, "count", f"{title}: observations up to `le` since the scrape before")
         for name, (_, title) in LATENCIES.items()
     ),
-    *_charted(ROUTES, ("legacy_calls_per_min", "number", "Calls of a legacy route in the last minute")),
+)
+_ROUTES = (*_charted(("legacy_calls_per_min", "number", "Calls of a legacy route in the last minute")),)
+_HEALTH = (
     *_gauges(
-        HEALTH,
         ("up", "count", "1 if the poll got a reply that could be read"),
         ("poll_duration_s", "s", "How long the poll took"),
         ("poll_lateness_s", "s", "How long after its due time the poll was sent"),
     ),
-]
-METRICS = {metric.name: metric for metric in _ALL}
-
-
-@cache
-def names_in(group: Group, charted_only: bool = False) -> tuple[str, ...]:
-    return tuple(m.name for m in _ALL if m.group is group and (m.charted or not charted_only))
-
-
-@cache
-def rows_in(group: Group) -> dict[str, int]:
-    """Each metric's row in a sample of the group."""
-    return {name: row for row, name in enumerate(names_in(group))}
+)
+LOADS = Group("loads", "dp_rank", None, _LOADS)
+KV = Group("kv", "dp_rank", 1, _KV, "--kv-events-config")
+POOL = Group("pool", "dp_rank", 10, _POOL, "--enable-metrics")
+SERVER = Group("server", None, 10, _SERVER, "--enable-metrics")
+HISTOGRAMS = Group("histograms", "le", 10, _HISTOGRAMS, "--enable-metrics")
+ROUTES = Group("routes", "route", 5, _ROUTES)
+HEALTH = Group("health", None, None, _HEALTH)
+BUILT_IN = Catalog(LOADS, KV, POOL, SERVER, HISTOGRAMS, ROUTES, HEALTH)

@@ -1,7 +1,7 @@
 """What a History holds besides numbers. Files store these by field name, so new fields need a default."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Struct
 
@@ -19,7 +19,10 @@ EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
 
 
 class TargetInfo(Struct, frozen=True):
-    """The latest word on one server."""
+    """What is known about one server at one time."""
+
+    OUTLINE: ClassVar[tuple[str, ...]] = ("state", "detail", "version", "source", "model", "role", "labels")
+    OUTLINE += ("settings", "info_detail", "metrics_detail", "kv_detail")
 
     name: str
     url: str
@@ -47,7 +50,10 @@ class TargetInfo(Struct, frozen=True):
 
 
 class Row(Struct, frozen=True):
-    """A row of a named table. A table holds the present state, and is replaced a target at a time."""
+    """A row of a named table. A target's rows are replaced as a whole, and earlier ones are remembered."""
+
+    # The fields of which every change is remembered. The others are figures, of which some are.
+    OUTLINE: ClassVar[tuple[str, ...]] = ("target",)
 
     target: str
 
@@ -61,6 +67,8 @@ class Finding(Row, frozen=True):
     `message` and `remedy` are what the rule's `describe` made of the other fields. They are kept so that a
     file can be read without the rule, and are only ever shown.
     """
+
+    OUTLINE = ("rule", "since", "severity", "dp_ranks")
 
     rule: str
     severity: Severity
@@ -104,6 +112,8 @@ class Event(Struct, frozen=True):
 class CannotTell(Row, frozen=True):
     """A rule that lacks an input. `wait_s` is set if all that it needs is to have watched for that long."""
 
+    OUTLINE = ("rule", "needs")
+
     rule: str
     needs: str
     wait_s: float | None = None
@@ -118,6 +128,8 @@ class Tier(Struct, frozen=True):
 
 class KvStream(Row, frozen=True):
     """What one rank's KV events add up to. `state` marks all of the rank's KV figures; `detail` says why."""
+
+    OUTLINE = ("dp_rank", "state", "detail")
 
     dp_rank: int
     state: KvState
@@ -140,6 +152,8 @@ class KvSharing(Row, frozen=True):
 
     A ratio is None where there is nothing to compare, and `detail` then says why.
     """
+
+    OUTLINE = ("accuracy", "detail")
 
     accuracy: Accuracy | None = None  # of the figures that take in the peers
     detail: Text | None = None
@@ -164,6 +178,8 @@ class KvOverlap(Row, frozen=True):
 class Caller(Row, frozen=True):
     """One client's calls of one legacy route."""
 
+    OUTLINE = ("route", "caller", "state")
+
     route: str
     caller: str | None  # None for calls that a counter shows and no log explains
     calls: int
@@ -184,6 +200,8 @@ class Caller(Row, frozen=True):
 
 class Visibility(Row, frozen=True):
     """Since when a target's legacy calls can be seen. Without that, "no callers" means nothing."""
+
+    OUTLINE = ("counted_since", "logged_since", "log_detail")
 
     counted_since: float | None = None
     logged_since: float | None = None

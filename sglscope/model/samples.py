@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sglscope.model.catalog import Group, rows_in
+from sglscope.model.catalog import Group
 
 Floats = NDArray[np.float64]
 Key = Any  # a rank, a bucket's upper bound or a route, as `Group.key` says
@@ -27,14 +27,14 @@ class Sample:
     @classmethod
     def unknown(cls, group: Group, time: float, keys: Sequence[Key] = NO_KEY) -> Self:
         """A sample to fill in. Stored as it is, it marks a gap."""
-        return cls(group, time, tuple(keys), np.full((len(rows_in(group)), len(keys)), np.nan))
+        return cls(group, time, tuple(keys), np.full((len(group.rows), len(keys)), np.nan))
 
     def __getitem__(self, metric: str) -> Floats:
-        row: Floats = self.values[rows_in(self.group)[metric]]
+        row: Floats = self.values[self.group.rows[metric]]
         return row
 
     def __setitem__(self, metric: str, values: ArrayLike) -> None:
-        self.values[rows_in(self.group)[metric]] = values
+        self.values[self.group.rows[metric]] = values
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.samples import Sample as Point
 
-from sglscope.model.catalog import HEALTH, LOADS, Group, names_in
+from sglscope.model.catalog import HEALTH, LOADS, Group
 from sglscope.model.messages import in_words
 from sglscope.model.records import Event, Finding, KvStream, TargetInfo
 from sglscope.model.samples import Floats, Sample, with_keys
@@ -22,12 +22,11 @@ from sglscope.storage.prometheus.schema import (
     ACTIVE_FINDINGS,
     COLLECTOR,
     EVENTS,
-    EXPORTED,
-    EXPORTED_GROUPS,
     FINDING_EVIDENCE,
     FINDING_FACTS,
     FINDING_FIGURES,
     FINDINGS,
+    GROUPS,
     KV_TIERS,
     PEAK_WINDOW_S,
     PROBLEMS,
@@ -37,6 +36,7 @@ from sglscope.storage.prometheus.schema import (
     Exported,
     Fields,
     Layout,
+    exported,
     fill_wording,
     split_wording,
 )
@@ -64,7 +64,7 @@ class _Collector:
         if isinstance(self._history, PrometheusHistory):
             return  # scraped again, a dead shard's last figures would go round for ever
         targets = self._history.targets()
-        for group in EXPORTED_GROUPS:
+        for group in filter(exported, self._history.catalog.groups.values()):
             yield from self._group(group, targets)
         for layout, rows in self._records(targets).items():
             yield from _families(layout, rows)
@@ -80,16 +80,16 @@ class _Collector:
             for name, sample in samples.items()
             for key in sample.keys
         ]
-        metrics = [EXPORTED[name] for name in names_in(group)]
+        metrics = list(exported(group).values())
         values = np.hstack([sample.values for sample in samples.values()])
-        for exported, row in zip(metrics, values, strict=True):
-            yield from _family(exported, exported.name, exported.metric.help, labels, row)
-        if peaked := [exported for exported in metrics if exported.peak_name]:
-            names = [exported.metric.name for exported in peaked]
+        for series, row in zip(metrics, values, strict=True):
+            yield from _family(series, series.name, series.metric.help, labels, row)
+        if peaked := [series for series in metrics if series.peak_name]:
+            names = [series.metric.name for series in peaked]
             peaks = np.hstack([self._peaks(name, sample, names) for name, sample in samples.items()])
-            for exported, row in zip(peaked, peaks, strict=True):
-                text = f"{exported.metric.help}; the highest of the last {PEAK_WINDOW_S:g} s"
-                yield from _family(exported, str(exported.peak_name), text, labels, row)
+            for series, row in zip(peaked, peaks, strict=True):
+                text = f"{series.metric.help}; the highest of the last {PEAK_WINDOW_S:g} s"
+                yield from _family(series, str(series.peak_name), text, labels, row)
 
     def _peaks(self, target: str, latest: Sample, names: list[str]) -> Floats:
         recent = with_keys(self._history.series(target, names, self._now - PEAK_WINDOW_S), latest.keys)
@@ -110,6 +110,7 @@ class _Collector:
         }
         return {
             COLLECTOR: [{"simulated": origin.simulated, "now": self._now}],
+            GROUPS: [{"declaration": group} for group in history.catalog.added],
             PROBLEMS: [{"problem": problem} for problem in origin.problems],
             TARGETS: list(map(self._target_row, targets)),
             ACTIVE_FINDINGS: list(map(in_words, findings)),
@@ -154,9 +155,9 @@ def _finding_rows(findings: list[Finding], events: list[Event], now: float) -> d
     return rows
 
 
-def _family(exported: Exported, name: str, text: str, labels: list[Labels], row: Floats) -> Iterator[Family]:
-    values = exported.to_base_unit(row).tolist()
-    yield from _known(name, text, exported.metric.kind, zip(labels, values, strict=True))
+def _family(series: Exported, name: str, text: str, labels: list[Labels], row: Floats) -> Iterator[Family]:
+    values = series.to_base_unit(row).tolist()
+    yield from _known(name, text, series.metric.kind, zip(labels, values, strict=True))
 
 
 def _families(layout: Layout, rows: list[Fields]) -> Iterator[Family]:

@@ -6,7 +6,7 @@ from typing import Any
 from sglscope.common import words
 from sglscope.deprecations.verdict import callers_json
 from sglscope.diagnosis.ranks import rank_states
-from sglscope.model.catalog import LOADS, METRICS
+from sglscope.model.catalog import BUILT_IN, LOADS
 from sglscope.model.messages import Text
 from sglscope.model.records import Caller, CannotTell, Finding, KvSharing, KvStream, TargetInfo, Visibility
 from sglscope.storage.findings import active_findings
@@ -90,7 +90,7 @@ def _ranks(history: History, target: TargetInfo) -> list[dict[str, Any]]:
 
 
 def _plain(metric: str, value: float) -> float | None:
-    return None if isnan(value) else int(value) if METRICS[metric].integer else value
+    return None if isnan(value) else int(value) if BUILT_IN.metrics[metric].integer else value
 
 
 def _kv(stream: KvStream | None, target: TargetInfo) -> dict[str, Any]:

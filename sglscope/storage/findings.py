@@ -2,6 +2,8 @@
 
 from math import inf
 
+from msgspec.structs import replace
+
 from sglscope.model.records import Finding
 from sglscope.storage.history import History
 
@@ -9,12 +11,15 @@ SEVERITIES = ("critical", "warning", "info")
 
 
 def active_findings(history: History, at: float | None = None) -> list[Finding]:
-    """Those in force now, or at an earlier time, worst first."""
+    """Those in force now, or at an earlier time and in the words of that time. The worst comes first."""
     if at is None or at >= history.now():
-        found = history.table(Finding)
-    else:
-        found = [finding for finding in findings_between(history, at, at) if finding.until != at]
-    return sorted(found, key=_urgency)
+        return sorted(history.table(Finding), key=_urgency)
+    # A rule dates an onset back, so a finding can be in force before it had any words. Its first stand in.
+    events = [event for event in history.events() if event.finding]
+    said = [*(e.finding for e in reversed(events)), *(e.finding for e in events if e.time <= at)]
+    words = {found.identity: found for found in (*said, *history.table(Finding, at=at)) if found}
+    in_force = (found for found in findings_between(history, at, at) if found.until != at)
+    return sorted((replace(words.get(f.identity, f), until=f.until) for f in in_force), key=_urgency)
 
 
 def findings_between(history: History, start: float = -inf, end: float = inf) -> list[Finding]:

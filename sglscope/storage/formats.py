@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
+from sglscope.model.catalog import Group
 from sglscope.model.samples import Floats
-from sglscope.storage.history import SILENT_S, STARTING_S, Origin
+from sglscope.storage.history import SILENT_S, STARTING_S, History, Origin
 
 VERSION = 1
 
@@ -26,6 +27,7 @@ RECORD_ROWS = 1_000_000  # in one file of events, targets or a named table
 
 EVENTS_TABLE = "events"
 TARGETS_TABLE = "targets"
+PAST_TABLE = "past"
 
 Kind = Literal["snapshot", "recording"]
 
@@ -46,15 +48,19 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     simulated: bool
     silent_s: Annotated[float, msgspec.Meta(gt=0)] = SILENT_S
     starting_s: Annotated[float, msgspec.Meta(ge=0)] = STARTING_S
+    groups: tuple[Group, ...] = ()  # Those of the catalog that are not built in.
     end: float | None = None  # this and the rest are a snapshot's
     note: str | None = None
     redacted: bool = False
     tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
 
     @classmethod
-    def of(cls, kind: Kind, origin: Origin) -> Self:
+    def of(cls, kind: Kind, history: History) -> Self:
+        origin = history.origin
         timing = (origin.silent_s, origin.starting_s)
-        return cls(format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing)
+        return cls(
+            format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing, history.catalog.added
+        )
 
     def origin(self, title: str) -> Origin:
         return Origin(

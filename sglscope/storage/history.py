@@ -1,20 +1,28 @@
 """The interface through which views, rules and notebooks read data, wherever it is kept."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from math import ceil, floor, inf
-from typing import Protocol, Self
+from math import ceil, floor, inf, nextafter
+from typing import Self
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from sglscope.model.catalog import METRICS, Group
+from sglscope.model.catalog import LOADS, Catalog, Group
 from sglscope.model.records import Event, RowT, TargetInfo
-from sglscope.model.samples import Floats, Key, Sample, Series, with_keys
+from sglscope.model.samples import Floats, Key, Sample, Series, aggregate, with_keys
 
 LONGEST_SCRAPE_INTERVAL_S = 60.0
 SILENT_S, STARTING_S = 10, 300
+MOST_STEPS = 480
+_FEW_STEPS = 3
+_ROUND_STEPS = (0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 300, 600)
+
+
+FleetKeys = Mapping[str, tuple[Key, ...]]  # The ranks or other keys of each target.
 
 
 class Origin(Struct, frozen=True):
@@ -28,53 +36,6 @@ class Origin(Struct, frozen=True):
     silent_s: float = SILENT_S  # from this age of its heartbeat on, a rank's figures are stale
     starting_s: float = STARTING_S  # up to this age, one that has done no work yet is starting
     problems: tuple[str, ...] = ()  # of sglscope's own, such as a full disk
-
-
-class History(Protocol):
-    """Read-only data over time. Times are Unix seconds; a range includes its start and not its end.
-
-    Each series only grows at its end, so the last time that a reader saw is its cursor for what is new.
-    """
-
-    @property
-    def origin(self) -> Origin: ...
-
-    def now(self) -> float:
-        """The clock for live data; the end of the data otherwise."""
-
-    def start(self) -> float:
-        """When the oldest data is from."""
-
-    def targets(self) -> list[TargetInfo]: ...
-
-    def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
-        """The last sample up to `at`, unless it is too old to stand for that time."""
-
-    def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
-        """Raw samples of metrics that share a group."""
-
-    def minutes(
-        self, target: str, group: Group, columns: Sequence[str], start: float = -inf, end: float = inf
-    ) -> Series:
-        """Finished minutes of charted metrics, in columns such as `token_usage_max`."""
-
-    def raw_start(self, target: str, group: Group) -> float:
-        """When the oldest raw sample is from; infinity if there is none."""
-
-    def events(self, start: float = -inf, end: float = inf) -> list[Event]: ...
-
-    def table(self, row_type: type[RowT], target: str | None = None) -> list[RowT]: ...
-
-
-def validity_s(history: History, group: Group) -> float:
-    """How long a sample stands for. Collectors mark the gaps they know of; this covers the rest."""
-    shortest = LONGEST_SCRAPE_INTERVAL_S + 15 if group.needs == "--enable-metrics" else 15.0
-    return max(shortest, 2.5 * max(group.period_s or 0, history.origin.interval_s))
-
-
-MOST_STEPS = 480
-_FEW_STEPS = 3
-_ROUND_STEPS = (0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 300, 600)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,44 +60,143 @@ class Steps:
         return np.arange(self.first, self.last + 2, dtype=np.float64) * self.seconds
 
 
-def peaks(
-    history: History, keys: Mapping[str, tuple[Key, ...]], metrics: tuple[str, ...], steps: Steps
-) -> Floats:
-    """`values[metric, step, key]`, with the keys of all targets side by side. The metrics share a group."""
-    group = METRICS[metrics[0]].group
-    valid_s = validity_s(history, group)
-    period_s = group.period_s or history.origin.interval_s
-    is_live_tick = len(steps) <= _FEW_STEPS and steps.seconds < 60
-    edges = steps.edges
-    start, end = float(edges[0]), float(edges[-1])
-    has_minutes = all(METRICS[name].charted for name in metrics)
-    maxima = [f"{name}_max" for name in metrics]
-    grid = np.full((len(metrics), len(steps), sum(map(len, keys.values()))), np.nan)
-    column = 0
-    for target, wanted in keys.items():
-        part = grid[:, :, column : column + len(wanted)]
-        column += len(wanted)
-        if is_live_tick:
-            raw = history.series(target, metrics, start - 2 * period_s, end)
-            if len(raw) and raw.times[0] < start:  # then nothing older can matter
-                _fill(part, raw, wanted, edges, valid_s)
-                continue
-        raw_from, merge = -inf, False
-        if has_minutes and steps.seconds >= 60:
-            minutes = history.minutes(target, group, maxima, start, end)
-            _fill(part, minutes, wanted, edges, valid_s=0)
-            merge = True
-            raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
-        elif has_minutes and start < (raw_start := history.raw_start(target, group)):
-            minutes = history.minutes(target, group, maxima, start - 120, min(end, raw_start))
-            # Without a whole minute before the raw samples, none of them has expired.
-            if len(minutes) and minutes.times[0] + 60 <= raw_start:
-                expired = int(edges[:-1].searchsorted(raw_start))
-                _fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)
+class History(ABC):
+    """Read-only data over time. Times are Unix seconds; a range includes its start and not its end.
+
+    Wherever a method takes `at`, it tells how things stood then, and never anything later; None means now.
+    """
+
+    @property
+    @abstractmethod
+    def catalog(self) -> Catalog: ...
+
+    @property
+    @abstractmethod
+    def origin(self) -> Origin: ...
+
+    @abstractmethod
+    def now(self) -> float:
+        """The clock for live data; the end of the data otherwise."""
+
+    @abstractmethod
+    def start(self) -> float:
+        """When the oldest data is from."""
+
+    @abstractmethod
+    def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
+        """The last sample up to `at`, unless it is too old to stand for that time."""
+
+    @abstractmethod
+    def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
+        """One target's raw samples of metrics that share a group."""
+
+    @abstractmethod
+    def minutes(
+        self, target: str, group: Group, columns: Sequence[str], start: float = -inf, end: float = inf
+    ) -> Series:
+        """Finished minutes of charted metrics, in columns such as `token_usage_max`."""
+
+    @abstractmethod
+    def raw_start(self, target: str, group: Group) -> float:
+        """When the oldest raw sample is from; infinity if there is none."""
+
+    @abstractmethod
+    def events(self, start: float = -inf, end: float = inf) -> list[Event]: ...
+
+    @abstractmethod
+    def table(
+        self, row_type: type[RowT], target: str | None = None, at: float | None = None
+    ) -> list[RowT]: ...
+
+    @abstractmethod
+    def _stored_targets(self, at: float | None) -> list[TargetInfo]: ...
+
+    def targets(self, at: float | None = None) -> list[TargetInfo]:
+        if at is None or at >= self.now():
+            return self._stored_targets(None)
+        return [self._by_its_polls(info, at) for info in self._stored_targets(at)]
+
+    def keys(self, target: str, group: Group, start: float, end: float) -> tuple[Key, ...]:
+        """The ranks or other keys that a target had at `end`, or else when it was last there in the range."""
+        if sample := self.latest(target, group, end):
+            return sample.keys
+        minutes = self.minutes(target, group, group.minute_names[:1], start - 60, end)
+        raw = self.series(target, group.names[:1], minutes.times[-1] if len(minutes) else start, end)
+        return tuple(sorted({*minutes.keys, *raw.keys}))
+
+    def fleet_sample(self, group: Group, at: float | None = None, keys: FleetKeys | None = None) -> Sample:
+        """The latest values of the whole fleet, or of `keys`, with a column for each (target, key)."""
+        time = self.now() if at is None else at
+        keys = self._fleet_keys(group, time, time) if keys is None else keys
+        parts = [np.empty((len(group.names), 0))]
+        for name, own in keys.items():
+            parts.append(with_keys(self.latest(name, group, at) or Sample.unknown(group, time, own), own))
+        return Sample(group, time, _columns(keys), np.concatenate(parts, axis=1))
+
+    def fleet_series(self, metrics: tuple[str, ...], steps: Steps, keys: FleetKeys | None = None) -> Series:
+        """Metrics of one group for the whole fleet, or for `keys`, as step × (target, key) arrays.
+
+        Each step holds its peak, so that no spike is lost.
+        """
+        group, edges = self.catalog.group_of[metrics[0]], steps.edges
+        start, end = float(edges[0]), float(edges[-1])
+        keys = self._fleet_keys(group, start, min(end, self.now())) if keys is None else keys
+        valid_s = validity_s(self, group)
+        period_s = group.period_s or self.origin.interval_s
+        is_live_tick = len(steps) <= _FEW_STEPS and steps.seconds < 60
+        has_minutes = set(metrics) <= set(group.charted)
+        maxima = [f"{name}_max" for name in metrics]
+        grid = np.full((len(metrics), len(steps), sum(map(len, keys.values()))), np.nan)
+        column = 0
+        for target, wanted in keys.items():
+            part = grid[:, :, column : column + len(wanted)]
+            column += len(wanted)
+            if is_live_tick:
+                raw = self.series(target, metrics, start - 2 * period_s, end)
+                if len(raw) and raw.times[0] < start:  # then nothing older can matter
+                    _fill(part, raw, wanted, edges, valid_s)
+                    continue
+            raw_from, merge = -inf, False
+            if has_minutes and steps.seconds >= 60:
+                minutes = self.minutes(target, group, maxima, start, end)
+                _fill(part, minutes, wanted, edges, valid_s=0)
                 merge = True
-        raw = history.series(target, metrics, max(start - valid_s, raw_from), end)
-        _fill(part, raw, wanted, edges, valid_s, merge)
-    return grid
+                raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
+            elif has_minutes and start < (raw_start := self.raw_start(target, group)):
+                minutes = self.minutes(target, group, maxima, start - 120, min(end, raw_start))
+                # Without a whole minute before the raw samples, none of them has expired.
+                if len(minutes) and minutes.times[0] + 60 <= raw_start:
+                    expired = int(edges[:-1].searchsorted(raw_start))
+                    _fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)
+                    merge = True
+            raw = self.series(target, metrics, max(start - valid_s, raw_from), end)
+            _fill(part, raw, wanted, edges, valid_s, merge)
+        return Series(metrics, edges[:-1], _columns(keys), grid)
+
+    def _fleet_keys(self, group: Group, start: float, end: float) -> FleetKeys:
+        return {info.name: self.keys(info.name, group, start, end) for info in self._stored_targets(end)}
+
+    def _by_its_polls(self, info: TargetInfo, at: float) -> TargetInfo:
+        """A target's record is not stored at every poll, but its samples and events tell how each went."""
+        info = replace(
+            info, aggregate={}, last_reply=None if (info.last_reply or 0) > at else info.last_reply
+        )
+        if info.state == "departed" or (sample := self.latest(info.name, LOADS, at)) is None:
+            return info
+        if not np.isnan(sample["num_running_reqs"]).all():
+            info = info if info.state == "up" else replace(info, state="up", detail=None, failed_polls=0)
+            return replace(info, last_reply=sample.time, aggregate=aggregate(sample))
+        own = (event for event in reversed(self.events(end=nextafter(at, inf))) if event.target == info.name)
+        last = next((event for event in own if event.kind in ("gap", "recovery")), None)
+        if last and last.kind == "gap" and not info.failed_polls:
+            return replace(info, state="unreachable", detail=last.message, failed_polls=1)
+        return info
+
+
+def validity_s(history: History, group: Group) -> float:
+    """How long a sample stands for. Collectors mark the gaps they know of; this covers the rest."""
+    shortest = LONGEST_SCRAPE_INTERVAL_S + 15 if group.needs == "--enable-metrics" else 15.0
+    return max(shortest, 2.5 * max(group.period_s or 0, history.origin.interval_s))
 
 
 def _fill(
@@ -169,3 +229,7 @@ def _fill(
     for later in range(1, (lasts - firsts).max() + 1):
         np.fmax(highest, values.take(np.minimum(firsts + later, lasts), axis=1), out=highest)
     part[:, sampled] = np.fmax(part[:, sampled], highest) if merge else highest
+
+
+def _columns(keys: FleetKeys) -> tuple[tuple[str, Key], ...]:
+    return tuple([(target, key) for target, own in keys.items() for key in own])

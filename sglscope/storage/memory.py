@@ -1,54 +1,107 @@
 """The in-memory History. Collectors write to it; everything else only reads."""
 
+import pickle
 import threading
 import time
-from bisect import bisect_left, insort
+import zlib
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from math import inf, nextafter
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
 from sglscope.common import limits
-from sglscope.model.catalog import METRICS, SERVER, Group, names_in
+from sglscope.model.catalog import BUILT_IN, LOADS, SERVER, Catalog, Group
 from sglscope.model.records import Event, Row, RowT, TargetInfo
 from sglscope.model.samples import Sample, Series, join
-from sglscope.storage.history import Origin, validity_s
+from sglscope.storage.history import History, Origin, validity_s
 from sglscope.storage.timeline import Timeline
 
 _MOST_STAGGER = 32
 
 _time_of = attrgetter("time")
+# A table's figures are remembered every few seconds for a while, and every few minutes after that.
+_FINE_STEP_S, _FINE_FOR_S, _COARSE_STEP_S = 10, 900, 300
 
 
-class Store:
+class _State(NamedTuple):
+    time: float
+    rows: Any  # They are packed once they are past, which takes a tenth of the memory.
+    is_new: bool  # Whether its outline differs from that of the state before.
+
+
+class _States:
+    """One target's rows of one table, now and in the past."""
+
+    def __init__(self, record_type: type[Row | TargetInfo]) -> None:
+        self.now = _State(inf, (), True)
+        self._past: list[_State] = []
+        self._outline = attrgetter(*record_type.OUTLINE)
+        self._has_figures = record_type is not TargetInfo  # The samples have those of a target.
+
+    def put(self, time: float, rows: Sequence[Any], kept_s: float) -> None:
+        last = self.now
+        if rows == last.rows:
+            return
+        is_new = list(map(self._outline, rows)) != list(map(self._outline, last.rows))
+        ends_step = self._has_figures and last.time // _FINE_STEP_S != time // _FINE_STEP_S
+        if last.time <= time and (last.is_new or ends_step):
+            self.put_past(last.time, last.rows, last.is_new)
+            if last.time // _COARSE_STEP_S != time // _COARSE_STEP_S or len(self._past) > limits.STATES:
+                self._thin(time, kept_s)
+        self.now = _State(time, rows, is_new or last.time > time)
+
+    def put_past(self, time: float, rows: Sequence[Any], is_new: bool = True) -> None:
+        insort(self._past, _State(time, zlib.compress(pickle.dumps(rows), 1), is_new), key=_time_of)
+
+    def at(self, time: float, or_first: bool = False) -> Sequence[Any]:
+        place = max(bisect_right(self._past, time, key=_time_of), or_first)
+        if self.now.time <= time or (or_first and not self._past):
+            return cast("Sequence[Any]", self.now.rows)
+        return pickle.loads(zlib.decompress(self._past[place - 1].rows)) if place else ()
+
+    def _thin(self, now: float, kept_s: float) -> None:
+        def is_kept(state: _State, after: _State) -> bool:
+            ends_step = state.time // _COARSE_STEP_S != after.time // _COARSE_STEP_S
+            return state.is_new or ends_step or state.time > now - _FINE_FOR_S
+
+        kept = [state for state, after in pairwise(self._past) if is_kept(state, after)] + self._past[-1:]
+        expired = bisect_right(kept, now - kept_s, key=_time_of) - 1
+        self._past = kept[max(0, expired, len(kept) - limits.STATES * 3 // 4) :]
+
+
+class Store(History):
+    """A History in memory, which keeps raw samples for `raw_s` and everything else for `minutes_s`."""
+
     def __init__(
         self,
         origin: Origin | None = None,
         raw_s: float = 3600,
         minutes_s: float = 86_400,
         clock: Callable[[], float] = time.time,
+        catalog: Catalog = BUILT_IN,
     ) -> None:
-        self.origin = origin or Origin()
-        self.clock = clock
+        self._origin, self.clock, self._catalog = origin or Origin(), clock, catalog
         self.raw_s, self.minutes_s = raw_s, minutes_s
         self._lock = threading.Lock()  # for the records; each timeline has one writer and needs none
         self._targets: dict[str, TargetInfo] = {}
         self._timelines: dict[tuple[str, str], Timeline] = {}
         self._events: list[Event] = []
-        self._tables: dict[type[Row], dict[str, Sequence[Row]]] = {}
+        self._tables: dict[type[Row | TargetInfo], dict[str, _States]] = {}
         self._problems: dict[str, str] = {}
 
     # Writing
 
     def put_target(self, info: TargetInfo) -> None:
         with self._lock:
-            self._targets[info.name] = info
+            self._put_target(info)
 
     def update_target(self, name: str, **changes: Any) -> None:
         with self._lock:
-            self._targets[name] = replace(self._targets[name], **changes)
+            self._put_target(replace(self._targets[name], **changes))
 
     def drop_target(self, name: str) -> None:
         with self._lock:
@@ -65,6 +118,7 @@ class Store:
             with self._lock:
                 # If all of a large fleet packed its samples in the same second, polls would be missed.
                 place = list(self._targets).index(target) if target in self._targets else 0
+                self._catalog = self._catalog.including(group)
                 timeline = Timeline(group, raw_s, self.minutes_s, stagger=place // 4 % _MOST_STAGGER)
                 self._timelines[target, group.name] = timeline
         return timeline
@@ -76,11 +130,25 @@ class Store:
         with self._lock:
             insort(self._events, replace(event, time=round(event.time, 6)), key=_time_of)
             expired = bisect_left(self._events, event.time - self.minutes_s, key=_time_of)
-            del self._events[: max(expired, len(self._events) - limits.EVENTS)]
+            # A file has limits of its own, and opens whole.
+            surplus = len(self._events) - limits.EVENTS if self._origin.live else 0
+            del self._events[: max(expired, surplus)]
 
     def put_rows(self, row_type: type[RowT], target: str, rows: Sequence[RowT]) -> None:
         with self._lock:
-            self._tables.setdefault(row_type, {})[target] = rows
+            self._states(row_type, target).put(self.now(), list(rows), self.minutes_s)
+
+    def put_past(
+        self, row_type: type[Row | TargetInfo], target: str, rows: Sequence[Any], time: float
+    ) -> None:
+        """Add an earlier state that was read from a file."""
+        with self._lock:
+            self._states(row_type, target).put_past(time, rows)
+
+    def stop(self) -> None:
+        """Nothing more will come. The clock stands still, so that the last figures can still be read."""
+        end = self.now()
+        self.clock, self._origin = lambda: end, replace(self._origin, live=False)
 
     def set_problem(self, subject: str, problem: str | None) -> bool:
         """Show a problem of sglscope's own on the page, or take it down. Returns whether that is news."""
@@ -88,10 +156,18 @@ class Store:
             before = self._problems.pop(subject, None)
             if problem is not None:
                 self._problems[subject] = problem
-            self.origin = replace(self.origin, problems=tuple(sorted(self._problems.values())))
+            self._origin = replace(self._origin, problems=tuple(sorted(self._problems.values())))
         return problem != before
 
     # Reading: see History
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._catalog
 
     def now(self) -> float:
         return self.clock()
@@ -99,18 +175,8 @@ class Store:
     def start(self) -> float:
         with self._lock:
             timelines = list(self._timelines.values())
-        starts = []
-        for timeline in timelines:
-            raw, minutes = timeline.raw.span(), timeline.minutes.span()
-            if minutes and (raw is None or minutes[0] + 60 <= raw[0]):
-                starts.append(minutes[0])
-            elif raw:
-                starts.append(raw[0])
-        return min(starts, default=self.now())
-
-    def targets(self) -> list[TargetInfo]:
-        with self._lock:
-            return list(self._targets.values())
+        start = min((timeline.start() for timeline in timelines), default=inf)
+        return self.now() if start == inf else start
 
     def target(self, name: str) -> TargetInfo:
         return self._targets[name]
@@ -121,13 +187,13 @@ class Store:
         oldest = (self.now() if at is None else at) - validity_s(self, group)
         if sample is not None and (at is None or sample.time <= at):
             return sample if sample.time >= oldest else None
-        series = self.series(target, names_in(group), oldest, inf if at is None else nextafter(at, inf))
+        series = self.series(target, group.names, oldest, inf if at is None else nextafter(at, inf))
         if not len(series):
             return None
         return Sample(group, float(series.times[-1]), series.keys, series.values[:, -1])
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
-        timeline = self._timelines.get((target, METRICS[metrics[0]].group.name))
+        timeline = self._timelines.get((target, self.catalog.group_of[metrics[0]].name))
         return timeline.raw.read(tuple(metrics), start, end) if timeline else join(tuple(metrics), [])
 
     def minutes(
@@ -146,8 +212,30 @@ class Store:
             first, last = (bisect_left(self._events, edge, key=_time_of) for edge in (start, end))
             return self._events[first:last]
 
-    def table(self, row_type: type[RowT], target: str | None = None) -> list[RowT]:
+    def table(self, row_type: type[RowT], target: str | None = None, at: float | None = None) -> list[RowT]:
+        past = None if at is None or at >= self.now() else at
         with self._lock:
             table = self._tables.get(row_type, {})
-            parts = list(table.values()) if target is None else [table.get(target, ())]
-        return cast("list[RowT]", [row for rows in parts for row in rows])
+            parts = table.values() if target is None else [table[target]] if target in table else ()
+            return [row for part in parts for row in (part.now.rows if past is None else part.at(past))]
+
+    def _stored_targets(self, at: float | None) -> list[TargetInfo]:
+        with self._lock:
+            if at is None:
+                return list(self._targets.values())
+            table = self._tables.get(TargetInfo, {})
+            # Samples can be older than a target's first record, and must not be left without a target.
+            had_samples = {name for name in self._targets if self._first_time(name) <= at}
+            return [info for name in self._targets for info in table[name].at(at, name in had_samples)]
+
+    def _first_time(self, target: str) -> float:
+        timeline = self._timelines.get((target, LOADS.name))
+        return timeline.start() if timeline else inf
+
+    def _put_target(self, info: TargetInfo) -> None:
+        self._targets[info.name] = info
+        self._states(TargetInfo, info.name).put(self.now(), [info], self.minutes_s)
+
+    def _states(self, record_type: type[Row | TargetInfo], target: str) -> _States:
+        table = self._tables.setdefault(record_type, {})
+        return table.get(target) or table.setdefault(target, _States(record_type))

@@ -14,7 +14,7 @@ import pyarrow as pa
 from msgspec import inspect
 from numpy.typing import NDArray
 
-from sglscope.model.catalog import GROUPS, METRICS, Group, names_in
+from sglscope.model.catalog import Catalog, Group
 from sglscope.model.messages import Text, from_words, in_words
 from sglscope.model.samples import NO_KEY, Floats, Key, Series, with_keys
 from sglscope.storage.formats import (
@@ -30,11 +30,12 @@ from sglscope.storage.formats import (
 )
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
-from sglscope.storage.timeline import minute_names
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """One table of numbers: a group's raw samples, or its minutes."""
+
     group: Group
     per_minute: bool = False
 
@@ -44,7 +45,7 @@ class Layout:
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return minute_names(self.group) if self.per_minute else names_in(self.group)
+        return self.group.minute_names if self.per_minute else self.group.names
 
     @property
     def index(self) -> tuple[str, ...]:
@@ -56,10 +57,8 @@ class Layout:
         return (*self.index, *self.metrics)
 
     def is_integer(self, column: str) -> bool:
-        if not self.per_minute:
-            return METRICS[column].integer
-        metric, _, statistic = column.rpartition("_")
-        return METRICS[metric].integer and statistic != "mean"
+        name, _, statistic = column.rpartition("_") if self.per_minute else (column, "", "")
+        return self.group.metrics[self.group.rows[name]].integer and statistic != "mean"
 
     def outline(self, history: History, target: str, start: float = -inf, end: float = inf) -> Series:
         """The times and keys in a range, at the cost of one metric."""
@@ -100,9 +99,10 @@ class Layout:
         return history.series(target, metrics, start, end)
 
 
-MINUTES = tuple(Layout(group, per_minute=True) for group in GROUPS.values() if minute_names(group))
-SAMPLES = tuple(Layout(group) for group in GROUPS.values())
-LAYOUTS = (*MINUTES, *SAMPLES)
+def layouts_of(catalog: Catalog) -> list[Layout]:
+    """The tables of minutes, and then those of raw samples."""
+    groups = catalog.groups.values()
+    return [*(Layout(group, per_minute=True) for group in groups if group.charted), *map(Layout, groups)]
 
 
 def just_after(time: float) -> float:

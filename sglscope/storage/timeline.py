@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
+from math import inf
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sglscope.model.catalog import Group, names_in
+from sglscope.model.catalog import Group
 from sglscope.model.samples import Floats, Key, Sample, Series, join
 
 _DECIMALS = 10_000.0  # SGLang rounds its shares to four places
@@ -163,21 +164,15 @@ class ChunkedSeries:
         return (*packed, PackedChunk(np.array(head.times), head.keys, head.values[:, : len(head.times)]))
 
 
-STATISTICS = ("min", "mean", "max")
 _TICK = 1e-6  # times are kept to the microsecond, as files keep them
-
-
-@cache
-def minute_names(group: Group) -> tuple[str, ...]:
-    return tuple(f"{name}_{statistic}" for statistic in STATISTICS for name in names_in(group, True))
 
 
 class Timeline:
     def __init__(self, group: Group, raw_s: float, minutes_s: float, stagger: int = 0) -> None:
         """`stagger` shifts packing by so many rows, and the closing of each minute by so many seconds."""
         self.group, self._stagger = group, stagger
-        self.raw = ChunkedSeries(names_in(group), stagger)
-        self.minutes = ChunkedSeries(minute_names(group), stagger)
+        self.raw = ChunkedSeries(group.names, stagger)
+        self.minutes = ChunkedSeries(group.minute_names, stagger)
         self.latest: Sample | None = None
         self._raw_s, self._minutes_s = raw_s, minutes_s
 
@@ -202,8 +197,13 @@ class Timeline:
                 self.group, float(series.times[-1]), series.keys, series.values[:, -1].copy()
             )
 
+    def start(self) -> float:
+        """When the oldest data is from. A minute counts only if it is over before the raw samples begin."""
+        raw, minute = ((part.span() or (inf,))[0] for part in (self.raw, self.minutes))
+        return minute if minute + 60 <= raw else raw
+
     def _close_minute(self, minute: float) -> None:
-        charted = names_in(self.group, True)
+        charted = self.group.charted
         done = self.minutes.span()
         if not charted or (done and done[1] >= minute):
             return

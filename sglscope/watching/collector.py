@@ -25,7 +25,7 @@ from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
 from sglscope.diagnosis.evaluator import Evaluator
 from sglscope.diagnosis.rules import RULES
-from sglscope.model.catalog import GROUPS, KV, ROUTES
+from sglscope.model.catalog import KV, ROUTES
 from sglscope.model.messages import Message, message
 from sglscope.model.records import Caller, Event, TargetInfo, Visibility
 from sglscope.model.samples import Sample
@@ -107,7 +107,7 @@ class TargetWriter:
     def depart(self, now: float) -> None:
         """End the target's series, so that its last figures do not stand for the present."""
         name = self.target.name
-        for group in GROUPS.values():
+        for group in self._store.catalog.groups.values():
             # A timeline has one writer, and that of KV is the subscriber's thread.
             if group is not KV and (latest := self._store.latest(name, group)):
                 self._store.append(name, Sample.unknown(group, now, latest.keys))

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from msgspec import structs
-
 from sglscope.common.errors import InputError
 from sglscope.common.words import parse_duration
 from sglscope.config.settings import Settings
@@ -90,10 +88,8 @@ def _running(collector: Collector) -> Iterator[Collector]:
 
 @contextmanager
 def _ending(collector: Collector) -> Iterator[None]:
-    """Afterwards the store's clock stands still, so that its last figures can still be read."""
     try:
         with collector:
             yield
     finally:
-        store, end = collector.store, collector.store.now()
-        store.clock, store.origin = lambda: end, structs.replace(store.origin, live=False)
+        collector.store.stop()

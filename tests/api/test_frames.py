@@ -5,7 +5,7 @@ import pytest
 from pandas.testing import assert_frame_equal, assert_series_equal
 
 import sglscope
-from sglscope.model.catalog import GROUPS
+from sglscope.model.catalog import BUILT_IN
 from sglscope.model.records import TABLES
 from tests.api.fleets import fleet_of
 from tests.support.playing import played, recorded_exchanges
@@ -18,7 +18,7 @@ def frames_of(fleet):
             name: getattr(fleet, name)()
             for name in ("frame", "findings", "events", "callers", "cache_sizing")
         },
-        **{f"group {name}": fleet.frame(group=name) for name in GROUPS},
+        **{f"group {name}": fleet.frame(group=name) for name in BUILT_IN.groups},
         **{f"table {name}": fleet.table(name) for name in TABLES},
         "minutes": fleet.frame(minutes=True),
     }

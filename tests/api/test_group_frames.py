@@ -1,14 +1,14 @@
 import pandas as pd
 
 from sglscope.frames import frame, minute_frame
-from sglscope.model.catalog import HEALTH, LOADS, names_in
+from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.samples import Sample
 from tests.storage.stores import T0, Harness
 
 
 def test_a_frame_has_a_row_per_time_target_and_rank():
     rows = frame(Harness("ba").tick(2))
-    assert list(rows.columns) == ["time", "target", "dp_rank", *names_in(LOADS)]
+    assert list(rows.columns) == ["time", "target", "dp_rank", *LOADS.names]
     assert rows["time"][0] == pd.Timestamp("2026-01-01 00:00:01", tz="UTC")
     assert rows[["num_running_reqs", "target", "dp_rank"]].to_numpy().tolist() == [
         [second, target, rank] for second in (1, 2) for target in "ab" for rank in (0, 1)

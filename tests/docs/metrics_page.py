@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sglscope.model.catalog import GROUPS, METRICS
+from sglscope.model.catalog import BUILT_IN
 
 PATH = Path(__file__).parents[2] / "docs" / "metrics.md"
 _OPENING = """# Metrics
@@ -15,17 +15,16 @@ with their section in front, as in `disagg_`.
 
 def page():
     parts = [_OPENING]
-    for group in GROUPS.values():
+    for group in BUILT_IN.groups.values():
         key = f"Per server and `{group.key}`" if group.key else "Per server"
         period = f"every {group.period_s:g} s" if group.period_s else "at each poll"
         needs = f" Needs `{group.needs}`." if group.needs else ""
         parts.append(
             f"## {group.name}\n\n{key}, {period}.{needs}\n\n| Metric | Unit | | Meaning |\n|---|---|---|---|"
         )
-        for metric in METRICS.values():
-            if metric.group is group:
-                mark = "●" if metric.charted else "Σ" if metric.kind == "counter" else ""
-                parts.append(f"| `{metric.name}` | {metric.unit} | {mark} | {metric.help} |")
+        for metric in group.metrics:
+            mark = "●" if metric.charted else "Σ" if metric.kind == "counter" else ""
+            parts.append(f"| `{metric.name}` | {metric.unit} | {mark} | {metric.help} |")
         parts.append("")
     return "\n".join(parts)
 

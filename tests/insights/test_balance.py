@@ -5,7 +5,8 @@ from tests.diagnosis.scripts import REFUSED, START, rank, script, watch
 
 
 def balance_of(*ranks):
-    return balance(watch(script(lambda t: list(ranks), 0)), "a")
+    store = watch(script(lambda t: list(ranks), 0))
+    return balance(store, store.target("a"))
 
 
 def test_each_method_picks_by_its_own_budget():
@@ -36,5 +37,5 @@ def test_a_budget_that_the_release_lacks_is_unknown():
 
 def test_a_server_that_is_down_has_a_balance_only_in_the_past():
     store = watch(script(lambda t: [rank(t)] if t < 2 else REFUSED, 3))
-    assert balance(store, "a") is None
-    assert balance(store, "a", at=START + 1).next_by_requests == 0
+    assert balance(store, store.target("a")) is None
+    assert balance(store, store.target("a"), at=START + 1).next_by_requests == 0

@@ -6,16 +6,18 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from sglscope.model.catalog import LOADS
+from sglscope.model.catalog import BUILT_IN, LOADS
 from sglscope.model.records import Event, Finding, TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.server.exporter import render
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus import schema as layouts
-from sglscope.storage.prometheus.schema import EXPORTED, EXPORTED_GROUPS, fill_wording, split_wording
+from sglscope.storage.prometheus.schema import exported, fill_wording, split_wording
 from tests.support.playing import simulated
 from tests.support.prometheus import promtool
 
+EXPORTED_GROUPS = list(filter(exported, BUILT_IN.groups.values()))
+EXPORTED = {name: one for group in EXPORTED_GROUPS for name, one in exported(group).items()}
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
 

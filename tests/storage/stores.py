@@ -6,7 +6,7 @@ from pandas.testing import assert_frame_equal
 
 from sglscope.diagnosis.rules import describe
 from sglscope.frames import frame, minute_frame
-from sglscope.model.catalog import GROUPS, LOADS
+from sglscope.model.catalog import BUILT_IN, LOADS
 from sglscope.model.records import Event, Finding, TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.storage.memory import Store
@@ -72,6 +72,6 @@ def seconds_in(history, target="a"):
 
 
 def assert_same_frames(left, right, groups=None):
-    for group in groups or GROUPS.values():
+    for group in groups or BUILT_IN.groups.values():
         for build in (frame, minute_frame):
             assert_frame_equal(build(left, group), build(right, group), check_exact=True)

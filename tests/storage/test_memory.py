@@ -12,7 +12,7 @@ from sglscope.common import limits
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import Event
 from sglscope.model.samples import Sample
-from sglscope.storage.history import MOST_STEPS, Steps, peaks
+from sglscope.storage.history import MOST_STEPS, Steps
 from sglscope.storage.memory import Store
 
 START = 1_767_225_600
@@ -44,7 +44,7 @@ def known(rows, start, end):
 
 
 def grid(store, steps, ranks=(0,)):
-    return peaks(store, {"a": ranks}, (METRIC,), steps)[0]
+    return store.fleet_series((METRIC,), steps, {"a": ranks}).values[0]
 
 
 def window(store, seconds, ranks=(0,)):
@@ -102,7 +102,7 @@ def test_minutes_and_raw_samples_meet_without_a_hole_or_a_lost_peak():
 
 def test_targets_stand_side_by_side_and_what_is_absent_is_unknown():
     store = holding([(START, [5, 6])])
-    values = peaks(store, {"b": (0,), "a": (1, 9)}, (METRIC,), Steps(1, START, START))
+    values = store.fleet_series((METRIC,), Steps(1, START, START), {"b": (0,), "a": (1, 9)}).values
     np.testing.assert_array_equal(values, [[[nan, 6, nan]]])
 
 

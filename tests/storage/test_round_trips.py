@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglscope.model.catalog import HEALTH, HISTOGRAMS, LOADS, METRICS, ROUTES, names_in
+from sglscope.model.catalog import BUILT_IN, HEALTH, HISTOGRAMS, LOADS, ROUTES
 from sglscope.model.records import TABLES
 from sglscope.model.samples import NO_KEY, Sample
 from sglscope.opening import open_history
@@ -24,8 +24,8 @@ def polls(draw):
     group = draw(st.sampled_from([LOADS, LOADS, *KEYS]))
     keys = tuple(sorted(draw(st.sets(st.sampled_from(KEYS[group]))))) if group.key else NO_KEY
     sample = Sample.unknown(group, 0, keys)
-    for name in draw(st.sets(st.sampled_from(names_in(group)[:6]), max_size=3)):
-        sample[name] = [draw(WHOLE if METRICS[name].integer else REAL) for _ in keys]
+    for name in draw(st.sets(st.sampled_from(group.names[:6]), max_size=3)):
+        sample[name] = [draw(WHOLE if BUILT_IN.metrics[name].integer else REAL) for _ in keys]
     return draw(st.sampled_from("ab")), draw(st.floats(0, 70)), sample, draw(st.booleans())
 
 
@@ -44,7 +44,7 @@ def test_a_snapshot_and_a_recording_give_back_the_frames_of_the_store(polls):
         for copy in (repacked(store), open_history(folder)):
             assert_same_frames(store, copy, KEYS)
             for target in "ab":  # frames round what is declared whole, so compare the numbers too
-                before, after = (history.series(target, names_in(LOADS)) for history in (store, copy))
+                before, after = (history.series(target, LOADS.names) for history in (store, copy))
                 np.testing.assert_array_equal(before.values, after.values)
                 np.testing.assert_array_equal(before.times, after.times)
 

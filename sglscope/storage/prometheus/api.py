@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from types import NoneType
-from typing import TypeVar, get_args
+from typing import TypeVar, cast, get_args, get_type_hints
 
 import httpx
 import msgspec
@@ -139,9 +139,9 @@ def _explain(error: httpx.HTTPError) -> str:
     return "cannot be reached. Check the address, and that it runs."
 
 
-T = TypeVar("T", bound=msgspec.Struct)
+T = TypeVar("T")
 
-_JSON_LABELS = ("dp_ranks", "settings", "codes", "facts")
+_JSON_LABELS = ("dp_ranks", "settings", "codes", "facts", "declaration")
 
 
 class Rows:
@@ -181,7 +181,9 @@ def fields_of(labels: dict[str, str]) -> Fields:
 def record(record_type: type[T], fields: Fields, **given: object) -> T:
     try:
         return msgspec.convert(
-            {**_blanks(record_type), **from_words(dict(fields)), **given}, record_type, strict=False
+            {**_blanks(cast("type", record_type)), **from_words(dict(fields)), **given},
+            record_type,
+            strict=False,
         )
     except msgspec.ValidationError as error:
         raise PrometheusError(
@@ -191,7 +193,7 @@ def record(record_type: type[T], fields: Fields, **given: object) -> T:
 
 
 @cache
-def _blanks(record_type: type[msgspec.Struct]) -> Fields:
+def _blanks(record_type: type) -> Fields:
     """Prometheus has no empty label, so a missing one stands for these."""
-    optional = (f.name for f in msgspec.structs.fields(record_type) if NoneType in get_args(f.type))
+    optional = (name for name, kind in get_type_hints(record_type).items() if NoneType in get_args(kind))
     return {**dict.fromkeys(optional), "dp_ranks": (), "message": ""}

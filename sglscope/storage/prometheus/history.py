@@ -13,10 +13,10 @@ from typing import Self, TypeVar, cast
 import numpy as np
 
 from sglscope.common.workers import Workers
-from sglscope.model.catalog import Group
-from sglscope.model.records import Describe, Event, Finding, RowT, TargetInfo
+from sglscope.model.catalog import BUILT_IN, Catalog, Group
+from sglscope.model.records import Describe, Event, RowT, TargetInfo
 from sglscope.model.samples import Sample, Series, join
-from sglscope.storage.history import Origin, Steps
+from sglscope.storage.history import History, Origin, Steps
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError, Rows
 from sglscope.storage.prometheus.present import (
@@ -27,7 +27,12 @@ from sglscope.storage.prometheus.present import (
     read_past_targets,
     read_present,
 )
-from sglscope.storage.prometheus.schema import COLLECTOR, EVENTS, EXPORTED, EXPORTED_GROUPS, FINDINGS
+from sglscope.storage.prometheus.schema import (
+    COLLECTOR,
+    EVENTS,
+    FINDINGS,
+    exported,
+)
 from sglscope.storage.prometheus.values import Column, Past, samples_at
 
 LOOK_BACK_S = 31 * 86_400
@@ -41,7 +46,7 @@ class PresentReader:
     present: Present
 
     def __init__(self, api: Api, describe: Describe) -> None:
-        self._api = api
+        self._api, self._describe, self.catalog = api, describe, BUILT_IN
         self.start, self.step_s = _survey(api)
         self.event_log = EventLog(describe)
         self.targets: dict[str, TargetInfo] = {}
@@ -76,16 +81,15 @@ class PresentReader:
     def _refresh(self, now: float) -> None:
         api, self._tried, self._api.warning = self._api, now, None
         was_caught_up, self._caught_up = self._caught_up, False
-        present = read_present(api, now)
+        present = read_present(api, self._describe, now)
+        self.catalog = self.catalog.including(*present.catalog.added)
         known = self.targets
         if not was_caught_up:  # at first, and after a failure
-            self._recent = (Store(raw_s=2 * _RECENT_S, minutes_s=0), now)
+            self._recent = (Store(raw_s=2 * _RECENT_S, minutes_s=0, catalog=self.catalog), now)
             known = read_past_targets(api, now - LOOK_BACK_S, now) | known
             self.event_log.note(self._past_events(now))
         self._keep(present)
-        findings = present.tables[Finding] = {}
-        for finding in self.event_log.publish(present.rows):
-            findings.setdefault(finding.target, []).append(finding)
+        self.event_log.publish(present.rows)
         gone = {name: departed(known[name]) for name in known.keys() - present.targets.keys()}
         self.targets = dict(sorted((gone | present.targets).items()))
         self.simulated |= any(row["simulated"] == "true" for row in present.rows.of(COLLECTOR))
@@ -94,7 +98,8 @@ class PresentReader:
 
     def _keep(self, present: Present) -> None:
         store, _ = self._recent
-        for group, samples in present.samples.items():
+        for group_name, samples in present.samples.items():
+            group = self.catalog.groups[group_name]
             for name in self.targets.keys() - samples.keys():
                 last = store.latest(name, group)
                 if last and not np.isnan(last.values).all():
@@ -128,10 +133,13 @@ T = TypeVar("T")
 _REST_AFTER_FAILURE_S = 10.0  # a page must not wait on a failing Prometheus at every tick
 
 
-class PrometheusHistory:
+class PrometheusHistory(History):
+    """What a Prometheus holds of sglscope's collectors. Close it to end its thread."""
+
     def __init__(self, api: Api, describe: Describe) -> None:
         self._api, self._past = api, Past(api)
-        self._samples_at = lru_cache(maxsize=2 * len(EXPORTED_GROUPS))(partial(samples_at, api))
+        self._samples_at = lru_cache(maxsize=2 * len(BUILT_IN.groups))(partial(samples_at, api))
+        self._present_at = lru_cache(maxsize=2)(partial(read_present, api, describe))
         self._failure = (-inf, "")  # when a query of the past last failed, and why
         self._follower = PresentReader(api, describe)
         self._step_s = self._follower.step_s
@@ -165,16 +173,17 @@ class PrometheusHistory:
     def start(self) -> float:
         return self._follower.start
 
-    def targets(self) -> list[TargetInfo]:
-        return list(self._follower.targets.values())
+    @property
+    def catalog(self) -> Catalog:
+        return self._follower.catalog
 
     def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
         present, now = self._follower.present, self.now()
         at = now if at is None else at
         if at >= present.time:
             is_fresh = at - present.time < max(15.0, 2.5 * self._step_s)
-            return present.samples.get(group, {}).get(target) if is_fresh else None
-        if group not in EXPORTED_GROUPS or at < self.start():
+            return present.samples.get(group.name, {}).get(target) if is_fresh else None
+        if not exported(group) or at < self.start():
             return None
         step = floor(at / self._step_s) * self._step_s
         return self._fetch(lambda: self._samples_at(group, step).get(target))
@@ -182,15 +191,15 @@ class PrometheusHistory:
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
         """A range of more than about 500 scrapes comes in longer steps, each with its peak."""
         names, (recent, recent_from) = tuple(metrics), self._follower.recent()
-        start = max(start, self.start() - self._step_s)
+        start, group = max(start, self.start() - self._step_s), self.catalog.group_of[names[0]]
         step_s = self._step_for(start, end)
         if step_s == self._step_s:
             past = self._read(
-                target, {name: Column(name) for name in names}, step_s, start, min(end, recent_from)
+                target, {name: Column(group, name) for name in names}, step_s, start, min(end, recent_from)
             )
             return join(names, [past, recent.series(target, names, max(start, recent_from), end)])
         finished = self._finished(step_s)
-        peaks = {name: Column(name, "max") for name in names}
+        peaks = {name: Column(group, name, "max") for name in names}
         past = self._read(target, peaks, step_s, self._from_whole_step(start, step_s), min(end, finished))
         return join(names, [past, *([self.series(target, names, finished, end)] if finished < end else [])])
 
@@ -199,22 +208,34 @@ class PrometheusHistory:
     ) -> Series:
         """A range of more than about 500 minutes comes in longer steps."""
         step_s = max(60.0, self._step_for(start, end))
-        wanted = {name: Column(*name.rsplit("_", 1)) for name in columns}
+        wanted = {name: Column(group, *name.rsplit("_", 1)) for name in columns}
         start = self._from_whole_step(start, step_s)
         return self._read(target, wanted, step_s, start, min(end, self._finished(step_s)))
 
     def raw_start(self, target: str, group: Group) -> float:
-        return self.start() if group in EXPORTED_GROUPS and target in self._follower.targets else inf
+        return self.start() if exported(group) and target in self._follower.targets else inf
 
     def events(self, start: float = -inf, end: float = inf) -> list[Event]:
         events = self._follower.event_log.events
         first, last = (bisect_left(events, edge, key=attrgetter("time")) for edge in (start, end))
         return events[first:last]
 
-    def table(self, row_type: type[RowT], target: str | None = None) -> list[RowT]:
-        table = self._follower.present.tables.get(row_type, {})
+    def table(self, row_type: type[RowT], target: str | None = None, at: float | None = None) -> list[RowT]:
+        table = then.tables.get(row_type, {}) if (then := self._fleet_at(at)) else {}
         parts = table.values() if target is None else [table.get(target, [])]
         return cast("list[RowT]", [row for rows in parts for row in rows])
+
+    def _stored_targets(self, at: float | None) -> list[TargetInfo]:
+        known = self._follower.targets
+        if (then := self._fleet_at(at)) is None or then is self._follower.present:
+            return list(known.values())
+        gone = {name: info for name, info in known.items() if info.state == "departed"}
+        return [info for _, info in sorted((gone | then.targets).items())]
+
+    def _fleet_at(self, at: float | None) -> Present | None:
+        if at is None or at >= self._follower.present.time:
+            return self._follower.present
+        return self._fetch(partial(self._present_at, floor(at / self._step_s) * self._step_s))
 
     def _step_for(self, start: float, end: float) -> float:
         """The step that a chart of this range has. Its reads reach past its edges, hence the margin."""
@@ -233,8 +254,7 @@ class PrometheusHistory:
     def _read(
         self, target: str, columns: dict[str, Column], step_s: float, start: float, end: float
     ) -> Series:
-        exported = all(column.metric in EXPORTED for column in columns.values())
-        wanted = exported and start < end
+        wanted = start < end and columns and all(exported(column.group) for column in columns.values())
         found = self._fetch(lambda: self._past.read(target, columns, step_s, start, end)) if wanted else None
         return found or join(tuple(columns), [])
 

@@ -9,7 +9,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from sglscope.common import limits
-from sglscope.model.catalog import KV, LOADS, Group
+from sglscope.model.catalog import BUILT_IN, KV, LOADS, Catalog, Group
 from sglscope.model.messages import from_words, message
 from sglscope.model.records import Describe, Event, Finding, KvSharing, KvStream, Row, TargetInfo, Tier
 from sglscope.model.samples import Sample, aggregate, with_keys
@@ -18,17 +18,18 @@ from sglscope.storage.prometheus.schema import (
     ALL,
     COLLECTOR,
     EVENTS,
-    EXPORTED_GROUPS,
     FINDING_EVIDENCE,
     FINDING_FACTS,
     FINDING_FIGURES,
     FINDINGS,
+    GROUPS,
     KV_TIERS,
     PROBLEMS,
     TABLES,
     TARGETS,
     USER_LABEL,
     Fields,
+    exported,
     fill_wording,
 )
 from sglscope.storage.prometheus.values import samples_at
@@ -42,25 +43,31 @@ _KV_FIGURES = ("clears", "lost_batches", "decode_errors", "sampled_one_in")  # i
 
 @dataclass(frozen=True)
 class Present:
+    """The whole fleet at one time."""
+
     time: float
+    catalog: Catalog
     rows: Rows
     targets: dict[str, TargetInfo]
-    samples: dict[Group, dict[str, Sample]]
+    samples: dict[str, dict[str, Sample]]
     tables: dict[type[Row], dict[str, list[Row]]]
     problems: list[str]
 
 
-def read_present(api: Api, time: float) -> Present:
+def read_present(api: Api, describe: Describe, time: float) -> Present:
     rows = Rows(api.instant(api.select(*(name for layout in ALL for name in layout.names)), time))
-    samples = {group: samples_at(api, group, time) for group in EXPORTED_GROUPS}
+    catalog = BUILT_IN.including(*(record(Group, row["declaration"]) for row in rows.of(GROUPS)))
+    samples = {
+        group.name: samples_at(api, group, time) for group in catalog.groups.values() if exported(group)
+    }
     missing = _missing(api, time)
     targets = {}
     for row in [*missing, *rows.of(TARGETS)]:
-        name, loads = row["target"], samples[LOADS].get(row["target"])
+        name, loads = row["target"], samples[LOADS.name].get(row["target"])
         # A rank that is known and silent has no series, and must still show.
         if ranks := tuple(sorted({*row.get("dp_ranks", ()), *(loads.keys if loads else ())})):
             values = with_keys(loads or Sample.unknown(LOADS, time, ranks), ranks)
-            samples[LOADS][name] = Sample(LOADS, time, ranks, values)
+            samples[LOADS.name][name] = Sample(LOADS, time, ranks, values)
         targets[name] = replace(_target(row), aggregate=aggregate(loads) if loads else {})
     problems = [row["problem"] for row in rows.of(PROBLEMS)]
     if missing:
@@ -71,7 +78,10 @@ def read_present(api: Api, time: float) -> Present:
         )
     elif not rows.of(COLLECTOR):
         problems.append("Prometheus gets nothing from any collector.")
-    return Present(time, rows, targets, samples, _tables(rows, samples[KV]), problems)
+    tables = _tables(rows, samples[KV.name])
+    for finding in findings_in(rows, describe):
+        tables.setdefault(Finding, {}).setdefault(finding.target, []).append(replace(finding, until=None))
+    return Present(time, catalog, rows, targets, samples, tables, problems)
 
 
 def departed(target: TargetInfo) -> TargetInfo:
@@ -157,12 +167,11 @@ class EventLog:
             self._onsets.setdefault(_identity(row), record(Finding, row))
         found = findings_in(rows, self._describe)
         self._last_words |= {finding.identity: finding for finding in found}
-        return [replace(finding, until=None) for finding in found]
+        return found
 
-    def publish(self, present: Rows) -> list[Finding]:
-        """Returns the findings in force. Every other has ended."""
-        active = self.note(present)
-        in_force = {finding.identity for finding in active}
+    def publish(self, present: Rows) -> None:
+        """Bring `events` up to date. A finding that is not in the present has ended."""
+        in_force = {finding.identity for finding in self.note(present)}
         events = list(self._others.values())
         for key, onset in self._onsets.items():
             events.append(Event.about(onset, onset.since))
@@ -177,7 +186,6 @@ class EventLog:
                 key = event.finding.identity
                 del self._onsets[key], self._last_words[key]
         self.events = events[-limits.EVENTS :]
-        return active
 
 
 def findings_in(rows: Rows, describe: Describe) -> list[Finding]:

@@ -3,20 +3,19 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sglscope.model.catalog import GROUPS, HISTOGRAMS, METRICS, Metric
+from sglscope.model.catalog import HISTOGRAMS, Group, Metric
 from sglscope.model.records import Caller, CannotTell, KvSharing, KvStream, Row, Visibility
 from sglscope.model.samples import Floats
 
 PREFIX = "sglscope_"
 PEAK_WINDOW_S = 15.0
 
-# SGLang exports its histograms itself. Their quantiles are in another group.
-EXPORTED_GROUPS = tuple(group for group in GROUPS.values() if group is not HISTOGRAMS)
 
 # Each unit that is not a base unit by its own name: the base unit, and how many of ours make one.
 _BASE_UNITS = {
@@ -33,6 +32,8 @@ _UNIT_AT_END = re.compile(r"((_tokens)?_per_s|_gb_s|_gb|_ms|_us|_s)$")
 
 @dataclass(frozen=True, slots=True)
 class Exported:
+    """A metric as Prometheus wants it: in a base unit, with that and `_total` at the end of its name."""
+
     metric: Metric
     name: str
     peak_name: str | None  # if it is charted, and sampled more often than Prometheus scrapes
@@ -47,18 +48,21 @@ class Exported:
         return np.round(values * self.per_base_unit, 0 if self.metric.integer else 9)
 
 
-def _export(metric: Metric) -> Exported:
+def _export(metric: Metric, group: Group) -> Exported:
     name = metric.name.removeprefix("total_").removesuffix("_total")
     unit, per_base_unit = _BASE_UNITS.get(metric.unit, (None, 1.0))
     if unit:
         name = f"{_UNIT_AT_END.sub('', name)}_{unit}"
     if metric.kind == "counter":
         name += "_total"
-    has_peak = metric.charted and (metric.group.period_s or 1) <= 1
+    has_peak = metric.charted and (group.period_s or 1) <= 1
     return Exported(metric, PREFIX + name, f"{PREFIX}peak_{name}" if has_peak else None, per_base_unit)
 
 
-EXPORTED = {name: _export(metric) for name, metric in METRICS.items() if metric.group in EXPORTED_GROUPS}
+@lru_cache(maxsize=256)
+def exported(group: Group) -> dict[str, Exported]:
+    """By metric. SGLang exports its histograms itself, and their quantiles are in another group."""
+    return {} if group is HISTOGRAMS else {metric.name: _export(metric, group) for metric in group.metrics}
 
 
 Fields = dict[str, Any]
@@ -67,6 +71,8 @@ USER_LABEL = "label_"  # in front of the names of a target's own labels
 
 
 class Gauge(NamedTuple):
+    """The name and the help text of a series."""
+
     name: str
     help: str
 
@@ -81,6 +87,8 @@ def _codes(subject: str) -> Gauge:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """How a record lies in Prometheus: its words are labels of an `_info` series, and its numbers gauges."""
+
     keys: tuple[str, ...]  # the fields that tell rows apart; every series has them as labels
     figures: Mapping[str, Gauge] = field(default_factory=dict)  # by field
     info: Gauge | None = None  # always 1
@@ -95,6 +103,9 @@ class Layout:
 COLLECTOR = Layout(
     ("simulated",),
     {"now": _gauge("collector_timestamp_seconds", "The collector's clock at this scrape")},
+)
+GROUPS = Layout(
+    ("declaration",), info=_gauge("group_info", "Declares a group of metrics that is not built in")
 )
 PROBLEMS = Layout(("problem",), info=_gauge("problem_info", "A problem of the collector's own"))
 
@@ -198,7 +209,7 @@ TABLES: dict[type[Row], Layout] = {
 }
 
 ALL: tuple[Layout, ...] = (COLLECTOR, PROBLEMS, TARGETS, FINDINGS, EVENTS, KV_TIERS, *TABLES.values())
-ALL += (FINDING_FACTS, FINDING_EVIDENCE, FINDING_FIGURES)
+ALL += (GROUPS, FINDING_FACTS, FINDING_EVIDENCE, FINDING_FIGURES)
 
 
 _NUMBER_OR_BRACE = re.compile(r"\d{1,3}(,\d{3})+(?!\d)(\.\d{1,9})?|\d+(\.\d{1,9})?|\{")

@@ -9,10 +9,10 @@ from math import ceil
 import numpy as np
 
 from sglscope.common import limits
-from sglscope.model.catalog import Group, names_in
+from sglscope.model.catalog import Group
 from sglscope.model.samples import NO_KEY, Floats, Key, Sample, Series, join
 from sglscope.storage.prometheus.api import Api, Result
-from sglscope.storage.prometheus.schema import EXPORTED
+from sglscope.storage.prometheus.schema import exported
 
 _BLOCK_STEPS = 60  # in one query, which may have up to 11,000
 _FUNCTIONS = {"min": "min_over_time", "mean": "avg_over_time", "max": "max_over_time"}
@@ -22,19 +22,22 @@ Places = dict[str, tuple[tuple[Key, ...], slice]]  # each target's keys, and its
 
 def samples_at(api: Api, group: Group, time: float) -> dict[str, Sample]:
     """By target. `max` makes one series of those that two collectors export."""
-    exported = [EXPORTED[name] for name in names_in(group)]
-    row_of = {metric.name: row for row, metric in enumerate(exported)}
+    metrics = list(exported(group).values())
+    row_of = {metric.name: row for row, metric in enumerate(metrics)}
     results = api.instant(f"max by (__name__, {_identity(group)}) ({api.select(*row_of)})", time)
     places, columns = _columns(group, results)
-    values = np.full((len(exported), max(columns, default=-1) + 1), np.nan)
+    values = np.full((len(metrics), max(columns, default=-1) + 1), np.nan)
     values[[row_of[result.metric["__name__"]] for result in results], columns] = [r.value[1] for r in results]
-    for row, metric in enumerate(exported):
+    for row, metric in enumerate(metrics):
         values[row] = metric.from_base_unit(values[row])
     return {target: Sample(group, time, keys, values[:, part]) for target, (keys, part) in places.items()}
 
 
 @dataclass(frozen=True, slots=True)
 class Column:
+    """What to read of one metric."""
+
+    group: Group
     metric: str
     statistic: str | None = None  # over the step that starts at each time; None is the value at that time
 
@@ -96,16 +99,16 @@ class Past:
         return block
 
     def _fetch(self, column: Column, step_s: float, base: int, steps: int) -> _Block:
-        exported = EXPORTED[column.metric]
-        query, start = self._api.select(exported.name), base * step_s
+        series = exported(column.group)[column.metric]
+        query, start = self._api.select(series.name), base * step_s
         if column.statistic:
-            if column.statistic == "max" and exported.peak_name:
-                query = self._api.select(exported.peak_name)
+            if column.statistic == "max" and series.peak_name:
+                query = self._api.select(series.peak_name)
             query = f"{_FUNCTIONS[column.statistic]}({query}[{step_s * 1000:.0f}ms])"
             start += step_s  # a range ends at the time that it is evaluated for
-        query = f"max by ({_identity(exported.metric.group)}) ({query})"
+        query = f"max by ({_identity(column.group)}) ({query})"
         results = self._api.range(query, start, start + (steps - 1) * step_s, step_s)
-        places, columns = _columns(exported.metric.group, results)
+        places, columns = _columns(column.group, results)
         values = np.full((steps, len(results)), np.nan)
         for result, place in zip(results, columns, strict=True):
             times, numbers = np.array(result.values).reshape(-1, 2).T
@@ -113,7 +116,7 @@ class Past:
             values[rows.clip(0, steps - 1), place] = (
                 numbers  # a caching front end may move the times a little
             )
-        return _Block(places, exported.from_base_unit(values))
+        return _Block(places, series.from_base_unit(values))
 
 
 def _identity(group: Group) -> str:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache
 from math import inf
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -27,6 +28,8 @@ from sglscope.storage.formats import (
 )
 from sglscope.storage.tables import (
     Layout,
+    RecordT,
+    just_after,
     records_from_table,
     samples_from_table,
 )
@@ -111,9 +114,12 @@ _DEPARTED = {"state": "departed", "detail": message("not-recorded"), "failed_pol
 
 
 class FolderReader:
+    """Reads a recording's tables. A damaged file is reported and skipped."""
+
     def __init__(self, folder: Path, on_damage: Callable[[Part, DamageError], None]) -> None:
         self._folder, self._on_damage = folder, on_damage
         self._listings: dict[str, list[Part]] = {}
+        self._read_cached = lru_cache(len(TABLES) + 1)(Part.read)
 
     def parts(self, table: str) -> list[Part]:
         if table not in self._listings:
@@ -187,23 +193,32 @@ class FolderReader:
         last = max((time for _, time in words), default=inf)
         return [info if time == last else replace(info, **_DEPARTED) for info, time in words]
 
-    def rows(self, name: str, targets: Collection[str]) -> dict[str, list[Row]]:
-        """The last state of a named table, by target."""
+    def state(self, table: str, record_type: type[RecordT], at: float = inf) -> list[RecordT]:
+        """The rows that were last written to a table of states by that time."""
 
-        def read(part: Part) -> list[Row]:
-            table = part.read()
+        def read(part: Part) -> list[RecordT]:
+            rows = self._read_cached(part)
             with as_damage():
-                last = table.filter(times_in(table) == part.end)
-            return records_from_table(TABLES[name], last)
+                times = times_in(rows)
+                rows = rows.filter(
+                    times == (part.end if part.end <= at else times[times <= at].max(initial=-inf))
+                )
+                # A row with nothing but a time stands for an empty state.
+                rows = rows.filter(rows[record_type.__struct_fields__[0]].is_valid())
+            return records_from_table(record_type, rows)
 
-        table = formats.named_table(name)
+        for part in reversed([part for part in self.parts(table) if part.start <= at]):
+            # The last file that is sound will do. After a merge, the one that replaced it is read.
+            if states := list(self.each(table, read, part.end, just_after(min(at, part.end)))):
+                return states[-1]
+        return []
+
+    def rows(self, name: str, targets: Collection[str], at: float = inf) -> dict[str, list[Row]]:
+        """The state of a named table, by target."""
         by_target = defaultdict(list)
-        for part in reversed(self.parts(table)):  # the first that is sound will do
-            if states := list(self.each(table, read, part.end)):
-                for row in states[-1]:
-                    if row.target in targets:
-                        by_target[row.target].append(row)
-                break
+        for row in self.state(formats.named_table(name), TABLES[name], at):
+            if row.target in targets:
+                by_target[row.target].append(row)
         return dict(by_target)
 
 

@@ -2,20 +2,22 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import inf
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from sglscope.model.catalog import METRICS, Group
-from sglscope.model.records import TABLES
+from sglscope.model.catalog import BUILT_IN, Group
+from sglscope.model.records import TABLES, RowT, TargetInfo
 from sglscope.model.samples import Sample, Series, join, with_keys
 from sglscope.storage import formats
 from sglscope.storage.formats import DamageError, Manifest
 from sglscope.storage.memory import Store
 from sglscope.storage.recording.folder import FolderReader, Part, runs_in
-from sglscope.storage.tables import MINUTES, SAMPLES, Layout, just_after
+from sglscope.storage.tables import Layout, just_after, layouts_of
 from sglscope.storage.timeline import ChunkedSeries
 
 CACHED_VALUES = 64_000_000  # enough for the longest window that charts draw from raw samples, at 64 ranks
@@ -26,14 +28,16 @@ class Recording(Store):
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         title = folder.resolve().name
-        super().__init__(manifest.origin(title), inf, inf)
+        super().__init__(manifest.origin(title), inf, inf, catalog=BUILT_IN.including(*manifest.groups))
+        raw_layouts = [Layout(group) for group in self.catalog.groups.values()]
         self._reader = reader = FolderReader(folder, self._on_damage)
         self._reading = threading.Lock()
+        self._state: Callable[..., list[Any]] = lru_cache(len(TABLES) + 1)(reader.state)
         self._cache: dict[Part, tuple[dict[str, ChunkedSeries], int]] = {}  # the least recently used first
         self._raw_starts: dict[Group, dict[str, float]] = defaultdict(dict)
-        self._unseen_spans = {layout.group: reader.spans(layout) for layout in SAMPLES}
+        self._unseen_spans = {layout.group: reader.spans(layout) for layout in raw_layouts}
 
-        raw = [part for layout in SAMPLES for part in reader.parts(layout.name)]
+        raw = [part for layout in raw_layouts for part in reader.parts(layout.name)]
         end = max((part.end for part in raw or reader.parts(formats.TARGETS_TABLE)), default=0.0)
         self._first_raw = min((part.start for part in raw), default=end)
         for info in reader.targets():
@@ -45,8 +49,8 @@ class Recording(Store):
         for name, row_type in TABLES.items():
             for target, rows in reader.rows(name, self._targets).items():
                 self.put_rows(row_type, target, rows)
-        for layout in MINUTES:
-            for target, run in reader.runs(layout):
+        for layout in layouts_of(self.catalog):
+            for target, run in reader.runs(layout) if layout.per_minute else ():
                 layout.load(self, target, run)
 
     def start(self) -> float:
@@ -54,7 +58,7 @@ class Recording(Store):
         return first_minute if first_minute + 60 <= self._first_raw else self._first_raw
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
-        layout, names = Layout(METRICS[metrics[0]].group), tuple(metrics)
+        layout, names = Layout(self.catalog.group_of[metrics[0]]), tuple(metrics)
         end = min(end, just_after(self.now()))
         with self._reading:
             files = self._reader.each(layout.name, lambda part: self._tracks(layout, part), start, end)
@@ -82,6 +86,22 @@ class Recording(Store):
             while target not in starts and (span := next(self._unseen_spans[group], None)):
                 starts.setdefault(span[0], span[1])
             return starts.get(target, inf)
+
+    def table(self, row_type: type[RowT], target: str | None = None, at: float | None = None) -> list[RowT]:
+        if at is None or at >= self.now():
+            return super().table(row_type, target)
+        name = next(name for name, kind in TABLES.items() if kind is row_type)
+        return [
+            row
+            for row in self._state(formats.named_table(name), row_type, at)
+            if target in (None, row.target)
+        ]
+
+    def _stored_targets(self, at: float | None) -> list[TargetInfo]:
+        if at is None or at >= self.now():
+            return super()._stored_targets(None)
+        first = min((part.start for part in self._reader.parts(formats.TARGETS_TABLE)), default=at)
+        return self._state(formats.TARGETS_TABLE, TargetInfo, max(at, first))
 
     def _tracks(self, layout: Layout, part: Part) -> dict[str, ChunkedSeries]:
         self._cache[part] = self._cache.pop(part) if part in self._cache else _decode(layout, part)

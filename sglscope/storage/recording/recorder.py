@@ -9,12 +9,13 @@ from math import inf
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pandas  # noqa: F401 - or Arrow imports it in the first flush, which may be the last one before an exit
 from msgspec.structs import replace
 
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
-from sglscope.model.catalog import LOADS
+from sglscope.model.catalog import LOADS, Catalog
 from sglscope.model.messages import message
 from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
 from sglscope.model.samples import Sample
@@ -24,16 +25,17 @@ from sglscope.storage.memory import Store
 from sglscope.storage.recording.folder import MANIFEST_NAME, FolderReader, Part, read_manifest
 from sglscope.storage.recording.writer import FolderWriter
 from sglscope.storage.tables import (
-    LAYOUTS,
     Layout,
     between,
     just_after,
+    layouts_of,
     records_to_table,
     samples_to_table,
 )
 
 log = logging.getLogger(__name__)
 
+_RESTORED_MOMENTS = 16
 _BACKLOG_ROWS = 120  # of each series in one file, so that a failing write wastes little
 
 
@@ -46,7 +48,7 @@ class Recorder:
         self._writer: FolderWriter | None = None
         self._busy = threading.Lock()
         self._closed = False
-        self._has_manifest = False
+        self._declared: Catalog | None = None  # As the manifest has it.
         self._damaged: dict[Path, str] = {}
         self._written_until: dict[tuple[Layout, str], float] = {}
         self._written_events: set[Hashable] = set()
@@ -120,7 +122,7 @@ class Recorder:
         except BaseException:
             writer.close()
             raise
-        self._writer, self._has_manifest = writer, False
+        self._writer, self._declared = writer, None
         return writer
 
     def _adopt(self, reader: FolderReader, restoring: bool) -> None:
@@ -128,7 +130,7 @@ class Recorder:
         store = self._store
         self._written_until = {
             (layout, name): last
-            for layout in LAYOUTS
+            for layout in layouts_of(store.catalog)
             for name, _, last in reader.spans(layout, oldest_kept(store, layout))
             if last <= store.now()  # or a clock that was once wrong would stop all recording
         }
@@ -143,6 +145,7 @@ class Recorder:
         self._endings = [end for end in ends if end.finding and end.finding.identity not in ours]
         if restoring:
             restore_samples(store, reader)
+            restore_states(store, reader, min(stopped, store.now()))
             names, now = {info.name for info in store.targets()}, store.now()
             for event in events + self._endings:
                 if event.target in names and now - store.minutes_s <= event.time <= now:
@@ -153,7 +156,7 @@ class Recorder:
         try:
             self._write_manifest()
             self._write_targets(writer)
-            for layout in LAYOUTS:
+            for layout in layouts_of(self._store.catalog):
                 self._write_samples(writer, layout)
             self._write_events(writer)
             for name in TABLES:
@@ -163,18 +166,19 @@ class Recorder:
 
     def _write_manifest(self) -> None:
         path = self._folder / MANIFEST_NAME
-        if self._has_manifest and path.exists():
+        if self._declared is (catalog := self._store.catalog) and path.exists():
             return
         try:
             before = read_manifest(self._folder)
         except DamageError:
             before = None
             self._report("recording's manifest", f"{path} was damaged, and has been written anew.")
-        manifest = Manifest.of("recording", self._store.origin)
-        if before and before.simulated:
-            manifest = msgspec.structs.replace(manifest, simulated=True)
+        manifest = Manifest.of("recording", self._store)
+        if before:
+            groups = catalog.including(*before.groups).added
+            manifest = replace(manifest, simulated=manifest.simulated or before.simulated, groups=groups)
         write_atomically(path, msgspec.json.encode(manifest))
-        self._has_manifest = True
+        self._declared = catalog
 
     def _write_targets(self, writer: FolderWriter) -> None:
         rows = records_to_table(TargetInfo, self._store.targets())
@@ -196,7 +200,7 @@ class Recorder:
             first, last = min(run.times[0] for _, run in runs), max(run.times[-1] for _, run in runs)
             writer.append(layout.name, samples_to_table(layout, runs), first, last)
             self._written_until |= {(layout, name): float(run.times[-1]) for name, run in runs}
-            writer.merge(layout.name)
+            writer.merge(layout.name, (*layout.index[1:], "time"))
 
     def _write_events(self, writer: FolderWriter) -> None:
         # By mark and not by time, since threads add their events a little out of order.
@@ -236,7 +240,7 @@ def oldest_kept(store: Store, layout: Layout) -> float:
 def restore_samples(store: Store, reader: FolderReader) -> None:
     """Each series ends in a gap, so that no chart draws a line across the time between the runs."""
     now = store.now()
-    for layout in LAYOUTS:
+    for layout in layouts_of(store.catalog):
         names = {info.name for info in store.targets() if not layout.outline(store, info.name)}
         start, restored = oldest_kept(store, layout), set()
         for name, run in reader.runs(layout, start, now):
@@ -246,6 +250,19 @@ def restore_samples(store: Store, reader: FolderReader) -> None:
         for name in restored:
             if not layout.per_minute and (last := store.timeline(name, layout.group).latest):
                 _mark_gap(store, name, last)
+
+
+def restore_states(store: Store, reader: FolderReader, stopped: float) -> None:
+    """Bring back the targets and tables at some moments of the past that the samples cover."""
+    names = {info.name for info in store.targets()}
+    for at in np.linspace(store.start(), stopped, _RESTORED_MOMENTS) if store.start() < stopped else ():
+        for info in reader.state(formats.TARGETS_TABLE, TargetInfo, at):
+            if info.name in names:
+                store.put_past(TargetInfo, info.name, [info], at)
+        for table, row_type in TABLES.items():
+            rows = reader.rows(table, names, at)
+            for name in names:
+                store.put_past(row_type, name, rows.get(name, []), at)
 
 
 def _mark_gap(store: Store, target: str, last: Sample) -> None:

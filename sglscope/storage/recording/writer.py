@@ -5,7 +5,7 @@ at any point leaves a folder that reads correctly.
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,9 +15,15 @@ from sglscope.common.errors import InputError
 from sglscope.common.files import UNFINISHED, write_atomically
 from sglscope.model.records import TABLES
 from sglscope.storage import formats
-from sglscope.storage.formats import DamageError, as_damage, count_values, encode_parquet, time_column
+from sglscope.storage.formats import (
+    DamageError,
+    as_damage,
+    count_values,
+    encode_parquet,
+    time_column,
+    times_in,
+)
 from sglscope.storage.recording.folder import Part, list_parts
-from sglscope.storage.tables import LAYOUTS
 
 MERGE_COUNT = 10
 MERGED_VALUES = 4_000_000  # bounds the memory that merging or reading one file takes
@@ -25,10 +31,11 @@ _LIMIT_SHARE = 1 / 20  # files expire whole, so none may hold more of either lim
 
 _LOCK_NAME = "sglscope-recording.lock"
 _STATE_TABLES = (formats.TARGETS_TABLE, *map(formats.named_table, TABLES))
-_ORDERS = {layout.name: (*layout.index[1:], "time") for layout in LAYOUTS}
 
 
 class FolderWriter:
+    """Writes the files of a recording, and holds a lock on its folder."""
+
     def __init__(
         self, folder: Path, max_bytes: int, max_age_s: float, on_damage: Callable[[Part, DamageError], None]
     ) -> None:
@@ -37,7 +44,10 @@ class FolderWriter:
         self._sizes: dict[str, dict[Part, int]] = {}  # each table's files, in the order of writing
         self._lock = _lock(folder)
         try:
-            for table in (*_ORDERS, formats.EVENTS_TABLE, *_STATE_TABLES):
+            numbers = [
+                f"{kind}/{path.name}" for kind in ("minutes", "samples") for path in folder.glob(f"{kind}/*")
+            ]
+            for table in (*numbers, formats.EVENTS_TABLE, *_STATE_TABLES):
                 self._list_files(table)
         except OSError:
             self.close()
@@ -54,7 +64,8 @@ class FolderWriter:
         self._lock.close()
 
     def append(self, table: str, rows: pa.Table, start: float, end: float) -> None:
-        number = next(reversed(self._sizes[table])).last + 1 if self._sizes[table] else 0
+        parts = self._sizes.setdefault(table, {})
+        number = next(reversed(parts)).last + 1 if parts else 0
         (self._folder / table).mkdir(parents=True, exist_ok=True)
         self._write(table, Part.named(self._folder / table, number, number, start, end), rows)
 
@@ -63,10 +74,12 @@ class FolderWriter:
         time = max([now, *(part.end + 1e-6 for part in list(self._sizes[table])[-1:])])
         self.append(table, rows.add_column(0, "time", time_column([time] * len(rows))), time, time)
 
-    def merge(self, table: str) -> None:
+    def merge(self, table: str, order: Sequence[str] = ()) -> None:
         """While the newest files are ten of a size, make them one."""
         try:
-            while (rows := self._merged(table, parts := list(self._sizes[table])[-MERGE_COUNT:])) is not None:
+            while (
+                rows := self._merged(table, parts := list(self._sizes[table])[-MERGE_COUNT:], order)
+            ) is not None:
                 start, end = min(part.start for part in parts), max(part.end for part in parts)
                 merged = Part.named(self._folder / table, parts[0].first, parts[-1].last, start, end)
                 self._write(table, merged, rows)
@@ -88,7 +101,7 @@ class FolderWriter:
             total -= self._sizes[table][part]
             self._delete(table, [part])
 
-    def _merged(self, table: str, parts: list[Part]) -> pa.Table | None:
+    def _merged(self, table: str, parts: list[Part], order: Sequence[str]) -> pa.Table | None:
         if (
             len(parts) < MERGE_COUNT
             or len({part.writes for part in parts}) > 1
@@ -106,10 +119,12 @@ class FolderWriter:
             tables = []
             for part in parts:
                 tables.append(part.read())
+                # An empty state has no row, and the file's name shows its time only while it is the last.
+                if table in _STATE_TABLES[1:] and part != parts[-1] and part.end not in times_in(tables[-1]):
+                    tables.append(pa.table({"time": time_column([part.end])}))
             with as_damage():
                 rows = pa.concat_tables(tables, promote_options="permissive")
-                order = [(column, "ascending") for column in _ORDERS.get(table, ())]
-                return rows.sort_by(order) if order else rows
+                return rows.sort_by([(column, "ascending") for column in order]) if order else rows
         except DamageError as error:
             self._on_damage(part, error)
             return None

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from math import inf
-from typing import Self
+from typing import Any, Self
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import msgspec
@@ -18,9 +19,11 @@ from numpy.typing import NDArray
 
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
-from sglscope.model.catalog import LOADS
+from sglscope.model.catalog import BUILT_IN
+from sglscope.model.messages import from_words, in_words
 from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
 from sglscope.storage import formats
+from sglscope.storage.findings import active_findings
 from sglscope.storage.formats import (
     VALUE_BYTES,
     DamageError,
@@ -34,16 +37,18 @@ from sglscope.storage.history import History
 from sglscope.storage.memory import Store
 from sglscope.storage.snapshot.redaction import Redactor
 from sglscope.storage.tables import (
-    LAYOUTS,
     Layout,
     RecordT,
     just_after,
+    layouts_of,
     records_from_table,
     records_to_table,
     samples_from_table,
     samples_to_table,
 )
 
+_PAST_MOMENTS = 16  # At how many times in its range a snapshot holds the targets and the tables.
+_RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
 _MANIFEST = "manifest.json"
 _SLICE_S = 900  # of raw samples that are read at once
 _PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # leaves room for base64 and the page
@@ -51,6 +56,8 @@ _PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # leaves room for base64 and the pa
 
 @dataclass(frozen=True)
 class Excerpt:
+    """A History's records for a range of time, as they stood at its end."""
+
     start: float
     end: float  # excluded
     now: float
@@ -65,20 +72,28 @@ class Excerpt:
         if end >= present:
             now = max(present, round(present, 6))  # as a sample of this moment was rounded
             end = just_after(now)
-        infos = [info for info in history.targets() if targets is None or info.name in targets]
+        at = None if now >= present - (_STILL_NOW_S if history.origin.live else 0) else now
+        infos = [info for info in history.targets(at) if targets is None or info.name in targets]
         names = {info.name for info in infos}
         tables = {
-            row_type: [row for row in history.table(row_type) if row.target in names]
-            for row_type in TABLES.values()
+            kind: [row for row in history.table(kind, at=at) if row.target in names]
+            for kind in TABLES.values()
         }
+        if at is not None:
+            tables[Finding] = [
+                replace(f, until=None) for f in active_findings(history, at) if f.target in names
+            ]
         events = [event for event in history.events() if event.target in names]
-        open_now = [row for row in tables[Finding] if isinstance(row, Finding)]
-        if now < present:
-            lag_s = _STILL_NOW_S if history.origin.live else 0
-            tables[Finding] = [*_in_force(events, open_now, now, present <= now + lag_s)]
-        if now < present - _STILL_NOW_S:
-            infos = [_as_it_was(history, info, events, now) for info in infos]
         return cls(start, end, now, infos, _events_for(events, start, end, now), tables)
+
+
+class _PastState(msgspec.Struct):
+    """One target's rows of one table, as they stood from `time` on."""
+
+    time: float
+    table: str
+    target: str
+    rows: list[dict[str, Any]]
 
 
 def pack(
@@ -103,10 +118,11 @@ def pack(
     tables = {
         formats.TARGETS_TABLE: records(TargetInfo, excerpt.targets),
         formats.EVENTS_TABLE: records(Event, excerpt.events),
+        formats.PAST_TABLE: records_to_table(_PastState, list(_past_states(history, excerpt, redactor))),
         **{formats.named_table(name): records(row, excerpt.tables[row]) for name, row in TABLES.items()},
     }
     inflated = sum(table.nbytes for table in tables.values())
-    for layout in LAYOUTS:
+    for layout in layouts_of(history.catalog):
         slices = []
         for table in _slices(history, excerpt, layout, shown):
             slices.append(table)
@@ -116,7 +132,7 @@ def pack(
             tables[layout.name] = _to_deltas(pa.concat_tables(slices), layout.metrics)
 
     manifest = msgspec.structs.replace(
-        Manifest.of("snapshot", history.origin),
+        Manifest.of("snapshot", history),
         end=float(excerpt.now),
         note=note,
         redacted=redactor is not None,
@@ -129,6 +145,25 @@ def pack(
             archive.writestr(ZipInfo(f"{name}.parquet"), encode_parquet_tightly(tables[name]))
     _refuse_past(buffer.tell(), _PACKED_BYTES, "in the file")
     return buffer.getvalue()
+
+
+def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[_PastState]:
+    before: dict[tuple[str, str], list[Any]] = {}
+    names = [info.name for info in excerpt.targets]
+    for at in np.linspace(max(excerpt.start, history.start()), excerpt.now, _PAST_MOMENTS, False).round(6):
+        state: dict[tuple[str, str], list[Any]] = {
+            (formats.TARGETS_TABLE, i.name): [i] for i in history.targets(at)
+        }
+        for table, row_type in TABLES.items():
+            for row in history.table(row_type, at=at):
+                state.setdefault((table, row.target), []).append(row)
+        for table, name in product(_RECORD_TYPES, names):
+            if (rows := state.get((table, name), [])) != before.get((table, name), []):
+                shown = map(redactor.record, rows) if redactor else rows
+                yield _PastState(
+                    at, table, redactor.target(name) if redactor else name, [*map(in_words, shown)]
+                )
+        before = state
 
 
 def _refuse_past(size: int, limit: int, where: str) -> None:
@@ -186,7 +221,13 @@ class _Unpacker:
         manifest = self._manifest
         if (end := manifest.end) is None:
             raise DamageError("its manifest has no end time")
-        store = Store(manifest.origin(self._title), raw_s=inf, minutes_s=inf, clock=lambda: end)
+        store = Store(
+            manifest.origin(self._title),
+            raw_s=inf,
+            minutes_s=inf,
+            clock=lambda: end,
+            catalog=BUILT_IN.including(*manifest.groups),
+        )
         for info in self._records(formats.TARGETS_TABLE, TargetInfo):
             store.put_target(info)
         for event in self._records(formats.EVENTS_TABLE, Event):
@@ -197,12 +238,23 @@ class _Unpacker:
                 by_target[row.target].append(row)
             for target, rows in by_target.items():
                 store.put_rows(row_type, target, rows)
-        for layout in LAYOUTS:
+        self._load_past(store)
+        for layout in layouts_of(store.catalog):
             with self._table(layout.name) as table:
                 if table:
                     for target, run in samples_from_table(layout, _from_deltas(table), self._size_limit):
                         layout.load(store, target, run)
         return store
+
+    def _load_past(self, store: Store) -> None:
+        with self._table(formats.PAST_TABLE) as table, as_damage():
+            for state in records_from_table(_PastState, table) if table else ():
+                if record_type := _RECORD_TYPES.get(state.table):
+                    rows = [msgspec.convert(from_words(row), record_type) for row in state.rows]
+                    store.put_past(record_type, state.target, rows, state.time)
+        if table is None:  # Version 0.1 stored only the end, which then has to stand for the whole range.
+            for row_type, info in product(TABLES.values(), store.targets()):
+                store.put_past(row_type, info.name, store.table(row_type, info.name), -inf)
 
     def _records(self, name: str, record_type: type[RecordT]) -> list[RecordT]:
         with self._table(name) as table:
@@ -231,21 +283,6 @@ class _Unpacker:
 
 _STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller read it
 
-Identity = tuple[str, str, float]
-
-
-def _in_force(events: list[Event], open_now: list[Finding], at: float, is_now: bool) -> list[Finding]:
-    """Each in the last words that it had by then."""
-    said = [(event.time <= at, event.finding) for event in events if event.finding]
-    said += [(is_now, finding) for finding in open_now]
-    words: dict[Identity, Finding] = {}
-    ends: dict[Identity, float] = {}
-    for in_time, finding in said:
-        ends[finding.identity] = finding.until or inf
-        if in_time or finding.identity not in words:
-            words[finding.identity] = finding
-    return [replace(found, until=None) for key, found in words.items() if found.since <= at < ends[key]]
-
 
 def _events_for(events: list[Event], start: float, end: float, now: float) -> list[Event]:
     """Those in the range, and those outside it that begin or end a finding in it."""
@@ -258,21 +295,6 @@ def _events_for(events: list[Event], start: float, end: float, now: float) -> li
         elif until is not None and event.time >= end and start <= until <= now:
             kept.append(replace(event, time=now))  # an end is noticed some time after it came
     return kept
-
-
-def _as_it_was(history: History, info: TargetInfo, events: list[Event], at: float) -> TargetInfo:
-    """Only the latest word on a target is kept, but its samples and events tell whether it answered."""
-    info = replace(info, aggregate={}, last_reply=None if (info.last_reply or 0) > at else info.last_reply)
-    sample = history.latest(info.name, LOADS, at)
-    if sample is None:
-        return info
-    if not np.isnan(sample.values).all():
-        detail = info.detail if info.state == "up" else None
-        return replace(info, state="up", detail=detail, failed_polls=0, last_reply=sample.time)
-    gaps = [e.message for e in events if e.target == info.name and e.kind == "gap" and e.time <= at]
-    if not gaps or gaps[-1] == info.detail:
-        return info
-    return replace(info, state="unreachable", detail=gaps[-1], failed_polls=max(1, info.failed_polls))
 
 
 _DECIMALS = range(7)

@@ -115,7 +115,12 @@ def test_sections_that_no_recording_has():
         "total_storage_prefetch_unfulfilled_tokens": {"timeout": 5, "miss": 6},
     }
     loads = cleaned(**sections)
-    names = ("spec_accept_length", "lora_slots_used", "disagg_prefill_bootstrap_queue_reqs", FIELDS[-1])
+    names = (
+        "spec_accept_length",
+        "lora_slots_used",
+        "disagg_prefill_bootstrap_queue_reqs",
+        "total_storage_prefetch_unfulfilled_tokens",
+    )
     assert (loads.role, [loads[name][0] for name in names]) == ("prefill", [2.5, 3, 120, 11])
 
 

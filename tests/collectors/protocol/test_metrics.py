@@ -4,9 +4,10 @@ from math import inf
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from sglscope.collectors.protocol.metrics import HISTOGRAMS, RouteCount, decode_metrics
+from sglscope.collectors.protocol.metrics import RouteCount, decode_metrics
 from sglscope.common.errors import DecodeError
 from sglscope.deprecations.table import ROUTES
+from sglscope.model.catalog import LATENCIES
 from tests.support.recordings import SERVERS, Recording
 from tests.support.replies import metrics_body
 
@@ -33,7 +34,7 @@ def test_recorded_counters_agree_with_what_the_clients_did(recording):
 
 @each_recording
 def test_recorded_histograms_are_what_the_full_parser_reads(recording):
-    expected = {name: Counter() for name in HISTOGRAMS}
+    expected = {name: Counter() for name in LATENCIES}
     for family in text_string_to_metric_families(recording.bytes("metrics-end.txt").decode()):
         if (name := family.name.removeprefix("sglang:")) in expected:
             for sample in (sample for sample in family.samples if "le" in sample.labels):

@@ -6,12 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from sglscope.common.errors import InputError
-from sglscope.model.catalog import KV, LOADS, names_in
+from sglscope.model.catalog import KV, LOADS
 from sglscope.model.records import Caller, CannotTell, KvStream, Visibility
 from sglscope.opening import open_prometheus
 from sglscope.server.exporter import render
 from sglscope.storage.findings import active_findings, findings_between
-from sglscope.storage.history import Steps, peaks
+from sglscope.storage.history import Steps
 from tests.support.prometheus import ShardedFleet
 from tests.support.waiting import wait_for
 
@@ -39,7 +39,7 @@ def test_every_rank_shows_once_with_a_sample_that_direct_polling_gave(sharded, h
     assert [info.name for info in history.targets()] == [server.name for server in sharded.fleet.servers]
     for info in history.targets():
         sample = history.latest(info.name, LOADS)
-        direct = sharded.store_of(info.name).series(info.name, names_in(LOADS))
+        direct = sharded.store_of(info.name).series(info.name, LOADS.names)
         assert sample.keys == RANKS
         assert (sample["max_total_num_tokens"] > 0).all()
         polls = direct.values.swapaxes(0, 1)
@@ -108,7 +108,9 @@ def test_a_killed_shard_is_missing_data_and_not_zeros(sharded, history):
         step = int(history.latest(lost[0], LOADS).time)
         with open_prometheus(sharded.url) as later:
             for reader in (history, later):
-                capacity = peaks(reader, keys, ("max_total_num_tokens",), Steps(1, step, step))[0, 0]
+                capacity = reader.fleet_series(("max_total_num_tokens",), Steps(1, step, step), keys).values[
+                    0, 0
+                ]
                 assert np.isnan(capacity).tolist() == [name in lost for name in keys for _ in RANKS]
                 assert np.isnan(reader.latest(lost[0], LOADS).values).all()
                 assert f"no data for {len(lost)} of 4 servers" in reader.origin.problems[0]

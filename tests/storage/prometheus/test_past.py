@@ -8,7 +8,7 @@ import pytest
 
 from sglscope.model.catalog import HISTOGRAMS, LOADS
 from sglscope.opening import open_prometheus
-from sglscope.storage.history import Steps, peaks
+from sglscope.storage.history import Steps
 from tests.support.prometheus import prometheus
 from tests.support.waiting import wait_for
 
@@ -71,7 +71,7 @@ def test_a_short_range_has_every_scrape(history):
 @pytest.mark.parametrize("window_s", [4 * 3600, DAY, 7 * DAY])
 def test_a_long_window_keeps_a_spike_in_its_own_step(history, window_s):
     steps = Steps.covering(SPIKE + 3600 - window_s, SPIKE + 3600, history.origin.interval_s)
-    of_a = peaks(history, KEYS, WAITING, steps)[0, :, 0]
+    of_a = history.fleet_series(WAITING, steps, KEYS).values[0, :, 0]
     # A peak is that of the 15 s before its scrape.
     assert np.flatnonzero(of_a == 90).tolist() == [(SPIKE - 1) // steps.seconds - steps.first]
     assert not np.isnan(of_a[steps.edges[:-1] >= START]).any()
@@ -79,7 +79,7 @@ def test_a_long_window_keeps_a_spike_in_its_own_step(history, window_s):
 
 def test_a_server_is_unknown_after_its_last_scrape(history):
     steps = Steps.covering(START, END, 15)
-    of_b, edges = peaks(history, KEYS, WAITING, steps)[0, :, 1], steps.edges[:-1]
+    of_b, edges = history.fleet_series(WAITING, steps, KEYS).values[0, :, 1], steps.edges[:-1]
     assert set(of_b[edges < START + DAY]) == {7}
     assert np.isnan(of_b[edges >= START + DAY]).all()
 
@@ -105,10 +105,10 @@ def test_a_moment_of_the_past_has_its_own_sample(history):
 
 def test_more_targets_and_more_viewers_make_no_more_queries(history, url):
     steps, before = Steps.covering(START, START + 3600, 15), range_queries(url)
-    peaks(history, {"a": (0,)}, WAITING, steps)
+    history.fleet_series(WAITING, steps, {"a": (0,)})
     for_one = wait_for(lambda: range_queries(url) - before)
     for _ in range(3):
-        peaks(history, KEYS, WAITING, steps)
+        history.fleet_series(WAITING, steps, KEYS)
     assert range_queries(url) - before == for_one <= 6
 
 

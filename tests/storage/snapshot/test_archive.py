@@ -13,7 +13,7 @@ from sglscope.common.errors import InputError
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import Caller, Event, Finding
 from sglscope.model.samples import Sample
-from sglscope.storage.history import Steps, peaks
+from sglscope.storage.history import Steps
 from sglscope.storage.snapshot.archive import pack, unpack
 from tests.storage.stores import T0, Harness, assert_same_frames, repacked, seconds_in
 
@@ -60,7 +60,7 @@ def test_a_window_longer_than_the_raw_samples_draws_as_it_did_live(window_s):
     store = Harness(raw_s=300).tick(600, step_s=5)
     steps = Steps.covering(store.now() - window_s, store.now(), 1)
     live, saved = (
-        peaks(history, {"a": (0, 1)}, ("num_running_reqs",), steps)
+        history.fleet_series(("num_running_reqs",), steps, {"a": (0, 1)}).values
         for history in (store, repacked(store, store.now() - window_s))
     )
     assert store.raw_start("a", LOADS) > T0 + 2200
