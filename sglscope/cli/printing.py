@@ -3,10 +3,12 @@
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from sglscope.collectors.protocol.releases import Release, format_release
@@ -19,7 +21,12 @@ _STYLES = {
     **dict.fromkeys(("warning", "silent", "missing", "deprecated"), "yellow"),
     **dict.fromkeys(("up", "ok"), "green"),
 }
-_WIDTH_IN_A_PIPE = 1000  # so that grep finds whole sentences
+_WIDTH_IN_A_PIPE = 1000  # Piped output is not wrapped, so that grep finds whole sentences.
+_RANK_HEADS = (
+    *(">Rank", "State", ">Run", ">Wait", ">Usage", ">Used", ">Total", ">Capacity"),
+    *(">Tok/s", ">Beat", ">Cached"),
+)
+_CALLER_HEADS = ("Caller", ">Calls", ">Every", "Last seen (UTC)", "")
 
 
 def console(stderr: bool = False) -> Console:
@@ -36,7 +43,7 @@ def state(name: str, otherwise: str = "") -> Text:
 
 
 def say(*parts: Text | str, indent: int = 0, stderr: bool = False) -> None:
-    """One paragraph, wrapped to the terminal."""
+    """Print one paragraph, wrapped to the terminal."""
     out = console(stderr)
     paragraph = Text(" ").join(part if isinstance(part, Text) else plain(part) for part in parts)
     for line in paragraph.wrap(out, max(20, out.width - indent)):
@@ -48,35 +55,18 @@ def print_json(report: object) -> None:
     print(json.dumps(report, indent=2))
 
 
-class Columns:
-    """Lines up tables that stand under different headings. A cell is never folded, so it can be copied."""
-
-    def __init__(self, heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-        """`rows` are those of all the tables. A head that begins with ">" is aligned right."""
-        self._heads = [head.lstrip(">") for head in heads]
-        self._right = [head.startswith(">") for head in heads]
-        self._widths = [
-            max(plain(cell).cell_len for cell in cells) for cells in zip(self._heads, *rows, strict=True)
-        ]
-
-    def print(self, rows: Sequence[Sequence[object]]) -> None:
-        lines = [[plain(head, "dim") for head in self._heads]]
-        lines += [[plain(cell, _STYLES.get(str(cell), "")) for cell in row] for row in rows]
-        console().print(Text("\n").join(map(self._line, lines)), soft_wrap=True)
-
-    def _line(self, cells: list[Text]) -> Text:
-        for cell, width, right in zip(cells, self._widths, self._right, strict=True):
-            cell.align("right" if right else "left", width)
-        line = Text("  ").join([Text(), *cells])
-        line.rstrip()
-        return line
-
-
-_RANK_HEADS = (
-    *(">Rank", "State", ">Run", ">Wait", ">Usage", ">Used", ">Total", ">Capacity"),
-    *(">Tok/s", ">Beat", ">Cached"),
-)
-_CALLER_HEADS = ("Caller", ">Calls", ">Every", "Last seen (UTC)", "")
+def _tables(heads: Sequence[str], groups: Sequence[Sequence[Iterable[object]]]) -> Iterator[Text]:
+    """A table for each group of rows, all with the same column widths. A head with ">" is aligned right."""
+    columns = (Column(head.lstrip(">"), justify="right" if ">" in head else "left") for head in heads)
+    table = Table(*columns, box=None, padding=(0, 0, 0, 2), header_style="dim")
+    for row in chain(*groups):
+        table.add_row(*(plain(cell, _STYLES.get(str(cell), "")) for cell in row))
+    # With unlimited width no cell is folded or cut, so each can be copied whole.
+    rendered = Console(width=sys.maxsize).render_lines(table, pad=False)
+    lines = (Text.assemble(*((part.text, part.style or "") for part in line)) for line in rendered)
+    head = next(lines)
+    for rows in groups:
+        yield Text("\n").join(line[: len(line.plain.rstrip())] for line in (head, *islice(lines, len(rows))))
 
 
 def print_status(report: dict[str, Any], undecided: Sequence[CannotTell]) -> None:
@@ -88,17 +78,16 @@ def print_status(report: dict[str, Any], undecided: Sequence[CannotTell]) -> Non
     if not report["findings"]:
         say("No findings." if report["targets"] else "No server was found.")
     told = {finding["remedy"] for finding in report["findings"]}
-    tables = [list(map(_rank_row, target["ranks"])) for target in report["targets"]]
-    columns = Columns(_RANK_HEADS, [row for rows in tables for row in rows])
-    for target, rows in zip(report["targets"], tables, strict=True):
+    tables = _tables(_RANK_HEADS, [list(map(_rank_row, target["ranks"])) for target in report["targets"]])
+    for target, table in zip(report["targets"], tables, strict=True):
         facts = (target["version"] and f"SGLang {target['version']}", target["model"], target["role"])
         print()
         about = plain(" · ".join(filter(None, facts)), "dim")
         say(plain(target["name"], "bold"), state(target["state"], "bold red"), about)
         if target["detail"] and target["detail"] not in told:
             say(target["detail"], indent=2)
-        if rows:
-            columns.print(rows)
+        if target["ranks"]:
+            console().print(table, soft_wrap=True)
     print_callers(report["legacy"])
     _print_undecided(undecided)
 
@@ -115,19 +104,19 @@ def _print_undecided(rows: Sequence[CannotTell]) -> None:
 
 
 def print_callers(callers: Sequence[dict[str, Any]]) -> None:
-    tables = defaultdict(list)
+    groups = defaultdict(list)
     for row in callers:
-        tables[row["route"], row["target"], row["state"], row["replacement"]].append(_caller_row(row))
-    columns = Columns(_CALLER_HEADS, [row for rows in tables.values() for row in rows])
-    for (route, target, condition, replacement), rows in tables.items():
+        groups[row["route"], row["target"], row["state"], row["replacement"]].append(_caller_row(row))
+    tables = _tables(_CALLER_HEADS, list(groups.values()))
+    for (route, target, condition, replacement), table in zip(groups, tables, strict=True):
         print()
         cure = plain(f"(use {replacement})" if replacement else "", "dim")
         say(plain(route, "bold"), f"on {target}:", state(condition), cure)
-        columns.print(rows)
+        console().print(table, soft_wrap=True)
 
 
 def print_uses(uses: Sequence[Use], release: Release) -> None:
-    """Each legacy name once, with its migration and the places that use it."""
+    """Print each legacy name once, with its migration and the places that use it."""
     out = console()
     for legacy in dict.fromkeys(use.legacy for use in uses):
         fate = f"gone from {format_release(legacy.removed_in)}" if legacy.removed_in else "deprecated"
