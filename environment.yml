@@ -7,6 +7,7 @@ dependencies:
   - python >=3.11
   - aiohttp >=3.14
   - bokeh >=3.8
+  - chardet >=7.4.3
   - holoviews >=1.23.2
   - httpx >=0.28
   - jinja2 >=3.1
@@ -22,6 +23,7 @@ dependencies:
   - rich >=13.8
   - tornado >=6.4
   - typer >=0.16
+  - webencodings >=0.5.1
   - yarl >=1.17
   - pip
   - pip:

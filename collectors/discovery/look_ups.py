@@ -21,9 +21,19 @@ from sglscope.common.errors import DecodeError, InputError, SglscopeError
 from sglscope.common.files import read_small_text
 from sglscope.model.targets import DNS_PREFIX, Target, is_log_template, parse_target
 
+_LIKELY_MISTAKES = {
+    r"(?m)^[ \t]*```": " Remove the code fence (```).",
+    r"(?m)^[ \t]*//": " Begin comments with #, not with //.",
+    "\N{NO-BREAK SPACE}": " Replace its no-break spaces with ordinary ones.",
+    "\t": " YAML takes spaces, not tabs.",
+}
+_SHAPE = 'Write a list, as in [{"targets": ["gpu-a:30000"], "labels": {"zone": "a"}}].'
+
 
 @dataclass(frozen=True)
 class FileLookUp:
+    """Finds the servers that a `file_sd` file lists."""
+
     path: Path
     template: Target | None
 
@@ -37,6 +47,8 @@ class FileLookUp:
 
 @dataclass(frozen=True)
 class DnsLookUp:
+    """Finds a server at each address of a DNS name."""
+
     service: Target
 
     async def find(self, timeout_s: float) -> list[Target]:
@@ -59,6 +71,8 @@ class DnsLookUp:
 
 @dataclass(frozen=True)
 class RouterLookUp:
+    """Finds the workers that a router lists."""
+
     router: Target
 
     async def find(self, timeout_s: float) -> list[Target]:
@@ -69,10 +83,10 @@ class RouterLookUp:
 
     def target_of(self, worker: Worker) -> Target:
         listed = parse_target(worker.url)
-        if listed.is_local and not self.router.is_local:  # local to the router, not to us
+        if listed.is_local and not self.router.is_local:  # The address means the router's machine.
             listed = parse_target(listed.url.replace(listed.host, self.router.host, 1))
         labels = {"router": self.router.name} | ({"role": worker.role} if worker.role else {})
-        # A URL's password is for whatever stands in front of the router, and would displace the key.
+        # The router's password is for a proxy in front of it. Sent to a worker, it would replace the API key.
         return _inherit(replace(self.router, basic_auth=None), replace(listed, labels=labels))
 
 
@@ -80,7 +94,7 @@ LookUp = FileLookUp | DnsLookUp | RouterLookUp
 
 
 async def is_router(target: Target, timeout_s: float) -> bool:
-    """Raises a PollError if that cannot be told yet."""
+    """Whether the target is a router. Raises a PollError if it does not answer."""
     connection = Connection(target)
     try:
         await connection.get(LOADS_ROUTE, timeout_s=timeout_s, max_bytes=limits.LOADS_BYTES)
@@ -126,7 +140,7 @@ def _inherit(parent: Target, found: Target) -> Target:
 
 
 def not_inherited(parent: Target) -> str | None:
-    """What to say about options that can only be one server's."""
+    """An error message if the parent has options that its servers cannot share."""
     if not all(map(is_log_template, parent.logs)):
         return (
             f"One log cannot stand for all the servers of {parent.name}. Put {{host}} and {{port}} in its "
@@ -140,10 +154,6 @@ def not_inherited(parent: Target) -> str | None:
     return None
 
 
-_FENCE_OR_COMMENT = re.compile(r"^[ \t]*(```|//).*", re.MULTILINE)
-_SHAPE = 'Write a list, as in [{"targets": ["gpu-a:30000"], "labels": {"zone": "a"}}].'
-
-
 class _Group(msgspec.Struct, forbid_unknown_fields=True):
     targets: list[str]
     labels: dict[str, str | int | float | bool | None] = {}
@@ -154,10 +164,11 @@ def read_file_sd(path: Path) -> tuple[Target, ...]:
     try:
         return _targets(text)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        hints = "".join(hint for pattern, hint in _LIKELY_MISTAKES.items() if re.search(pattern, text))
+        raise InputError(f"{path}: {error}{hints}") from None
 
 
-@lru_cache(maxsize=16)  # a file is read every few seconds, and seldom changes
+@lru_cache(maxsize=16)  # A file is read every few seconds, and seldom changes.
 def _targets(text: str) -> tuple[Target, ...]:
     targets: list[Target] = []
     for group in _groups(text):
@@ -174,11 +185,11 @@ def _targets(text: str) -> tuple[Target, ...]:
 
 def _groups(text: str) -> Iterator[_Group]:
     documents = [document for document in _documents(text) if document != ""]
-    if not documents:  # most likely caught while it is being rewritten
+    if not documents:  # The file is probably being rewritten, so this must not mean "no targets".
         raise InputError("it is empty. For no targets, write [].")
     for document in documents:
         for number, entry in enumerate(document if isinstance(document, list) else [document], 1):
-            if isinstance(entry, dict):  # a key with nothing under it
+            if isinstance(entry, dict):  # A key with nothing under it counts as absent.
                 entry = {"targets": [], **{key: value for key, value in entry.items() if value}}
             try:
                 yield msgspec.convert(entry, _Group)
@@ -192,21 +203,14 @@ def _documents(text: str) -> list[object]:
             return [msgspec.json.decode(text)]
         except msgspec.DecodeError:
             # Every value stays text, so that the label 1.10 is not read as 1.1, nor "no" as false.
-            return list(yaml.load_all(_plain(text), yaml.BaseLoader))
+            return list(yaml.load_all(text, yaml.BaseLoader))
     except RecursionError:
         raise InputError("it is nested too deeply.") from None
     except yaml.YAMLError as error:
-        # Only the place: the error quotes the line, which could hold a password.
-        tabs = " YAML is indented with spaces, not tabs." if "\t" in text else ""
+        # YAML's own message quotes the line, which could hold a password.
         mark = getattr(error, "problem_mark", None)
-        raise InputError(
-            "it is neither JSON nor YAML" + (f" (line {mark.line + 1})." if mark else ".") + tabs
-        ) from None
-
-
-def _plain(text: str) -> str:
-    """Without what comes along when a file is pasted together: code fences, `//` comments, odd spaces."""
-    return _FENCE_OR_COMMENT.sub("", text).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2)
+        place = f" (line {mark.line + 1})" if mark else ""
+        raise InputError(f"it is neither JSON nor YAML{place}.") from None
 
 
 def _label(value: object) -> str:

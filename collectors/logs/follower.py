@@ -1,4 +1,4 @@
-"""Reads access logs: after the fact, or as they are written."""
+"""Reads the calls in a whole log, or follows logs as they are written."""
 
 import glob
 import logging
@@ -7,25 +7,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import tzinfo
-from io import BufferedReader
 from pathlib import Path
-from typing import cast
 
+from sglscope.collectors.logs import tails
 from sglscope.collectors.logs.access import Call, LogDecoder
-from sglscope.collectors.logs.tails import (
-    CHUNK_BYTES,
-    STDIN,
-    FileTail,
-    KnownLogs,
-    PipeTail,
-    Tail,
-    explain,
-    open_tail,
-    wait_for_input,
-)
+from sglscope.collectors.logs.tails import CHUNK_BYTES, STDIN, PipeTail, Tail, explain, wait_for_input
 from sglscope.common.errors import InputError
 
 POLL_INTERVAL_S = 0.5
@@ -60,8 +49,8 @@ def read_log(
 ) -> Iterator[Call]:
     """The calls in a file, a pipe or `-`. `on_progress` is given the size of each chunk once it is read."""
     try:
-        with _open(path) as file:
-            while chunk := file.read1(CHUNK_BYTES):
+        with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
+            while chunk := os.read(file.fileno(), CHUNK_BYTES):
                 for calls in decoder.batches(chunk):
                     yield from calls
                 if on_progress is not None:
@@ -71,12 +60,10 @@ def read_log(
     yield from decoder.finish()
 
 
-def _open(path: str) -> AbstractContextManager[BufferedReader]:
-    return nullcontext(cast(BufferedReader, sys.stdin.buffer)) if path == STDIN else Path(path).open("rb")
-
-
 @dataclass(frozen=True)
 class LogStatus:
+    """What a follower has seen so far."""
+
     pattern: str
     saw_access_line: bool
     first_time: float | None
@@ -98,8 +85,8 @@ class LogFollower:
     ) -> None:
         self._pattern = pattern
         self._on_calls = on_calls
-        self._known_logs = KnownLogs(tuple(routes), zone)
-        self._tails: dict[tuple[int, int], Tail] = {}  # by device and inode, which outlast a rename
+        self._known_logs = tails.KnownLogs(routes, zone)
+        self._tails: dict[tuple[int, int], Tail] = {}  # By device and inode, which survive a rename.
         self._problems: list[str] = []
         self._crash: str | None = None
         self._caught_up = False
@@ -123,10 +110,7 @@ class LogFollower:
         while not self._closing.is_set():
             try:
                 if not self._caught_up:
-                    self._discover()
                     self._read_backlog()
-                    self._caught_up = True
-                    self._publish()
                 self._follow()
             except Exception as error:
                 if self._crash is None:
@@ -138,22 +122,25 @@ class LogFollower:
                 self._publish()
                 self._closing.wait(_RESTART_AFTER_S)
         for tail in self._tails.values():
-            tail.close()
+            tail.file.close()
 
     def _read_backlog(self) -> None:
+        self._discover()
         for tail in self._tails.values():
             if isinstance(tail, PipeTail):
                 self._read_history(tail)
             else:
                 self._deliver(tail.read())
+        self._caught_up = True
+        self._publish()
 
     def _read_history(self, pipe: PipeTail) -> None:
-        """`kubectl logs -f` sends the past first. It ends at a pause, or on reaching the present."""
+        """Read the old lines that `kubectl logs -f` sends first, until it pauses or reaches the present."""
         began, deadline = time.time(), time.monotonic() + MAX_PIPE_BACKLOG_S
         timeout = 0.0
         while time.monotonic() < deadline and wait_for_input([pipe], timeout) and not self._closing.is_set():
             self._deliver(pipe.read())
-            if (pipe.last_time or 0) >= began:
+            if (pipe.decoder.last_time or 0) >= began:
                 return
             timeout = POLL_INTERVAL_S
 
@@ -176,14 +163,15 @@ class LogFollower:
         present = self._matching_files()
         for identity, tail in list(self._tails.items()):
             crowded = len(self._tails) > 2 * MAX_FOLLOWED_FILES
-            if identity not in present and (crowded or tail.silent_for() > LINGER_S):
+            if identity not in present and (crowded or time.monotonic() - tail.last_input > LINGER_S):
                 self._deliver([tail.finish()])
-                self._tails.pop(identity).close()
-        opened = {}
-        for identity, path in present.items():
-            if identity not in self._tails and (new := self._open(path, identity)):
-                opened[identity] = new
-        self._tails.update(sorted(opened.items(), key=lambda item: _age(item[1])))
+                self._tails.pop(identity).file.close()
+        opened = [
+            (identity, new)
+            for identity, path in present.items()
+            if identity not in self._tails and (new := self._open(path, identity))
+        ]
+        self._tails.update(sorted(opened, key=lambda item: item[1].began()))
 
     def _matching_files(self) -> dict[tuple[int, int], str]:
         found = []
@@ -202,13 +190,14 @@ class LogFollower:
 
     def _open(self, path: str, identity: tuple[int, int]) -> Tail | None:
         try:
-            tail = open_tail(path, self._known_logs)
+            tail = tails.open_tail(path, self._known_logs)
         except OSError as error:
             self._problems.append(explain(path, error))
             return None
-        if tail.identity == identity:
+        opened = os.fstat(tail.file.fileno())
+        if (opened.st_dev, opened.st_ino) == identity:
             return tail
-        tail.close()  # rotated since it was listed; the next look finds it
+        tail.file.close()  # The file was rotated since it was listed. The next poll finds it.
         return None
 
     def _deliver(self, batches: Iterable[list[Call]]) -> None:
@@ -228,7 +217,3 @@ class LogFollower:
             self._caught_up,
             problems[0] if problems else self._crash,
         )
-
-
-def _age(tail: Tail) -> float:
-    return tail.began() if isinstance(tail, FileTail) else time.time()

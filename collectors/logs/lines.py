@@ -1,20 +1,24 @@
-"""Turns a log's bytes into blocks of whole lines, also where a container runtime has wrapped them."""
+"""Turns a log's bytes into whole lines, undoing gzip, UTF-16 and a container runtime's records."""
 
-import codecs
 import re
 import zlib
 from collections.abc import Iterator
+from datetime import datetime, tzinfo
+from functools import lru_cache
 
 import msgspec
+import webencodings
 
 from sglscope.common.errors import InputError
-from sglscope.common.files import utf16_encoding
 
 MAX_LINE_BYTES = 256 * 1024
 """Longer lines are dropped and counted. Nothing is unpacked or searched in larger pieces, either."""
+MAX_PREFIX_CHARS = 2048
+CACHE_SIZE = 1024
 
 _GZIP = b"\x1f\x8b"
 _SIGNATURE_BYTES = 6
+# The libraries filetype and puremagic each know 6 of these 7, but not the journal, and name no command.
 _UNREADABLE = {
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", "zstd -dc"),
     b"\xfd7zXZ\x00": ("compressed with xz", "xz -dc"),
@@ -26,93 +30,85 @@ _UNREADABLE = {
 }
 _LINE_BREAK = re.compile(rb"[\r\n]")
 
+_CRI = re.compile(rb"\S+ (?P<stream>stdout|stderr) (?P<tag>[PF]) (?P<text>(?:.*[^\r])?)")
+_DOCKER = re.compile(rb'(?:\xef\xbb\xbf)?\{"log": ?"(?P<text>.*)", ?"stream": ?"(?P<stream>stdout|stderr)"')
+_CRI_PIECE = re.compile(rb"P (?<=std(?:out|err) P )")
+_DOCKER_PIECE = re.compile(rb',(?<=",)(?<!\\n",) ?"stream"')
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(Z|[+-]\d\d:?\d\d)?")
+_STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d [\d:.,]{8,})(?: DP(\d{1,9}))?(?: [^\]]*)?\] +(?=[A-Za-z])")
+_OTHER_MESSAGE = re.compile(r"""\[\d{4}-\d\d-\d\d [^\]]*\] +(?!(?:INFO|WARNING)\W*$)[A-Za-z]""")
 
-class Unpacker:
-    """Undoes gzip, of any number of members, and passes other bytes through."""
+
+class LineBuffer:
+    """Takes a log in chunks of any size, and gives it back as blocks of whole lines in UTF-8."""
 
     def __init__(self) -> None:
         self.damage: str | None = None
+        """What was wrong with a compressed log, if it could not be read to its end."""
+        self.overlong_lines = 0
+        self.unfinished = b""
         self._head = b""
         self._member: zlib._Decompress | None = None
         self._plain = False
+        self._decoder = webencodings.IncrementalDecoder("utf-8")
+        self._skipping = False
+        self._held: dict[bytes, bytes | None] = {}  # By stream. None marks a line that grew too long.
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        while data and self.damage is None:
-            if self._plain:
-                yield from _pieces(data)
-                return
-            if self._member is None:
-                data = self._recognise(data)
-            else:
-                yield from self._inflate(self._member, data)
-                data = self._member.unused_data
-                if self._member.eof:
-                    self._member = None
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        """Raises InputError if the log is compressed with something other than gzip."""
+        for piece in self._unpack(chunk):
+            # Zeros fill the start of a log that was truncated under its writer.
+            yield from map(self._join, self._cut(self._decoder.decode(piece).encode().replace(b"\0", b"")))
+
+    def flush(self) -> bytes:
+        """Take the unfinished line as a whole one."""
+        line, self.unfinished = self.unfinished, b""
+        return self._join(line)
 
     def finish(self) -> bytes:
+        """Take all that is still held, because the log has ended."""
         if self._member is not None and self.damage is None:
             self.damage = "the gzip data is cut short, so the end of the log is missing"
-        return self._head
+        self.unfinished += self._head.replace(b"\0", b"")
+        return b"\n".join([self.flush(), *filter(None, self._held.values())])
+
+    def _unpack(self, data: bytes) -> Iterator[bytes]:
+        # gzip.GzipFile cannot follow a growing file: it lost data after 9 of 5,516 possible pauses in one.
+        while data and self.damage is None:
+            if self._plain:
+                yield from (data[at : at + MAX_LINE_BYTES] for at in range(0, len(data), MAX_LINE_BYTES))
+                return
+            if (member := self._member) is None:
+                data = self._recognise(self._head + data)
+                continue
+            try:
+                while not member.eof and (piece := member.decompress(data, MAX_LINE_BYTES)):
+                    yield piece
+                    data = member.unconsumed_tail
+            except zlib.error:
+                self.damage = "the gzip data is corrupt, so part of the log is missing"
+            data, self._member = member.unused_data, None if member.eof else member
 
     def _recognise(self, data: bytes) -> bytes:
-        data, self._head = self._head + data, b""
-        if len(data) < _SIGNATURE_BYTES:
-            self._head = data
+        self._head = data if len(data) < _SIGNATURE_BYTES else b""
+        if self._head:
             return b""
         for signature, (kind, command) in _UNREADABLE.items():
             if data.startswith(signature):
                 raise InputError(f"it is {kind}. Pipe it through `{command} FILE` and give - as the log")
-        if data.startswith(_GZIP):
-            self._member = zlib.decompressobj(16 + zlib.MAX_WBITS)
-        else:
-            self._plain = True
+        self._plain = not data.startswith(_GZIP)
+        self._member = None if self._plain else zlib.decompressobj(16 + zlib.MAX_WBITS)
         return data
 
-    def _inflate(self, member: "zlib._Decompress", data: bytes) -> Iterator[bytes]:
-        try:
-            while not member.eof and (piece := member.decompress(data, MAX_LINE_BYTES)):
-                yield piece
-                data = member.unconsumed_tail
-        except zlib.error:
-            self.damage = "the gzip data is corrupt, so part of the log is missing"
-
-
-class Transcoder:
-    """Turns UTF-16, which PowerShell's redirection writes, into UTF-8."""
-
-    def __init__(self) -> None:
-        self._head: bytes | None = b""
-        self._utf16: codecs.IncrementalDecoder | None = None
-
-    def feed(self, data: bytes) -> bytes:
-        if self._head is not None:
-            data = self._head + data
-            if len(data) < 4:
-                self._head = data
-                return b""
-            self._head = None
-            if encoding := utf16_encoding(data):
-                self._utf16 = codecs.getincrementaldecoder(encoding)("replace")
-        if self._utf16 is not None:
-            data = self._utf16.decode(data).encode()
-        # Zeros fill the start of a log that was truncated under its writer.
-        return data.replace(b"\0", b"")
-
-
-class LineCutter:
-    """Gives out whole lines only, and holds the unfinished one back."""
-
-    def __init__(self) -> None:
-        self.overlong_lines = 0
-        self.unfinished = b""
-        self._skipping = False
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    def _cut(self, data: bytes) -> Iterator[bytes]:
         while data:
             if self._skipping:
-                data = self._skip_to_line_break(data)
+                line_break = _LINE_BREAK.search(data)
+                self._skipping = line_break is None
+                data = data[line_break.end() :] if line_break else b""
                 continue
-            # Topping up to the limit, never past it, makes the outcome independent of chunk sizes.
+            # Filling up to the limit, never past it, makes the outcome independent of chunk sizes.
             room = MAX_LINE_BYTES - len(self.unfinished)
             text, data = self.unfinished + data[:room], data[room:]
             end = text.rfind(b"\n") + 1
@@ -126,25 +122,47 @@ class LineCutter:
             if end:
                 yield text[:end]
 
-    def finish(self) -> bytes:
-        line, self.unfinished = self.unfinished, b""
-        return line
+    def _join(self, block: bytes) -> bytes:
+        """Put together the lines that a container runtime stored as several records."""
+        if (
+            self._held
+            or _CRI_PIECE.search(block)
+            or (re.search(rb'\{"log"', block) and _DOCKER_PIECE.search(block))
+        ):
+            return b"\n".join(map(self._join_record, block.split(b"\n")))
+        return block
 
-    def _skip_to_line_break(self, data: bytes) -> bytes:
-        line_break = _LINE_BREAK.search(data)
-        self._skipping = line_break is None
-        return data[line_break.end() :] if line_break else b""
+    def _join_record(self, line: bytes) -> bytes:
+        record = _CRI.match(line) or _DOCKER.match(line)
+        if record is None:
+            return line
+        joined: bytes | None = line
+        if record["stream"] in self._held:
+            earlier, start = record.re.match(self._held.pop(record["stream"]) or b""), record.start("text")
+            joined = line[:start] + earlier["text"] + line[start:] if earlier else None
+            if joined and len(joined) > MAX_LINE_BYTES:
+                self.overlong_lines += 1
+                joined = None
+        if record["tag"] == b"F" if record.re is _CRI else record["text"].endswith(b"\\n"):
+            return joined or b""
+        self._held[record["stream"]] = joined
+        return b""
 
 
-def _pieces(data: bytes) -> Iterator[bytes]:
-    for start in range(0, len(data), MAX_LINE_BYTES):
-        yield data[start : start + MAX_LINE_BYTES]
+class Line(msgspec.Struct, frozen=True, gc=False):
+    """One line of a log without colours or JSON, with its time and DP rank where it gives them."""
 
+    time: float | None
+    rank: int | None
+    text: str
+    """It still begins with whatever Docker, journald, Ray or a progress bar put before the message."""
 
-_CRI = re.compile(rb"\S+ (?P<stream>stdout|stderr) (?P<tag>[PF]) (?P<text>(?:.*[^\r])?)")
-_DOCKER = re.compile(rb'(?:\xef\xbb\xbf)?\{"log": ?"(?P<text>.*)", ?"stream": ?"(?P<stream>stdout|stderr)"')
-_CRI_PIECE = re.compile(rb" P (?:(?<=stdout P )|(?<=stderr P ))")
-_DOCKER_PIECE = re.compile(rb'",(?<!\\n",) ?"stream"')
+    def search(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Find a message, unless another message, such as a logged prompt, only quotes it."""
+        found = pattern.search(self.text)
+        if found is None or found.start() > MAX_PREFIX_CHARS or is_quoting(self.text[: found.start()]):
+            return None
+        return found
 
 
 class _DockerRecord(msgspec.Struct):
@@ -152,60 +170,47 @@ class _DockerRecord(msgspec.Struct):
     time: str = ""
 
 
-_decode_docker = msgspec.json.Decoder(_DockerRecord).decode
+def unwrap(raw: bytes, zone: tzinfo | None) -> list[Line]:
+    """The lines in one stored line, which are several if carriage returns join them."""
+    text = raw.decode("utf-8", "replace").strip().lstrip("\ufeff")
+    if text.startswith("{"):
+        try:
+            record = msgspec.json.decode(text, type=_DockerRecord)
+        except (msgspec.DecodeError, RecursionError):
+            return []
+        text = f"{record.time} {record.log}".rstrip()
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
+    if "\r" not in text:
+        return [_line(text, zone)]
+    first, *others = text.split("\r")
+    # A container runtime stamps only the first of the parts.
+    stamp = _TIME.search(first, 0, MAX_PREFIX_CHARS)
+    wrapper = f"{stamp[0]} " if stamp and stamp[1] else ""
+    return [_line(first, zone), *(_line(wrapper + part, zone) for part in others)]
 
 
-def unwrap_json(line: str) -> str:
-    """Rewrite a JSON record as `docker logs --timestamps` would print it. Other JSON says nothing."""
+def _line(text: str, zone: tzinfo | None) -> Line:
+    stamp = _STAMP.search(text, 0, MAX_PREFIX_CHARS)
+    written, rank = stamp.groups() if stamp else ("", None)
+    if stamp is None or stamp.start():
+        # Of several times before the message, the first with a zone counts, or else the last.
+        for found in _TIME.finditer(text[: stamp.end() if stamp else MAX_PREFIX_CHARS].partition('"')[0]):
+            written = found[0]
+            if found[1]:
+                break
+    return Line(_unix_time(written, zone), int(rank) if rank else None, text)
+
+
+@lru_cache(CACHE_SIZE)
+def _unix_time(text: str, zone: tzinfo | None) -> float | None:
     try:
-        record = _decode_docker(line)
-    except (msgspec.DecodeError, RecursionError):
-        return ""
-    return f"{record.time} {record.log}"
+        moment = datetime.fromisoformat(text)
+        return (moment if moment.tzinfo or zone is None else moment.replace(tzinfo=zone)).timestamp()
+    except (ValueError, OverflowError, OSError):
+        return None
 
 
-class PieceJoiner:
-    """Puts together the lines that a runtime stored as several records, for each stream apart."""
-
-    def __init__(self) -> None:
-        self.overlong_lines = 0
-        self._held: dict[bytes, bytes | None] = {}  # None: the line has grown too long
-
-    def feed(self, block: bytes) -> bytes:
-        if not self._held and not _has_pieces(block):
-            return block
-        return b"\n".join([self._join(line) for line in block.split(b"\n")])
-
-    def finish(self) -> bytes:
-        held, self._held = self._held, {}
-        return b"\n".join(record for record in held.values() if record)
-
-    def _join(self, line: bytes) -> bytes:
-        if record := _CRI.match(line):
-            is_last = record["tag"] == b"F"
-        elif record := _DOCKER.match(line):
-            is_last = record["text"].endswith(b"\\n")
-        else:
-            return line
-        stream = record["stream"]
-        joined = self._extend(self._held.pop(stream), record) if stream in self._held else line
-        if is_last:
-            return joined or b""
-        self._held[stream] = joined
-        return b""
-
-    def _extend(self, held: bytes | None, record: re.Match[bytes]) -> bytes | None:
-        """The new record, with the held one's text put before its own."""
-        earlier = record.re.match(held or b"")
-        if earlier is None:
-            return None
-        line, start = record.string, record.start("text")
-        joined = line[:start] + earlier["text"] + line[start:]
-        if len(joined) > MAX_LINE_BYTES:
-            self.overlong_lines += 1
-            return None
-        return joined
-
-
-def _has_pieces(block: bytes) -> bool:
-    return bool(_CRI_PIECE.search(block) or (b'{"log"' in block and _DOCKER_PIECE.search(block)))
+def is_quoting(prefix: str) -> bool:
+    """Whether this start of a line belongs to another message, which quotes the rest of the line."""
+    return '"' in prefix or "'" in prefix or _OTHER_MESSAGE.search(prefix) is not None

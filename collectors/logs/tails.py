@@ -12,95 +12,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import tzinfo
+from io import FileIO
 from pathlib import Path
 
 from sglscope.collectors.logs.access import Call, LogDecoder
 from sglscope.common.errors import InputError
 
 MAX_REMEMBERED_LOGS = 4096
-
-_ROTATION_SUFFIX = re.compile(r"(?:\.|[-_]\d{4}-?\d\d-?\d\d).*")
-
-
-@dataclass
-class KnownLog:
-    path: str
-    delivered: int = 0
-    spans_time: bool = False
-
-
-class KnownLogs:
-    """What has been delivered of each log that one follower has met.
-
-    A log is known by its first access line. Its first bytes would not do: every run of SGLang begins
-    with the same warnings.
-    """
-
-    def __init__(self, routes: tuple[str, ...], zone: tzinfo | None) -> None:
-        self.saw_access_line = False
-        self.first_time: float | None = None
-        self._routes = routes
-        self._zone = zone
-        self._logs: dict[tuple[Path, int], KnownLog] = {}
-
-    def decoder(self) -> LogDecoder:
-        return LogDecoder(self._routes, self._zone)
-
-    def recognise(self, path: str, first_access_line: bytes) -> KnownLog:
-        self.saw_access_line = True
-        key = (_unrotated(path), hash(first_access_line))
-        log = self._logs.pop(key, None)
-        # A successor under the same name can begin alike, unless the clock has moved on since.
-        if log is None or (log.path == path and not log.spans_time):
-            log = KnownLog(path)
-        self._logs[key] = log
-        if len(self._logs) > MAX_REMEMBERED_LOGS:
-            del self._logs[next(iter(self._logs))]
-        return log
-
-
-class Reading:
-    """One pass over a log from its start, which leaves out the calls that another pass has delivered."""
-
-    def __init__(self, path: str, known_logs: KnownLogs) -> None:
-        self.decoder = known_logs.decoder()
-        self._path = path
-        self._known_logs = known_logs
-        self._log: KnownLog | None = None
-        self._decoded = 0
-
-    def feed(self, chunk: bytes) -> Iterator[list[Call]]:
-        return map(self._new, self.decoder.batches(chunk))
-
-    def flush(self) -> list[Call]:
-        return self._new(self.decoder.flush())
-
-    def finish(self) -> list[Call]:
-        return self._new(self.decoder.finish())
-
-    def _new(self, calls: list[Call]) -> list[Call]:
-        if self.decoder.first_access_line is None:
-            return calls
-        if self._log is None:
-            self._log = self._known_logs.recognise(self._path, self.decoder.first_access_line)
-        if (first_time := self.decoder.first_time) is not None:
-            self._known_logs.first_time = min(first_time, self._known_logs.first_time or first_time)
-            self._log.spans_time |= first_time != self.decoder.last_time
-        repeated = self._log.delivered - self._decoded
-        self._decoded += len(calls)
-        self._log.delivered = max(self._log.delivered, self._decoded)
-        return calls[repeated:]
-
-
-def _unrotated(path: str) -> Path:
-    """The same for server.log, server.log.2.gz and server-20260105.log."""
-    real = Path(os.path.realpath(path))
-    return real.parent / _ROTATION_SUFFIX.sub("", real.name)
-
-
 STDIN = "-"
 CHUNK_BYTES = 1024 * 1024
 
+# Without this suffix, server.log, server.log.2.gz and server-20260105.log have the same name.
+_ROTATION_SUFFIX = re.compile(r"(?:\.|[-_]\d{4}-?\d\d-?\d\d).*")
 _OVERLAP_BYTES = 256
 _ENDED = "it has ended, so new calls go unseen. Pipe in a command that goes on, such as `kubectl logs -f`"
 _OVERLONG = "a line in it is too long, and was skipped. The rest is read"
@@ -111,6 +34,62 @@ _CAUSES = {
 }
 
 
+@dataclass
+class _KnownLog:
+    path: str
+    delivered: int = 0
+    spans_time: bool = False
+
+
+class KnownLogs:
+    """Remembers how many calls of each log have been delivered.
+
+    A log is known by its first access line, because every run of SGLang begins with the same warnings.
+    """
+
+    def __init__(self, routes: Iterable[str], zone: tzinfo | None) -> None:
+        self.routes, self.zone = tuple(routes), zone
+        self.saw_access_line = False
+        self.first_time: float | None = None
+        self._logs: dict[tuple[Path, str, int], _KnownLog] = {}
+
+    def recognise(self, path: str, first_access_line: str) -> _KnownLog:
+        self.saw_access_line = True
+        real = Path(os.path.realpath(path))
+        key = (real.parent, _ROTATION_SUFFIX.sub("", real.name), hash(first_access_line))
+        log = self._logs.pop(key, None)
+        # If all of the known log is from one second, a new log under its name can begin with the same line.
+        if log is None or (log.path == path and not log.spans_time):
+            log = _KnownLog(path)
+        self._logs[key] = log
+        if len(self._logs) > MAX_REMEMBERED_LOGS:
+            del self._logs[next(iter(self._logs))]
+        return log
+
+
+class NewCallDecoder(LogDecoder):
+    """A decoder that leaves out the calls already delivered from a copy of the same log."""
+
+    def __init__(self, path: str, known_logs: KnownLogs) -> None:
+        super().__init__(known_logs.routes, known_logs.zone)
+        self._path, self._known_logs = path, known_logs
+        self._log: _KnownLog | None = None
+        self._decoded = 0
+
+    def _take(self, records: list[object]) -> list[Call]:
+        calls = super()._take(records)
+        if self.first_access_line is None:
+            return calls
+        self._log = self._log or self._known_logs.recognise(self._path, self.first_access_line)
+        if self.first_time is not None:
+            self._known_logs.first_time = min(self.first_time, self._known_logs.first_time or self.first_time)
+            self._log.spans_time |= self.first_time != self.last_time
+        repeated = self._log.delivered - self._decoded
+        self._decoded += len(calls)
+        self._log.delivered = max(self._log.delivered, self._decoded)
+        return calls[repeated:]
+
+
 def explain(path: str, error: OSError | InputError) -> str:
     """Why a log cannot be read, and what to do about it."""
     cause = _CAUSES.get(error.errno or 0, error.strerror or error) if isinstance(error, OSError) else error
@@ -118,23 +97,19 @@ def explain(path: str, error: OSError | InputError) -> str:
 
 
 class Tail(ABC):
-    def __init__(self, path: str, descriptor: int, known_logs: KnownLogs) -> None:
+    """An open log that may still grow."""
+
+    def __init__(self, path: str, file: FileIO, known_logs: KnownLogs) -> None:
         self.problem: str | None = None
-        self.descriptor = descriptor
-        opened = os.fstat(descriptor)
-        self.identity = (opened.st_dev, opened.st_ino)
-        self._path = path
-        self._known_logs = known_logs
-        self._reading = Reading(path, known_logs)
+        self.file = file
+        self.decoder = NewCallDecoder(path, known_logs)
+        self.last_input = time.monotonic()
+        self._path, self._known_logs = path, known_logs
         self._unreadable = False
-        self._last_input = time.monotonic()
 
-    @property
-    def last_time(self) -> float | None:
-        return self._reading.decoder.last_time
-
-    def silent_for(self) -> float:
-        return time.monotonic() - self._last_input
+    def began(self) -> float:
+        """When the log begins, for reading the oldest first."""
+        return time.time()
 
     @abstractmethod
     def look(self) -> None:
@@ -149,49 +124,47 @@ class Tail(ABC):
 
     def finish(self) -> list[Call]:
         """End this log. Whatever comes next is the start of another."""
-        reading, self._reading = self._reading, Reading(self._path, self._known_logs)
+        decoder, self.decoder = self.decoder, NewCallDecoder(self._path, self._known_logs)
         self._unreadable = False
-        return reading.finish()
-
-    def close(self) -> None:
-        os.close(self.descriptor)
+        return decoder.finish()
 
     @abstractmethod
     def _read(self) -> Iterator[list[Call]]: ...
 
     def _decode(self, chunk: bytes) -> Iterator[list[Call]]:
-        self._last_input = time.monotonic()
+        self.last_input = time.monotonic()
         if self._unreadable:
             return
         try:
-            yield from self._reading.feed(chunk)
+            yield from self.decoder.batches(chunk)
         except InputError as error:
             self.problem, self._unreadable = explain(self._path, error), True
         else:
-            decoder = self._reading.decoder
-            damage = decoder.damage or (_OVERLONG if decoder.overlong_lines else None)
+            damage = self.decoder.damage or (_OVERLONG if self.decoder.overlong_lines else None)
             self.problem = explain(self._path, InputError(damage)) if damage else None
 
 
 class FileTail(Tail):
-    def __init__(self, path: str, descriptor: int, known_logs: KnownLogs) -> None:
-        super().__init__(path, descriptor, known_logs)
-        self._size = os.fstat(descriptor).st_size
+    """Follows a regular file, and starts again when it is truncated."""
+
+    def __init__(self, path: str, file: FileIO, known_logs: KnownLogs) -> None:
+        super().__init__(path, file, known_logs)
+        self._size = os.fstat(file.fileno()).st_size
         self._offset = 0
         self._overlap = b""
 
     def began(self) -> float:
-        """When the log begins, if its start tells; compressing a file can make an old one look new."""
-        decoder = self._known_logs.decoder()
+        # The file's own time is the last resort, because compressing an old log renews it.
+        decoder = LogDecoder(self._known_logs.routes, self._known_logs.zone)
         with suppress(InputError, OSError):
-            for _ in decoder.batches(os.pread(self.descriptor, CHUNK_BYTES, 0)):
+            for _ in decoder.batches(os.pread(self.file.fileno(), CHUNK_BYTES, 0)):
                 if decoder.saw_access_line:
                     break
-        return decoder.first_time or os.fstat(self.descriptor).st_mtime
+        return decoder.first_time or os.fstat(self.file.fileno()).st_mtime
 
     def look(self) -> None:
-        with suppress(OSError):  # `read` will meet the same error, and report it
-            self._size = os.fstat(self.descriptor).st_size
+        with suppress(OSError):  # `read` will meet the same error, and report it.
+            self._size = os.fstat(self.file.fileno()).st_size
 
     def _read(self) -> Iterator[list[Call]]:
         grew = False
@@ -199,7 +172,7 @@ class FileTail(Tail):
             # Reading the last bytes again exposes a truncation even if the file has since regrown.
             known = len(self._overlap)
             wanted = min(CHUNK_BYTES, max(self._size - self._offset, 0))
-            data = os.pread(self.descriptor, known + wanted, self._offset - known)
+            data = os.pread(self.file.fileno(), known + wanted, self._offset - known)
             if not data.startswith(self._overlap):
                 self._offset, self._overlap = 0, b""
                 yield self.finish()
@@ -211,47 +184,41 @@ class FileTail(Tail):
             else:
                 break
         if grew:
-            yield self._reading.flush()
+            yield self.decoder.flush()
 
 
 class PipeTail(Tail):
+    """Follows standard input or a named pipe."""
+
     has_writer = True
-    """False after the end of input, when waiting on the pipe would return at once, for ever."""
+    """False after the end of input. Waiting on such a pipe would return at once, and so spin."""
 
     def look(self) -> None:
-        self.has_writer = True  # a named pipe may have found another
+        self.has_writer = True  # A named pipe may have a new writer.
 
     def _read(self) -> Iterator[list[Call]]:
         if not wait_for_input([self], 0):
             return
-        try:
-            chunk = os.read(self.descriptor, CHUNK_BYTES)
-        except BlockingIOError:
-            return
-        if chunk:
+        if chunk := self.file.read(CHUNK_BYTES):
             yield from self._decode(chunk)
-            return
-        self.has_writer = False
-        if self._path == STDIN or self._path.startswith("/dev/"):
-            self.problem = self.problem or explain(self._path, InputError(_ENDED))
-        yield self.finish()
+        elif chunk is not None:  # None means that another reader took the input first.
+            self.has_writer = False
+            if self._path == STDIN or self._path.startswith("/dev/"):
+                self.problem = self.problem or explain(self._path, InputError(_ENDED))
+            yield self.finish()
 
 
 def open_tail(path: str, known_logs: KnownLogs) -> Tail:
     if path == STDIN:
-        return PipeTail(path, os.dup(sys.stdin.fileno()), known_logs)
+        return PipeTail(path, FileIO(os.dup(sys.stdin.fileno())), known_logs)
     # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    mode = os.fstat(descriptor).st_mode
-    if stat.S_ISDIR(mode):
-        os.close(descriptor)
-        raise IsADirectoryError(errno.EISDIR, path)
-    return (FileTail if stat.S_ISREG(mode) else PipeTail)(path, descriptor, known_logs)
+    file = FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+    return (FileTail if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else PipeTail)(path, file, known_logs)
 
 
 def wait_for_input(pipes: Iterable[PipeTail], timeout: float) -> list[PipeTail]:
     """The pipes that can be read, as soon as there is one, or none after `timeout` seconds."""
-    waiting = {pipe.descriptor: pipe for pipe in pipes if pipe.has_writer}
+    waiting = {pipe.file.fileno(): pipe for pipe in pipes if pipe.has_writer}
     poll = select.poll()
     for descriptor in waiting:
         poll.register(descriptor, select.POLLIN)

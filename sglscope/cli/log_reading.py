@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from sglscope.cli.printing import console
-from sglscope.collectors.logs.access import Call, LogDecoder
+from sglscope.collectors.logs.access import LogDecoder
 from sglscope.collectors.logs.follower import NO_ACCESS_LINE, expand, read_log
-from sglscope.collectors.logs.tails import KnownLogs
+from sglscope.collectors.logs.tails import KnownLogs, NewCallDecoder
 from sglscope.common import words
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
@@ -24,6 +24,8 @@ _ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.gz)?$")
 
 @dataclass
 class Reading:
+    """The callers that a set of logs shows, with remarks on what could not be read."""
+
     servers: int
     rows: list[Caller] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
@@ -39,7 +41,7 @@ class Reading:
 
 
 def read_logs(arguments: Sequence[str], settings: Settings) -> Reading:
-    servers = _by_server(arguments)
+    servers, names = _by_server(arguments), AddressBook(settings.caller_names)
     paths = [path for files in servers.values() for path in files]
     size = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
     reading, errors = Reading(len(servers)), console(stderr=True)
@@ -47,23 +49,21 @@ def read_logs(arguments: Sequence[str], settings: Settings) -> Reading:
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
         task = progress.add_task("", total=size)
         for server, files in servers.items():
-            call_counter = CallCounter(
-                server, settings.routes, AddressBook(settings.caller_names), time.time()
-            )
-            known_logs, release, seen = KnownLogs(tuple(settings.routes), settings.log_zone), None, False
+            call_counter = CallCounter(server, settings.routes, names, time.time())
+            known_logs, release = KnownLogs(settings.routes, settings.log_zone), None
             for path in sorted(files, key=_modified):  # so that the last release and status are the newest
-                decoder = known_logs.decoder()
+                decoder = NewCallDecoder(path, known_logs)
                 calls = read_log(path, decoder, lambda read: progress.advance(task, read))
-                call_counter.logged(_not_yet_counted(calls, path, decoder, known_logs), backlog=True, now=0)
-                release, seen = decoder.release or release, seen or decoder.saw_access_line
+                call_counter.logged(calls, backlog=True, now=0)
+                release = decoder.release or release
                 _note_contents(reading, path, decoder)
             reading.rows += [replace(row, calls_before=0) for row in call_counter.rows(release)]
-            reading.blind += [] if seen else [server]
+            reading.blind += [] if known_logs.saw_access_line else [server]
     return reading
 
 
 def _by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
-    """A log with no name in front is a server of its own, with its rotations. A file counts once."""
+    """Group the files by server. A log without `NAME=` is a server of its own, with its rotations."""
     files: dict[str, tuple[str | None, str]] = {}
     for argument in arguments:
         named = None if os.path.lexists(argument) else re.fullmatch(r"([^=/\\*]+)=(.+)", argument)
@@ -81,20 +81,8 @@ def _by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
 def _modified(path: str) -> float:
     try:
         return Path(path).stat().st_mtime
-    except OSError:  # reading it will say why
+    except OSError:  # Reading the file will report the error.
         return 0
-
-
-def _not_yet_counted(
-    calls: Iterable[Call], path: str, decoder: LogDecoder, known_logs: KnownLogs
-) -> Iterator[Call]:
-    """Rotation can leave a copy of a log, or of its beginning, beside it."""
-    log = None
-    for number, call in enumerate(calls, 1):
-        log = log or known_logs.recognise(path, decoder.first_access_line or b"")
-        if number > log.delivered:
-            log.delivered = number
-            yield call
 
 
 def _note_contents(reading: Reading, path: str, decoder: LogDecoder) -> None:

@@ -1,18 +1,31 @@
 """Reads the small files that people write, and writes files so that a crash cannot leave them half done."""
 
-import codecs
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 from secrets import token_hex
 
+import chardet
+
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 
+# A short file holds too little evidence for a choice among more encodings than these.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# The leading dot hides a half-written file from pandas, and the suffix hides it from `*.parquet`.
+UNFINISHED = re.compile(r"\.sglscope-[0-9a-f]{16}\.tmp")
+
+
+def decode_text(data: bytes) -> str:
+    """The text of a file, in whichever of the usual encodings an editor saved it."""
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
+    # chardet names no encoding if over 1% of the bytes are control codes, as in a script that prints colours.
+    return data.decode(encoding or "utf-8", "replace").lstrip("\ufeff")
+
 
 def read_small_text(path: Path, what: str) -> str:
-    """Text as editors save it: with a byte-order mark, in UTF-16 or Windows-1252, with any line ends."""
+    """The text of a file, with its line ends made "\\n". Errors call the file `what`."""
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(limits.CONFIG_BYTES + 1)
@@ -20,15 +33,7 @@ def read_small_text(path: Path, what: str) -> str:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     if len(data) > limits.CONFIG_BYTES:
         raise InputError(f"The {what} {path} is over the limit of {limits.CONFIG_BYTES // limits.MIB} MiB.")
-    try:
-        text = data.decode(utf16_encoding(data) or "utf-8")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a\0"))
-
-
-# The dot hides it from pandas, and the suffix from a `*.parquet` glob.
-UNFINISHED = re.compile(r"\.sglscope-[0-9a-f]{16}\.tmp")
+    return re.sub(r"\r+\n?", "\n", decode_text(data).rstrip("\x1a\0"))
 
 
 def write_atomically(path: Path | str, data: bytes | str) -> None:
@@ -48,23 +53,9 @@ def write_atomically(path: Path | str, data: bytes | str) -> None:
     finally:
         with suppress(OSError):
             unfinished.unlink()
-    _sync_folder(real.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # not every system can
-        descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # Not every system can sync a folder.
+        folder = os.open(real.parent, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            os.fsync(folder)
         finally:
-            os.close(descriptor)
-
-
-def utf16_encoding(data: bytes) -> str | None:
-    """Which UTF-16 the data is in, going by its byte order mark or its first two characters."""
-    zeros = [byte == 0 for byte in data[:4]]
-    if data.startswith(codecs.BOM_UTF16_LE) or zeros == [False, True, False, True]:
-        return "utf-16-le"
-    if data.startswith(codecs.BOM_UTF16_BE) or zeros == [True, False, True, False]:
-        return "utf-16-be"
-    return None
+            os.close(folder)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sglscope.common.errors import InputError
-from sglscope.common.files import utf16_encoding
+from sglscope.common.files import decode_text
 from sglscope.deprecations.finders import (
     SHELL_OR_CONFIG,
     Code,
@@ -27,9 +27,10 @@ from sglscope.deprecations.table import LEGACY, Legacy
 MAX_FILE_BYTES = 64 * 1024 * 1024
 MAX_TEXT_CHARS = 200
 
-_NOT_THE_USERS = frozenset({".git", ".hg", ".svn", "node_modules", "__pycache__", ".ipynb_checkpoints"})
+_IGNORED_FOLDERS = frozenset({".git", ".hg", ".svn", "node_modules", "__pycache__", ".ipynb_checkpoints"})
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _SHEBANG_BYTES = 256
+_TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*:)?|[\[\]{}]')
 _SECRET = re.compile(
     r"(://[^\s/:@]{0,256}:)[^\s/@]+(?=@)"
     r"""|(Bearer |(?i:api[_-]?key|password|secret)["']?(?: ?[:=] ?| )["']?)[\w.~+/=-]+"""
@@ -38,6 +39,8 @@ _SECRET = re.compile(
 
 @dataclass(frozen=True)
 class Use:
+    """A line of source that uses something deprecated."""
+
     path: str
     line: int
     legacy: Legacy
@@ -48,11 +51,11 @@ class Use:
 
 @dataclass
 class ScanResult:
+    """The uses that a scan found, the number of files it read, and each path it skipped with the reason."""
+
     uses: list[Use] = field(default_factory=list)
     files: int = 0
-    """How many source files were read."""
     skipped: list[tuple[str, str]] = field(default_factory=list)
-    """Each path that might hold source but could not be read, with the reason."""
 
 
 def scan(paths: Iterable[Path], table: Iterable[Legacy] = LEGACY) -> ScanResult:
@@ -72,24 +75,21 @@ def scan(paths: Iterable[Path], table: Iterable[Legacy] = LEGACY) -> ScanResult:
                 seen.add(real)
                 result.uses += _uses_in(path, language, table)
                 result.files += 1
-        except OSError as error:
+        except (OSError, InputError) as error:
             result.skipped.append((str(path), _reason(error)))
-        except InputError as error:
-            result.skipped.append((str(path), str(error)))
     return result
 
 
 def _files(roots: list[Path], skipped: list[tuple[str, str]]) -> Iterator[Path]:
-    def report(error: OSError) -> None:
-        skipped.append((error.filename, _reason(error)))
-
     real_roots = [root.resolve() for root in roots]
     for root in roots:
         if not root.is_dir():
             yield root
             continue
-        for parent, folders, names in os.walk(root, onerror=report):
-            folders[:] = sorted(name for name in folders if _is_the_users(Path(parent, name)))
+        for parent, folders, names in os.walk(
+            root, onerror=lambda e: skipped.append((e.filename, _reason(e)))
+        ):
+            folders[:] = sorted(name for name in folders if _is_scanned(Path(parent, name)))
             for folder in (Path(parent, name) for name in folders):
                 leads_to = Path(os.path.realpath(folder))
                 if not any(map(leads_to.is_relative_to, real_roots)):
@@ -97,16 +97,16 @@ def _files(roots: list[Path], skipped: list[tuple[str, str]]) -> Iterator[Path]:
             yield from (Path(parent, name) for name in sorted(names))
 
 
-def _is_the_users(folder: Path) -> bool:
+def _is_scanned(folder: Path) -> bool:
     is_environment = any(os.path.lexists(folder / mark) for mark in _ENVIRONMENT_MARKS)
-    return folder.name not in _NOT_THE_USERS and not is_environment
+    return folder.name not in _IGNORED_FOLDERS and not is_environment
 
 
 def _language_of(path: Path) -> Language | None:
     language = language_by_name(path)
     if language is None and not path.suffix and path.is_file():
         with path.open("rb") as file:
-            return language_by_shebang(_decode(file.read(_SHEBANG_BYTES)))
+            return language_by_shebang(decode_text(file.read(_SHEBANG_BYTES)))
     return language
 
 
@@ -114,7 +114,7 @@ def _uses_in(path: Path, language: Language, table: tuple[Legacy, ...]) -> list[
     source = _read(path)
     places = None
     if path.suffix.lower() == ".ipynb":
-        places = code_lines(source)
+        places = _code_lines(source)
         source = "\n".join(place.text for place in places)
     candidates = [legacy for legacy in table if may_use(source, legacy)]
     if not candidates:
@@ -139,41 +139,31 @@ def _read(path: Path) -> str:
         raise InputError("not a regular file")
     if status.st_size > MAX_FILE_BYTES:
         raise InputError(f"larger than {MAX_FILE_BYTES // 1024**2} MiB")
-    source = _decode(path.read_bytes())
+    source = decode_text(path.read_bytes())
     if "\0" in source.rstrip("\0"):
         raise InputError("not text")
-    return source
-
-
-def _decode(data: bytes) -> str:
-    text = data.decode(utf16_encoding(data) or "utf-8", "replace")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return source.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _excerpt(line: str, column: int) -> str:
-    """The line, or the part of a long one around the use, without keys: reports end up in CI logs."""
+    """The line, or the part of it around the use. Keys are hidden, because reports end up in CI logs."""
     head, tail = (_SECRET.sub(r"\1\2***", part) for part in (line[:column].lstrip(), line[column:].rstrip()))
     if len(head) + len(tail) > MAX_TEXT_CHARS:
         head = head[-MAX_TEXT_CHARS // 2 :]
     return (head + tail)[:MAX_TEXT_CHARS]
 
 
-def _reason(error: OSError) -> str:
-    return (error.strerror or str(error)).lower()
+def _reason(error: OSError | InputError) -> str:
+    return (error.strerror or str(error)).lower() if isinstance(error, OSError) else str(error)
 
 
-_TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*:)?|[\[\]{}]')
-
-
-class CodeLine(NamedTuple):
+class _CodeLine(NamedTuple):
     text: str
-    line: int
-    """In the notebook's file, from 1."""
-    cell: int
-    """Among cells of every type, from 1."""
+    line: int  # It counts lines of the notebook's file, from 1.
+    cell: int  # It counts cells of every type, from 1.
 
 
-def code_lines(notebook: str) -> list[CodeLine]:
+def _code_lines(notebook: str) -> list[_CodeLine]:
     """Raises InputError if the text is not a notebook."""
     try:
         is_code = [cell["cell_type"] == "code" for cell in json.loads(notebook)["cells"]]
@@ -181,17 +171,16 @@ def code_lines(notebook: str) -> list[CodeLine]:
         raise InputError(f"not valid JSON ({error})") from error
     except (KeyError, TypeError) as error:
         raise InputError("not a notebook of format 4") from error
-    lines: list[CodeLine] = []
-    for source, line, cell in _sources(notebook):
-        if cell <= len(is_code) and is_code[cell - 1]:
-            lines += (
-                CodeLine(text.rstrip("\r"), line, cell) for text in source.removesuffix("\n").split("\n")
-            )
-    return lines
+    return [
+        source._replace(text=text.rstrip("\r"))
+        for source in _sources(notebook)
+        if source.cell <= len(is_code) and is_code[source.cell - 1]
+        for text in source.text.removesuffix("\n").split("\n")
+    ]
 
 
-def _sources(notebook: str) -> Iterator[CodeLine]:
-    """The strings under cells[].source. The json module would not tell where they stand."""
+def _sources(notebook: str) -> Iterator[_CodeLine]:
+    """The strings under cells[].source. They are found here because `json` gives no line numbers."""
     keys: list[str] = []  # the current key at each depth
     line, counted, cell = 1, 0, 0
     for token in _TOKEN.finditer(notebook):
@@ -201,7 +190,7 @@ def _sources(notebook: str) -> Iterator[CodeLine]:
             if keys[:3] == ["cells", "", "source"]:
                 line += notebook.count("\n", counted, token.start())
                 counted = token.start()
-                yield CodeLine(json.loads(token["string"]), line, cell)
+                yield _CodeLine(json.loads(token["string"]), line, cell)
         elif token[0] in "[{":
             cell += keys == ["cells", ""]
             keys.append("")

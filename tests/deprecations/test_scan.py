@@ -33,6 +33,11 @@ def test_sources_read_alike_however_they_are_saved(tmp_path, encoding, line_brea
     assert scan([tmp_path]).uses == [Use(str(path), 4, ROUTES["/get_load"], CALL, None)]
 
 
+@pytest.mark.parametrize("extra", ["\x1b[2J", "\x1a", "\0" * 100])
+def test_control_codes_do_not_hide_a_source(tmp_path, extra):
+    assert [use.text for use in scan([write(tmp_path / "poll.py", SOURCE + extra)]).uses] == [CALL]
+
+
 def test_only_the_code_of_a_notebook_counts_and_lines_are_those_of_the_file(tmp_path):
     cells = notebook(
         ("markdown", [CALL]),

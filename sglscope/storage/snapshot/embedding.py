@@ -1,51 +1,43 @@
-"""A snapshot's data inside its HTML page."""
+"""Puts a snapshot's data into its HTML page, and takes it out again."""
 
 import base64
-import binascii
-import codecs
 import gzip
 import re
 import zlib
 from pathlib import Path
 
 from sglscope.common.errors import InputError
+from sglscope.common.files import decode_text
 from sglscope.common.limits import MIB
 from sglscope.storage.formats import SNAPSHOT_BYTES
 
 MEDIA_TYPE = "application/x-sglscope-snapshot"
 
-_ELEMENT = re.compile(rb"<script\s[^<>]{0,500}?%b[^<>]{0,500}>([^<]*)" % MEDIA_TYPE.encode(), re.IGNORECASE)
+_ELEMENT = re.compile(rf"<script\s[^<>]{{0,500}}?{MEDIA_TYPE}[^<>]{{0,500}}>([^<]*)", re.IGNORECASE)
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
 def embed(data: bytes) -> str:
-    """An element that browsers neither show nor run. Its lines are short enough for any mail server."""
+    """The data as an element that browsers neither show nor run, in lines short enough for mail."""
     return f'<script type="{MEDIA_TYPE}">\n{base64.encodebytes(data).decode()}</script>'
 
 
 def extract(path: Path | str) -> bytes:
-    """What `embed` was given, however the page has since been saved."""
-    page = _read(Path(path))
-    if page.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        page = page.decode("utf-16", errors="replace").encode()
-    # Without its zero bytes, ASCII in any wide encoding is ASCII again.
-    bodies = _ELEMENT.findall(page.replace(b"\0", b""))
+    """The data that `embed` was given, even if the page has since been saved again or gzipped."""
+    bodies = _ELEMENT.findall(decode_text(_read(Path(path))))
     if not bodies:
         raise InputError(
             f"{path} is not an sglscope snapshot: it holds no data. If it was one, a program has removed "
             "its scripts or cut it short; ask for the original, gzipped."
         )
     try:
-        return base64.b64decode(max(bodies, key=len).translate(None, b" \t\r\n"), validate=True)
-    except binascii.Error:
+        return base64.b64decode("".join(max(bodies, key=len).split()), validate=True)
+    except ValueError:
         raise InputError(f"{path} is damaged: its data was cut short or edited.") from None
 
 
 def _read(path: Path) -> bytes:
-    too_large = InputError(f"{path} is larger than a snapshot can be, which is {SNAPSHOT_BYTES // MIB} MiB.")
     try:
-        if path.stat().st_size > SNAPSHOT_BYTES:
-            raise too_large
         with path.open("rb") as file:
             source = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file
             page = source.read(SNAPSHOT_BYTES + 1)
@@ -54,5 +46,5 @@ def _read(path: Path) -> bytes:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(page) > SNAPSHOT_BYTES:
-        raise too_large
+        raise InputError(f"{path} is larger than a snapshot can be, which is {SNAPSHOT_BYTES // MIB} MiB.")
     return page

@@ -31,7 +31,6 @@ def write(path, *servers):
         json.dumps(json.loads(JSON), indent="\t").encode(),
         JSON.replace('"]', '",]').encode(),
         JSON[1:-1].encode(),
-        f"```json\n// the fleet\n{JSON}\n```\n".encode(),
         f"---\n# the fleet\n{YAML}- targets:\n  labels:\n---\n".replace("\n", "\r\n").encode(),
     ],
 )
@@ -57,6 +56,10 @@ def test_the_scheme_label_is_used_and_no_hidden_label_is_shown(path):
         ('[{"targets": ["a:1"]}, "b:1"]', "entry 2: .*Write a list"),
         ('[{"targets": ["http://me:secret@a:port"]}]', "is not a target"),
         ('[{"targets":\n ["http://me:secret@a:1"', r"neither JSON nor YAML \(line 2\)"),
+        (f"```json\n{JSON}\n```\n", r"\(line 1\). Remove the code fence"),
+        (f"// the fleet\n{JSON}", "Begin comments with #"),
+        (YAML.replace("  ", "\N{NO-BREAK SPACE}" * 2), "no-break spaces"),
+        (YAML.replace("  ", "\t"), "spaces, not tabs"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
         pytest.param(" " * (limits.CONFIG_BYTES + 1), "limit of 4 MiB", id="large"),
         pytest.param(json.dumps([{"targets": ["a"] * (limits.DISCOVERED + 1)}]), "65,536", id="many"),

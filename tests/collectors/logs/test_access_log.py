@@ -165,12 +165,6 @@ def test_the_span_covers_access_lines_of_every_route():
     assert (decoder.first_time, decoder.last_time) == (MOMENT, MOMENT + 20)
 
 
-def test_a_decoder_can_take_one_log_after_another():
-    calls, decoder = decode(gzip.compress(access(clock="04:12:34").encode()))
-    calls += decoder.feed(access("/generate").encode("utf-16")) + decoder.finish()
-    assert (len(calls), decoder.first_time, decoder.last_time) == (1, MOMENT, MOMENT + 10)
-
-
 def test_warnings_alone_are_no_calls_and_no_access_lines():
     calls, decoder = decode("".join(line for line in LOG.splitlines(True) if " HTTP/" not in line))
     assert (calls, decoder.saw_access_line, decoder.first_time) == ([], False, None)
