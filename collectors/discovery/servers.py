@@ -26,10 +26,7 @@ _LONGEST_PROBE_PAUSE_S = 60.0
 
 @dataclass(frozen=True)
 class Probe:
-    """Asks whether another shard's target is a router, since some of its workers would be ours.
-
-    Our own targets need no asking: their pollers find out on the way.
-    """
+    """Asks whether another shard's target is a router, since some of its workers would be ours."""
 
     target: Target
 
@@ -38,16 +35,16 @@ Job = LookUp | Probe
 
 
 class Discovery:
-    """Once it runs, all but `give` and `settled` belong to the polling thread."""
+    """Keeps the list of servers. Other threads than the polling one may call only `give` and `settled`."""
 
     def __init__(self, settings: PollSettings, set_problem: Callable[[str, str | None], object]) -> None:
-        self.jobs: Mapping[str, Job] = {}  # a new mapping after each change
-        self.routers: set[str] = set()  # by URL, like the next
+        self.jobs: Mapping[str, Job] = {}  # It is replaced, never changed, since other threads read it.
+        self.routers: set[str] = set()  # This and `_servers` hold URLs.
         self._servers: set[str] = set()
         self._settings, self._set_problem = settings, set_problem
         self._given: tuple[Target, ...] = ()
         self._files = {str(path): FileLookUp(path, settings.template) for path in settings.file_sd}
-        self._found = {key: file.read() for key, file in self._files.items()}  # a bad file is refused here
+        self._found = {key: file.read() for key, file in self._files.items()}  # A bad file raises here.
         self._tried = set(self._files)
         self._probing = asyncio.Semaphore(_PROBES_AT_ONCE)
         self.changed = True
@@ -68,18 +65,18 @@ class Discovery:
         return self._tried.issuperset(self.jobs) and not self.changed
 
     def share(self) -> list[Target]:
-        """The servers to poll, by the last word of each look-up. Brings `jobs` up to date."""
+        """The servers to poll, according to the latest look-ups. This also updates `jobs`."""
         self.changed = False
         servers, jobs = self._expand()
         self._replace_jobs(jobs)
 
-        ours = list(filter(self._is_ours, _named_apart(servers)))
+        ours = list(filter(self._is_ours, _with_unique_names(servers)))
         too_many = f"Only {limits.TARGETS:,} of {len(ours):,} targets are watched. Split them with --shard."
         self._set_problem("too many targets", too_many if len(ours) > limits.TARGETS else None)
         return list(map(with_own_logs, ours[: limits.TARGETS]))
 
     async def run(self, key: str, job: Job) -> None:
-        """Until cancelled."""
+        """Run a job until it is cancelled."""
         if isinstance(job, Probe):
             await self._probe(key, job.target)
             await asyncio.Event().wait()
@@ -106,15 +103,13 @@ class Discovery:
         while True:
             try:
                 async with self._probing:
-                    known = (
-                        self.routers if await is_router(target, self._settings.timeout_s) else self._servers
-                    )
-            except PollError:  # its own shard reports that
+                    found_router = await is_router(target, self._settings.timeout_s)
+            except PollError:  # The shard that polls the target reports the failure.
                 self._tried.add(key)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PROBE_PAUSE_S)
             else:
-                known.add(target.url)
+                (self.routers if found_router else self._servers).add(target.url)
                 self.changed = True
                 return
 
@@ -137,7 +132,7 @@ class Discovery:
             servers.append(target)
             if not (url in self._servers or url in workers or target.is_grpc or self._is_ours(target)):
                 jobs[f"probe of {url}"] = Probe(target)
-        self.routers &= urls  # an address that comes back may be another's by then
+        self.routers &= urls  # An address that returns may belong to another server by then.
         self._servers &= urls
         return servers, jobs
 
@@ -146,18 +141,18 @@ class Discovery:
             self._found.pop(key, None)
             self._tried.discard(key)
             self._set_problem(key, None)
-        # One that is unchanged stays the same object, and so keeps running.
+        # A job that is unchanged stays the same object, and so keeps running.
         self.jobs = {key: self.jobs[key] if self.jobs.get(key) == job else job for key, job in jobs.items()}
 
     def _is_ours(self, target: Target) -> bool:
-        """By URL alone, so that no target moves when another joins or leaves."""
+        """The shard depends on the URL alone, so that no target moves when another joins or leaves."""
         if self._settings.shard is None:
             return True
         index, count = self._settings.shard
         return int.from_bytes(hashlib.sha256(target.url.encode()).digest()[:8]) % count == index
 
 
-def _named_apart(targets: Iterable[Target]) -> Iterator[Target]:
+def _with_unique_names(targets: Iterable[Target]) -> Iterator[Target]:
     names: set[str] = set()
     for target in targets:
         yield replace(target, name=target.url) if target.name in names else target

@@ -1,1 +1,1 @@
-"""Errors, limits, words, files and threads, which every other package may use."""
+"""Holds the helpers for errors, limits, words, files and threads that every package may use."""

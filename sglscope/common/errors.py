@@ -1,4 +1,4 @@
-"""The error tree. Each message names the cause and is fit to show to a user."""
+"""Defines the errors, whose messages name the cause and are fit to show to a user."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

@@ -1,4 +1,4 @@
-"""Every bound on what a server or a user can make us hold. docs/configuration.md lists them."""
+"""Sets the limits on what a server or a user can make us hold, which docs/configuration.md lists."""
 
 MIB = 1 << 20
 
@@ -13,7 +13,7 @@ PROMETHEUS_CACHE_BYTES = 512 * MIB
 
 TARGETS = 4096  # in one process
 DISCOVERED = 65_536  # in one file or one router's list, before sharding
-DEPARTED = 1024  # past that, the history of those that left first is dropped early
+DEPARTED = 1024  # With more departed targets, the oldest lose their history early.
 RANKS_PER_TARGET = 1024
 KV_TIERS_PER_RANK = 16
 HISTOGRAM_BUCKETS = 512

@@ -1,4 +1,4 @@
-"""Numbers, times, durations and lists as people write them."""
+"""Reads and writes numbers, times, durations and lists the way people do."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,7 @@ _UNITS = {
 _PART = re.compile(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*([a-z]*)\s*")
 _LONGEST_S = 3650 * 86_400
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?|\.\d{1,9})\s*(?:([kmgt])i?)?b?")
+_MOST_NAMED_RANKS = 8
 
 
 def parse_duration(value: str | float) -> float:
@@ -87,7 +88,7 @@ def quantity(value: float | None, unit: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With nothing that a terminal would obey."""
+    """The text with "?" for each control character, so that a terminal acts on none."""
     return text if text.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
@@ -105,9 +106,6 @@ def clock(time: float | None, now: float | None = None) -> str:
 
 def iso(time: float | None) -> str | None:
     return None if time is None else datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-_MOST_NAMED_RANKS = 8
 
 
 def subject(target: str, ranks: Sequence[int], one: str, many: str) -> str:

@@ -1,27 +1,27 @@
-"""The process's background threads. One that dies is shown on the page and started again."""
+"""Runs the background threads, and reports those that fail."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
+from threading import Event, Thread
 
 log = logging.getLogger(__name__)
 
 _RESTART_AFTER_S = 1.0
-_PATIENCE_S = 1.5
+_STOP_TIMEOUT_S = 1.5
 
 
 class Workers:
+    """Runs functions in threads of their own, and starts one again if it raises."""
+
     def __init__(self, set_problem: Callable[[str, str], bool]) -> None:
-        self.stopping = threading.Event()
+        self.stopping = Event()
         self._set_problem = set_problem
-        self._threads: list[threading.Thread] = []
+        self._threads: list[Thread] = []
 
     def run(self, name: str, work: Callable[[], None]) -> None:
         """`work` runs until `stopping` is set."""
-        thread = threading.Thread(
-            target=self._supervise, args=(name, work), name=f"sglscope {name}", daemon=True
-        )
+        thread = Thread(target=self._supervise, args=(name, work), name=f"sglscope {name}", daemon=True)
         self._threads.append(thread)
         thread.start()
 
@@ -35,14 +35,14 @@ class Workers:
         self.run(name, loop)
 
     def report_crash(self, name: str, error: Exception) -> None:
-        # Only the type: the message could quote a reply, and replies hold keys.
+        # The error's message is left out, because it could quote a reply that holds a key.
         problem = f"sglscope's {name} failed with {type(error).__name__} and was restarted. See its log."
         if self._set_problem(name, problem):
             log.error("%s failed", name, exc_info=error)
 
     def stop(self) -> None:
         self.stopping.set()
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _STOP_TIMEOUT_S
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 

@@ -1,4 +1,4 @@
-"""The config file, version 1. Flags and keyword arguments fill in the same structure."""
+"""Reads the config file into a structure that flags and keyword arguments also fill in."""
 
 import os
 import re
@@ -20,7 +20,7 @@ Size = str | int
 
 
 class TargetOptions(Struct, frozen=True):
-    """None means "not said here"."""
+    """The options of one target, or the defaults for all. None means that an option is not set."""
 
     labels: dict[str, str | int] = {}
     api_key: str | None = None
@@ -35,6 +35,8 @@ class TargetOptions(Struct, frozen=True):
 
 
 class TargetEntry(TargetOptions, frozen=True, kw_only=True):
+    """One entry of `[[targets]]`."""
+
     url: str
     name: str | None = None
     metrics_url: str | None = None
@@ -42,6 +44,8 @@ class TargetEntry(TargetOptions, frozen=True, kw_only=True):
 
 
 class RouteEntry(Struct, frozen=True):
+    """One entry of `[[legacy_routes]]`."""
+
     route: str
     replacement: str | None = None
     removed_in: str | None = None
@@ -49,6 +53,8 @@ class RouteEntry(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True):
+    """The whole config file, with durations and sizes still as the user wrote them."""
+
     version: int = VERSION
     targets: list[TargetEntry | str] = []
     file_sd: list[str] | str = []
@@ -103,7 +109,7 @@ def read_config(path: Path) -> Config:
 
 
 def _checked(table: dict[str, Any], shape: type[Struct], place: str, folder: Path) -> dict[str, Any]:
-    """With keys as we spell them, text trimmed and paths absolute. An unknown key gets a suggestion."""
+    """The table with its keys normalised, its text trimmed and its paths absolute. Unknown keys raise."""
     checked: dict[str, Any] = {}
     for written, value in table.items():
         key = written.strip().lower().replace("-", "_")
@@ -130,6 +136,5 @@ def _hint(key: str, shape: type[Struct]) -> str:
     home = next((name for name, table in _TABLES.items() if key in table.__struct_fields__), None)
     if home and shape is Config:
         return f" It belongs under {home}."
-    return (
-        did_you_mean(key, shape.__struct_fields__) or f" Those here are {', '.join(shape.__struct_fields__)}."
-    )
+    known = shape.__struct_fields__
+    return did_you_mean(key, known) or f" Those here are {', '.join(known)}."

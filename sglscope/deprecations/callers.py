@@ -18,8 +18,15 @@ from sglscope.common.errors import InputError
 from sglscope.deprecations.table import BRIDGED, Legacy
 from sglscope.model.records import Caller
 
+OVERFLOW = "other addresses"
+_PLAUSIBLE_DELAY_S = 60
+_UNSETTLED_SCRAPES = 256
+_REMEMBERED_TIMES = 17
+
 
 class AddressBook:
+    """The names that the user has given to addresses and ranges of addresses."""
+
     def __init__(self, names: Mapping[str, str]) -> None:
         entries = [(_network(text), name) for text, name in names.items()]
         self._entries = sorted(entries, key=lambda entry: -entry[0].prefixlen)
@@ -42,16 +49,15 @@ def _network(text: str) -> IPv4Network | IPv6Network:
         raise InputError(f"{text!r} is neither an address nor a range such as 10.0.0.0/8.") from None
 
 
-_REMEMBERED_TIMES = 17
-
-
 @dataclass(slots=True)
 class CallCount:
+    """How often and when one caller has called one route."""
+
     calls: int = 0
     calls_before: int = 0
     first_seen: float | None = None
     last_seen: float | None = None
-    not_found: bool = False  # the latest call was
+    not_found: bool = False  # Whether the latest call got a 404.
     user_agent: str | None = None
     _times: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_TIMES))
 
@@ -75,23 +81,23 @@ class CallCount:
         gaps = [later - earlier for earlier, later in pairwise(self._times)]
         if len(gaps) < 3 or (usual := median(gaps)) < 1:
             return None
-        # Logs give whole seconds.
+        # A gap may be off by a second, because logs give whole seconds.
         regular = sum(abs(gap - usual) <= max(1, usual / 10) for gap in gaps)
         return round(usual) if regular >= 0.75 * len(gaps) else None
 
 
 class Reading(NamedTuple):
-    """A route's counter at one scrape, with what we knew by then."""
+    """A route's counter at one scrape, with the calls that were logged or made by us until then."""
 
-    counted: int  # across restarts
-    not_found: bool  # the latest calls were
+    counted: int  # This keeps growing when the server restarts.
+    not_found: bool  # Whether the latest calls got a 404.
     logged_since: int
     own_made: int
 
 
 @dataclass(slots=True)
 class RouteTotals:
-    """Sets one route's counter against the calls whose maker is known, so that none is counted twice."""
+    """Subtracts the calls with a known caller from one route's counter, so that none is counted twice."""
 
     logged_before: int = 0
     logged_since: int = 0
@@ -120,7 +126,7 @@ class RouteTotals:
     def settle(self, time: float, reading: Reading) -> int:
         """Work out the unknown calls as of a reading. Returns how many of them are new.
 
-        Lines that came after the reading are subtracted too: better to be late than to invent a caller.
+        Later log lines are subtracted too, because a late count does less harm than an invented caller.
         """
         first = self._first or reading
         # A log can go back to earlier processes, whose calls this counter never had.
@@ -137,11 +143,6 @@ class RouteTotals:
         return new
 
 
-OVERFLOW = "other addresses"
-_PLAUSIBLE_DELAY_S = 60
-_UNSETTLED_SCRAPES = 256
-
-
 class _Key(NamedTuple):
     route: str
     caller: str | None
@@ -150,14 +151,14 @@ class _Key(NamedTuple):
 
 
 class CallCounter:
-    """Any thread may call it."""
+    """Counts the legacy calls to one target, by route and caller. Any thread may call it."""
 
     def __init__(self, target: str, routes: Mapping[str, Legacy], names: AddressBook, started: float) -> None:
         self.counted_since: float | None = None
         self._target, self._routes, self._names, self._started = target, routes, names, floor(started)
         self._lock = threading.Lock()
         self._counts: dict[_Key, CallCount] = {}
-        self._accounts = {route: RouteTotals() for route in routes}
+        self._totals = {route: RouteTotals() for route in routes}
         self._unsettled: deque[tuple[float, dict[str, Reading]]] = deque(maxlen=_UNSETTLED_SCRAPES)
         self._by_second: defaultdict[str, Counter[int]] = defaultdict(Counter)
 
@@ -165,18 +166,18 @@ class CallCounter:
         with self._lock:
             for call in calls:
                 time = call.time
-                # A live line whose clock is far from ours is in another zone.
+                # A new line with a time far from ours was written in another zone, so ours is used.
                 if not backlog and (time is None or abs(now - time) > _PLAUSIBLE_DELAY_S):
                     time = now
                 before = backlog and (time is None or not self._started <= time <= now)
                 self._count(call, "log", time, before)
-                account = self._accounts[call.route]
+                totals = self._totals[call.route]
                 if before:
-                    account.logged_before += 1
+                    totals.logged_before += 1
                 elif call.own:
-                    account.own_logged += 1
+                    totals.own_logged += 1
                 else:
-                    account.logged_since += 1
+                    totals.logged_since += 1
 
     def bridged(self, call: Call) -> None:
         with self._lock:
@@ -184,7 +185,7 @@ class CallCounter:
 
     def own_call(self, route: str, count: int) -> None:
         with self._lock:
-            self._accounts[route].own_made += count
+            self._totals[route].own_made += count
 
     def counted(self, now: float, counts: Mapping[str, RouteCount] | None) -> None:
         """Take a scrape's counters; None if the server has none, or could not be scraped."""
@@ -193,24 +194,24 @@ class CallCounter:
                 self.counted_since = None
                 return
             readings = {}
-            for route, account in self._accounts.items():
+            for route, totals in self._totals.items():
                 count = counts.get(route, RouteCount())
-                readings[route] = account.read(count.calls, count.not_found)
+                readings[route] = totals.read(count.calls, count.not_found)
             self.counted_since = self.counted_since or now
             self._unsettled.append((now, readings))
 
     def restart(self) -> None:
         with self._lock:
-            for account in self._accounts.values():
-                account.restart()
+            for totals in self._totals.values():
+                totals.restart()
 
     def settle(self, read_before: float) -> None:
-        """Set against the logs those readings that are so old that their lines must have come."""
+        """Compare the logs with the counter readings that are old enough for their lines to have arrived."""
         with self._lock:
             while self._unsettled and self._unsettled[0][0] <= read_before:
                 time, readings = self._unsettled.popleft()
                 for route, reading in readings.items():
-                    if new := self._accounts[route].settle(time, reading):
+                    if new := self._totals[route].settle(time, reading):
                         self._by_second[route][floor(time)] += new
 
     def in_last_minute(self, now: float) -> dict[str, int]:
@@ -226,54 +227,48 @@ class CallCounter:
 
     def rows(self, version: str | None) -> list[Caller]:
         with self._lock:
-            counts_by_key = dict(self._counts)
-            for route, account in self._accounts.items():
-                if account.unknown.calls:
-                    counts_by_key[_Key(route, None, "counter")] = account.unknown
-                if account.own_made and not account.own_logged:
-                    counts_by_key[_Key(route, None, "counter", own=True)] = CallCount(account.own_made)
-            return [
-                self._row(key, count_so_far, version)
-                for key, count_so_far in counts_by_key.items()
-                if count_so_far.calls > 0
-            ]
+            counts = dict(self._counts)
+            for route, totals in self._totals.items():
+                if totals.unknown.calls:
+                    counts[_Key(route, None, "counter")] = totals.unknown
+                if totals.own_made and not totals.own_logged:
+                    counts[_Key(route, None, "counter", own=True)] = CallCount(totals.own_made)
+            return [self._row(key, count, version) for key, count in counts.items() if count.calls > 0]
 
     def _count(self, call: Call, seen_in: Literal["log", "bridge"], time: float | None, before: bool) -> None:
         key = _Key(call.route, call.caller, seen_in, call.own)
         if key not in self._counts and len(self._counts) >= limits.CALLERS_PER_TARGET:
             key = key._replace(caller=OVERFLOW)
-        if (count_so_far := self._counts.get(key)) is None:
-            count_so_far = self._counts[key] = CallCount()
-        count_so_far.calls += 1
-        count_so_far.calls_before += before
-        count_so_far.user_agent = call.user_agent or count_so_far.user_agent
-        count_so_far.saw(time, call.status == 404)
+        if (count := self._counts.get(key)) is None:
+            count = self._counts[key] = CallCount()
+        count.calls += 1
+        count.calls_before += before
+        count.user_agent = call.user_agent or count.user_agent
+        count.saw(time, call.status == 404)
         if time is not None and not before and not call.own:
             self._by_second[call.route][floor(time)] += 1
 
-    def _row(self, key: _Key, count_so_far: CallCount, version: str | None) -> Caller:
+    def _row(self, key: _Key, count: CallCount, version: str | None) -> Caller:
         legacy, release = BRIDGED.get(key.route) or self._routes[key.route], parse_release(version)
         gone = release is not None and legacy.breaks_in(release)
-        by_counter = key.seen_in == "counter"  # whose times are those of scrapes
-        calls_before = min(count_so_far.calls, count_so_far.calls_before)
+        by_counter = key.seen_in == "counter"  # A counter gives only the times of scrapes.
+        calls_before = min(count.calls, count.calls_before)
         return Caller(
             target=self._target,
             route=key.route,
             caller=key.caller,
-            calls=count_so_far.calls,
-            state="broken" if key.seen_in != "bridge" and (count_so_far.not_found or gone) else "deprecated",
+            calls=count.calls,
+            state="broken" if key.seen_in != "bridge" and (count.not_found or gone) else "deprecated",
             replacement=legacy.replacement,
             removed_in=format_release(legacy.removed_in) if legacy.removed_in else None,
             migration=legacy.migration,
             seen_in=key.seen_in,
             own=key.own,
             name=self._names.name_of(key.caller) if key.caller else None,
-            user_agent=count_so_far.user_agent,
+            user_agent=count.user_agent,
             calls_before=calls_before,
-            first_seen=count_so_far.first_seen,
-            last_seen=count_so_far.last_seen,
-            per_minute=count_so_far.per_minute(
-                count_so_far.calls - calls_before if by_counter else count_so_far.calls
-            ),
-            period_s=None if by_counter else count_so_far.period_s(),
+            first_seen=count.first_seen,
+            last_seen=count.last_seen,
+            per_minute=count.per_minute(count.calls - calls_before if by_counter else count.calls),
+            period_s=None if by_counter else count.period_s(),
         )

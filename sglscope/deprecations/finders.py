@@ -3,24 +3,21 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import PurePath
 
 from sglscope.deprecations.table import Legacy
 
 
-@dataclass(frozen=True)
 class Language:
-    tokens: re.Pattern[str]
-    bare_text: bool = False
-    """Whether a URL can stand outside quotes, as in a shell script or a configuration file."""
+    """How a programming language writes its comments and strings."""
 
-
-def _language(comment: str, *strings: str, bare_text: bool = False) -> Language:
-    tokens = (
-        rf"(?P<comment>{comment})|(?P<string>{'|'.join(strings)})|\\.|(?P<open>[(\[{{])|(?P<close>[)\]}}])"
-    )
-    return Language(re.compile(tokens, re.DOTALL), bare_text)
+    def __init__(self, comment: str, *strings: str, bare_text: bool = False) -> None:
+        self.bare_text = bare_text
+        """Whether a URL can stand outside quotes, as in a shell script or a configuration file."""
+        brackets = r"(?P<open>[(\[{])|(?P<close>[)\]}])"
+        self.tokens = re.compile(
+            rf"(?s)(?P<comment>{comment})|(?P<string>{'|'.join(strings)})|\\.|{brackets}"
+        )
 
 
 def _quoted(quote: str, one_line: bool = True) -> str:
@@ -37,13 +34,13 @@ _CHARACTER = r"'(?:[^'\\\n]|\\[^\n][^'\n]{0,8})'"
 _RAW = r'\bb?r(?P<fence>#*)".*?(?:"(?P=fence)|\Z)'
 _DOUBLE, _SINGLE = _quoted('"'), _quoted("'")
 
-PYTHON = _language(r"#[^\n]*", _triple_quoted('"'), _triple_quoted("'"), _DOUBLE, _SINGLE)
-RUST = _language(_SLASHES, _RAW, _quoted('"', one_line=False), _CHARACTER)
-GO = _language(_SLASHES, _DOUBLE, r"`[^`]*`", _CHARACTER)
-JAVASCRIPT = _language(_SLASHES, _DOUBLE, _SINGLE, _quoted("`", one_line=False))
-LIKE_C = _language(_SLASHES, _triple_quoted('"'), _DOUBLE, _CHARACTER)
-SHELL_OR_CONFIG = _language(r"(?<!\S)#[^\n]*", _DOUBLE, rf"(?<![A-Za-z]){_SINGLE}", bare_text=True)
-JSON = _language(_SLASHES, _DOUBLE, bare_text=True)
+PYTHON = Language(r"#[^\n]*", _triple_quoted('"'), _triple_quoted("'"), _DOUBLE, _SINGLE)
+RUST = Language(_SLASHES, _RAW, _quoted('"', one_line=False), _CHARACTER)
+GO = Language(_SLASHES, _DOUBLE, r"`[^`]*`", _CHARACTER)
+JAVASCRIPT = Language(_SLASHES, _DOUBLE, _SINGLE, _quoted("`", one_line=False))
+LIKE_C = Language(_SLASHES, _triple_quoted('"'), _DOUBLE, _CHARACTER)
+SHELL_OR_CONFIG = Language(r"(?<!\S)#[^\n]*", _DOUBLE, rf"(?<![A-Za-z]){_SINGLE}", bare_text=True)
+JSON = Language(_SLASHES, _DOUBLE, bare_text=True)
 
 _SUFFIXES = {
     PYTHON: "py pyi pyw ipynb",
@@ -79,7 +76,7 @@ def language_by_shebang(text: str) -> Language | None:
 
 
 class Code:
-    """A source text with its comments and docstrings turned to spaces, so that offsets still hold.
+    """Source text whose comments and docstrings are replaced by spaces, which keeps every offset.
 
     No parser is used, so a file with a syntax error, a template or a notebook's magics reads like any other.
     """
@@ -128,7 +125,7 @@ def _stands_alone(string: re.Match[str]) -> bool:
 
 
 def may_use(source: str, legacy: Legacy) -> bool:
-    """A quick test that spares nearly every file from being read closely."""
+    """Whether the name occurs at all. This quick test rules out nearly every file."""
     if legacy.kind == "field":
         name = legacy.name.rpartition(".")[2]
         return any(spelling in source for spelling in _spellings(name))
@@ -148,7 +145,7 @@ def find_uses(code: Code, legacy: Legacy) -> Iterator[int]:
 # Routes
 
 _END_OF_ROUTE = r"(?![\w(-]|[./]\w)"
-_SLASH = re.compile(r"\\?/(?:\((?:\?:)?(?:[\w/]+\|)*)?$")  # also as in nginx's ^/(health|get_load)$
+_SLASH = re.compile(r"\\?/(?:\((?:\?:)?(?:[\w/]+\|)*)?$")  # It also matches nginx's ^/(health|get_load)$
 _LAST_WORD = re.compile(r"""(?:\{\{[^{}]*\}\}|\$\([^()]*\)|\{[^{}\s]*\}|[^\s"'`=,(\[])*+$""")
 _ADDRESS = re.compile(r"(?<!file)://|:\d+|:[${%]|^localhost|^\d+\.\d+\.\d+\.\d+")
 _PLACEHOLDER = re.compile(r"[${]|%[sv(]")
@@ -179,7 +176,7 @@ def _route_uses(code: Code, name: str) -> Iterator[int]:
 
 def _leads_to_route(before: str, code: Code, offset: int) -> bool:
     """Whether what stands before a slash makes it part of a URL, not of a path, prose or a division."""
-    before = before.replace("\\/", "/")  # as some JSON encoders write it
+    before = before.replace("\\/", "/")  # Some JSON encoders escape slashes.
     word = _LAST_WORD.search(before)
     base, lead = (word[0], before[: word.start()]) if word else ("", before)
     if _ADDRESS.search(base):
@@ -212,7 +209,7 @@ _DESTRUCTURING = re.compile(r"[\w\s,:]*\}\s*=(?![=>])\s*([^;\n]*)")
 
 
 def _loads_field_uses(code: Code, legacy: Legacy) -> Iterator[int]:
-    """A field at the top of the /v1/loads reply. Its name is a common word, so the file must show more."""
+    """Uses of a top-level field of /v1/loads. The file must also name that route or a subfield."""
     parts = [old for old, _ in legacy.fields]
     telling_parts = [part for part in parts if part.count("_") >= 2]
     if not re.search("|".join(["v1/loads", *map(_any_spelling, telling_parts)]), code.source):
@@ -225,7 +222,7 @@ def _loads_field_uses(code: Code, legacy: Legacy) -> Iterator[int]:
         before = code.line_before(start)
         if _CALL_OR_WRITE.match(code.text, end) or _NOT_A_REPLY.search(before):
             continue
-        is_text = code.language.bare_text or code.in_string(start)  # such as a JSON path
+        is_text = code.language.bare_text or code.in_string(start)  # Text can hold a JSON path.
         if (
             _READ.search(before)
             or (is_text and part_follows.match(code.text, end))
@@ -240,7 +237,7 @@ def _is_declared(code: Code, start: int, end: int) -> bool:
 
 
 def _owned_field_uses(code: Code, owner: str, field: str) -> Iterator[int]:
-    """A field whose name is fine elsewhere, so that all depends on what it is read from."""
+    """Uses of a field that is deprecated only where it is read from `owner`."""
     names_owner = re.compile(_any_spelling(owner))
     if not names_owner.search(code.text):
         return
@@ -282,7 +279,7 @@ def _indent(line: str) -> int:
 
 
 def _spellings(name: str) -> tuple[str, ...]:
-    """As on the wire, and as Go and TypeScript would name it."""
+    """The name as JSON has it, and as Go and TypeScript would spell it."""
     pascal = name.title().replace("_", "")
     return name, pascal, pascal[0].lower() + pascal[1:]
 
@@ -300,7 +297,7 @@ _MODULE_ALIAS = re.compile(r"\bio_struct\s+as\s+(\w+)")
 
 
 def _import_uses(code: Code, name: str) -> Iterator[int]:
-    """Where the name is taken from SGLang, which is where the program fails. Others have their own of it."""
+    """Where the name is imported from SGLang. Other packages may define the same name."""
     imports = list(_FROM_SGLANG.finditer(code.text))
     takes_all = any(statement[1].strip() == "*" for statement in imports)
     modules = "|".join(["io_struct", *_MODULE_ALIAS.findall(code.text)])

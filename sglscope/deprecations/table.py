@@ -1,4 +1,4 @@
-"""Everything that SGLang has deprecated or removed, and what to use instead."""
+"""Lists everything that SGLang has deprecated or removed, and what to use instead."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -37,16 +37,20 @@ def _weight_version(name: str, deprecated_in: Release) -> Legacy:
 
 
 def _load_in_meta_info(field: str) -> Legacy:
-    return Legacy(
-        name=f"meta_info.{field}",
-        kind="field",
-        replacement="/v1/loads",
-        deprecated_in=None,
-        removed_in=(0, 5, 14),
-        migration=f"Only 0.5.13 puts {field} in a generation's meta_info. "
-        "Poll GET /v1/loads?include=core instead, and read it from the rank's entry in loads.",
-        fields=((f"meta_info.{field}", f"loads[i].{field}"),),
+    name = f"meta_info.{field}"
+    migration = (
+        f"Only 0.5.13 puts {field} in a generation's meta_info. "
+        "Poll GET /v1/loads?include=core instead, and read it from the rank's entry in loads."
     )
+    return Legacy(name, "field", "/v1/loads", None, (0, 5, 14), migration, ((name, f"loads[i].{field}"),))
+
+
+def _load_message(direction: str) -> Legacy:
+    migration = (
+        f"Remove the import and poll GET /v1/loads. The message's successor, GetLoadsReq{direction}, "
+        "is internal too, and is gone from 1.0.1."
+    )
+    return Legacy(f"GetLoadReq{direction}", "import", "/v1/loads", None, (0, 5, 11), migration)
 
 
 LEGACY: tuple[Legacy, ...] = (
@@ -123,30 +127,12 @@ LEGACY: tuple[Legacy, ...] = (
         migration="Remove the import and stop sending the message: from 0.5.13 each scheduler publishes "
         "its own load. If the importer is smg-grpc-servicer 0.5.3 to 0.5.6, upgrade it to 0.6.0 or later.",
     ),
-    Legacy(
-        name="GetLoadReqInput",
-        kind="import",
-        replacement="/v1/loads",
-        deprecated_in=None,
-        removed_in=(0, 5, 11),
-        migration="Remove the import and poll GET /v1/loads. The message's successor, GetLoadsReqInput, "
-        "is internal too, and is gone from 1.0.1.",
-    ),
-    Legacy(
-        name="GetLoadReqOutput",
-        kind="import",
-        replacement="/v1/loads",
-        deprecated_in=None,
-        removed_in=(0, 5, 11),
-        migration="Remove the import and poll GET /v1/loads. The message's successor, GetLoadsReqOutput, "
-        "is internal too, and is gone from 1.0.1.",
-    ),
+    _load_message("Input"),
+    _load_message("Output"),
 )
 
 ROUTES: dict[str, Legacy] = {legacy.name: legacy for legacy in LEGACY if legacy.kind == "route"}
 
 # Only the bridge can tell who wants `aggregate`, and lists those callers under this name.
 LOADS_WITH_AGGREGATE = "/v1/loads (aggregate)"
-BRIDGED: dict[str, Legacy] = {
-    LOADS_WITH_AGGREGATE: next(legacy for legacy in LEGACY if legacy.name == "aggregate")
-}
+BRIDGED = {LOADS_WITH_AGGREGATE: next(legacy for legacy in LEGACY if legacy.name == "aggregate")}

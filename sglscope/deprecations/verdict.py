@@ -14,7 +14,8 @@ from sglscope.deprecations.table import ROUTES
 from sglscope.model.records import Caller, Visibility
 from sglscope.storage.history import History
 
-_NOW_LASTS_S = 600
+_RECENT_S = 600
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _HOW_TO_SEE = (
     "Give the server's log with --log to name callers, or start it with --enable-metrics to count them."
 )
@@ -22,13 +23,15 @@ _HOW_TO_SEE = (
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether an upgrade would break a caller, with the words that say so."""
+
     outcome: Literal["broken", "breaks", "blind", "safe"]
     headline: str
     detail: str
 
 
 def breaks_in(row: Caller, release: Release) -> bool:
-    """Whether the calls fail on that release. Those through the bridge do not, and we adapt by ourselves."""
+    """Whether the calls fail on that release. Bridged calls and our own keep working."""
     removed_in = parse_release(row.removed_in)
     return not row.own and row.seen_in != "bridge" and removed_in is not None and release >= removed_in
 
@@ -50,7 +53,7 @@ def releases_to_offer(rows: Iterable[Caller]) -> list[Release]:
 
 
 def count_callers(rows: Collection[Caller]) -> str:
-    """As "2 callers". Calls that no log explains may come from one client or from many."""
+    """Such as "2 callers". It says "at least" if some calls are in no log, as many clients may make them."""
     named = len({row.caller for row in rows if row.caller})
     if all(row.caller for row in rows):
         return words.counted(named, "caller")
@@ -101,7 +104,7 @@ def judge_calls(rows: Collection[Caller], release: Release, now: float | None = 
         more = f" Upgrading to {name} breaks {count_callers(breaking)} besides." if breaking else ""
         headline = f"Already broken: 404s now for {count_callers(broken)}"
         times = [row.last_seen for row in broken if row.last_seen is not None]
-        if now is not None and len(times) == len(broken) and now - max(times) > _NOW_LASTS_S:
+        if now is not None and len(times) == len(broken) and now - max(times) > _RECENT_S:
             ago = words.duration(now - max(times))
             headline = f"Already broken: 404s for {count_callers(broken)}, the last {ago} ago"
         return Verdict("broken", headline, _routes(broken) + more)
@@ -120,9 +123,6 @@ def _routes(rows: Iterable[Caller]) -> str:
     return " ".join(sorted(facts))
 
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
 def caller_record(row: Caller) -> dict[str, Any]:
     return asdict(row) | {"first_seen": words.iso(row.first_seen), "last_seen": words.iso(row.last_seen)}
 
@@ -139,10 +139,10 @@ def callers_csv(rows: Iterable[Caller]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(Caller.__struct_fields__)
-    writer.writerows(map(_inert, caller_record(row).values()) for row in worst_first(rows))
+    writer.writerows(map(_escape_formula, caller_record(row).values()) for row in worst_first(rows))
     return text.getvalue()
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run a User-Agent that begins like a formula."""
+def _escape_formula(cell: object) -> object:
+    """Quote text that a spreadsheet would run as a formula, since any client can set a User-Agent."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
