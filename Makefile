@@ -5,7 +5,7 @@ LINKS := sglscope/collectors sglscope/dashboard
 # The tests start dozens of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run lab test test-real lint wheel bench screenshots
+.PHONY: run lab test test-fast test-real lint wheel bench screenshots
 
 # The page of the simulated fleet, or with TARGET="gpu-a:30000 gpu-b:30000", of real servers.
 run: .venv/has-base
@@ -19,6 +19,10 @@ lab: .venv/has-notebook
 test: .venv/has-browser
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder --ignore tests/faults
 	$(BIN)/pytest tests/faults
+
+# The tests that need no browser and no server in another process.
+test-fast: .venv/has-dev
+	$(BIN)/pytest -n 3 --dist loadfile -m 'not outside and not real and not install' $(FLAGS)
 
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)

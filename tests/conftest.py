@@ -10,6 +10,7 @@ from sglscope.config.settings import Settings
 from sglscope.model.targets import parse_target
 from sglscope.watching.collector import Collector
 from tests.support.browser import PATIENCE_MS, chromium
+from tests.support.outside import needs_outside
 from tests.support.replies import loads_body
 from tests.support.scripted_server import ScriptedServer, reply
 
@@ -25,8 +26,11 @@ def browser():
         yield launched
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(items):
-    """The files with a browser take longest, so parallel workers have to start on them."""
+    for item in filter(needs_outside, items):
+        item.add_marker("outside")
+    # The files with a browser take longest, so parallel workers have to start on them.
     slow = {item.path for item in items if "browser" in item.fixturenames}
     items.sort(key=lambda item: item.path not in slow)
 

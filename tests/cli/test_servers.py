@@ -95,6 +95,7 @@ def test_the_demo_follows_its_flags_and_ctrl_c_takes_its_child_along(tmp_path):
     assert "unreachable" in [finding["rule"] for finding in report["findings"]]
 
 
+@pytest.mark.outside
 def test_a_signal_during_start_up_leaves_nothing_behind(tmp_path):
     command = [*COMMAND, "demo", "--port", "0", "--history", "1h"]
     with subprocess.Popen(
