@@ -6,16 +6,18 @@ channels:
 dependencies:
   - python >=3.11
   - aiohttp >=3.14
-  - bokeh >=3.8
+  - bokeh >=3.8,<3.10
   - chardet >=7.4.3
-  - holoviews >=1.23.2
+  - holoviews >=1.23.2,<1.24
   - httpx >=0.28
   - jinja2 >=3.1
   - jupyterlab >=4.2
+  - markupsafe >=2.0
   - msgspec >=0.19
   - numpy >=2.0
   - pandas >=2.2
-  - panel >=1.9.2
+  - panel >=1.9.2,<1.10
+  - param >=2.1,<2.7
   - prometheus_client >=0.22
   - pyarrow >=17
   - pyyaml >=6

@@ -7,11 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 import holoviews as hv
-import panel as pn
-from bokeh.models import UIElement
-from panel.io.notebook import patch_inline_stylesheets
 
 from sglscope.common.errors import InputError, did_you_mean
+from sglscope.dashboard import compat
 from sglscope.dashboard.app.page import Page, PageComponent
 from sglscope.dashboard.charts.chart import chart_of
 from sglscope.dashboard.charts.holoviews import overlay
@@ -58,12 +56,6 @@ def _keep_ticking(reference: "weakref.ref[Page]", history: History) -> None:
         page.stop()
 
 
-def _inline_styles(_: object, root: Any) -> None:
-    """Even when told to inline them, Panel leaves a HoloViews plot's style sheets on its CDN."""
-    for model in root.select({"type": UIElement}):
-        patch_inline_stylesheets(model)
-
-
 def _load_scripts() -> None:
     """Inline, since the machines near a GPU fleet often have no way out to a CDN.
 
@@ -81,5 +73,4 @@ def _load_scripts() -> None:
     if not _scripts_in or (cell and _scripts_in.get(cell, run) != run):
         _scripts_in[cell] = run
         hv.extension("bokeh", inline=True, logo=False)
-    if _inline_styles not in (hooks := pn.viewable.Viewable._preprocessing_hooks):
-        hooks.append(_inline_styles)
+    compat.inline_all_stylesheets()

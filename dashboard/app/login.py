@@ -1,17 +1,15 @@
 """The ways to log in. Each stands in for the page at the page's own URL, so a link to a view survives."""
 
 import asyncio
-import json
-from base64 import urlsafe_b64encode
-from secrets import token_hex
 from typing import Any
 
 from markupsafe import Markup
-from panel.auth import AUTH_PROVIDERS, STATE_COOKIE_NAME, OAuthLoginHandler
+from panel.auth import AUTH_PROVIDERS
 from tornado.web import HTTPError, RequestHandler
 
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.dashboard import markup
+from sglscope.dashboard.compat import OAuthFlow
 from sglscope.server.access import Access, LoginRoute, admit, matches
 from sglscope.server.routes import Handler
 
@@ -59,27 +57,16 @@ class _PasswordLogin(Handler):
         self.redirect(_page_url(self, self._access), status=303)
 
 
-class _OAuthLogin(OAuthLoginHandler):
+class _OAuthLogin(OAuthFlow):
     """Panel talks to the provider. All that we keep of it is our own cookie."""
 
     def initialize(self, access: Access) -> None:
-        self._access = access
+        self._access, self.next_url = access, _page_url(self, access)
 
-    def get_state(self) -> str:
-        state = {"state_id": token_hex(16), "next_url": _page_url(self, self._access)}
-        return urlsafe_b64encode(json.dumps(state).encode()).decode()
-
-    async def get_authenticated_user(self, *arguments: Any, **options: Any) -> Any:
-        user = await super().get_authenticated_user(*arguments, **options)  # type: ignore[no-untyped-call]
-        if user is not None:
-            if not (self._access.oauth and self._access.oauth.allows(str(user))):
-                raise _NotAllowedError(403, "%s is not among the users of this sglscope.", user)
-            admit(self, self._access)
-        return user
-
-    def set_secure_cookie(self, name: str, *arguments: Any, **options: Any) -> None:
-        if name == STATE_COOKIE_NAME:  # Panel would also put the provider's tokens into cookies
-            self.set_signed_cookie(name, *arguments, **options)
+    def on_user(self, user: str) -> None:
+        if not (self._access.oauth and self._access.oauth.allows(user)):
+            raise _NotAllowedError(403, "%s is not among the users of this sglscope.", user)
+        admit(self, self._access)
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         _, error, _ = kwargs.get("exc_info", (None, None, None))

@@ -9,12 +9,11 @@ from weakref import WeakSet
 
 import panel as pn
 import param
-from panel.custom import JSComponent
 from panel.viewable import Children
 
 from sglscope.dashboard import markup
 from sglscope.dashboard.charts.group import ChartGroup, Layout
-from sglscope.dashboard.markup import static
+from sglscope.dashboard.compat import ScriptedComponent
 from sglscope.dashboard.scope import Rank, Scope, Selection, opening_selection
 from sglscope.dashboard.views.tabs import Bar, view_of
 from sglscope.dashboard.views.view import Session, View, worst_first
@@ -34,23 +33,16 @@ class Content(param.Parameterized):
     beat = param.Integer()
 
 
-class PageComponent(JSComponent):
+class PageComponent(ScriptedComponent):
     content = param.ClassSelector(class_=Content)
     plots = Children()
     live = param.Boolean()
 
     owner: object = None  # whatever has to live for as long as the page does
 
-    _esm = ";\n".join(map(static, ("charts.js", "morph.js", "shell.js")))
-    _stylesheets: ClassVar[list[Any]] = [static("page.css")]
-
-    def __init__(self, on_message: Callable[[dict[str, Any]], None], **params: Any) -> None:
+    def __init__(self, on_message: Callable[[object], None], **params: Any) -> None:
         super().__init__(content=Content(), sizing_mode="stretch_width", margin=0, **params)  # type: ignore[no-untyped-call]
-        self._on_message = on_message
-
-    def _handle_msg(self, data: Any) -> None:
-        if isinstance(data, dict):
-            self._on_message(data)
+        self.on_msg(lambda event: on_message(event.data))
 
 
 _SHARE_OF_A_CORE = 0.12
@@ -133,7 +125,7 @@ class Page:
     def _selection_in(self, query: str) -> Selection:
         return opening_selection(self._history).changed(query, self._history.now())
 
-    def _on_message(self, message: dict[str, Any]) -> None:
+    def _on_message(self, message: object) -> None:
         match message:
             case {"seen": int(beat)}:
                 self._seen_beat = beat

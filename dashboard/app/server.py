@@ -17,7 +17,7 @@ from tornado.websocket import WebSocketClosedError
 
 from sglscope.common import words
 from sglscope.common.errors import InputError
-from sglscope.dashboard import markup
+from sglscope.dashboard import compat, markup
 from sglscope.dashboard.app.login import login_route
 from sglscope.dashboard.app.page import Page
 from sglscope.dashboard.scope import Scope, opening_selection
@@ -56,7 +56,7 @@ def start_page_server(history: History, port: int, access: Access) -> Server:
     )
     if signal.getsignal(signal.SIGINT) is not on_interrupt:  # Panel's own would stop the loop with no flush
         signal.signal(signal.SIGINT, on_interrupt)
-    guard(server._tornado, access, login_route(access))
+    guard(compat.tornado_app(server), access, login_route(access))
     server.start()
     return server
 

@@ -65,7 +65,7 @@ def lines(page, title):
 def tick(page):
     """As for a lone viewer who keeps up, and whose turn has come."""
     page._throttle = Throttle()
-    page.component._handle_msg({"seen": page.component.content.beat})
+    page._on_message({"seen": page.component.content.beat})
     page.tick()
 
 

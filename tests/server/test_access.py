@@ -9,6 +9,7 @@ from tornado.web import Application, RequestHandler
 
 from sglscope.cli.flags import ListenFlags, LoginFlags
 from sglscope.dashboard.app.server import start_page_server
+from sglscope.dashboard.compat import tornado_app
 from sglscope.server.access import Access, OAuth
 from sglscope.server.routes import REQUEST_BYTES
 from tests.server.loops import listening, on_a_loop
@@ -42,7 +43,7 @@ def serve():
                 servers[access] = stack.enter_context(on_a_loop(page_server(history, access)))
             url = f"http://127.0.0.1:{servers[access].port}{access.prefix}"
             made = stack.enter_context(httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60))
-            made.app = servers[access]._tornado
+            made.app = tornado_app(servers[access])
             return made
 
         yield client

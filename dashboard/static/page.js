@@ -1,22 +1,8 @@
-// The live page's frame. The server sends each region as HTML; clicks go back as changes to the URL's query.
+// The live page. The server sends each region as HTML; clicks go back as changes to the URL's query.
 const REGIONS = ["bar", "pulse", "lead", "cards", "tables", "details"]
 const ACKNOWLEDGE_EVERY = 4
 const STALE_AFTER_MS = 4000
 const pages = new WeakMap()
-
-// In a notebook Panel echoes every update back to the kernel, in batches. Python drops a whole batch, clicks and all,
-// if it cannot decode one echo or no longer has its plot. It needs only our messages and the zoom.
-function spareKernel(bokehDocument) {
-  const link = bokehDocument.roots().find((root) => root.type.endsWith(".CommManager"))
-  const forward = link?._document_changed?.bind(link)
-  const isNeeded = (event) => event.kind === "MessageSent" || (event.sync && event.model?.type === "Range1d")
-  if (!forward) return
-  link._document_changed = (event) => {
-    if (isNeeded(event)) forward(event)
-    // Until it has made a patch, Bokeh takes new plots for unknown to the kernel, and would send them whole.
-    else if (event.attr === "plots") bokehDocument.create_json_patch([])
-  }
-}
 
 class Page {
   constructor(model, host) {
@@ -141,7 +127,7 @@ class Page {
 
 export function render({ model, el, view }) {
   if (!pages.has(view)) {
-    spareKernel(view.model.document)
+    dropNotebookEchoes(view.model.document)
     pages.set(view, new Page(model, el))
   }
   const page = pages.get(view)

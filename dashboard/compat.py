@@ -1,0 +1,66 @@
+"""Every use of a private or undocumented name of Panel and Bokeh, so that an upgrade is checked here.
+
+static/compat.js does the same for their JavaScript.
+"""
+
+import json
+from base64 import urlsafe_b64encode
+from secrets import token_hex
+from typing import Any, ClassVar
+
+from bokeh.models import UIElement
+from panel.auth import STATE_COOKIE_NAME, OAuthLoginHandler
+from panel.custom import JSComponent
+from panel.io.notebook import patch_inline_stylesheets
+from panel.io.server import Server
+from panel.viewable import Viewable
+from tornado.web import Application
+
+from sglscope.dashboard.markup import static
+
+
+class ScriptedComponent(JSComponent):
+    """A Panel component that runs the page's scripts and styles in the browser."""
+
+    _esm = ";\n".join(map(static, ("charts.js", "morph.js", "compat.js", "page.js")))
+    _stylesheets: ClassVar[list[Any]] = [static("page.css")]
+
+
+class OAuthFlow(OAuthLoginHandler):
+    """Panel's OAuth login, changed to return to `next_url` and to keep no tokens in cookies."""
+
+    next_url: str
+
+    def on_user(self, user: str) -> None:
+        """Called once the provider has identified the user. Raise to refuse them."""
+        raise NotImplementedError
+
+    def get_state(self) -> str:
+        state = {"state_id": token_hex(16), "next_url": self.next_url}
+        return urlsafe_b64encode(json.dumps(state).encode()).decode()
+
+    async def get_authenticated_user(self, *arguments: Any, **options: Any) -> Any:
+        user = await super().get_authenticated_user(*arguments, **options)  # type: ignore[no-untyped-call]
+        if user is not None:
+            self.on_user(str(user))
+        return user
+
+    def set_secure_cookie(self, name: str, *arguments: Any, **options: Any) -> None:
+        if name == STATE_COOKIE_NAME:
+            self.set_signed_cookie(name, *arguments, **options)
+
+
+def tornado_app(server: Server) -> Application:
+    app: Application = server._tornado
+    return app
+
+
+def inline_all_stylesheets() -> None:
+    """Even when told to inline them, Panel leaves a HoloViews plot's style sheets on its CDN."""
+    if _inline_stylesheets not in Viewable._preprocessing_hooks:
+        Viewable._preprocessing_hooks.append(_inline_stylesheets)
+
+
+def _inline_stylesheets(_: object, root: Any) -> None:
+    for model in root.select({"type": UIElement}):
+        patch_inline_stylesheets(model)

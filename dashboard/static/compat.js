@@ -1,0 +1,15 @@
+// Every use of a private name of Panel's or Bokeh's JavaScript.
+
+// In a notebook Panel echoes every update back to the kernel, in batches. Python drops a whole batch, clicks and all,
+// if it cannot decode one echo or no longer has its plot. It needs only our messages and the zoom.
+function dropNotebookEchoes(bokehDocument) {
+  const link = bokehDocument.roots().find((root) => root.type.endsWith(".CommManager"))
+  const forward = link?._document_changed?.bind(link)
+  const isNeeded = (event) => event.kind === "MessageSent" || (event.sync && event.model?.type === "Range1d")
+  if (!forward) return
+  link._document_changed = (event) => {
+    if (isNeeded(event)) forward(event)
+    // Making a patch marks new plots as known to the kernel. Otherwise Bokeh would send them back whole.
+    else if (event.attr === "plots") bokehDocument.create_json_patch([])
+  }
+}
