@@ -26,7 +26,7 @@ def _width(share: float | None) -> str:
 
 
 def _whole_flags(text: str) -> Markup:
-    """A browser would break a line at any hyphen of a command-line flag."""
+    """Mark command-line flags, so that a browser does not break a line at their hyphens."""
     return Markup(_FLAG.sub(r'<span class="flag">\g<0></span>', str(escape(text))))
 
 
@@ -60,6 +60,6 @@ def render(template: str, **context: Any) -> str:
 
 
 def render_macro(template: str, macro: str, *arguments: Any) -> str:
-    """Empty if the template has no such macro."""
+    """Render one macro of a template, or nothing if the template lacks it."""
     found = getattr(_templates.get_template(template).module, macro, None)
     return str(found(*arguments)).strip() if found else ""

@@ -46,7 +46,7 @@ def inline_page(history: History, query: str) -> PageComponent:
 
 
 def _keep_ticking(reference: "weakref.ref[Page]", history: History) -> None:
-    """Until the History ends, or nothing holds the page any more."""
+    """Update the page until the History ends or the page is garbage-collected."""
     if (page := reference()) is None:
         return
     if history.origin.live:
@@ -57,9 +57,9 @@ def _keep_ticking(reference: "weakref.ref[Page]", history: History) -> None:
 
 
 def _load_scripts() -> None:
-    """Inline, since the machines near a GPU fleet often have no way out to a CDN.
+    """Put Bokeh's and Panel's scripts into the notebook, since many GPU hosts cannot reach a CDN.
 
-    That is megabytes, so one cell's output holds them for all, until that cell is run again or deleted.
+    They take megabytes, so only one cell's output holds them, until that cell is run again or deleted.
     """
     shell: Any = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     if not hasattr(shell, "kernel"):

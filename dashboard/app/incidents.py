@@ -1,4 +1,4 @@
-"""Writes a snapshot around each critical finding, so that the evidence is there when someone wakes."""
+"""Writes a snapshot around each critical finding, so that the evidence is kept for later."""
 
 import logging
 import re
@@ -22,7 +22,7 @@ NEW_FILE_AFTER_S, AT_MOST_EVERY_S = 600, 30
 MOST_FILES, MOST_BYTES = 50, 1 << 30
 
 _MOST_IN_NOTE = 5
-_OURS = re.compile(r"auto-sglscope-\d{8}-\d{6}\.html")
+_FILE_NAME = re.compile(r"auto-sglscope-\d{8}-\d{6}\.html")
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Incident:
 
 
 class IncidentSnapshots:
-    """A file is written at once, in case we do not last, and again when the minutes after have passed.
+    """Saves each incident at once, in case this process dies, and again once `AFTER_S` have passed.
 
     Findings that follow soon after join the same file, so a flapping one cannot push older files out.
     """
@@ -45,7 +45,7 @@ class IncidentSnapshots:
             raise InputError(f"Cannot keep snapshots in {folder}: {error.strerror}.") from None
         self._seen: set[tuple[str, str, float]] = set()
         self._incident = _Incident(-inf)
-        self._noticed = self._written = -inf  # the latest finding, and the latest file
+        self._noticed = self._written = -inf  # the times of the latest finding and the latest file
 
     def check(self) -> None:
         now = self._store.now()
@@ -78,7 +78,7 @@ class IncidentSnapshots:
 
     def _prune(self) -> None:
         newest_first = sorted(
-            (path for path in self._folder.iterdir() if _OURS.fullmatch(path.name)), reverse=True
+            (path for path in self._folder.iterdir() if _FILE_NAME.fullmatch(path.name)), reverse=True
         )
         size = 0
         for count, path in enumerate(newest_first, 1):

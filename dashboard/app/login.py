@@ -1,4 +1,4 @@
-"""The ways to log in. Each stands in for the page at the page's own URL, so a link to a view survives."""
+"""The password and OAuth logins. Both are served at the page's URL, so that a link to a view survives."""
 
 import asyncio
 from typing import Any
@@ -58,8 +58,6 @@ class _PasswordLogin(Handler):
 
 
 class _OAuthLogin(OAuthFlow):
-    """Panel talks to the provider. All that we keep of it is our own cookie."""
-
     def initialize(self, access: Access) -> None:
         self._access, self.next_url = access, _page_url(self, access)
 
@@ -75,4 +73,4 @@ class _OAuthLogin(OAuthFlow):
 
 
 class _NotAllowedError(HTTPError):
-    pass
+    """The provider knows the user, but no --oauth-user pattern matches."""

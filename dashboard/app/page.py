@@ -19,9 +19,16 @@ from sglscope.dashboard.views.tabs import Bar, view_of
 from sglscope.dashboard.views.view import Session, View, worst_first
 from sglscope.storage.history import History
 
+_SHARE_OF_A_CORE = 0.12
+_LONGEST_WAIT_S = 5.0
+_MOST_UNSEEN_BEATS = 12
+_MOST_RANKS_AT_ONCE = 256
+_SLOW_PARTS_S = 2.0
+_SWAP_EVERY_S = 5.0
+
 
 class Content(param.Parameterized):
-    """Kept apart, since Panel walks through every plot when a parameter of the Shell itself changes."""
+    """The HTML of each region. Panel would walk every plot if these were the component's own parameters."""
 
     bar = param.String()
     pulse = param.String()
@@ -34,23 +41,21 @@ class Content(param.Parameterized):
 
 
 class PageComponent(ScriptedComponent):
+    """The page as a Panel object."""
+
     content = param.ClassSelector(class_=Content)
     plots = Children()
     live = param.Boolean()
 
-    owner: object = None  # whatever has to live for as long as the page does
+    owner: object = None  # keeps the source of the data alive for as long as the page
 
     def __init__(self, on_message: Callable[[object], None], **params: Any) -> None:
         super().__init__(content=Content(), sizing_mode="stretch_width", margin=0, **params)  # type: ignore[no-untyped-call]
         self.on_msg(lambda event: on_message(event.data))
 
 
-_SHARE_OF_A_CORE = 0.12
-_LONGEST_WAIT_S = 5.0
-
-
 class Throttle:
-    """One for each viewer."""
+    """Spaces one viewer's updates, so that all viewers together use a fixed share of a core."""
 
     _everyone: ClassVar[WeakSet["Throttle"]] = WeakSet()
 
@@ -61,7 +66,7 @@ class Throttle:
 
     def allows_update(self) -> bool:
         now = time.monotonic()
-        round_s = sum(pace._cost_s for pace in self._everyone if now - pace._last < 2 * _LONGEST_WAIT_S)
+        round_s = sum(each._cost_s for each in self._everyone if now - each._last < 2 * _LONGEST_WAIT_S)
         return now - self._last >= min(round_s / _SHARE_OF_A_CORE, _LONGEST_WAIT_S)
 
     @contextmanager
@@ -71,13 +76,9 @@ class Throttle:
         self._cost_s += (time.thread_time() - began - self._cost_s) / 8
 
 
-_MOST_UNSEEN_BEATS = 12
-_MOST_RANKS_AT_ONCE = 256
-_SLOW_PARTS_S = 2.0
-_SWAP_EVERY_S = 5.0
-
-
 class Page:
+    """One viewer's selection, and the component that shows it."""
+
     def __init__(self, history: History, medium: Literal["server", "notebook"], query: str = "") -> None:
         self.component = PageComponent(self._on_message, live=history.origin.live)
         self._content: Any = self.component.content
@@ -85,7 +86,7 @@ class Page:
         self._selection = self._selection_in(query)
         self._group: ChartGroup | None = None
         self._ranks: list[Rank] = []
-        # Nothing is sent before the browser has spoken: a notebook is thrown by what comes too early.
+        # Nothing is sent until the browser's first message, since earlier updates break a notebook's page.
         self._seen_beat = -_MOST_UNSEEN_BEATS
         self._throttle = Throttle()
         self._slow_parts_at = self._swapped_at = self._ticked_at = 0.0
@@ -94,11 +95,11 @@ class Page:
 
     @property
     def tick_s(self) -> float:
-        """Twice for each poll, so that a change waits for half an interval at most."""
+        """The time between ticks is half a poll, so that a change waits no longer than that."""
         return min(max(self._history.origin.interval_s / 2, 0.125), 1)
 
     def tick(self) -> None:
-        """The beat tells the browser that we are alive, even when there is nothing new."""
+        """Update the page. The beat goes up even when nothing is new, to show that we are alive."""
         if self._content.beat - self._seen_beat >= _MOST_UNSEEN_BEATS:
             return
         with pn.io.hold():
@@ -109,7 +110,7 @@ class Page:
         self._push()
 
     def stop(self) -> None:
-        """The History has ended, so silence is no longer a cause for alarm."""
+        """Tell the browser that the History has ended, so that it does not warn of lost contact."""
         self.component.live = False
         self._choose(self._selection)
 
@@ -168,7 +169,7 @@ class Page:
         return self._charts_turn, not self._charts_turn
 
     def _draw_charts(self, view: View, anew: bool) -> tuple[ChartGroup, list[pn.pane.Bokeh] | None]:
-        """Returns the board, and its plots if they are new."""
+        """Return the group of charts, and its plots if they are new."""
         scope, palette, group = view.scope, self._session.palette, self._group
         if anew:
             view.assign_colours()

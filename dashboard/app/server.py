@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import urlencode
 
-import pandas  # noqa: F401 - Bokeh would trip over it while a snapshot's thread had it half imported
+import pandas  # noqa: F401 - Bokeh fails if it finds pandas half imported by a snapshot's thread
 import panel as pn
 from panel.io.server import Server, get_server
 from tornado.ioloop import IOLoop
@@ -25,18 +25,21 @@ from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.deprecations.verdict import callers_csv
 from sglscope.model.records import Caller
 from sglscope.server.access import Access, guard
-from sglscope.server.routes import REQUEST_BYTES, HistoryHandler, Route, plain_routes
+from sglscope.server.routes import REQUEST_BYTES, HistoryHandler, plain_routes
 from sglscope.storage.history import History
 
 _SESSION_CHECK_MS = 5000
+_BUILDER = ThreadPoolExecutor(1, "sglscope snapshot")  # one at a time, so that polling keeps up
 
 
 def start_page_server(history: History, port: int, access: Access) -> Server:
-    """On the running event loop. Raises OSError if the port cannot be had."""
-    # It would warn that any origin is allowed, which is the gate's business, and log every 404.
-    for chatty in ("bokeh.server", "tornado.access"):
-        logging.getLogger(chatty).setLevel(logging.ERROR)
-    asyncio.get_running_loop().set_exception_handler(_ignore_departures)
+    """Start serving on the running event loop. Raises OSError if the port cannot be bound."""
+    # Bokeh would warn that any origin is allowed, though `guard` checks that. Tornado would log every 404.
+    for name in ("bokeh.server", "tornado.access"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    asyncio.get_running_loop().set_exception_handler(_ignore_closed_pages)
+    reading = {"history": history}
+    downloads = [("/api/snapshot", _Snapshot, reading), (r"/api/callers\.csv", _Callers, reading)]
     on_interrupt = signal.getsignal(signal.SIGINT)
     server = get_server(
         lambda: _open_page(history),
@@ -46,7 +49,7 @@ def start_page_server(history: History, port: int, access: Access) -> Server:
         loop=IOLoop.current(),
         websocket_origin="*",
         location=False,
-        extra_patterns=[*plain_routes(history), *download_routes(history)],
+        extra_patterns=[*plain_routes(history), *downloads],
         # Bokeh would copy these, login included, into a token in the page.
         include_headers=[],
         include_cookies=[],
@@ -54,7 +57,7 @@ def start_page_server(history: History, port: int, access: Access) -> Server:
         http_server_kwargs={"max_body_size": REQUEST_BYTES},
         cookie_secret=access.cookie_secret.hex() if access.oauth else None,  # signs the state of a login
     )
-    if signal.getsignal(signal.SIGINT) is not on_interrupt:  # Panel's own would stop the loop with no flush
+    if signal.getsignal(signal.SIGINT) is not on_interrupt:  # Panel's handler would skip our final flush
         signal.signal(signal.SIGINT, on_interrupt)
     guard(compat.tornado_app(server), access, login_route(access))
     server.start()
@@ -65,9 +68,9 @@ def _open_page(history: History) -> pn.Template:
     arguments: dict[str, Any] = pn.state.session_args
     page = Page(history, "server", urlencode({name: values[-1] for name, values in arguments.items()}))
     if document := pn.state.curdoc:
-        # The shell tells of a lost connection, and mends it.
+        # page.js reports a lost connection and reconnects, so Bokeh must not.
         document.config.update(reconnect_session=False, notify_connection_status=False)
-        if history.origin.live:  # not Panel's callback, whose busy indicator costs a tenth of a tick
+        if history.origin.live:  # Panel's own callback costs a tenth more, for its busy indicator
             document.add_periodic_callback(page.tick, round(page.tick_s * 1000))
     template = pn.Template(
         (files("sglscope.dashboard") / "templates" / "page.html").read_text(encoding="utf-8")
@@ -77,13 +80,10 @@ def _open_page(history: History) -> pn.Template:
     return template
 
 
-def _ignore_departures(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+def _ignore_closed_pages(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """A viewer who closes the page in the middle of an update is no error."""
     if not isinstance(context.get("exception"), WebSocketClosedError):
         loop.default_exception_handler(context)
-
-
-_builder = ThreadPoolExecutor(1, "sglscope snapshot")  # one at a time, so that a crowd cannot starve polling
 
 
 class _Download(HistoryHandler):
@@ -109,15 +109,10 @@ class _Snapshot(_Download):
         build = partial(
             snapshot_html, self.history, scope.start, scope.end, scope.names, note, redact, scope.selection
         )
-        html = await asyncio.get_running_loop().run_in_executor(_builder, build)
+        html = await asyncio.get_running_loop().run_in_executor(_BUILDER, build)
         self.send_file(file_name(scope.end), "text/html", html)
 
 
 class _Callers(_Download):
     def get(self) -> None:
         self.send_file("sglscope-callers.csv", "text/csv", callers_csv(self.scope().table(Caller)))
-
-
-def download_routes(history: History) -> list[Route]:
-    reading = {"history": history}
-    return [("/api/snapshot", _Snapshot, reading), (r"/api/callers\.csv", _Callers, reading)]

@@ -1,6 +1,6 @@
-"""A view's charts. The figures are built once; after that only data moves."""
+"""The charts of one view. Their figures are built once, and after that only data is sent."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,20 +17,20 @@ from sglscope.dashboard.charts.chart import (
 )
 from sglscope.dashboard.charts.heat import HeatPlot, scale_of
 from sglscope.dashboard.charts.palette import Palette
-from sglscope.dashboard.charts.plots import Frames, LinePlot, Markers
+from sglscope.dashboard.charts.plots import LinePlot, Markers, PlotFactory
 from sglscope.dashboard.scope import Rank, Scope
 from sglscope.model.records import Caller
 from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
 
-_MOST_FRESH_STEPS = 30  # further behind than this, loading afresh is cheaper than catching up
+_MOST_FRESH_STEPS = 30  # further behind than this, reloading is cheaper than catching up
 
 
 class Card(NamedTuple):
     """What the HTML around a plot needs to know."""
 
     chart: Chart
-    place: int  # in Board.plots
+    place: int  # in ChartGroup.plots
     marks: Marks
     empty: bool
 
@@ -41,7 +41,7 @@ class Card(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """All that the figures depend on. While it stays the same, they can be kept."""
+    """Everything that the figures depend on. They are rebuilt only when it changes."""
 
     charts: tuple[Chart, ...]
     slots: tuple[int, ...]
@@ -59,6 +59,8 @@ class Layout(NamedTuple):
 
 
 class ChartGroup:
+    """The plots of one view, which share a time axis and a data source."""
+
     def __init__(
         self,
         layout: Layout,
@@ -67,22 +69,22 @@ class ChartGroup:
         on_pick: Callable[[list[Rank]], None] | None = None,
     ) -> None:
         self.layout, self._palette = layout, palette
-        self._frames, self._markers = Frames(on_zoom), Markers()
+        self._factory, self._markers = PlotFactory(on_zoom), Markers()
         self._source = ColumnDataSource(syncable=False)
         self._marks = [
             marks_of(chart, layout.slots, layout.crowded, layout.routes) for chart in layout.charts
         ]
         self._drawn = [
-            HeatPlot(chart, layout.heat_rows, self._frames, on_pick)
+            HeatPlot(chart, layout.heat_rows, self._factory, on_pick)
             if chart.shape == "heat"
-            else LinePlot(chart, marks, f"{index}.", self._source, self._frames, self._markers)
+            else LinePlot(chart, marks, f"{index}.", self._source, self._factory, self._markers)
             for index, (chart, marks) in enumerate(zip(layout.charts, self._marks, strict=True))
         ]
         self._steps = Steps(1, 0, 0)
         self._oldest = 0.0
         self._places: dict[int, int] = {}
         self._filled: set[int] = set()
-        self._stressed: set[int] = set()
+        self._highlighted: set[int] = set()
 
     @property
     def plots(self) -> list[Plot]:
@@ -99,13 +101,13 @@ class ChartGroup:
         self._steps = steps = self._window(scope)
         self._filled = set()
         self._note_slots(scope)
-        values = self._read(scope, scope.ranks_by_target, steps)
+        values = self._read(scope, steps)
         columns = {name: column.astype(np.float32) for name, column in self._columns(values).items()}
         self._source.data = {"x": middles_ms(steps), **columns}
         for drawn, part in zip(self._drawn, values, strict=True):
             if isinstance(drawn, HeatPlot):
                 drawn.load(steps, part)
-        self._frame(scope)
+        self._update_view(scope)
         self._markers.show(scope)
 
     def advance(self, scope: Scope) -> None:
@@ -115,7 +117,7 @@ class ChartGroup:
         if steps.seconds != before.seconds or not 1 <= len(fresh) <= min(_MOST_FRESH_STEPS, len(steps)):
             self.load(scope)
             return
-        values = self._read(scope, scope.ranks_by_target, fresh)
+        values = self._read(scope, fresh)
         columns = {name: column.astype(np.float32).tolist() for name, column in self._columns(values).items()}
         data: Any = self._source.data
         last = len(data["x"]) - 1
@@ -131,12 +133,12 @@ class ChartGroup:
             if isinstance(drawn, HeatPlot):
                 drawn.advance(steps, fresh, part)
         self._steps = steps
-        self._frame(scope)
+        self._update_view(scope)
         if len(fresh) > 1 or steps.seconds > 2:
             self._markers.show(scope)
 
     def redraw_slot(self, scope: Scope, slot: int) -> None:
-        """Another rank has the slot now."""
+        """Replace a slot's lines after another rank has taken the slot."""
         self._note_slots(scope)
         rank, length = self._palette.slots[slot], len(self._source.data["x"])
         steps = Steps(self._steps.seconds, self._steps.last - length + 1, self._steps.last)
@@ -160,22 +162,23 @@ class ChartGroup:
         seconds = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s).seconds
         return Steps(seconds, int(start // seconds), int(scope.end // seconds))
 
-    def _frame(self, scope: Scope) -> None:
+    def _update_view(self, scope: Scope) -> None:
         steps = self._steps
-        self._frames.show((steps.first + 0.5) * steps.seconds, (steps.last + 0.5) * steps.seconds)
-        stressed = {slot for slot, rank in self._palette.slots.items() if rank in scope.severities}
-        if stressed != self._stressed:
-            self._stressed = stressed
+        self._factory.show((steps.first + 0.5) * steps.seconds, (steps.last + 0.5) * steps.seconds)
+        highlighted = {slot for slot, rank in self._palette.slots.items() if rank in scope.severities}
+        if highlighted != self._highlighted:
+            self._highlighted = highlighted
             for drawn in self._drawn:
                 if isinstance(drawn, LinePlot):
-                    drawn.stress(stressed)
+                    drawn.highlight(highlighted)
 
     def _note_slots(self, scope: Scope) -> None:
         self._places = self._palette.places(scope.ranks)
         self._source.tags = [{str(slot): scope.label(rank) for slot, rank in self._palette.slots.items()}]
 
-    def _read(self, scope: Scope, ranks: Mapping[str, tuple[int, ...]], steps: Steps) -> list[Floats]:
-        return read_values(scope.history, self.layout.charts, ranks, scope.names, self.layout.routes, steps)
+    def _read(self, scope: Scope, steps: Steps) -> list[Floats]:
+        charts, routes = self.layout.charts, self.layout.routes
+        return read_values(scope.history, charts, scope.ranks_by_target, scope.names, routes, steps)
 
     def _columns(self, values: list[Floats]) -> dict[str, Floats]:
         columns = {}

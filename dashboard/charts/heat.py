@@ -5,26 +5,17 @@ from math import ceil
 from typing import Any
 
 import numpy as np
-from bokeh.events import Tap
-from bokeh.models import (
-    ColumnDataSource,
-    CustomJS,
-    FixedTicker,
-    GlyphRenderer,
-    Image,
-    LinearColorMapper,
-    Range1d,
-)
+from bokeh import events, models
 from numpy.typing import NDArray
 
 from sglscope.dashboard.charts.chart import Chart
-from sglscope.dashboard.charts.plots import Frames, named_axis
+from sglscope.dashboard.charts.plots import PlotFactory, named_axis
 from sglscope.dashboard.scope import Rank
 from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
 
-_MOST_ROWS = 64  # past this a row shows the worst of several ranks, so that a hot one stays visible
-_SPARE_STEPS = 64  # new steps are patched into these; only then is the image sent again
+_MOST_ROWS = 64  # past this a row shows the worst of several ranks, so that an overloaded one stays visible
+_SPARE_STEPS = 64  # empty columns for new steps; the whole image is sent again once they are full
 _UNKNOWN = 255
 # Place on the scale, then red, green, blue and alpha. Low values are see-through, to suit both themes.
 _RAMP = np.array(
@@ -48,35 +39,37 @@ def scale_of(chart: Chart) -> list[str]:
 
 
 class HeatPlot:
+    """One chart as an image, with a row for each rank or group of ranks."""
+
     def __init__(
         self,
         chart: Chart,
         ranks: Sequence[Rank],
-        frames: Frames,
+        factory: PlotFactory,
         on_pick: Callable[[list[Rank]], None] | None,
     ) -> None:
         self._chart = chart
         self._per_row = ceil(len(ranks) / _MOST_ROWS)
         self._rows = [list(ranks[i : i + self._per_row]) for i in range(0, len(ranks), self._per_row)]
-        self._source = ColumnDataSource({"image": [], "x": [], "dw": []}, syncable=False)
+        self._source = models.ColumnDataSource({"image": [], "x": [], "dw": []}, syncable=False)
         self._first = self._width = 0
         names = [_name(row) for row in reversed(self._rows)]
         ticks = [len(names) - 0.5 - row for row in range(0, len(names), ceil(len(names) / 10))]
-        tooltip = CustomJS(
+        tooltip = models.CustomJS(
             args={"source": self._source, "names": names, "unit": chart.unit},
             code="sglscope.heatTooltip(cb_obj, {source, names, unit})",
         )
         labels = [
             row[0].target if len(row) > 1 and not row[0].dp_rank else _name(row[:1]) for row in self._rows
         ]
-        axis = named_axis(FixedTicker(ticks=ticks), labels[::-1])
-        self.plot = frames.plot(Range1d(0, len(names)), axis, tooltip)
-        colours = LinearColorMapper(palette=scale_of(chart), low=-0.5, high=_UNKNOWN + 0.5)
-        image = Image(image="image", x="x", y=0, dw="dw", dh=len(names), color_mapper=colours)
-        self.plot.update(renderers=[GlyphRenderer(data_source=self._source, glyph=image)], center=[])
+        axis = named_axis(models.FixedTicker(ticks=ticks), labels[::-1])
+        self.plot = factory.plot(models.Range1d(0, len(names)), axis, tooltip)
+        colours = models.LinearColorMapper(palette=scale_of(chart), low=-0.5, high=_UNKNOWN + 0.5)
+        image = models.Image(image="image", x="x", y=0, dw="dw", dh=len(names), color_mapper=colours)
+        self.plot.update(renderers=[models.GlyphRenderer(data_source=self._source, glyph=image)], center=[])
         self._on_pick = on_pick
         if on_pick:
-            self.plot.on_event(Tap, self._tapped)
+            self.plot.on_event(events.Tap, self._tapped)
 
     def load(self, steps: Steps, values: Floats) -> None:
         self._replace(steps, steps.first, self._cells(values))

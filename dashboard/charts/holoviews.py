@@ -58,7 +58,7 @@ def overlay(chart: Chart, scope: Scope, palette: Palette) -> Any:
             )
         )
     shades, pins = _markers(scope, steps, value)
-    # An overlay's own options are lost when it is multiplied, so they go on the one element that all have.
+    # An overlay's own options are lost when it is multiplied, so they go on the pins, which every plot has.
     pins.opts(
         title=f"{chart.title}: {chart.why_empty}" if np.isnan(values[:2]).all() else chart.title,
         width=780,
@@ -71,7 +71,7 @@ def overlay(chart: Chart, scope: Scope, palette: Palette) -> Any:
         yformatter=CustomJSTickFormatter(code=_PERCENT if chart.unit == "ratio" else _COMPACT),
         show_grid=True,
         legend_position="right",
-        active_tools=["pan"],  # with the wheel too, a plot would catch whoever scrolls past it
+        active_tools=["pan"],  # wheel zoom would stop a reader from scrolling past the plot
         hooks=[_suit_any_theme],
         backend="bokeh",
     )
@@ -111,7 +111,7 @@ def _times(milliseconds: ArrayLike) -> NDArray[np.datetime64]:
 
 
 def _suit_any_theme(plot: Any, _: object) -> None:
-    """Grey on nothing reads on a light notebook and on a dark one."""
+    """Use grey on a transparent background, which is legible in light and dark notebooks."""
     figure = plot.state
     figure.update(background_fill_alpha=0, border_fill_alpha=0, outline_line_alpha=0)
     figure.toolbar.logo = None

@@ -1,4 +1,4 @@
-"""One look per rank, on every chart and in every table."""
+"""Gives each rank one colour and line style, for every chart and table."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -15,6 +15,8 @@ WORST_FEW = 4
 
 
 class Look(NamedTuple):
+    """The colour and line style of one rank."""
+
     colour: str
     dotted: bool = False
 
@@ -41,13 +43,13 @@ class Palette:
     def assign(self, ranks: Sequence[Rank], worst: Sequence[Rank], fleet: Sequence[Rank]) -> None:
         self.crowded = len(ranks) > MOST_LINES
         if self.crowded:
-            # Whoever is still among the worst keeps a slot, so that a change of tab changes no colour.
+            # A rank that is still among the worst keeps its slot, so that a change of tab changes no colour.
             few = worst[:WORST_FEW]
             kept = {slot: rank for slot, rank in self.slots.items() if slot < WORST_FEW and rank in few}
             others = (rank for rank in few if rank not in kept.values())
             self.slots = {slot: kept.get(slot) or next(others) for slot in range(WORST_FEW)}
             return
-        # From the whole fleet where it fits, so that a filter does not change a rank's colour.
+        # Slots go to the whole fleet if it fits, so that a filter does not change a rank's colour.
         owners = fleet if len(fleet) <= MOST_LINES else ranks
         known = {rank: slot for rank, slot in self._remembered.items() if rank in owners}
         free = (slot for slot in range(MOST_LINES) if slot not in known.values())
@@ -58,7 +60,7 @@ class Palette:
         self.slots = {known[rank]: rank for rank in ranks}
 
     def swap_one(self, worst: Sequence[Rank], troubled: Collection[Rank]) -> int | None:
-        """In a crowd, give the slot of the least troubled rank to one that is now among the worst."""
+        """With too many ranks to draw, give the healthiest slot to a rank that is now among the worst."""
         newcomer = next((rank for rank in worst[:WORST_FEW] if rank not in self.slots.values()), None)
         if not self.crowded or newcomer is None:
             return None

@@ -5,29 +5,6 @@ from typing import Any
 
 from bokeh import events, models
 from bokeh.core.property.vectorization import Field
-from bokeh.models import (
-    BasicTicker,
-    BoxZoomTool,
-    ColumnDataSource,
-    CrosshairTool,
-    CustomJS,
-    CustomJSTickFormatter,
-    CustomJSTransform,
-    DataRange1d,
-    DatetimeTicker,
-    DatetimeTickFormatter,
-    GlyphRenderer,
-    Grid,
-    LinearAxis,
-    Plot,
-    Range,
-    Range1d,
-    Scatter,
-    Span,
-    Toolbar,
-    VSpan,
-    VStrip,
-)
 
 from sglscope.dashboard.charts.chart import Area, Chart, Marks
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
@@ -45,31 +22,40 @@ _AXIS: dict[str, Any] = {
     "major_label_text_font": "Inter, system-ui, sans-serif",
     "major_label_text_font_size": "11px",
 }
+_MOST_MARKS = 40
+_OPEN_ENDED_S = 400 * 86_400
+_NOT_ABOUT_LOAD = ("legacy-caller",)
+# These cannot be in charts.js, since transforms run before the page has loaded it.
+_KNOWN = "const values = source.get(column), known = (i) => Number.isFinite(values[i]);"
+_FLAT_AT_GAPS = _KNOWN + "return Float32Array.from(xs, (y, i) => (known(i) && y) || 0)"
+_UPRIGHT_AT_GAPS = _KNOWN + "return Float64Array.from(xs, (_, i) => xs[[i, i - 1, i + 1].find(known) ?? i])"
 
 
-class Frames:
+class PlotFactory:
     """Makes empty plots that share a time axis, a crosshair and other models, since each model costs 1 ms.
 
     Their colours suit both themes, so that a change of theme is a matter of CSS alone.
     """
 
     def __init__(self, on_zoom: Callable[[float, float], None] | None) -> None:
-        self.times = Range1d(0, 1)
+        self.times = models.Range1d(0, 1)
         self._on_zoom = on_zoom
-        self._crosshair = Span(dimension="height", line_color=NEUTRAL, line_alpha=0.7)
-        self._time_ticks = DatetimeTicker(desired_num_ticks=6, num_minor_ticks=0)
-        self._time_labels = DatetimeTickFormatter(
+        self._crosshair = models.Span(dimension="height", line_color=NEUTRAL, line_alpha=0.7)
+        self._time_ticks = models.DatetimeTicker(desired_num_ticks=6, num_minor_ticks=0)
+        self._time_labels = models.DatetimeTickFormatter(
             milliseconds="%T.%3N", seconds="%T", minsec="%T", minutes="%H:%M", hourmin="%H:%M",
             hours="%H:%M", days="%d %b", months="%b %Y", boundary_scaling=False,
         )  # fmt: skip
-        self._hide_tooltip = CustomJS(code="sglscope.hideTooltip()")
-        self._reset = CustomJS(code="cb_obj.origin.reset.emit()")
+        self._hide_tooltip = models.CustomJS(code="sglscope.hideTooltip()")
+        self._reset = models.CustomJS(code="cb_obj.origin.reset.emit()")
 
-    def plot(self, y_range: Range, y_axis: LinearAxis, tooltip: CustomJS) -> Plot:
-        zoom = BoxZoomTool(dimensions="width")
+    def plot(self, y_range: models.Range, y_axis: models.LinearAxis, tooltip: models.CustomJS) -> models.Plot:
+        zoom = models.BoxZoomTool(dimensions="width")
         zoom.overlay.update(fill_color=COLOURS[0], fill_alpha=0.15, line_color=None)
-        toolbar = Toolbar(tools=[zoom, CrosshairTool(overlay=self._crosshair)], active_drag=zoom, logo=None)
-        plot = Plot(
+        toolbar = models.Toolbar(
+            tools=[zoom, models.CrosshairTool(overlay=self._crosshair)], active_drag=zoom, logo=None
+        )
+        plot = models.Plot(
             x_range=self.times,
             y_range=y_range,
             toolbar=toolbar,
@@ -87,8 +73,8 @@ class Frames:
             context_menu=None,
             left=[y_axis],
             # A DatetimeAxis would first build a ticker of its own, which is a dozen models.
-            below=[LinearAxis(ticker=self._time_ticks, formatter=self._time_labels, **_AXIS)],
-            center=[Grid(dimension=1, axis=y_axis, grid_line_color=NEUTRAL, grid_line_alpha=0.18)],
+            below=[models.LinearAxis(ticker=self._time_ticks, formatter=self._time_labels, **_AXIS)],
+            center=[models.Grid(dimension=1, axis=y_axis, grid_line_color=NEUTRAL, grid_line_alpha=0.18)],
         )
         plot.js_on_event(events.MouseMove, tooltip)
         plot.js_on_event(events.MouseLeave, self._hide_tooltip)
@@ -106,36 +92,35 @@ class Frames:
             self._on_zoom(event.x0 / 1000, event.x1 / 1000)
 
 
-def value_axis(unit: str) -> LinearAxis:
-    ticker = BasicTicker(desired_num_ticks=4, num_minor_ticks=0, min_interval=int(unit in _WHOLE_UNITS))
-    labels = CustomJSTickFormatter(args={"unit": unit}, code="return sglscope.quantity(tick, unit)")
-    return LinearAxis(ticker=ticker, formatter=labels, **_AXIS)
+def value_axis(unit: str) -> models.LinearAxis:
+    ticker = models.BasicTicker(
+        desired_num_ticks=4, num_minor_ticks=0, min_interval=int(unit in _WHOLE_UNITS)
+    )
+    labels = models.CustomJSTickFormatter(args={"unit": unit}, code="return sglscope.quantity(tick, unit)")
+    return models.LinearAxis(ticker=ticker, formatter=labels, **_AXIS)
 
 
-def named_axis(ticker: Any, names: list[str]) -> LinearAxis:
-    # A formatter's text is never taken for TeX, as an overridden label can be.
-    labels = CustomJSTickFormatter(args={"names": names}, code="return names[Math.floor(tick)]")
-    return LinearAxis(ticker=ticker, formatter=labels, **_AXIS)
-
-
-_MOST_MARKS = 40
-_OPEN_ENDED_S = 400 * 86_400
-_NOT_ABOUT_LOAD = ("legacy-caller",)
+def named_axis(ticker: Any, names: list[str]) -> models.LinearAxis:
+    # Bokeh can read an overridden label as TeX, but never a formatter's text.
+    labels = models.CustomJSTickFormatter(args={"names": names}, code="return names[Math.floor(tick)]")
+    return models.LinearAxis(ticker=ticker, formatter=labels, **_AXIS)
 
 
 class Markers:
-    def __init__(self) -> None:
-        self.source = ColumnDataSource(_markers([]), syncable=False)
-        self.spans = ColumnDataSource(_spans([]), syncable=False)
-        strip = VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
-        line = VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
-        red = SEVERITY_COLOURS["critical"]
-        pin = Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=red, line_color=None)
-        drawn = [(self.spans, strip), (self.source, line), (self.source, pin)]
-        self._renderers = [GlyphRenderer(data_source=source, glyph=glyph) for source, glyph in drawn]
+    """The lines, pins and shaded spans that mark findings and events on the plots."""
 
-    def renderers(self, with_retractions: bool) -> list[GlyphRenderer]:
-        """The same for every plot."""
+    def __init__(self) -> None:
+        self.source = models.ColumnDataSource(_markers([]), syncable=False)
+        self.spans = models.ColumnDataSource(_spans([]), syncable=False)
+        strip = models.VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
+        line = models.VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
+        red = SEVERITY_COLOURS["critical"]
+        pin = models.Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=red, line_color=None)
+        drawn = [(self.spans, strip), (self.source, line), (self.source, pin)]
+        self._renderers = [models.GlyphRenderer(data_source=source, glyph=glyph) for source, glyph in drawn]
+
+    def renderers(self, with_retractions: bool) -> list[models.GlyphRenderer]:
+        """All plots share these renderers."""
         return self._renderers if with_retractions else self._renderers[:2]
 
     def show(self, scope: Scope) -> None:
@@ -176,22 +161,16 @@ def _spans(findings: list[Finding]) -> dict[str, Any]:
     return {**spans}
 
 
-# Not in charts.js, since transforms run before the page has loaded that.
-_KNOWN = "const values = source.get(column), known = (i) => Number.isFinite(values[i]);"
-_FLAT_AT_GAPS = _KNOWN + "return Float32Array.from(xs, (y, i) => (known(i) && y) || 0)"
-_UPRIGHT_AT_GAPS = _KNOWN + "return Float64Array.from(xs, (_, i) => xs[[i, i - 1, i + 1].find(known) ?? i])"
-
-
 class LinePlot:
-    """Its columns in `source` begin with `prefix`. The source's tags hold the label of each slot."""
+    """One chart's lines and areas, drawn from the columns of `source` that begin with `prefix`."""
 
     def __init__(
         self,
         chart: Chart,
         marks: Marks,
         prefix: str,
-        source: ColumnDataSource,
-        frames: Frames,
+        source: models.ColumnDataSource,
+        factory: PlotFactory,
         markers: Markers,
     ) -> None:
         areas = [_area(area, prefix, source) for area in marks.areas]
@@ -206,8 +185,10 @@ class LinePlot:
             )
             for line in marks.lines
         }
-        drawn = [GlyphRenderer(data_source=source, glyph=glyph) for glyph in (*areas, *self._lines.values())]
-        y_range = DataRange1d(start=0, range_padding=0.12, renderers=drawn)
+        drawn = [
+            models.GlyphRenderer(data_source=source, glyph=glyph) for glyph in (*areas, *self._lines.values())
+        ]
+        y_range = models.DataRange1d(start=0, range_padding=0.12, renderers=drawn)
         if chart.unit == "ratio":
             y_range.end = 1.0 if chart.shape == "shares" else 1.03
         rows = [
@@ -220,35 +201,33 @@ class LinePlot:
             for area in marks.areas
             if area.label
         ]
-        tooltip = CustomJS(
+        tooltip = models.CustomJS(
             args={
                 "source": source,
-                "moments": markers.source,
+                "markers": markers.source,
                 "rows": rows,
                 "prefix": prefix,
                 "unit": chart.unit,
             },
-            code="sglscope.lineTooltip(cb_obj, {source, moments, rows, prefix, unit})",
+            code="sglscope.lineTooltip(cb_obj, {source, markers, rows, prefix, unit})",
         )
-        self.plot = frames.plot(y_range, value_axis(chart.unit), tooltip)
+        self.plot = factory.plot(y_range, value_axis(chart.unit), tooltip)
         marked = [] if chart.shape == "routes" else markers.renderers(chart.marks_retractions)
         self.plot.renderers = [*marked, *drawn]
 
-    def stress(self, slots: Collection[int]) -> None:
-        """Bring these ranks forward, and let the others recede."""
+    def highlight(self, slots: Collection[int]) -> None:
+        """Draw these slots' lines thicker, and fade the others."""
         for line, glyph in self._lines.items():
             if line.slot is not None:
-                stressed = line.slot in slots
-                glyph.update(
-                    line_width=2.4 if stressed else 1.5, line_alpha=1 if stressed or not slots else 0.5
-                )
+                chosen = line.slot in slots
+                glyph.update(line_width=2.4 if chosen else 1.5, line_alpha=1 if chosen or not slots else 0.5)
 
 
-def _area(area: Area, prefix: str, source: ColumnDataSource) -> models.VArea:
-    """Bokeh would draw it straight across a gap, so there it drops to nothing, with upright sides."""
+def _area(area: Area, prefix: str, source: models.ColumnDataSource) -> models.VArea:
+    """An area that drops to zero at gaps in the data, which Bokeh would otherwise draw across."""
     known = {"source": source, "column": prefix + area.high}
-    flat = CustomJSTransform(args=known, v_func=_FLAT_AT_GAPS)
-    upright = CustomJSTransform(args=known, v_func=_UPRIGHT_AT_GAPS)
+    flat = models.CustomJSTransform(args=known, v_func=_FLAT_AT_GAPS)
+    upright = models.CustomJSTransform(args=known, v_func=_UPRIGHT_AT_GAPS)
     return models.VArea(
         x=Field("x", upright),
         y1=Field(prefix + area.low, flat),

@@ -24,7 +24,7 @@ globalThis.sglscope ??= (() => {
   addEventListener("pointermove", (event) => {
     Object.assign(pointer, { x: event.clientX, y: event.clientY, over: event.composedPath()[0] })
   }, true)
-  // A scroll is announced a frame late, when the tooltip may already be that of the new place.
+  // A scroll event comes a frame late, so the tooltip is kept if it was already drawn for the new position.
   addEventListener("scroll", () => topOfHovered() === topWhenShown || hideTooltip(), true)
 
   // Text only ever enters as a text node, so no name from a server can become markup.
@@ -64,7 +64,7 @@ globalThis.sglscope ??= (() => {
     tooltip?.remove()
   }
 
-  function lineTooltip(event, { source, moments, rows, prefix, unit }) {
+  function lineTooltip(event, { source, markers, rows, prefix, unit }) {
     const times = source.get("x")
     const step = Math.round((event.x - times[0]) / (times[1] - times[0] || 1))
     if (!(step >= 0 && step < times.length)) return hideTooltip()
@@ -77,8 +77,8 @@ globalThis.sglscope ??= (() => {
       return { order, node: row(spec.label ?? source.tags[0][spec.slot], text, spec.colour, spec.dotted) }
     })
     const reach = (times.at(-1) - times[0]) / 100
-    const near = (index) => Math.abs((moments.get("line_x")[index] || moments.get("pin_x")[index]) - event.x) < reach
-    const notes = moments.get("text").filter((_, index) => near(index)).slice(0, 4)
+    const near = (index) => Math.abs((markers.get("line_x")[index] || markers.get("pin_x")[index]) - event.x) < reach
+    const notes = markers.get("text").filter((_, index) => near(index)).slice(0, 4)
     showTooltip(times[step], [
       ...lines.sort((a, b) => b.order - a.order).map((line) => line.node),
       ...notes.map((note) => element("margin-top:3px;color:#f2c36b", note)),
@@ -95,7 +95,7 @@ globalThis.sglscope ??= (() => {
     showTooltip(event.x, [row(names[y], text)])
   }
 
-  // The choice of theme lasts, where the browser lets a page store it.
+  // The chosen theme is remembered if the browser allows local storage.
   function offerThemes(app) {
     const stored = (action) => {
       try {

@@ -1,6 +1,6 @@
 // Updates HTML by changing only what differs, so that focus, selections, open menus and typed text survive.
-const AIMING_MS = 3000
-const aim = { body: null, timer: 0 }
+const HOLD_ORDER_MS = 3000
+const held = { body: null, timer: 0 }
 
 function morph(node, wanted) {
   const [present, next] = [[...node.childNodes], [...wanted.childNodes]]
@@ -29,13 +29,13 @@ function morphElement(old, wanted) {
   if (old.matches("select, input[step]")) old.value = chosen
 }
 
-// A click has to reach what it was aimed at. So a row stays with its link, and in its place while the pointer is aiming.
+// Rows are matched by their link and keep their order while the pointer moves over them, so a click hits the intended row.
 function alignRows(body, wanted) {
   const links = new Set([...wanted.rows].map(linkOf))
   if (links.has(undefined) || links.size < wanted.rows.length) return
   const [present, next] = [[...body.rows], [...wanted.rows]]
-  arrange(body, body === aim.body ? present : inOrderOf(next, present))
-  arrange(wanted, body === aim.body ? inOrderOf(present, next) : next)
+  arrange(body, body === held.body ? present : inOrderOf(next, present))
+  arrange(wanted, body === held.body ? inOrderOf(present, next) : next)
 }
 
 const linkOf = (row) => row.querySelector("[data-set]")?.dataset.set
@@ -56,16 +56,16 @@ function arrange(body, rows) {
   if (body.contains(focused)) focused.focus({ preventScroll: true })
 }
 
-// Only for a while, or a pointer left lying on a table would keep the worst rank from its top.
+// The order is held only briefly, or a resting pointer would stop the worst rank from moving to the top.
 function holdOrder(body, onRelease) {
-  clearTimeout(aim.timer)
-  aim.body = body
-  aim.timer = setTimeout(() => {
+  clearTimeout(held.timer)
+  held.body = body
+  held.timer = setTimeout(() => {
     releaseOrder()
     onRelease()
-  }, AIMING_MS)
+  }, HOLD_ORDER_MS)
 }
 
 function releaseOrder() {
-  aim.body = null
+  held.body = null
 }

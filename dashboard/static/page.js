@@ -18,7 +18,7 @@ class Page {
     sglscope.offerThemes(this.app)
     this.listen()
     this.follow()
-    // Panel empties the host while it swaps the plots, which would throw the page to its top.
+    // Panel empties the host while it swaps the plots, which would scroll the page to its top.
     new ResizeObserver(() => this.app.isConnected && (host.style.minHeight = `${this.app.offsetHeight}px`)).observe(this.app)
     this.watchdog = setInterval(() => {
       const waiting = this.model.live && this.content.beat === 0 // a notebook can drop the first acknowledgement
@@ -75,7 +75,7 @@ class Page {
     watch("beat", () => {
       this.heardAt = Date.now()
       this.checkContact()
-      // Without these the server stops sending, so a hidden or slow page costs nothing and builds no backlog.
+      // The server stops sending without acknowledgements, so a hidden or slow page costs nothing and builds no backlog.
       if (content.beat % ACKNOWLEDGE_EVERY === 0 && !document.hidden) this.acknowledge()
     })
     this.acknowledge()

@@ -25,7 +25,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
-    pretty_exceptions_enable=False,  # it would print local variables, and those hold keys
+    pretty_exceptions_enable=False,  # they would print local variables, which can hold keys
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
@@ -80,7 +80,7 @@ def main() -> None:
 
 
 def _ensure_home() -> None:
-    """A service's user may have none, and Bokeh then fails on import."""
+    """A service's user may have no home folder, and Bokeh then fails on import."""
     try:
         Path.home()
     except RuntimeError:
@@ -88,7 +88,7 @@ def _ensure_home() -> None:
 
 
 def invoke(arguments: list[str]) -> None:
-    """Ends by raising SystemExit."""
+    """Run a command line in this process. It always ends by raising SystemExit."""
     try:
         app(arguments, prog_name="sglscope")
     except sglscope.SglscopeError as error:

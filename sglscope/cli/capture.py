@@ -25,13 +25,15 @@ _PROBE_TIMEOUT_S, _BUILD_TIMEOUT_S = 3, 300
 
 
 class Request(NamedTuple):
+    """What the user asked a snapshot to hold."""
+
     last_s: float | None
     note: str | None
     redact: bool
 
 
 def check_writable(path: Path) -> None:
-    """Now, and not after minutes of watching."""
+    """Fail on a bad output path now, and not after minutes of watching."""
     path = path.expanduser()
     folder = path.absolute().parent
     if path.is_dir():
@@ -69,12 +71,12 @@ def is_sglscope(url: str, ca_file: Path | None) -> bool:
         _client(url, ca_file, _PROBE_TIMEOUT_S) as client,
         client.stream("GET", HEALTH_ROUTE) as reply,
     ):
-        return bool(json.loads(next(reply.iter_raw(), b"")) == HEALTHY)  # a stranger's may never end
+        return bool(json.loads(next(reply.iter_raw(), b"")) == HEALTHY)  # another body may be endless
     return False
 
 
 def from_sglscope(url: str, request: Request, token: str | None, ca_file: Path | None) -> str:
-    """A URL that was copied from the page brings the page's window and filter."""
+    """Download a snapshot. A URL that was copied from the page keeps its window and filter."""
     server, asked = _server(url), {"last": request.last_s, "note": request.note, "redact": request.redact}
     query = dict(parse_qsl(url.partition("?")[2])) | {name: value for name, value in asked.items() if value}
     try:

@@ -1,4 +1,4 @@
-"""Makes a command of a function whose parameters can be whole groups of flags, and ends it promptly."""
+"""Turns functions that take groups of flags into commands, and ends a process that is slow to exit."""
 
 import inspect
 import os
@@ -14,7 +14,7 @@ from typer.core import TyperCommand
 
 
 def add_command(app: Typer, command: Callable[..., None]) -> None:
-    """In --help, a group's flags stand under the first line of its docstring."""
+    """Register a command. In --help, the first sentence of a flag group's docstring is its heading."""
     parameters = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = {
         each.name: each.annotation for each in parameters if is_dataclass(each.annotation)
@@ -35,7 +35,7 @@ def add_command(app: Typer, command: Callable[..., None]) -> None:
 
 
 class _Command(TyperCommand):
-    """Typer's plain help has one long list of options, and shows Python's types and ranges."""
+    """A command whose help has the options in sections, without Python's types and ranges."""
 
     headings: dict[str | None, str]
 
@@ -65,6 +65,6 @@ def _is_argument(parameter: Any) -> bool:
 
 
 def exit_regardless(seconds: float, status: int = 0) -> None:
-    last_resort = threading.Timer(seconds, os._exit, [status])
-    last_resort.daemon = True
-    last_resort.start()
+    timer = threading.Timer(seconds, os._exit, [status])
+    timer.daemon = True
+    timer.start()

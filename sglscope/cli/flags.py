@@ -13,8 +13,11 @@ from sglscope.common.errors import InputError
 
 if TYPE_CHECKING:
     from sglscope.config.settings import Settings
+    from sglscope.server.access import Access, OAuth
 
 TOKEN_VARIABLE = "SGLSCOPE_TOKEN"
+PASSWORD_VARIABLE = "SGLSCOPE_PASSWORD"
+_OAUTH_VARIABLES = ("PANEL_OAUTH_KEY", "PANEL_OAUTH_SECRET", "PANEL_OAUTH_REDIRECT_URI")
 
 
 def text(metavar: str, help: str, *names: str) -> Any:
@@ -106,14 +109,6 @@ def secret(path: Path | None, variable: str, what: str) -> str | None:
     return read_secret(path, what) if path else os.environ.get(variable, "").strip() or None
 
 
-if TYPE_CHECKING:
-    from sglscope.server.access import Access, OAuth
-
-PASSWORD_VARIABLE = "SGLSCOPE_PASSWORD"
-
-_OAUTH_VARIABLES = ("PANEL_OAUTH_KEY", "PANEL_OAUTH_SECRET", "PANEL_OAUTH_REDIRECT_URI")
-
-
 @dataclass
 class ListenFlags:
     """Where to listen."""
@@ -130,7 +125,7 @@ class ListenFlags:
     no_auth: Annotated[bool, Option("--no-auth", help="Let in anyone who can reach the port.")] = False
 
     def access(self, login: "LoginFlags | None" = None) -> "Access":
-        """A server with no page has no `login`."""
+        """Check the flags and return the access that they give. A server with no page has no `login`."""
         from sglscope.server.access import Access, is_loopback
 
         prefix = f"/{self.prefix.strip().strip('/')}".rstrip("/")
@@ -142,17 +137,17 @@ class ListenFlags:
                 raise InputError("--no-auth lets anyone in, so it cannot go with a token or a login.")
             return access
         access = replace(access, token=secret(self.token_file, TOKEN_VARIABLE, "token"))
-        cure = f"Set {TOKEN_VARIABLE} or --token-file"
+        remedy = f"Set {TOKEN_VARIABLE} or --token-file"
         if login:
             access = login.added_to(access)
-            cure = f"Set {PASSWORD_VARIABLE}, --password-file or --oauth-provider"
+            remedy = f"Set {PASSWORD_VARIABLE}, --password-file or --oauth-provider"
             if access.token and not access.has_login:
                 raise InputError(
-                    f"A token alone would lock browsers out of the page. {cure}; "
+                    f"A token alone would lock browsers out of the page. {remedy}; "
                     f"or unset {TOKEN_VARIABLE} and leave out --token-file."
                 )
         if not access.needs_credentials and not is_loopback(access.host):
-            raise InputError(f"--host {self.host} is open to the network. {cure}, or say --no-auth.")
+            raise InputError(f"--host {self.host} is open to the network. {remedy}, or say --no-auth.")
         return access
 
 

@@ -30,20 +30,20 @@ from sglscope.watching.collector import Collector
 if TYPE_CHECKING:
     from sglscope.cli.serve import ExtraFlags
 
-_FLUSH_WITHIN_S = 15.0  # past that, the disk is taken to be dead
-_FULL_COLLECTION_EVERY = 30  # of the middle generation's; much rarer, and dead cycles would hoard replies
-_SWITCH_INTERVAL_S = 0.001  # beside a busy thread, polling waits this long after each of its system calls
+_FLUSH_WITHIN_S = 15.0  # after this long we assume that the disk has failed, and exit
+_FULL_COLLECTION_EVERY = 30  # middle-generation collections; any rarer, and garbage piles up
+_SWITCH_INTERVAL_S = 0.001  # how long polling waits for the GIL when another thread is busy
 
 
 def check_ports(listening: ListenFlags, extras: "ExtraFlags") -> None:
-    """Before anything slow is started."""
+    """Fail on a port that is in use before anything slow is started."""
     for host, port in ((listening.host, listening.port), (extras.bridge_host, extras.bridge_port)):
         if port:
             _bind(host, port).close()
 
 
 def prepare_process(with_page: bool = True) -> None:
-    """Before the first poll, since this takes seconds, and polls would be missed."""
+    """Import and tune before the first poll, since this takes seconds and would delay polling."""
     if with_page:
         importlib.import_module("sglscope.dashboard.app.server")
     # A full collection would take some 300 ms with Panel loaded, and polling stands still meanwhile.
@@ -57,7 +57,7 @@ def prepare_process(with_page: bool = True) -> None:
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps what a burst has left between blocks in use, so the process would grow in steps."""
+    """Trim the heap after each full collection, since glibc keeps the memory that a burst has freed."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         gc.callbacks.append(
             lambda phase, info: phase == "stop" and info["generation"] == 2 and malloc_trim(0)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sglscope.cli.flags import TOKEN_VARIABLE, WatchFlags, secret, text
+from sglscope.cli.flags import TOKEN_VARIABLE, WatchFlags, secret, stored_source, text
 from sglscope.common.errors import InputError
 
 
@@ -34,7 +34,6 @@ def snapshot(
 ) -> None:
     """Write an incident report as one HTML file, with its data inside."""
     from sglscope.cli import capture
-    from sglscope.cli.flags import stored_source
     from sglscope.common.files import write_atomically
     from sglscope.common.words import parse_duration
     from sglscope.storage.formats import NOTE_CHARS

@@ -1,4 +1,4 @@
-"""Who may use the server. One gate stands before its router, so no route can be left out."""
+"""Decides who may use the server. The check runs before routing, so that no route can miss it."""
 
 import hashlib
 import hmac
@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from tornado.httputil import HTTPServerRequest
 from tornado.web import Application, RequestHandler, create_signed_value, decode_signed_value
 
-from sglscope.server.routes import HEALTH_ROUTE, Handler
+from sglscope.server.routes import HEALTH_ROUTE, Refusal
 
 _COOKIE = "sglscope-login"
 _LOGIN_DAYS = 14
@@ -22,6 +22,8 @@ LoginRoute = tuple[type[RequestHandler], dict[str, Any]]
 
 @dataclass(frozen=True)
 class OAuth:
+    """An OAuth provider, and which of its users may log in."""
+
     provider: str
     users: tuple[str, ...]  # patterns, as in a shell
     secret: str = field(repr=False)
@@ -32,9 +34,11 @@ class OAuth:
 
 @dataclass(frozen=True)
 class Access:
-    host: str = "127.0.0.1"  # that we listen on
+    """Where the server listens, and the credentials that it accepts."""
+
+    host: str = "127.0.0.1"  # the address that we listen on
     prefix: str = ""
-    public_names: tuple[str, ...] = ()  # by which a proxy's users reach us
+    public_names: tuple[str, ...] = ()  # the names by which a proxy's users reach us
     password: str | None = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
     oauth: OAuth | None = None
@@ -49,7 +53,7 @@ class Access:
 
     @cached_property
     def cookie_secret(self) -> bytes:
-        """A login outlasts a restart, but not a change of who may log in. Slow, to hide the password."""
+        """A slow hash of the credentials, so that a login survives a restart but not a change of them."""
         source = repr((self.oauth.secret, self.oauth) if self.oauth else self.password)
         return hashlib.scrypt(source.encode(), salt=_COOKIE.encode(), n=2**14, r=8, p=1)
 
@@ -62,20 +66,20 @@ def is_loopback(host: str) -> bool:
 
 
 def guard(app: Application, access: Access, login: LoginRoute | None = None) -> None:
-    """`login` answers a stranger at the page's URL, and calls `admit` once it knows them."""
+    """Check every request to `app`. `login` serves the page's URL to new visitors, and calls `admit`."""
     find_route = app.find_handler
 
     def find_handler(request: HTTPServerRequest, **kwargs: Any) -> Any:
         if request.path == access.prefix + HEALTH_ROUTE:
             return find_route(request, **kwargs)
-        if reason := _foreign(request, access):
-            return app.get_handler_delegate(request, _Refusal, {"status": 403, "reason": reason})
+        if reason := _why_forbidden(request, access):
+            return app.get_handler_delegate(request, Refusal, {"status": 403, "reason": reason})
         if not access.needs_credentials or _is_known(request, access):
             return find_route(request, **kwargs)
         if login and request.path.rstrip("/") == access.prefix:
             return app.get_handler_delegate(request, *login)
         reason = f"{'Log in first, or send' if login else 'Send'} the header Authorization: Bearer <token>."
-        return app.get_handler_delegate(request, _Refusal, {"status": 401, "reason": reason})
+        return app.get_handler_delegate(request, Refusal, {"status": 401, "reason": reason})
 
     app.find_handler = find_handler  # type: ignore[method-assign]
 
@@ -92,8 +96,8 @@ def admit(handler: RequestHandler, access: Access) -> None:
     )
 
 
-def _foreign(request: HTTPServerRequest, access: Access) -> str | None:
-    """Another site's page can reach a loopback port, by its own origin or by a name that it rebinds."""
+def _why_forbidden(request: HTTPServerRequest, access: Access) -> str | None:
+    """Refuse other sites' pages, which can reach a loopback port directly or by DNS rebinding."""
     names = {_host_name(name) for name in access.public_names}
     host = _host_name(request.host)
     if is_loopback(access.host) and not is_loopback(host) and host not in names:
@@ -134,13 +138,3 @@ def has_bearer(request: HTTPServerRequest, secret: str | None) -> bool:
 
 def matches(given: str, secret: str | None) -> bool:
     return bool(secret) and hmac.compare_digest(given.encode(), (secret or "").encode())
-
-
-class _Refusal(Handler):
-    def initialize(self, status: int, reason: str) -> None:
-        self._refusal = ({"error": reason}, status)
-
-    def prepare(self) -> None:
-        if self._refusal[1] == 401:
-            self.set_header("WWW-Authenticate", "Bearer")
-        self.send_json(*self._refusal)

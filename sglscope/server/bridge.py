@@ -20,31 +20,35 @@ from sglscope.deprecations.callers import AddressBook
 from sglscope.deprecations.table import LOADS_WITH_AGGREGATE
 from sglscope.model.samples import aggregate
 from sglscope.server.access import has_bearer
-from sglscope.server.routes import Handler
+from sglscope.server.routes import Handler, Refusal
 from sglscope.watching.collector import Collector
 
 _FRESH_FOR_POLLS = 3
 _FRESH_FOR_AT_LEAST_S = 3.0
 _USAGE = f"The bridge serves only /<target>{LEGACY_ROUTE} and /<target>{LOADS_ROUTE}, by the target's name."
+# Each section of a rank, by its name in `include`.
+_SECTIONS = {
+    "memory": "memory",
+    "spec": "speculative",
+    "lora": "lora",
+    "disagg": "disaggregation",
+    "queues": "queues",
+}
 
 
 def bridge(collector: Collector) -> Application:
     proxies = AddressBook(dict.fromkeys(collector.settings.trusted_proxies, "proxy"))
     shared = {"collector": collector, "proxies": proxies, "opened": int(collector.store.now())}
     routes = [(f"/(.+){LEGACY_ROUTE}/?", _GetLoad, shared), (f"/(.+){LOADS_ROUTE}/?", _Loads, shared)]
-    return Application(list(routes), default_handler_class=_Unknown, log_function=lambda _: None)
-
-
-class _Unknown(Handler):
-    def prepare(self) -> None:
-        self.send_json({"error": _USAGE}, 404)
+    unknown = (".*", Refusal, {"status": 404, "reason": _USAGE})
+    return Application([*routes, unknown], log_function=lambda _: None)
 
 
 class _Legacy(Handler):
     def initialize(self, collector: Collector, proxies: AddressBook, opened: int) -> None:
         self._collector, self._proxies, self._opened = collector, proxies, opened
 
-    def admit(self, name: str, route: str) -> Loads:
+    def latest_loads(self, name: str, route: str) -> Loads:
         """Record the call, and give the latest reply if this caller may have it and it is fresh."""
         writer, store = self._collector.writers.get(name), self._collector.store
         if writer is None:
@@ -55,7 +59,7 @@ class _Legacy(Handler):
             raise self.refusal(401, "This target needs the same key here as at the server.")
         agent = self.request.headers.get("User-Agent", "")[: limits.TEXT_CHARS]
         writer.call_counter.bridged(Call(store.now(), self._caller(), route, 200, agent or None))
-        self.set_header("Deprecation", f"@{self._opened}")  # a date; these routes are deprecated from birth
+        self.set_header("Deprecation", f"@{self._opened}")  # the header needs a date, so we give our start
         self.set_header("Link", f'<{quote(target.url, safe=":/[]%")}{LOADS_ROUTE}>; rel="successor-version"')
 
         info = store.target(name)
@@ -101,12 +105,12 @@ class _Legacy(Handler):
 
 class _GetLoad(_Legacy):
     def get(self, name: str) -> None:
-        self.answer(as_get_load(self.admit(name, LEGACY_ROUTE)))
+        self.answer(as_get_load(self.latest_loads(name, LEGACY_ROUTE)))
 
 
 class _Loads(_Legacy):
     def get(self, name: str) -> None:
-        loads = self.admit(name, LOADS_WITH_AGGREGATE)
+        loads = self.latest_loads(name, LOADS_WITH_AGGREGATE)
         include = [part.strip() for part in (self.get_query_argument("include", "") or "all").split(",")]
         rank = self.get_query_argument("dp_rank", "")
         if rank and not (rank.isdecimal() and len(rank) < 10):
@@ -114,16 +118,6 @@ class _Loads(_Legacy):
         if self.get_query_argument("format", "") == "prometheus":
             raise InputError("The bridge gives only JSON. The server itself still has format=prometheus.")
         self.answer(with_aggregate(loads, include, int(rank) if rank else None))
-
-
-# Each section of a rank, by its name in `include`.
-_SECTIONS = {
-    "memory": "memory",
-    "spec": "speculative",
-    "lora": "lora",
-    "disagg": "disaggregation",
-    "queues": "queues",
-}
 
 
 def as_get_load(loads: Loads) -> list[dict[str, float]] | None:
@@ -148,7 +142,7 @@ def as_get_load(loads: Loads) -> list[dict[str, float]] | None:
 
 
 def with_aggregate(loads: Loads, include: Collection[str], dp_rank: int | None) -> dict[str, Any] | None:
-    """`/v1/loads` as the server sent it, with what 0.5.12 had besides; None if it sent no such JSON."""
+    """`/v1/loads` as the server sent it, plus the fields that 0.5.12 had; None if it sent no JSON."""
     if loads.body is None:
         return None
     reply: dict[str, Any] = decode_json(loads.body)

@@ -13,12 +13,14 @@ from sglscope.storage.history import History
 
 HEALTH_ROUTE = "/healthz"
 HEALTHY = {"sglscope": "ok"}
-REQUEST_BYTES = 1 << 20  # of a body; only a password is ever sent in one
+REQUEST_BYTES = 1 << 20  # the largest body; a password is all that is ever sent in one
 
 Route = tuple[str, type[RequestHandler], dict[str, Any]]
 
 
 class Handler(RequestHandler):
+    """The base of our handlers, which forbids caching and sends errors as JSON."""
+
     def set_default_headers(self) -> None:
         self.set_header("Cache-Control", "no-store")
         self.set_header("X-Content-Type-Options", "nosniff")
@@ -40,7 +42,21 @@ class Handler(RequestHandler):
             self.send_json({"error": self._reason}, status_code)
 
 
+class Refusal(Handler):
+    """Answers any request with one error."""
+
+    def initialize(self, status: int, reason: str) -> None:
+        self._refusal = ({"error": reason}, status)
+
+    def prepare(self) -> None:
+        if self._refusal[1] == 401:
+            self.set_header("WWW-Authenticate", "Bearer")
+        self.send_json(*self._refusal)
+
+
 class HistoryHandler(Handler):
+    """A handler that reads a History."""
+
     def initialize(self, history: History) -> None:
         self.history = history
 

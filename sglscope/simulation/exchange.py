@@ -1,4 +1,4 @@
-"""Wire traffic as values, and a file of it that can be read while it grows."""
+"""Recorded traffic from servers, and a file of it that can be read while it grows."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,12 +10,12 @@ LENGTH_BYTES = 4
 
 
 class Exchange(NamedTuple):
+    """One reply or KV batch from a server, as a collector would receive it."""
+
     time: float
     server: str
-    kind: str
-    """One of "server_info", "loads", "get_load", "metrics" and "kv"."""
-    body: bytes | None
-    """None when the server did not answer."""
+    kind: str  # server_info, loads, get_load, metrics or kv
+    body: bytes | None  # None when the server did not answer
     rank: int = 0
     seq: int = 0
 

@@ -1,4 +1,4 @@
-"""Runs the servers of a spec through their scenario, and gives what a monitor would see, with no sockets."""
+"""Runs simulated servers through a scenario without sockets, and yields what a monitor would see."""
 
 import heapq
 import itertools
@@ -15,32 +15,33 @@ from sglscope.simulation.server import Server
 from sglscope.simulation.settings import Role, Settings
 from sglscope.simulation.workload import Demand, Workload
 
-WARM_UP_S = 120.0
-"""Long enough to fill the batches and the caches."""
+WARM_UP_S = 120.0  # long enough to fill the batches and the caches
 REPLAY_BATCHES_PER_RANK = 10_000
 REPLAY_BATCHES_PER_FLEET = 120_000
 NAME_PREFIXES: dict[Role, str] = {"null": "gpu", "prefill": "prefill", "decode": "decode"}
+DEFAULT_START = 1_767_225_600.0  # 2026-01-01, UTC
+MONITOR = "127.0.0.1:50000"
 
 
 class Fleet:
-    """It starts warm, at time zero, which is `epoch` in Unix time."""
+    """The servers of a spec, already under load at time zero, which is `epoch` in Unix time."""
 
     def __init__(self, spec: FleetSpec, epoch: float) -> None:
         self.spec = spec
         self.epoch = epoch
         self.now = 0.0
         self._scenario = SCENARIOS[spec.scenario]
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
-        self._agenda_order = itertools.count()
+        self._scheduled: list[tuple[float, int, Callable[[], None]]] = []
+        self._scheduled_order = itertools.count()
 
         roles = self._roles()
-        victim_index = min(1, len(roles) - 1)
-        self.servers = [self._new_server(roles, index, index == victim_index) for index in range(len(roles))]
-        self.victim = self.servers[victim_index]
-        self.victim_rank_number = min(1, spec.ranks - 1)
+        affected = min(1, len(roles) - 1)
+        self.servers = [self._new_server(roles, index, index == affected) for index in range(len(roles))]
+        self.affected = self.servers[affected]
+        self.affected_rank_number = min(1, spec.ranks - 1)
         for server in self.servers:
             server.boot(spec.release, -WARM_UP_S)
-            for time in (-10.0, 0.0):  # Two readings, so that the rate gauges forget the ramp.
+            for time in (-10.0, 0.0):  # Two readings, so that the rates leave out the warm-up.
                 server.advance(time)
         for caller in self._scenario.callers:
             self.add_caller(caller)
@@ -48,16 +49,16 @@ class Fleet:
             self._schedule(spec.onset_s, partial(self._scenario.incident, self))
 
     @property
-    def victim_rank(self) -> Rank:
-        """Where an incident strikes if it strikes one rank."""
-        return self.victim.ranks[self.victim_rank_number]
+    def affected_rank(self) -> Rank:
+        """The rank that is hit by an incident of a single rank."""
+        return self.affected.ranks[self.affected_rank_number]
 
     def server(self, name: str) -> Server:
         return {server.name: server for server in self.servers}[name]
 
     def advance(self, until: float) -> None:
-        while self._agenda and self._agenda[0][0] <= until:
-            time, _, action = heapq.heappop(self._agenda)
+        while self._scheduled and self._scheduled[0][0] <= until:
+            time, _, action = heapq.heappop(self._scheduled)
             self._advance_servers(time)
             action()
         self._advance_servers(until)
@@ -77,7 +78,7 @@ class Fleet:
         self._schedule(self.now + caller.every_s, partial(self._call, caller))
 
     def _schedule(self, time: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (time, next(self._agenda_order), action))
+        heapq.heappush(self._scheduled, (time, next(self._scheduled_order), action))
 
     def _advance_servers(self, until: float) -> None:
         self.now = max(self.now, until)
@@ -90,17 +91,18 @@ class Fleet:
         prefill = math.ceil(self.spec.servers / 3)
         return ["prefill" if index < prefill else "decode" for index in range(max(2, self.spec.servers))]
 
-    def _new_server(self, roles: list[Role], index: int, is_victim: bool) -> Server:
+    def _new_server(self, roles: list[Role], index: int, is_affected: bool) -> Server:
         spec, role = self.spec, roles[index]
         name = f"{NAME_PREFIXES[role]}-{_letters(index - roles.index(role), roles.count(role))}"
-        has_replay = self._scenario.victim_has_replay or not is_victim
+        replay_share = math.ceil(REPLAY_BATCHES_PER_FLEET / spec.total_ranks)
+        has_replay = self._scenario.affected_has_replay or not is_affected
         settings = Settings(
             role=role,
             ranks=spec.ranks,
             page_size=512 if spec.is_large else 128,
             metrics=spec.metrics,
             kv_events=spec.kv_events,
-            replay_batches=self._replay_batches() if has_replay else 0,
+            replay_batches=min(REPLAY_BATCHES_PER_RANK, replay_share) if has_replay else 0,
             speculative=self._scenario.speculative,
             api_key=spec.api_key,
         )
@@ -110,11 +112,6 @@ class Fleet:
         demand = Demand(spec.seed, name if role == "null" else "shared")
         return Server(name, settings, workload, demand, spec.seed, self.epoch)
 
-    def _replay_batches(self) -> int:
-        if self.spec.replay_batches is not None:
-            return self.spec.replay_batches
-        return min(REPLAY_BATCHES_PER_RANK, math.ceil(REPLAY_BATCHES_PER_FLEET / self.spec.total_ranks))
-
 
 def _letters(index: int, count: int) -> str:
     """a, b, c; or aa, ab, ac when there are over 26, so that the names sort."""
@@ -122,15 +119,11 @@ def _letters(index: int, count: int) -> str:
     return head + ascii_lowercase[index % 26]
 
 
-DEFAULT_START = 1_767_225_600.0  # 2026-01-01, UTC
-MONITOR = "127.0.0.1:50000"
-
-
 def play(spec: FleetSpec, seconds: float, start: float = DEFAULT_START) -> Iterator[Exchange]:
     """Yield the traffic from `start` to `start + seconds`. The incident begins `spec.onset_s` into it."""
     fleet = Fleet(spec, start)
     monitor = Monitor(fleet)
-    yield from monitor.introductions()
+    yield from monitor.server_infos()
     for step in range(int(seconds / monitor.step_s) + 1):
         fleet.advance(step * monitor.step_s)
         yield from fleet.publish()
@@ -146,7 +139,7 @@ class Monitor:
         self._next_scrape_at = 0.0
         self._fleet = fleet
 
-    def introductions(self) -> Iterator[Exchange]:
+    def server_infos(self) -> Iterator[Exchange]:
         for server in self._fleet.servers:
             yield _fetch(server, "server_info", "/server_info")
 

@@ -25,9 +25,18 @@ from sglscope.simulation.server import Server
 from sglscope.simulation.settings import Ports
 
 HISTORY_FILE = "history.bin"
+END_OF_REPLAY = b"\xff" * 8
+TOPIC = b""
+# These are below the ports that the system hands out, so a restarted server finds its own still free.
+PORT_RANGE = (12_000, 29_000)
+BIND_ATTEMPTS = 200
+HISTORY_OVERRUN_S = 60.0  # recording goes on this long, so that a slow reader still reaches the present
+DESCRIPTORS_PER_RANK = 12
 
 
 class ServerAddress(NamedTuple):
+    """Where to reach a simulated server, and where it logs."""
+
     name: str
     url: str
     log_path: Path
@@ -41,17 +50,15 @@ def log_path(directory: Path, name: str) -> Path:
     return directory / f"{name}.log"
 
 
-END_OF_REPLAY = b"\xff" * 8
-TOPIC = b""
-
-
 class KvSockets:
+    """The ZeroMQ sockets on which one rank publishes and replays KV events."""
+
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], server: Server, rank: int) -> None:
         self._server = server
         self._rank = rank
         self._publisher = context.socket(zmq.PUB)
         self._router = context.socket(zmq.ROUTER)
-        self._router.setsockopt(zmq.SNDHWM, 0)  # The replay buffer is the bound.
+        self._router.setsockopt(zmq.SNDHWM, 0)  # The replay buffer already limits what is sent.
         asyncio.get_running_loop().add_reader(self._router.FD, self._serve_replays)
 
     def bind(self) -> None:
@@ -69,7 +76,7 @@ class KvSockets:
         self._router.close(linger=0)
 
     def _serve_replays(self) -> None:
-        # The descriptor signals edges only, so it must be drained every time.
+        # The descriptor is edge-triggered, so every waiting message has to be read.
         while True:
             try:
                 client, *frames = self._router.recv_multipart(zmq.NOBLOCK)
@@ -85,12 +92,9 @@ class KvSockets:
         self._router.send_multipart([*head, END_OF_REPLAY, b""])
 
 
-# Below the ports that the system hands out, so that a stopped server finds its own still free.
-PORT_RANGE = (12_000, 29_000)
-BIND_ATTEMPTS = 200
-
-
 class Listener:
+    """All the sockets of one server."""
+
     def __init__(
         self, server: Server, context: zmq.Context[zmq.Socket[bytes]], clock: Callable[[], float]
     ) -> None:
@@ -173,12 +177,9 @@ def _as_call(request: HTTPServerRequest) -> Call:
     )
 
 
-HISTORY_OVERRUN_S = 60.0
-"""The history goes on into live time, so that it still ends at the present for a slow reader."""
-DESCRIPTORS_PER_RANK = 12
-
-
 class LiveFleet:
+    """A fleet that follows the real clock, with its sockets and the file of its history."""
+
     def __init__(self, spec: FleetSpec, context: zmq.Context[zmq.Socket[bytes]], history: BinaryIO) -> None:
         self._origin = time.monotonic() - spec.history_s
         self.fleet = Fleet(spec, epoch=time.time() - spec.history_s)
@@ -191,9 +192,9 @@ class LiveFleet:
     def clock(self) -> float:
         return time.monotonic() - self._origin
 
-    def live_through_history(self) -> None:
+    def simulate_history(self) -> None:
         """Run from the start of the history until the model has caught up with the clock."""
-        write_exchanges(self._history, self._monitor.introductions())
+        write_exchanges(self._history, self._monitor.server_infos())
         while self._next_poll_at < self.clock():
             self.fleet.advance(self._next_poll_at)
             # KV events carry token ids: a large fleet's past would take gigabytes.
@@ -205,7 +206,7 @@ class LiveFleet:
         self._history_ends_at = self.clock() + HISTORY_OVERRUN_S
 
     async def tick(self) -> None:
-        """Bring the model up to the present, and the sockets up to the model."""
+        """Advance to the present, publish the KV events, and close the sockets of stopped servers."""
         self.fleet.advance(self.clock())
         recording = self.fleet.now < self._history_ends_at
         for server in self.fleet.servers:
@@ -230,7 +231,7 @@ class LiveFleet:
 
 @contextlib.asynccontextmanager
 async def listening(spec: FleetSpec, directory: Path) -> AsyncIterator[LiveFleet]:
-    """A fleet that has lived through its history. Its logs and that history go into `directory`."""
+    """A fleet that has already simulated its history. Its logs and that history go into `directory`."""
     descriptors = 1024 + DESCRIPTORS_PER_RANK * spec.total_ranks
     _allow_open_files(descriptors)
     async with contextlib.AsyncExitStack() as stack:
@@ -241,11 +242,11 @@ async def listening(spec: FleetSpec, directory: Path) -> AsyncIterator[LiveFleet
         for server in live.fleet.servers:
             server.log.open(log_path(directory, server.name))
             stack.callback(server.log.close)
-            server.log.say(server.epoch + server.started_at, "The server is fired up and ready to roll!")
+            server.log.write(server.epoch + server.started_at, "The server is fired up and ready to roll!")
             stack.push_async_callback(live.listeners[server.name].close)
             await live.listeners[server.name].open_on_free_ports()
         if spec.history_s:
-            live.live_through_history()
+            live.simulate_history()
         await live.tick()
         yield live
 

@@ -23,7 +23,7 @@ EXIT_TIMEOUT_S = 5
 
 
 class FleetProcess:
-    """The servers are listening by the time the constructor returns."""
+    """A fleet in a child process. Its servers are listening by the time the constructor returns."""
 
     def __init__(self, spec: FleetSpec) -> None:
         self._directory = Path(tempfile.mkdtemp(prefix="sglscope-fleet-"))
@@ -33,6 +33,9 @@ class FleetProcess:
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the parent, which then closes the child.
         )
+        assert self._child.stdin
+        assert self._child.stdout
+        self._stdin, self._stdout = self._child.stdin, self._child.stdout
         self.pid = self._child.pid
         try:
             self.servers = self._start(spec)
@@ -51,25 +54,21 @@ class FleetProcess:
         return read_exchanges(self._directory / HISTORY_FILE)
 
     def close(self) -> None:
-        assert self._child.stdin
-        assert self._child.stdout
         with contextlib.suppress(BrokenPipeError):
-            self._child.stdin.close()
+            self._stdin.close()
         try:
             self._child.wait(EXIT_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             self._child.kill()
             self._child.wait()
-        self._child.stdout.close()
+        self._stdout.close()
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def _start(self, spec: FleetSpec) -> list[ServerAddress]:
-        assert self._child.stdin
-        assert self._child.stdout
-        # Not an argument, because those are public and the spec may hold a key.
-        self._child.stdin.write(msgspec.json.encode(spec) + b"\n")
-        self._child.stdin.flush()
-        if not (line := self._child.stdout.readline()):
+        # The spec may hold a key, and other users can read a process's arguments.
+        self._stdin.write(msgspec.json.encode(spec) + b"\n")
+        self._stdin.flush()
+        if not (line := self._stdout.readline()):
             raise RuntimeError(f"the simulated fleet failed to start (exit status {self._child.wait()})")
         ports = msgspec.json.decode(line, type=dict[str, int])
         return [ServerAddress.of(name, port, self._directory) for name, port in ports.items()]

@@ -1,143 +1,28 @@
-"""A scheduler queues requests, prefills them and decodes them as a batch, or does one half of that."""
+"""The scheduler of one simulated rank, which queues, prefills and decodes requests."""
 
 import heapq
 import itertools
 import math
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from sglscope.simulation.kv_pool import KvPool
-from sglscope.simulation.settings import (
-    DRAFT_TOKENS,
-    KV_BYTES_PER_TOKEN,
-    MAX_QUEUED,
-    MAX_RUNNING,
-    PREFILL_BATCH_TOKENS,
-)
+from sglscope.simulation import settings
+from sglscope.simulation.kv_cache import KvPool
+from sglscope.simulation.metrics import FrontendCounters, RankCounters, RecentRates
 from sglscope.simulation.workload import Arrivals, Request
-
-FIRST_TOKEN_BOUNDS = (0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80, 100, 200, 400)
-END_TO_END_BOUNDS = (*FIRST_TOKEN_BOUNDS, 600, 1200, 1800, 2400)
-INTER_TOKEN_BOUNDS = (
-    *(ms / 1000 for ms in (2, 4, 6, 8, 10, 15, 20, 25, 30, 35, 40, 60, 80, 100, 200, 400, 600, 800)),
-    *(1, 2, 4, 6, 8),
-)
-QUEUE_BOUNDS = (
-    *(0, 0.001, 0.005, 0.01, 0.05, 0.1, 0.2, 0.5, 1, 2, 3, 4, 5, 10, 15),
-    *range(20, 100, 10),
-    *range(100, 1000, 100),
-    *range(1000, 2000, 200),
-    *(2000, 2500, 3000),
-)
-
-
-class Histogram:
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.bounds = tuple(map(float, bounds))
-        self.counts = [0] * (len(bounds) + 1)
-        self.sum = 0.0
-
-    def observe(self, value: float, times: int = 1) -> None:
-        self.counts[bisect_left(self.bounds, value)] += times
-        self.sum += value * times
-
-
-@dataclass(slots=True)
-class FrontendCounters:
-    """Shared by all ranks of a server. The token counts move when a request finishes."""
-
-    received: int = 0
-    refused: int = 0
-    finished: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    first_token: Histogram = field(default_factory=lambda: Histogram(FIRST_TOKEN_BOUNDS))
-    inter_token: Histogram = field(default_factory=lambda: Histogram(INTER_TOKEN_BOUNDS))
-    end_to_end: Histogram = field(default_factory=lambda: Histogram(END_TO_END_BOUNDS))
-
-
-@dataclass(slots=True)
-class RankCounters:
-    prefill_steps: int = 0
-    prefill_s: float = 0.0
-    computed_tokens: int = 0
-    cached_tokens: int = 0
-    latest_hit_rate: float = 0.0
-    decode_steps: int = 0
-    decode_s: float = 0.0
-    batch_sum: int = 0
-    batch_squared_sum: int = 0
-    batch_seconds: float = 0.0
-    generated_tokens: int = 0
-    retractions: int = 0
-    queue_time: Histogram = field(default_factory=lambda: Histogram(QUEUE_BOUNDS))
-
-    def count_prefill(self, computed: int, cached: int, seconds: float) -> None:
-        self.prefill_steps += 1
-        self.prefill_s += seconds
-        self.computed_tokens += computed
-        self.cached_tokens += cached
-        self.latest_hit_rate = cached / (cached + computed)
-
-    def count_decode(self, steps: int, batch: int, seconds: float, tokens: int) -> None:
-        self.decode_steps += steps
-        self.decode_s += seconds
-        self.batch_sum += steps * batch
-        self.batch_squared_sum += steps * batch * batch
-        self.batch_seconds += seconds * batch
-        self.generated_tokens += tokens
-
-
-class Reading(NamedTuple):
-    time: float
-    generated_tokens: int
-    computed_tokens: int
-    cached_tokens: int
-
-
-class RecentRates:
-    """The gauges that SGLang derives from its counters over a short window."""
-
-    THROUGHPUT_WINDOW_S = 4.0
-    HIT_RATE_WINDOW_S = 15.0
-
-    def __init__(self, now: float) -> None:
-        self.throughput = 0.0
-        self.hit_rate = 0.0
-        self._readings = deque([Reading(now, 0, 0, 0)])
-
-    def update(self, now: float, counters: RankCounters) -> None:
-        if now - self._readings[-1].time < 0.5:
-            return
-        new = Reading(now, counters.generated_tokens, counters.computed_tokens, counters.cached_tokens)
-        while len(self._readings) > 1 and now - self._readings[1].time >= self.HIT_RATE_WINDOW_S:
-            self._readings.popleft()
-        oldest = self._readings[0]
-        cached = new.cached_tokens - oldest.cached_tokens
-        self.hit_rate = cached and cached / (cached + new.computed_tokens - oldest.computed_tokens)
-        for earlier in reversed(self._readings):
-            if now - earlier.time >= self.THROUGHPUT_WINDOW_S:
-                break
-        self.throughput = (new.generated_tokens - earlier.generated_tokens) / (now - earlier.time)
-        self._readings.append(new)
-
 
 PREFILL_TOKENS_PER_S = 14_000
 DECODE_STEP_S = 0.018
 DECODE_STEP_PER_REQUEST_S = 0.00015
 SPECULATIVE_STEP_COST = 2.2
-DECODE_TURN_S = 0.18
-"""Decoding goes on for this long between two prefill batches."""
-HEADROOM_PER_REQUEST = 100
-"""Tokens kept free for each request's output. It is a bet, and a retraction is the bet lost."""
+DECODE_TURN_S = 0.18  # how long decoding goes on between two prefill batches
+HEADROOM_PER_REQUEST = 100  # tokens kept free for its output; longer outputs can force a retraction
+LINK_GB_PER_S = 22.0
+HANDSHAKE_S = 0.012
 
 
 class Rank:
-    """One scheduler. Time jumps from event to event, so the cost follows the number of requests."""
+    """One scheduler. Its clock jumps from event to event, so idle time costs nothing to simulate."""
 
     def __init__(
         self, arrivals: Arrivals, pool: KvPool, frontend: FrontendCounters, speculative: bool, now: float
@@ -147,8 +32,7 @@ class Rank:
         self.counters = RankCounters()
         self.rates = RecentRates(now)
         self.waiting: deque[Request] = deque()
-        self.transfers: deque[tuple[float, Request]] = deque()
-        """Requests whose KV is on its way between a prefill and a decode server, with the time it lands."""
+        self.transfers: deque[tuple[float, Request]] = deque()  # KV in transit, with its time of arrival
         self.heartbeat = now
         self.frozen = False
         self.stalled = False
@@ -159,8 +43,8 @@ class Rank:
         self._retrying: deque[Request] = deque(maxlen=8)
         self._next_prefill_at = now
         self._decode_paused_s = 0.0
-        # All running requests gain tokens together, so one odometer tells when each of them ends.
-        self._odometer = 0
+        # All running requests gain tokens together, so one count tells when each of them ends.
+        self._tokens_decoded = 0
         self._running: list[tuple[int, int, Request]] = []
         self._admission_order = itertools.count()
 
@@ -193,7 +77,7 @@ class Rank:
 
     @property
     def accept_rate(self) -> float:
-        return self.accept_length / DRAFT_TOKENS
+        return self.accept_length / settings.DRAFT_TOKENS
 
     @property
     def adapters_in_use(self) -> int:
@@ -235,7 +119,7 @@ class Rank:
         self.rates.throughput = 0.0
 
     def _receive(self, now: float) -> None:
-        while self._retrying and len(self.waiting) < MAX_QUEUED:
+        while self._retrying and len(self.waiting) < settings.MAX_QUEUED:
             self._enqueue(self._retrying.pop())
         while self.arrivals.next_at <= now:
             if request := self.arrivals.take(len(self.waiting) + len(self.transfers)):
@@ -243,7 +127,7 @@ class Rank:
 
     def _enqueue(self, request: Request) -> None:
         self._frontend.received += 1
-        if len(self.waiting) < MAX_QUEUED:
+        if len(self.waiting) < settings.MAX_QUEUED:
             self.waiting.append(request)
         else:
             self._frontend.refused += 1
@@ -263,9 +147,9 @@ class Rank:
 
     def _admit(self) -> list[Request]:
         batch: list[Request] = []
-        budget = PREFILL_BATCH_TOKENS
+        budget = settings.PREFILL_BATCH_TOKENS
         admitted = len(self._running) + len(self.transfers)
-        while self.waiting and admitted < MAX_RUNNING:
+        while self.waiting and admitted < settings.MAX_RUNNING:
             request = self.waiting[0]
             needed = request.prompt_tokens + request.generated_tokens + HEADROOM_PER_REQUEST * (admitted + 1)
             budget -= request.private_tokens
@@ -290,12 +174,12 @@ class Rank:
     def _join_batch(self, request: Request) -> None:
         if not request.was_retracted:
             self._frontend.first_token.observe(self._clock - request.arrived_at)
-        ends_at = self._odometer + request.output_tokens - request.generated_tokens
+        ends_at = self._tokens_decoded + request.output_tokens - request.generated_tokens
         heapq.heappush(self._running, (ends_at, next(self._admission_order), request))
 
     def _leave_batch(self, entry: tuple[int, int, Request]) -> Request:
         ends_at, _, request = entry
-        request.generated_tokens = request.output_tokens - (ends_at - self._odometer)
+        request.generated_tokens = request.output_tokens - (ends_at - self._tokens_decoded)
         return request
 
     def _decode(self, horizon: float) -> None:
@@ -304,7 +188,7 @@ class Rank:
         if batch == 0:
             self._clock = horizon
             return
-        limit = min(self._running[0][0] - self._odometer, self.pool.spare_tokens // batch)
+        limit = min(self._running[0][0] - self._tokens_decoded, self.pool.spare_tokens // batch)
         if limit == 0:
             self._retract()
             return
@@ -314,11 +198,11 @@ class Rank:
         steps = math.ceil(min((horizon - self._clock) / step_s, limit / per_step))
         gained = min(limit, round(steps * per_step))
         self._clock += steps * step_s
-        self._odometer += gained
+        self._tokens_decoded += gained
         self.pool.grow(gained * batch, self._clock)
         self.counters.count_decode(steps, batch, steps * step_s, gained * batch)
         self._time_tokens(steps * step_s / gained, gained, batch)
-        while self._running and self._running[0][0] == self._odometer:
+        while self._running and self._running[0][0] == self._tokens_decoded:
             self._finish(self._leave_batch(heapq.heappop(self._running)))
 
     def _time_tokens(self, gap_s: float, gained: int, batch: int) -> None:
@@ -352,37 +236,35 @@ def _full_length(requests: Iterable[Request]) -> int:
     return sum([request.prompt_tokens + request.generated_tokens for request in requests])
 
 
-LINK_GB_PER_S = 22.0
-HANDSHAKE_S = 0.012
-
-
 class LinkedRank(Rank):
-    """One side of a PD pair. Both see the same demand but draw their own requests, so only rates agree."""
+    """One side of a prefill-decode pair. Each side draws its own requests, so only their rates agree."""
 
     link_is_up = True
     transfer_s = 0.0
     transfer_gb_per_s = 0.0
 
     def _begin_transfer(self, request: Request, delay_s: float = 0.0) -> None:
-        gigabytes = request.prompt_tokens * KV_BYTES_PER_TOKEN / 1e9
+        gigabytes = request.prompt_tokens * settings.KV_BYTES_PER_TOKEN / 1e9
         seconds = HANDSHAKE_S + gigabytes / LINK_GB_PER_S
         if self.link_is_up:
             self.transfer_s, self.transfer_gb_per_s = seconds, gigabytes / seconds
         self.transfers.append((self._clock + delay_s + seconds, request))
 
-    def _landed(self) -> list[Request]:
-        landed = []
+    def _arrived(self) -> list[Request]:
+        arrived = []
         while self.link_is_up and self.transfers and self.transfers[0][0] <= self._clock:
-            landed.append(self.transfers.popleft()[1])
-        return landed
+            arrived.append(self.transfers.popleft()[1])
+        return arrived
 
-    def _next_landing(self, horizon: float) -> float:
+    def _next_arrival(self, horizon: float) -> float:
         return min(horizon, self.transfers[0][0]) if self.link_is_up and self.transfers else horizon
 
 
 class PrefillRank(LinkedRank):
+    """A rank that prefills requests and sends their KV to a decode server."""
+
     def _work(self, horizon: float) -> None:
-        for request in self._landed():
+        for request in self._arrived():
             self._frontend.first_token.observe(self._clock - request.arrived_at)
             self._finish(request)
         if batch := self._admit():
@@ -390,11 +272,11 @@ class PrefillRank(LinkedRank):
             for request in batch:
                 self._begin_transfer(request)
         else:
-            self._clock = self._next_landing(horizon)
+            self._clock = self._next_arrival(horizon)
 
 
 class DecodeRank(LinkedRank):
-    """Its `waiting` queue is SGLang's prealloc queue: requests that have no KV slots yet."""
+    """A rank that only decodes. Its `waiting` queue is SGLang's prealloc queue."""
 
     @property
     def queued(self) -> int:
@@ -409,9 +291,9 @@ class DecodeRank(LinkedRank):
         return 0
 
     def _work(self, horizon: float) -> None:
-        for request in self._landed():
+        for request in self._arrived():
             self._join_batch(request)
         while batch := self._admit():
             for request in batch:
                 self._begin_transfer(request, delay_s=request.own_tokens / PREFILL_TOKENS_PER_S)
-        self._decode(self._next_landing(horizon))
+        self._decode(self._next_arrival(horizon))

@@ -1,13 +1,14 @@
-"""A server's HTTP routes as a function from a call to a reply, with its log lines and counts."""
+"""A simulated server's HTTP routes, which turn a call into a reply and log and count it."""
 
 import json
-from typing import Any, NamedTuple
+from http import HTTPStatus
+from typing import NamedTuple
 from urllib.parse import parse_qsl, quote
 
 import msgspec
 
-from sglscope.simulation import loads_reply
-from sglscope.simulation.metrics_reply import metrics
+from sglscope.simulation.loads import SECTIONS, Fields, as_prometheus, get_load, loads
+from sglscope.simulation.metrics import metrics
 from sglscope.simulation.server import Server
 from sglscope.simulation.settings import (
     DRAFT_TOKENS,
@@ -21,7 +22,45 @@ from sglscope.simulation.settings import (
     Release,
 )
 
-Fields = dict[str, Any]
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+MODEL_INFO = {
+    "model_path": MODEL_PATH,
+    "tokenizer_path": MODEL_PATH,
+    "is_generation": True,
+    "preferred_sampling_params": None,
+    "weight_version": "default",
+}
+DEPRECATED: dict[str, tuple[Release, str]] = {
+    "/get_load": ((0, 5, 8), "/v1/loads"),
+    "/get_server_info": ((0, 5, 6), "/server_info"),
+    "/get_model_info": ((0, 5, 6), "/model_info"),
+}
+
+
+class Call(NamedTuple):
+    """An HTTP request."""
+
+    client: str  # host:port
+    target: str
+    authorization: str | None = None
+    method: str = "GET"
+
+    @property
+    def path(self) -> str:
+        # Quoted as uvicorn logs it, which also makes it safe as a label value.
+        return quote(self.target.partition("?")[0], safe="/%")
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self.target.partition("?")[2]))
+
+
+class Reply(NamedTuple):
+    """An HTTP response."""
+
+    status: int
+    body: bytes
+    content_type: str = "application/json"
 
 
 def server_info(server: Server) -> Fields:
@@ -37,16 +76,6 @@ def server_info(server: Server) -> Fields:
     if server.release >= (0, 5, 13):
         info["kv_events"] = _kv_events(server)
     return info
-
-
-def model_info() -> Fields:
-    return {
-        "model_path": MODEL_PATH,
-        "tokenizer_path": MODEL_PATH,
-        "is_generation": True,
-        "preferred_sampling_params": None,
-        "weight_version": "default",
-    }
 
 
 def _arguments(server: Server) -> Fields:
@@ -97,7 +126,7 @@ def _arguments(server: Server) -> Fields:
 
 
 def _kv_events_config(server: Server) -> str | None:
-    """SGLang binds only a wildcard endpoint, so that is what we name, although we bind loopback."""
+    """Names a wildcard endpoint, as real SGLang must in order to bind, although we bind loopback."""
     if not server.settings.kv_events:
         return None
     config = {"publisher": "zmq", "endpoint": f"tcp://*:{server.ports.events}", "topic": ""}
@@ -122,45 +151,13 @@ def _kv_events(server: Server) -> Fields | None:
     return fields
 
 
-PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-
-DEPRECATED: dict[str, tuple[Release, str]] = {
-    "/get_load": ((0, 5, 8), "/v1/loads"),
-    "/get_server_info": ((0, 5, 6), "/server_info"),
-    "/get_model_info": ((0, 5, 6), "/model_info"),
-}
-
-
-class Call(NamedTuple):
-    client: str
-    """host:port"""
-    target: str
-    authorization: str | None = None
-    method: str = "GET"
-
-    @property
-    def path(self) -> str:
-        # Quoted as uvicorn logs it, which also makes it safe as a label value.
-        return quote(self.target.partition("?")[0], safe="/%")
-
-    @property
-    def query(self) -> dict[str, str]:
-        return dict(parse_qsl(self.target.partition("?")[2]))
-
-
-class Reply(NamedTuple):
-    status: int
-    body: bytes
-    content_type: str = "application/json"
-
-
 def trusted_call(server: Server, client: str, target: str) -> Call:
     """A call from a client that has the server's key."""
     return Call(client, target, f"Bearer {server.settings.api_key}")
 
 
 def answer(server: Server, call: Call) -> Reply | None:
-    """Return None, and leave no trace, if the server is down or the reply needs a hung scheduler."""
+    """Return None, and log nothing, if the server is down or the reply needs a hung scheduler."""
     if not server.is_up:
         return None
     path = call.path
@@ -173,8 +170,12 @@ def answer(server: Server, call: Call) -> Reply | None:
         reply = _route(server, call)
         server.http_responses[path, call.method, reply.status] += 1
     if reply.status == 200 and path in DEPRECATED and server.release >= DEPRECATED[path][0]:
-        server.log.deprecation(server.unix_time, path, DEPRECATED[path][1])
-    server.log.access(server.unix_time, call.client, call.method, call.target, reply.status)
+        warning = f"Endpoint '{path}' is deprecated and will be removed in a future version."
+        server.log.write(server.unix_time, f"{warning} Please use '{DEPRECATED[path][1]}' instead.")
+    request = f'{call.client} - "{call.method} {call.target} HTTP/1.1"'
+    server.log.write(
+        server.unix_time, f"INFO:     {request} {reply.status} {HTTPStatus(reply.status).phrase}"
+    )
     return reply
 
 
@@ -196,11 +197,11 @@ def _route(server: Server, call: Call) -> Reply:
         case "GET", "/v1/loads" if server.release >= (0, 5, 8):
             return _loads(server, call.query)
         case "GET", "/get_load" if server.release < (0, 5, 21):
-            return _json(loads_reply.get_load(server))
+            return _json(get_load(server))
         case "GET", "/server_info" | "/get_server_info":
             return _json(server_info(server))
         case "GET", "/model_info" | "/get_model_info":
-            return _json(model_info())
+            return _json(MODEL_INFO)
         case "GET", "/metrics" | "/metrics/" if server.settings.metrics:
             return Reply(200, metrics(server).encode(), PROMETHEUS_TEXT)
         case "GET", "/health":
@@ -210,7 +211,7 @@ def _route(server: Server, call: Call) -> Reply:
 
 def _loads(server: Server, query: dict[str, str]) -> Reply:
     include = {name.strip() for name in query.get("include", "all").split(",")}
-    if include - {"all", "core", *loads_reply.SECTIONS}:
+    if include - {"all", "core", *SECTIONS}:
         if server.release < (0, 5, 11):
             return _json({"detail": "Invalid include sections"}, 400)
         if server.release >= (0, 5, 13):
@@ -219,9 +220,9 @@ def _loads(server: Server, query: dict[str, str]) -> Reply:
         dp_rank = int(query["dp_rank"]) if "dp_rank" in query else None
     except ValueError:
         return _json({"detail": "dp_rank must be an integer"}, 400)
-    reply = loads_reply.loads(server, loads_reply.SECTIONS if "all" in include else include, dp_rank)
+    reply = loads(server, SECTIONS if "all" in include else include, dp_rank)
     if query.get("format") == "prometheus":
-        return Reply(200, loads_reply.as_prometheus(reply).encode(), PROMETHEUS_TEXT)
+        return Reply(200, as_prometheus(reply).encode(), PROMETHEUS_TEXT)
     return _json(reply)
 
 

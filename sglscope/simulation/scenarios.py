@@ -19,8 +19,13 @@ if TYPE_CHECKING:
 
 Incident = Callable[["Fleet"], None]
 
+INCIDENT_AGE_S = 180.0
+INCIDENT_DELAY_S = 5.0
+
 
 class LegacyCaller(NamedTuple):
+    """A client that calls a legacy route at a fixed interval."""
+
     address: str
     route: str
     every_s: float
@@ -29,13 +34,14 @@ class LegacyCaller(NamedTuple):
 
 @dataclass(frozen=True)
 class Scenario:
+    """The kind of fleet to run, and the incident that happens to it."""
+
     description: str
     incident: Incident | None = None
-    callers: tuple[LegacyCaller, ...] = ()
-    """They call from the start; an incident can add more."""
+    callers: tuple[LegacyCaller, ...] = ()  # these call from the start, and an incident can add more
     disaggregated: bool = False
     speculative: bool = False
-    victim_has_replay: bool = True
+    affected_has_replay: bool = True
 
 
 OLD_ROUTER = LegacyCaller("10.0.3.17", "/get_load", every_s=30, server_index=0)
@@ -43,16 +49,16 @@ OLD_INVENTORY_JOB = LegacyCaller("10.0.8.4", "/get_server_info", every_s=60, ser
 
 # Long outputs outgrow the room that was kept for them, which is what forces retractions.
 LONG_PROMPTS = Workload(
-    requests_per_s=4.0, own_tokens=(4500, 8500), output_tokens=(2000, 9000), patience=(8, 24)
+    requests_per_s=4.0, own_tokens=(4500, 8500), output_tokens=(2000, 9000), queue_limit=(8, 24)
 )
-MANY_SHORT_PROMPTS = Workload(requests_per_s=5.0, own_tokens=(300, 900), patience=(10, 30))
+MANY_SHORT_PROMPTS = Workload(requests_per_s=5.0, own_tokens=(300, 900), queue_limit=(10, 30))
 BATCH_JOB = Workload(requests_per_s=5.0, output_tokens=(20, 100))
 STICKY_TENANT = Workload(
-    requests_per_s=5.0, own_tokens=(2000, 5000), output_tokens=(40, 180), patience=(14, 40)
+    requests_per_s=5.0, own_tokens=(2000, 5000), output_tokens=(40, 180), queue_limit=(14, 40)
 )
 DATED_PROMPTS = Workload(prefixes=((Segment(1 << 24, 512),),), own_tokens=(2500, 6000))
-# Reading in a circle through a little more than fits is the worst case for LRU eviction.
-CIRCLING_DOCUMENTS = Workload(
+# Cycling through slightly more documents than the cache holds is the worst case for LRU eviction.
+CYCLING_DOCUMENTS = Workload(
     requests_per_s=0.75,
     prefixes=tuple(
         (prompt, Segment((1 << 28) + (number << 16), 4096, prompt.end))
@@ -64,7 +70,7 @@ CIRCLING_DOCUMENTS = Workload(
 )
 
 
-def _everywhere(workload: Workload) -> Incident:
+def _switch_all(workload: Workload) -> Incident:
     def switch(fleet: Fleet) -> None:
         for server in fleet.servers:
             server.switch(workload)
@@ -73,38 +79,38 @@ def _everywhere(workload: Workload) -> Incident:
 
 
 def _crash(fleet: Fleet) -> None:
-    fleet.victim.stop()
+    fleet.affected.stop()
 
 
 def _freeze(fleet: Fleet) -> None:
-    fleet.victim_rank.freeze()
+    fleet.affected_rank.freeze()
 
 
 def _hide(fleet: Fleet) -> None:
-    fleet.victim_rank.reported = False
+    fleet.affected_rank.reported = False
 
 
 def _stall(fleet: Fleet) -> None:
     for server in fleet.servers:
-        server.switch(replace(server.workload, patience=(16, 16)))
+        server.switch(replace(server.workload, queue_limit=(16, 16)))
         for rank in server.ranks:
             rank.stalled = True
 
 
 def _stick_to_one_rank(fleet: Fleet) -> None:
-    fleet.victim_rank.arrivals.switch(STICKY_TENANT, fleet.now)
+    fleet.affected_rank.arrivals.switch(STICKY_TENANT, fleet.now)
 
 
-def _cut_link(fleet: Fleet) -> None:
+def _stop_transfers(fleet: Fleet) -> None:
     for server in fleet.servers:
-        server.switch(replace(server.workload, patience=(9, 9)))
+        server.switch(replace(server.workload, queue_limit=(9, 9)))
         for rank in server.ranks:
             if isinstance(rank, LinkedRank):
                 rank.link_is_up = False
 
 
 def _leak(fleet: Fleet) -> None:
-    rank = fleet.victim_rank
+    rank = fleet.affected_rank
     leaked = rank.pool.used_tokens
     rank.arrivals.switch(Workload(requests_per_s=0), fleet.now)
     rank.drain()
@@ -112,8 +118,8 @@ def _leak(fleet: Fleet) -> None:
 
 
 def _lose_batches(fleet: Fleet) -> None:
-    if fleet.victim.kv_streams:
-        fleet.victim.kv_streams[fleet.victim_rank_number].drop_one_in = 8
+    if fleet.affected.kv_streams:
+        fleet.affected.kv_streams[fleet.affected_rank_number].drop_one_in = 8
 
 
 def _start_old_router(fleet: Fleet) -> None:
@@ -134,36 +140,33 @@ SCENARIOS: dict[str, Scenario] = {
     "rank-missing": Scenario("One rank drops out of its server's replies.", _hide),
     "no-progress": Scenario("Every scheduler is alive and has work, but none takes a step.", _stall),
     "kv-exhausted": Scenario(
-        "Long prompts fill the KV memory and force retractions.", _everywhere(LONG_PROMPTS)
+        "Long prompts fill the KV memory and force retractions.", _switch_all(LONG_PROMPTS)
     ),
-    "slots-full": Scenario("Short prompts take every request slot.", _everywhere(MANY_SHORT_PROMPTS)),
-    "backlog": Scenario("A batch job outruns prefill until requests are refused.", _everywhere(BATCH_JOB)),
+    "slots-full": Scenario("Short prompts take every request slot.", _switch_all(MANY_SHORT_PROMPTS)),
+    "backlog": Scenario("A batch job outruns prefill until requests are refused.", _switch_all(BATCH_JOB)),
     "imbalance": Scenario("A busy tenant sticks to one rank while the others have room.", _stick_to_one_rank),
-    "pd-stuck": Scenario("KV transfers from prefill to decode stop.", _cut_link, disaggregated=True),
+    "pd-stuck": Scenario("KV transfers from prefill to decode stop.", _stop_transfers, disaggregated=True),
     "kv-leak": Scenario("One rank loses its requests but keeps their memory.", _leak),
     "cache-cold": Scenario(
-        "A date in the system prompt defeats the prefix cache.", _everywhere(DATED_PROMPTS)
+        "A date in the system prompt defeats the prefix cache.", _switch_all(DATED_PROMPTS)
     ),
     "cache-thrash": Scenario(
-        "Documents are evicted just before they are needed again.", _everywhere(CIRCLING_DOCUMENTS)
+        "Documents are evicted just before they are needed again.", _switch_all(CYCLING_DOCUMENTS)
     ),
     "kv-events-unreliable": Scenario(
         "One rank loses KV event batches, and its server has no replay socket.",
         _lose_batches,
-        victim_has_replay=False,
+        affected_has_replay=False,
     ),
     "legacy-caller": Scenario("An old router starts to poll /get_load.", _start_old_router),
 }
 
 
-INCIDENT_AGE_S = 180.0
-INCIDENT_DELAY_S = 5.0
-
-
 class FleetSpec(msgspec.Struct, frozen=True):
+    """The size, release and scenario of a fleet to simulate."""
+
     servers: int = 3
-    ranks: int = 4
-    """Data-parallel ranks in each server."""
+    ranks: int = 4  # in each server
     release: str = "1.0.1"
     scenario: str = "healthy"
     seed: int = 1
@@ -171,10 +174,7 @@ class FleetSpec(msgspec.Struct, frozen=True):
     metrics: bool = True
     kv_events: bool = True
     api_key: str | None = None
-    incident_at_s: float | None = None
-    """Seconds from the start of the history to the incident, in place of the usual moment."""
-    replay_batches: int | None = None
-    """KV batches that each rank keeps for replay, in place of a number that suits the fleet's size."""
+    incident_at_s: float | None = None  # counted from the start of the history
 
     def __post_init__(self) -> None:
         parse_release(self.release)
@@ -191,7 +191,7 @@ class FleetSpec(msgspec.Struct, frozen=True):
 
     @property
     def is_large(self) -> bool:
-        """Whether detail must give way to speed."""
+        """Whether to simulate in less detail, in order to keep up with the clock."""
         return self.total_ranks > 32
 
     @property

@@ -3,21 +3,22 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from http import HTTPStatus
 from pathlib import Path
 from random import Random
 from typing import TextIO
 
 from sglscope.simulation.exchange import Exchange
-from sglscope.simulation.kv_events import KvStream
-from sglscope.simulation.kv_pool import KvPool
-from sglscope.simulation.rank import DecodeRank, FrontendCounters, PrefillRank, Rank
+from sglscope.simulation.kv_cache import KvPool, KvStream
+from sglscope.simulation.metrics import FrontendCounters
+from sglscope.simulation.rank import DecodeRank, PrefillRank, Rank
 from sglscope.simulation.settings import Ports, Role, Settings, parse_release
 from sglscope.simulation.workload import Arrivals, Demand, Workload
 
+RANK_TYPES: dict[Role, type[Rank]] = {"null": Rank, "prefill": PrefillRank, "decode": DecodeRank}
 
-class AccessLog:
-    """Writes nowhere until it is opened."""
+
+class Log:
+    """A server's console output, which is discarded until a file is opened for it."""
 
     def __init__(self) -> None:
         self._file: TextIO | None = None
@@ -30,27 +31,13 @@ class AccessLog:
             self._file.close()
             self._file = None
 
-    def access(self, unix_time: float, client: str, method: str, target: str, status: int) -> None:
-        phrase = HTTPStatus(status).phrase
-        self.say(unix_time, f'INFO:     {client} - "{method} {target} HTTP/1.1" {status} {phrase}')
-
-    def deprecation(self, unix_time: float, route: str, replacement: str) -> None:
-        self.say(
-            unix_time,
-            f"Endpoint '{route}' is deprecated and will be removed in a future version. "
-            f"Please use '{replacement}' instead.",
-        )
-
-    def say(self, unix_time: float, message: str) -> None:
+    def write(self, unix_time: float, message: str) -> None:
         if self._file:
             self._file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(unix_time))}] {message}\n")
 
 
-RANK_TYPES: dict[Role, type[Rank]] = {"null": Rank, "prefill": PrefillRank, "decode": DecodeRank}
-
-
 class Server:
-    """A server whose model counts seconds from `epoch`, so that a run does not depend on the date."""
+    """One server. Its times are seconds since `epoch`, so that a run does not depend on the date."""
 
     def __init__(
         self, name: str, settings: Settings, workload: Workload, demand: Demand, seed: int, epoch: float
@@ -60,7 +47,7 @@ class Server:
         self.workload = workload
         self.epoch = epoch
         self.ports = Ports()
-        self.log = AccessLog()
+        self.log = Log()
         self.is_up = False
         self._demand = demand
         self._seed = seed
@@ -104,12 +91,6 @@ class Server:
         for rank in self.ranks:
             rank.arrivals.switch(workload, self.now)
 
-    def flush(self) -> None:
-        """Empty every cache. SGLang does that only when idle, so the requests end first."""
-        for rank in self.ranks:
-            rank.drain()
-            rank.pool.cache.clear()
-
     def publish(self) -> Iterator[Exchange]:
         if self.is_up:
             for number, stream in enumerate(self.kv_streams):
@@ -119,7 +100,7 @@ class Server:
     def _new_rank(self, number: int) -> Rank:
         seed = f"{self._seed} {self.name} {number} {self.now}"
         arrivals = Arrivals(self.workload, self._demand, seed, self.now)
-        # Far from the shared prompts and from every other rank's text.
+        # A random position keeps this rank's block hashes apart from those of other ranks.
         pool = KvPool(self.settings.page_size, first_position=Random(seed).randrange(1 << 40, 1 << 62))
         rank_type = RANK_TYPES[self.settings.role]
         return rank_type(arrivals, pool, self.frontend, self.settings.speculative, self.now)

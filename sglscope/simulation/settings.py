@@ -6,20 +6,9 @@ from typing import Literal
 import msgspec
 
 Release = tuple[int, int, int]
+Role = Literal["null", "prefill", "decode"]
 
 OLDEST: Release = (0, 5, 7)
-
-
-def parse_release(text: str) -> Release:
-    match = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)(\.post\d+)?", text)
-    if not match:
-        raise ValueError(f"{text!r} is not a release number such as 1.0.1")
-    release = (int(match[1]), int(match[2]), int(match[3]))
-    if release < OLDEST:
-        raise ValueError(f"the oldest release that can be simulated is {'.'.join(map(str, OLDEST))}")
-    return release
-
-
 MODEL_NAME = "llama-3.3-70b-instruct"
 MODEL_PATH = f"/models/{MODEL_NAME}"
 ACCELERATOR = "NVIDIA H100 80GB HBM3"
@@ -36,11 +25,19 @@ PREFILL_BATCH_TOKENS = 8192
 DRAFT_TOKENS = 4
 LORA_SLOTS = 8
 
-Role = Literal["null", "prefill", "decode"]
+
+def parse_release(text: str) -> Release:
+    match = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)(\.post\d+)?", text)
+    if not match:
+        raise ValueError(f"{text!r} is not a release number such as 1.0.1")
+    release = (int(match[1]), int(match[2]), int(match[3]))
+    if release < OLDEST:
+        raise ValueError(f"the oldest release that can be simulated is {'.'.join(map(str, OLDEST))}")
+    return release
 
 
 class Ports(msgspec.Struct, frozen=True):
-    """Rank r publishes on `events + r` and replays on `replay + r`."""
+    """A server's ports. Rank r publishes on `events + r` and replays on `replay + r`."""
 
     http: int = 30000
     events: int = 5557
@@ -48,12 +45,13 @@ class Ports(msgspec.Struct, frozen=True):
 
 
 class Settings(msgspec.Struct, frozen=True):
+    """The flags that a server was launched with."""
+
     role: Role
     ranks: int
     page_size: int
     metrics: bool
     kv_events: bool
-    replay_batches: int
-    """Zero means that there is no replay socket."""
+    replay_batches: int  # zero means that there is no replay socket
     speculative: bool
     api_key: str | None

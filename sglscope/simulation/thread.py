@@ -1,15 +1,14 @@
-"""A simulated fleet inside a test, with levers to pull."""
+"""Runs a simulated fleet in a thread, so that a test can stop, restart and freeze its servers."""
 
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import Self, TypeVar
 
-from sglscope.simulation.exchange import Exchange, read_exchanges
-from sglscope.simulation.live import HISTORY_FILE, LiveFleet, ServerAddress, listening
+from sglscope.simulation.live import LiveFleet, ServerAddress, listening
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.server import Server
 from sglscope.simulation.workload import Workload
@@ -17,14 +16,8 @@ from sglscope.simulation.workload import Workload
 T = TypeVar("T")
 
 
-class Truth(NamedTuple):
-    resident_tokens: int
-    running: int
-    waiting: int
-
-
 class FleetThread:
-    """Any thread may call the methods. Each has taken effect, on the wire too, when it returns."""
+    """A fleet that any thread may control. Each method has taken effect by the time it returns."""
 
     def __init__(self, spec: FleetSpec) -> None:
         with contextlib.ExitStack() as stack:
@@ -52,9 +45,6 @@ class FleetThread:
     def close(self) -> None:
         self._resources.close()
 
-    def history(self) -> Iterator[Exchange]:
-        return read_exchanges(self._directory / HISTORY_FILE)
-
     def freeze(self, server: str, rank: int) -> None:
         """Hang a scheduler."""
         self._change(server, lambda model: model.ranks[rank].freeze())
@@ -81,10 +71,6 @@ class FleetThread:
         self.stop(server)
         self._run(start())
 
-    def flush(self, server: str) -> None:
-        """End the server's requests and clear its caches. New requests keep coming."""
-        self._change(server, Server.flush)
-
     def idle(self) -> None:
         """Stop the traffic for good and end every request."""
 
@@ -96,16 +82,8 @@ class FleetThread:
         for server in self.servers:
             self._change(server.name, idle)
 
-    def drop_kv_batches(self, server: str, rank: int, n: int) -> None:
-        """Keep the rank's next `n` batches off the publisher. They can still be replayed."""
-        self._change(server, lambda model: model.kv_streams[rank].drop(n))
-
-    def truth(self, server: str, rank: int) -> Truth:
-        def truth(model: Server) -> Truth:
-            found = model.ranks[rank]
-            return Truth(found.pool.cache.resident_tokens, found.running, found.queued)
-
-        return self._change(server, truth)
+    def resident_tokens(self, server: str, rank: int) -> int:
+        return self._change(server, lambda model: model.ranks[rank].pool.cache.resident_tokens)
 
     def _change(self, server: str, change: Callable[[Server], T]) -> T:
         async def between_ticks() -> T:

@@ -7,7 +7,7 @@ import msgspec
 
 
 class Segment(msgspec.Struct, frozen=True, gc=False):
-    """A run of whole pages. All text lies on one endless line, so a position stands for its content."""
+    """A run of whole pages of tokens. Segments with the same `start` have the same content."""
 
     start: int
     tokens: int
@@ -27,22 +27,22 @@ SYSTEM_PROMPTS: tuple[Prefix, ...] = tuple(
 
 
 class Workload(msgspec.Struct, frozen=True):
-    """Pairs are ranges to draw from evenly."""
+    """The rate and size of requests. Each pair is a range to draw from evenly."""
 
     requests_per_s: float = 0.62
     prefixes: tuple[Prefix, ...] = SYSTEM_PROMPTS
     prefixes_take_turns: bool = False
     own_tokens: tuple[int, int] = (1500, 6000)
     output_tokens: tuple[int, int] = (200, 2600)
-    patience: tuple[int, int] | None = None
-    """The queue length at which clients hold back, which lets an overload last."""
+    queue_limit: tuple[int, int] | None = None  # clients stop sending at this queue length
 
 
 class Request(msgspec.Struct, gc=False):
+    """One request and its progress."""
+
     arrived_at: float
     prefix: Prefix
-    own_tokens: int
-    """The part of the prompt that no other request shares."""
+    own_tokens: int  # the part of the prompt that no other request shares
     output_tokens: int
     generated_tokens: int = 0
     cached_tokens: int = 0
@@ -61,21 +61,23 @@ class Request(msgspec.Struct, gc=False):
 
 
 class Demand:
-    """How busy a server is, around 1: slow waves, with one burst in every period."""
+    """A multiplier of the request rate, near 1, with slow waves and one burst in every period."""
 
     PERIOD_S = 110.0
-    SPIKE = (6.5, 3.0)  # height, seconds
-    SWELL = (1.35, 25.0)
+    SHORT_BURST = (6.5, 3.0)  # height, seconds
+    LONG_BURST = (1.35, 25.0)
 
     def __init__(self, fleet_seed: int, server_seed: str) -> None:
         self._seed = f"{fleet_seed} {server_seed}"
-        self._tide_phase = Random(fleet_seed).uniform(0, math.tau)
-        self._wave_phase = Random(self._seed).uniform(0, math.tau)
+        self._fleet_phase = Random(fleet_seed).uniform(0, math.tau)
+        self._server_phase = Random(self._seed).uniform(0, math.tau)
         self._bursts: dict[int, tuple[float, float, float]] = {}
 
     def at(self, time: float) -> float:
         level = (
-            1 + 0.2 * math.sin(time / 120 + self._tide_phase) + 0.08 * math.sin(time / 37 + self._wave_phase)
+            1
+            + 0.2 * math.sin(time / 120 + self._fleet_phase)
+            + 0.08 * math.sin(time / 37 + self._server_phase)
         )
         period = int(time // self.PERIOD_S)
         start, end, height = self._bursts.get(period) or self._plan_burst(period)
@@ -83,7 +85,7 @@ class Demand:
 
     def _plan_burst(self, period: int) -> tuple[float, float, float]:
         random = Random(f"{self._seed} {period}")
-        height, seconds = self.SPIKE if random.random() < 0.6 else self.SWELL
+        height, seconds = self.SHORT_BURST if random.random() < 0.6 else self.LONG_BURST
         start = (period + random.uniform(0.1, 0.6)) * self.PERIOD_S
         self._bursts.pop(period - 3, None)
         self._bursts[period] = (start, start + seconds, height)
@@ -104,10 +106,10 @@ class Arrivals:
         self.next_at = now + self._gap(now) if workload.requests_per_s else math.inf
 
     def take(self, queue_length: int) -> Request | None:
-        """The request that is due at `next_at`, unless its client is put off by the queue."""
+        """The request that is due at `next_at`, or None if the queue is too long for its client."""
         workload, now = self.workload, self.next_at
         self.next_at += self._gap(now)
-        if workload.patience and queue_length >= self._draw(workload.patience):
+        if workload.queue_limit and queue_length >= self._draw(workload.queue_limit):
             return None
         self._turn += 1 if workload.prefixes_take_turns else int(self._random() * len(workload.prefixes))
         prefix = workload.prefixes[self._turn % len(workload.prefixes)]

@@ -23,12 +23,10 @@ def test_ranks_are_found_with_no_flag_and_match_the_server_across_a_restart():
             seen = [
                 (row.state, row.restarts, sum(tier.tokens for tier in row.tiers.values())) for row in rows
             ]
-            return seen == [
-                ("exact", restarts, fleet.truth("gpu-a", rank).resident_tokens) for rank in (0, 1)
-            ]
+            return seen == [("exact", restarts, fleet.resident_tokens("gpu-a", rank)) for rank in (0, 1)]
 
         fleet.idle()
-        assert fleet.truth("gpu-a", 0).resident_tokens > 0
+        assert fleet.resident_tokens("gpu-a", 0) > 0
         wait_for(lambda: matches(restarts=0))
         fleet.start("gpu-a")
         fleet.idle()

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sglscope.simulation.rank import LinkedRank, Rank, RankCounters
+from sglscope.simulation.metrics import RankCounters
+from sglscope.simulation.rank import LinkedRank, Rank
 from sglscope.simulation.server import Server
 from sglscope.simulation.settings import (
     ACCELERATOR,
@@ -21,6 +22,7 @@ from sglscope.simulation.settings import (
 
 Fields = dict[str, Any]
 
+# The name of each section in `include`, and its key in the reply.
 SECTIONS = {
     "memory": "memory",
     "spec": "speculative",
@@ -28,7 +30,6 @@ SECTIONS = {
     "disagg": "disaggregation",
     "queues": "queues",
 }
-"""The name of a section in `include`, and its key in the reply."""
 
 STORAGE_FIELDS: Fields = {
     "total_storage_prefetch_hit_tokens": None,
@@ -166,7 +167,7 @@ def _core(server: Server, rank: Rank) -> Fields:
         "total_prefill_uncached_tokens": counters.computed_tokens,
         "total_prefill_busy_us": int(counters.prefill_s * 1e6),
         "total_prefill_steps": counters.prefill_steps,
-        "decode_moments": _decode_moments(counters),
+        "decode_moments": _decode_moments(counters) if counters.decode_steps else None,
         "gpu_cache_eviction_age_s": rank.pool.cache.eviction_age_s,
         **STORAGE_FIELDS,
         **FIELDS_AT_ZERO,
@@ -180,7 +181,7 @@ def _gauges(server: Server, rank: Rank) -> Fields:
         utilization = -1.0
     elif server.release >= (1, 0, 1):
         utilization = max(rank.running / MAX_RUNNING, rank.pool.used_tokens / KV_CAPACITY / 0.9)
-    # To 0.5.19 every decode report resets the hit rate.
+    # Up to 0.5.19, every decode report resets the hit rate.
     hit_rate = 0.0 if server.release < (0, 5, 20) and rank.running else rank.counters.latest_hit_rate
     gauges = {
         "gen_throughput": round(rank.rates.throughput, 2),
@@ -191,9 +192,7 @@ def _gauges(server: Server, rank: Rank) -> Fields:
     return gauges if server.settings.metrics else dict.fromkeys(gauges, 0.0)
 
 
-def _decode_moments(counters: RankCounters) -> list[float] | None:
-    if not counters.decode_steps:
-        return None
+def _decode_moments(counters: RankCounters) -> list[float]:
     return [
         float(counters.decode_steps),
         float(counters.batch_sum),
