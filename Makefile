@@ -22,7 +22,7 @@ test: .venv/has-browser
 
 # The tests that need no browser and no server in another process.
 test-fast: .venv/has-dev
-	$(BIN)/pytest -n 3 --dist loadfile -m 'not outside and not real and not install' $(FLAGS)
+	$(BIN)/pytest -n 4 --dist loadfile -m 'not outside and not real and not install' $(FLAGS)
 
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)

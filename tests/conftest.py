@@ -35,10 +35,16 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in slow)
 
 
+def pytest_collection(session):
+    """Imports make many objects and little garbage. The parent of parallel workers imports no tests."""
+    if not session.config.pluginmanager.has_plugin("dsession"):
+        gc.disable()
+
+
 def pytest_collection_finish():
     """As the server does: walking through all that was imported would take a tenth of the tests' time."""
-    gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture

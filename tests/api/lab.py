@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-import nbformat
 import psutil
 
 from tests.support.waiting import wait_patiently
@@ -29,6 +28,8 @@ def private_environment(home):
 
 
 def notebook_of(cells):
+    import nbformat  # it takes seconds to import, which collecting the tests should not
+
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return nbformat.v4.new_notebook(
         cells=[nbformat.v4.new_code_cell(cell) for cell in cells], metadata={"kernelspec": kernel}
@@ -43,7 +44,7 @@ def jupyterlab(home, notebook):
         path = home / "jupyter_config_dir/lab/user-settings/@jupyterlab" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True)
         path.write_text(json.dumps(settings))
-    nbformat.write(notebook, home / "test.ipynb")
+    (home / "test.ipynb").write_text(json.dumps(notebook))
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--expose-app-in-browser"]
     with (home / "lab.log").open("w") as log:
         process = subprocess.Popen(

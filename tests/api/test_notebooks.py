@@ -1,9 +1,7 @@
+import json
 import shutil
 
-import nbformat
 import pytest
-from jupyter_client import KernelManager
-from nbclient import NotebookClient
 from pandas.testing import assert_frame_equal
 
 import sglscope
@@ -26,13 +24,17 @@ CLAIMS = {
 }
 
 
-def notebook_named(name):
-    return nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
+def code_cells(name):
+    cells = json.loads((FOLDER / f"{name}.ipynb").read_bytes())["cells"]
+    return [cell | {"source": "".join(cell["source"])} for cell in cells if cell["cell_type"] == "code"]
 
 
 @pytest.fixture(scope="module")
 def execute(tmp_path_factory):
     """One kernel, with its names cleared for each notebook, since its imports take longer than they do."""
+    from jupyter_client import KernelManager
+    from nbclient import NotebookClient
+
     home = tmp_path_factory.mktemp("kernel")
     shutil.copytree(FOLDER / "data", home / "data")
     with pytest.MonkeyPatch.context() as patch:
@@ -62,14 +64,17 @@ def test_every_notebook_is_tested():
 
 @pytest.mark.parametrize("name", CLAIMS)
 def test_a_notebook_has_no_outputs_and_one_line_to_change(name):
-    cells = [cell for cell in notebook_named(name).cells if cell.cell_type == "code"]
-    assert not any(cell.outputs or cell.execution_count for cell in cells)
-    assert sum(cell.source.count("# yours") for cell in cells) == 1
+    cells = code_cells(name)
+    assert not any(cell["outputs"] or cell["execution_count"] for cell in cells)
+    assert sum(cell["source"].count("# yours") for cell in cells) == 1
 
 
 @pytest.mark.parametrize("name", CLAIMS)
 def test_a_notebook_runs_without_warnings_and_shows_what_it_says(execute, name):
-    cells = [cell.source for cell in notebook_named(name).cells if cell.cell_type == "code"]
+    import nbformat
+
+    nbformat.validate(nbformat.read(FOLDER / f"{name}.ipynb", as_version=4))
+    cells = [cell["source"] for cell in code_cells(name)]
     outputs = execute([*cells, f"assert {CLAIMS[name]}", "if 'fleet' in dir(): fleet.close()"])
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert any("application/vnd.holoviews_exec.v0+json" in output.get("data", {}) for output in outputs)

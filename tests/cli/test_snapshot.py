@@ -4,9 +4,11 @@ import sys
 
 import pytest
 
+from sglscope.dashboard import snapshot
 from sglscope.dashboard.app import incidents
 from sglscope.model.records import Finding
 from sglscope.opening import open_history
+from sglscope.storage.snapshot.embedding import embed
 from tests.support.faults import healthy
 from tests.support.playing import simulated
 from tests.support.processes import COMMAND
@@ -54,6 +56,20 @@ def test_the_end_of_a_file_can_be_taken_without_its_hosts(cli, tmp_path, name):
     assert not before & after
 
 
+@pytest.fixture
+def data_only(monkeypatch):
+    """Snapshots hold their data and no charts, which take a second to draw."""
+    monkeypatch.setattr(snapshot, "report_html", lambda data, *_: f"<!DOCTYPE html>\n{embed(data)}")
+
+
+@pytest.mark.usefixtures("data_only")
+def test_a_snapshot_of_a_file_keeps_its_note(cli, tmp_path):
+    first, second = tmp_path / "first.html", tmp_path / "second.html"
+    cli("snapshot", DATA / "formats" / "recording-v1", "--note", "why", "-o", first)
+    cli("snapshot", first, "-o", second)
+    assert open_history(second).origin.note == "why"
+
+
 class Night:
     """A store whose findings and clock a test moves, with automatic snapshots."""
 
@@ -84,6 +100,7 @@ def test_an_incident_is_saved_at_once_and_once_more_later(tmp_path):
         assert open_history(path).now() == pytest.approx(first.now() + incidents.AFTER_S)
 
 
+@pytest.mark.usefixtures("data_only")
 def test_a_finding_soon_after_joins_the_file_and_a_later_one_gets_its_own(tmp_path):
     def told(paths):
         return [open_history(path).origin.note.splitlines()[1:] for path in paths]
@@ -98,6 +115,7 @@ def test_a_finding_soon_after_joins_the_file_and_a_later_one_gets_its_own(tmp_pa
 
 
 @pytest.mark.parametrize(("size", "kept"), [(1, incidents.MOST_FILES), (incidents.MOST_BYTES // 3, 3)])
+@pytest.mark.usefixtures("data_only")
 def test_the_oldest_of_our_own_files_make_room(tmp_path, size, kept):
     (tmp_path / "mine.html").touch()
     old = [tmp_path / f"auto-sglscope-20000101-{number:06}.html" for number in range(60)]
@@ -108,6 +126,7 @@ def test_the_oldest_of_our_own_files_make_room(tmp_path, size, kept):
     assert (tmp_path / "mine.html").exists()
 
 
+@pytest.mark.usefixtures("data_only")
 def test_a_folder_that_has_gone_is_a_problem_on_the_page(tmp_path):
     night = Night(tmp_path / "gone")
     (tmp_path / "gone").rmdir()

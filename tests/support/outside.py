@@ -27,10 +27,10 @@ def _reaches_launcher(function):
         if inspect.isclass(found):
             pending += filter(inspect.isfunction, vars(found).values())
             continue
-        names = _names_in(found.__code__) & found.__globals__.keys()
+        names = _names_in(found.__code__)
         if names & _LAUNCHERS:
             return True
-        used = (found.__globals__[name] for name in names)
+        used = (found.__globals__.get(name) for name in names)
         pending += [each for each in used if inspect.isfunction(each) or inspect.isclass(each)]
     return False
 
