@@ -1,6 +1,5 @@
 import asyncio
 import gc
-from contextlib import suppress
 
 from sglscope.collectors.failures import PollError
 from sglscope.collectors.http import Connection
@@ -9,6 +8,8 @@ from tests.support.scripted_server import ScriptedServer, reply
 
 
 def test_a_target_answers_again_whenever_its_timeouts_struck():
+    struck = []
+
     async def time_out_after(turns, connection):
         """The loop's clock jumps, as it does for a process that was starved."""
         loop = asyncio.get_running_loop()
@@ -16,8 +17,10 @@ def test_a_target_answers_again_whenever_its_timeouts_struck():
         for _ in range(turns):
             await asyncio.sleep(0)
         loop.time = lambda clock=loop.time: clock() + 100
-        with suppress(PollError):
+        try:
             await request
+        except PollError:
+            struck.append(turns)
 
     async def try_every_moment(url):
         for turns in range(1, 25):
@@ -29,4 +32,5 @@ def test_a_target_answers_again_whenever_its_timeouts_struck():
 
     with ScriptedServer({"/": reply(b"ok")}) as server:
         asyncio.run(try_every_moment(server.url))
+    assert len(set(struck)) > 1
     gc.collect()

@@ -109,6 +109,11 @@ def test_findings_and_cache_clears_are_marked_on_every_chart():
         assert {"a: rank-silent began", "a: Cache cleared"} <= set(marks.data_source.data["text"])
 
 
+def test_a_legacy_caller_is_not_marked_on_charts_of_load(incident):
+    (marks,) = glyphs(plot_of(page_of(incident), "Running requests"), "VSpan")
+    assert [text for text in marks.data_source.data["text"] if "began" in text] == ["gpu-b: imbalance began"]
+
+
 def test_both_sides_of_a_pd_fleet_share_a_chart_and_no_stage_counts_twice():
     def side(mode, waiting, **queues):
         return rank(num_waiting_reqs=waiting, queues={"waiting": 0}, disaggregation={"mode": mode, **queues})

@@ -12,6 +12,7 @@ from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.fleet import DEFAULT_START
 from sglscope.storage.snapshot.archive import pack, unpack
 from sglscope.watching.collector import Collector
+from tests.dashboard.hostile import MARKUP, hostile_store
 from tests.dashboard.pages import lines, page_of, rank_rows, tick, words
 from tests.support.playing import played, recorded_exchanges, simulated
 from tests.support.recordings import SERVERS, Recording
@@ -29,6 +30,7 @@ def every_view(store):
 @pytest.mark.parametrize("recording", SERVERS, ids=lambda recording: recording.name)
 def test_every_view_of_every_recording_shows_unknowns_as_a_dash(recording):
     for text in every_view(played(recorded_exchanges(recording)).store):
+        assert "Overview" in text
         assert not {"nan", "nan%", "None", "inf"} & set(text.split()), text
 
 
@@ -38,6 +40,10 @@ def test_before_any_reply_no_view_claims_that_all_is_well(targets):
         assert "No findings" not in text
         assert "Safe" not in text
         assert "no reply yet" in text
+
+
+def test_markup_from_a_server_stays_text_in_every_view():
+    assert all(MARKUP in text for text in every_view(hostile_store(ranks=1)))
 
 
 def test_the_incident_leads_and_its_rank_is_the_first_row(incident):

@@ -5,7 +5,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
-from tornado.web import Application, RequestHandler
+from tornado.web import Application, RequestHandler, create_signed_value
 
 from sglscope.cli.flags import ListenFlags, LoginFlags
 from sglscope.dashboard.app.server import start_page_server
@@ -81,6 +81,7 @@ def test_every_route_but_the_health_check_refuses_a_stranger(serve):
         ({"Authorization": "Bearer sesame"}, 200),
         ({"Authorization": "Bearer hunter2"}, 401),
         ({"Authorization": "Bearer"}, 401),
+        ({"Authorization": "Basic sesame"}, 401),
         ({"Authorization": b"Bearer \xff"}, 401),
         ({"Cookie": "sglscope-login=viewer"}, 401),
         ({"Cookie": b'sglscope-login="2|\xff; ;=;'}, 401),
@@ -88,6 +89,18 @@ def test_every_route_but_the_health_check_refuses_a_stranger(serve):
 )
 def test_only_the_token_serves_a_script(serve, headers, status):
     assert serve(LOCKED).get("metrics", headers=headers).status_code == status
+
+
+def test_an_empty_token_does_not_match_a_missing_one(serve):
+    client = serve(Access(password="changed"))
+    assert client.get("metrics", headers={"Authorization": "Bearer"}).status_code == 401
+
+
+def test_a_server_with_no_login_accepts_no_cookie(serve):
+    """Without a password, anyone can work out the secret that would sign one."""
+    access = Access(token="sesame")
+    cookie = create_signed_value(access.cookie_secret, "sglscope-login", "viewer").decode()
+    assert serve(access).get("metrics", headers={"Cookie": f"sglscope-login={cookie}"}).status_code == 401
 
 
 def test_the_password_opens_every_route_and_keeps_the_view(serve):

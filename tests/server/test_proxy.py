@@ -32,5 +32,6 @@ def test_a_viewer_logs_in_through_nginx_under_a_prefix_and_the_page_updates(brow
         server.routes["/v1/loads"] = reply(lambda: loads_body(rank(num_waiting_reqs=842)))
         expect(page.get_by_role("cell", name="842", exact=True)).to_be_visible()
         assert (visit.errors, visit.strays) == ([], [])
+        assert visit.requests
         assert all(url.startswith(f"{proxy.url}/sglscope/") for url in visit.requests)
         assert "pässwörd" not in running.output

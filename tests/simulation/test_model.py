@@ -32,6 +32,7 @@ def test_counters_never_fall(exchanges):
 
 
 def test_metrics_agree_with_loads_and_kv_events(exchanges):
+    assert {"kv", "loads", "metrics"} <= {exchange.kind for exchange in exchanges}
     blocks, load = Blocks(), None
     for exchange in exchanges:
         if exchange.kind == "kv" and exchange.rank == 0:

@@ -133,6 +133,14 @@ def test_a_restart_is_noticed_however_far_the_new_process_has_got(watch, publish
     watch.row(state="exact", blocks=batches, restarts=1, lost_batches=0)
 
 
+def test_a_newer_live_batch_with_a_replayed_number_is_a_restart(watch, publisher):
+    publisher.keep(*range(5))
+    watch.join(publisher)
+    watch.row(state="exact", blocks=5)
+    publisher.publish(0, time=2.0)
+    watch.row(restarts=1, blocks=1)
+
+
 def test_a_server_that_goes_is_not_connected_until_it_is_back(watch, publishers):
     old = publishers()
     old.keep(0, 1, 2)

@@ -172,3 +172,8 @@ def test_a_rank_must_be_a_small_whole_number(dp_rank):
 def test_the_oldest_legacy_reply_is_not_taken_for_a_request_count():
     with pytest.raises(DecodeError, match=r"before 0\.5\.3"):
         decode_get_load(b'{"load": 5120}')
+
+
+def test_a_rank_that_is_listed_twice_is_refused():
+    with pytest.raises(DecodeError, match="rank 3 twice"):
+        decode_loads(loads_body(rank(3), rank(3)))

@@ -1,0 +1,32 @@
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from sglscope.deprecations.verdict import breaks_in, callers_csv, verdict
+from sglscope.model.records import Caller, Visibility
+
+CALLER = Caller("a", "/get_load", "10.0.0.9", 1, "deprecated", removed_in="0.5.21")
+
+
+def test_a_caller_breaks_from_the_release_that_removes_its_route():
+    assert [breaks_in(CALLER, (0, 5, patch)) for patch in (20, 21, 22)] == [False, True, True]
+
+
+@pytest.mark.parametrize("change", [{"seen_in": "bridge"}, {"own": True}])
+def test_bridged_calls_and_our_own_do_not_break(change):
+    assert not breaks_in(replace(CALLER, **change), (1, 0, 1))
+
+
+def test_safe_is_said_only_of_the_time_in_which_every_server_was_seen():
+    since = {"a": 0.0, "b": 3300.0}
+
+    def table(kind, target):
+        return [Visibility(target, counted_since=since[target])] if kind is Visibility else []
+
+    found = verdict(SimpleNamespace(table=table, now=lambda: 3600.0), list(since), (1, 0, 1))
+    assert found.headline == "Safe: no legacy call seen in the last 5 min"
+
+
+def test_a_formula_after_spaces_is_not_run_by_a_spreadsheet():
+    assert ",'  =1+1" in callers_csv([replace(CALLER, user_agent="  =1+1")])
