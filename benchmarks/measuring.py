@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from sglscope.collectors.kv.sockets import allow_many_files
-from sglscope.simulation.process import FleetProcess
+from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
 
 MEGABYTE = 1_000_000

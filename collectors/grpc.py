@@ -34,6 +34,9 @@ _OPTIONS = (
 _ALL: tuple[str, ...] = ("all",)
 # smg-grpc-servicer 0.9.1 raises on the PD section of SGLang 0.5.20, even where PD is off.
 _WITHOUT_PD = ("core", "memory", "spec", "lora", "queues")
+LOADS_RPC = "GetLoads"
+INFO_RPC = "GetServerInfo"
+_FRONTEND_COUNTERS = ("num_requests", "num_aborted_requests", "prompt_tokens", "cached_tokens")
 
 
 class GrpcPoller(Poller):
@@ -104,12 +107,6 @@ def _explain(rpc: str, error: grpc.aio.AioRpcError, timeout_s: float) -> PollErr
         case grpc.StatusCode.UNIMPLEMENTED:
             return PollError("bad-reply", message("grpc-unimplemented", route=rpc, status=status), status)
     return PollError("bad-reply", message("grpc-error", route=rpc, status=status), status)
-
-
-LOADS_RPC = "GetLoads"
-INFO_RPC = "GetServerInfo"
-
-_FRONTEND_COUNTERS = ("num_requests", "num_aborted_requests", "prompt_tokens", "cached_tokens")
 
 
 def decode_grpc_loads(reply: dict[str, Any]) -> Loads:

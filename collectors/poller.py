@@ -10,15 +10,11 @@ from typing import Protocol, TypeVar
 from sglscope.collectors.failures import PollError, StatusError, unreadable
 from sglscope.collectors.http import Connection
 from sglscope.collectors.loads.reader import LoadReader
+from sglscope.collectors.protocol import server_info
 from sglscope.collectors.protocol.loads import LEGACY_ROUTE, Loads
 from sglscope.collectors.protocol.metrics import Scrape, decode_metrics
 from sglscope.collectors.protocol.router import WORKER_LISTS, decode_workers
-from sglscope.collectors.protocol.server_info import (
-    INFO_ROUTE,
-    LEGACY_INFO_ROUTE,
-    ServerInfo,
-    decode_server_info,
-)
+from sglscope.collectors.protocol.server_info import INFO_ROUTE, LEGACY_INFO_ROUTE, ServerInfo
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.common.workers import Workers
@@ -30,6 +26,10 @@ T = TypeVar("T")
 OWN_CALL_QUERY = "?source=sglscope"
 _SLOW_TIMEOUT_S = 10.0
 _LONGEST_BACK_OFF_S = 120.0
+_LOOK_EVERY_S = 0.1
+_GOLDEN_RATIO = 0.618034  # spreads any number of phases evenly, without knowing the number
+_BUNCH = 16  # polls that go out together find the processor's caches warm, and cost a third less
+_THREADS = 64  # a name look-up holds one, and a dead resolver must not starve the other targets
 
 
 class Listener(Protocol):
@@ -125,11 +125,15 @@ class Poller:
 
     async def _read_server_info(self) -> ServerInfo:
         try:
-            return await self._get_slowly(INFO_ROUTE, limits.SERVER_INFO_BYTES, decode_server_info)
+            return await self._get_slowly(
+                INFO_ROUTE, limits.SERVER_INFO_BYTES, server_info.decode_server_info
+            )
         except StatusError as error:
             if error.status != 404:
                 raise
-        return await self._get_slowly(LEGACY_INFO_ROUTE, limits.SERVER_INFO_BYTES, decode_server_info)
+        return await self._get_slowly(
+            LEGACY_INFO_ROUTE, limits.SERVER_INFO_BYTES, server_info.decode_server_info
+        )
 
     async def _scrape_metrics(self, phase: float) -> None:
         pause = self._settings.metrics_interval_s * (1 - phase / 2)  # the first round is bunched; spread it
@@ -184,12 +188,6 @@ class Poller:
             if error.state in ("unreachable", "unauthorized"):
                 self._listener.on_own_call(route, -1)
             raise
-
-
-_LOOK_EVERY_S = 0.1
-_GOLDEN_RATIO = 0.618034  # spreads any number of phases evenly, without knowing the number
-_BUNCH = 16  # polls that go out together find the processor's caches warm, and cost a third less
-_THREADS = 64  # a name look-up holds one, and a dead resolver must not starve the other targets
 
 
 def run_together(*loops: Coroutine[None, None, None]) -> None:

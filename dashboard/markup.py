@@ -13,6 +13,15 @@ from markupsafe import Markup, escape
 from sglscope.common import words
 
 _FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
+_templates = Environment(
+    loader=PackageLoader("sglscope.dashboard"),
+    autoescape=True,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=StrictUndefined,
+)
+_templates.tests["known"] = lambda value: value is not None and value == value
 
 
 @cache
@@ -32,14 +41,6 @@ def _whole_flags(text: str) -> Markup:
 
 ICON = "data:image/svg+xml," + quote(static("icon.svg"))
 
-_templates = Environment(
-    loader=PackageLoader("sglscope.dashboard"),
-    autoescape=True,
-    auto_reload=False,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    undefined=StrictUndefined,
-)
 _templates.filters |= {
     "number": words.number,
     "whole": words.whole,
@@ -52,7 +53,6 @@ _templates.filters |= {
     "whole_flags": _whole_flags,
 }
 _templates.globals["icon"] = ICON
-_templates.tests["known"] = lambda value: value is not None and value == value
 
 
 def render(template: str, **context: Any) -> str:

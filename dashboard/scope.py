@@ -105,11 +105,7 @@ def _time(text: str, now: float) -> float:
 def facets_of(target: TargetInfo) -> dict[str, str]:
     """What servers can be filtered and grouped by."""
     facets = {"model": target.model, "role": target.role, "release": target.version}
-    return {
-        **target.labels,
-        **{name: value for name, value in facets.items() if value},
-        "server": target.name,
-    }
+    return target.labels | {name: value for name, value in facets.items() if value} | {"server": target.name}
 
 
 def opening_selection(history: History) -> Selection:

@@ -1,6 +1,6 @@
 """Builds the DataFrames of the Python API."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import get_args
 
@@ -14,10 +14,7 @@ from sglscope.model.catalog import KV, LOADS, POOL, Group
 from sglscope.model.messages import Message, in_words
 from sglscope.model.samples import Series
 from sglscope.storage.history import History, validity_s
-from sglscope.storage.tables import (
-    Layout,
-    samples_to_table,
-)
+from sglscope.storage.tables import Layout, samples_to_table
 
 _TIMES = ("time", "since", "until", "first_seen", "last_seen", "counted_since", "logged_since")
 _INTERNAL = ("evidence", "finding", "wait_s")
@@ -33,8 +30,17 @@ class _Size(Struct):
     accuracy: str
 
 
+def sample_frame(history: History, layout: Layout, start: float = -inf) -> pd.DataFrame:
+    """Samples sorted by `time`, `target` and the group's key. A gap is a row of missing values."""
+    names = [info.name for info in history.targets()]
+    runs = ((name, run) for name in names for run in layout.runs(history, name, start, inf))
+    table = samples_to_table(layout, runs).sort_by([(column, "ascending") for column in layout.index])
+    result: pd.DataFrame = table.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    return result
+
+
 def group_frame(history: History, group: Group, start: float, minutes: bool = False) -> pd.DataFrame:
-    samples = (minute_frame if minutes else frame)(history, group, start, inf)
+    samples = sample_frame(history, Layout(group, minutes), start)
     # By way of objects, as pandas cannot join on a column that comes from an empty Arrow table.
     texts = [name for name in ("target", "route") if name in samples]
     return samples.astype(dict.fromkeys(texts, object)).astype(dict.fromkeys(texts, "string"))
@@ -93,38 +99,3 @@ def _dtype(annotation: object) -> str:
         return "object"
     kind = next(iter(get_args(annotation)), annotation)  # of `X | None`, or a Literal's first value
     return "string" if isinstance(kind, str) or get_args(kind) else _DTYPES.get(kind, "object")  # type: ignore[call-overload]
-
-
-def frame(
-    history: History,
-    group: Group = LOADS,
-    start: float = -inf,
-    end: float = inf,
-    targets: Collection[str] | None = None,
-) -> pd.DataFrame:
-    """Raw samples: `time` (UTC), `target`, the group's key and its metrics, sorted by the first three.
-
-    A gap is a row of missing values. Before a target's first reply, its key is missing too.
-    """
-    return _frame(history, Layout(group), start, end, targets)
-
-
-def minute_frame(
-    history: History,
-    group: Group = LOADS,
-    start: float = -inf,
-    end: float = inf,
-    targets: Collection[str] | None = None,
-) -> pd.DataFrame:
-    """Like `frame`, with each charted metric's `_min`, `_mean` and `_max` in the minute from `time`."""
-    return _frame(history, Layout(group, per_minute=True), start, end, targets)
-
-
-def _frame(
-    history: History, layout: Layout, start: float, end: float, targets: Collection[str] | None
-) -> pd.DataFrame:
-    names = [info.name for info in history.targets() if targets is None or info.name in targets]
-    runs = ((name, run) for name in names for run in layout.runs(history, name, start, end))
-    table = samples_to_table(layout, runs).sort_by([(column, "ascending") for column in layout.index])
-    result: pd.DataFrame = table.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
-    return result

@@ -9,8 +9,7 @@ from sglscope.storage.formats import DamageError
 from sglscope.storage.history import History
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.storage.prometheus.history import PrometheusHistory
-from sglscope.storage.recording.folder import MANIFEST_NAME, read_manifest
-from sglscope.storage.recording.history import Recording
+from sglscope.storage.recording.reader import MANIFEST_NAME, Recording, read_manifest
 from sglscope.storage.snapshot.archive import unpack
 from sglscope.storage.snapshot.embedding import extract
 

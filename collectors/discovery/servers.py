@@ -7,14 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from sglscope.collectors.discovery.look_ups import (
-    DnsLookUp,
-    FileLookUp,
-    LookUp,
-    RouterLookUp,
-    is_router,
-    not_inherited,
-)
+from sglscope.collectors.discovery import look_ups
+from sglscope.collectors.discovery.look_ups import DnsLookUp, FileLookUp, LookUp, RouterLookUp
 from sglscope.collectors.failures import PollError
 from sglscope.common import limits
 from sglscope.common.errors import InputError, SglscopeError
@@ -94,7 +88,7 @@ class Discovery:
         else:
             self.changed |= found != self._found.get(key)
             self._found[key] = found
-            unshared = not_inherited(look_up.router) if isinstance(look_up, RouterLookUp) else None
+            unshared = look_ups.not_inherited(look_up.router) if isinstance(look_up, RouterLookUp) else None
             self._set_problem(key, unshared if found else f"{key} lists no servers.")
         self._tried.add(key)
 
@@ -103,7 +97,7 @@ class Discovery:
         while True:
             try:
                 async with self._probing:
-                    found_router = await is_router(target, self._settings.timeout_s)
+                    found_router = await look_ups.is_router(target, self._settings.timeout_s)
             except PollError:  # The shard that polls the target reports the failure.
                 self._tried.add(key)
                 await asyncio.sleep(pause)
@@ -160,5 +154,5 @@ def _with_unique_names(targets: Iterable[Target]) -> Iterator[Target]:
 
 
 def _refuse_unshared(parent: Target) -> None:
-    if refusal := not_inherited(parent):
+    if refusal := look_ups.not_inherited(parent):
         raise InputError(refusal)

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice
 from operator import attrgetter
-from typing import Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -24,6 +23,10 @@ BYTES_PER_BLOCK = 200  # the hash, its place in a dict that churns, and scratch;
 # Multiplying spreads hashes that are not random, and the sample of one in 2n lies within that of one in n.
 _SPREAD = 0xD6E8FEB86659FD93
 _TOP = (1 << 64) - 1
+REMEMBERED_CAPACITIES = 4
+_GENERATIONS_PER_CAPACITY = 32  # the resolution of a depth
+_MOST_GENERATIONS = 1024  # returning blocks leave old ones nearly empty
+_SLACK = 1.03  # reaching the front of a dict that churns is slow, so it is trimmed in large steps
 
 
 def sample(hashes: Iterable[int], one_in: int) -> list[int]:
@@ -39,21 +42,13 @@ def _cut(one_in: int) -> int:
     return (1 << 64) - (1 << 64) // one_in
 
 
-class Sampled(Protocol):
-    @property
-    def remembered(self) -> int: ...
-
-    def thin(self) -> None:
-        """Keep half as many blocks from now on."""
-
-
 class Budget:
     def __init__(self, memory_bytes: int = KV_MEMORY_BYTES) -> None:
         self.most_blocks = memory_bytes // BYTES_PER_BLOCK
         self.blocks = 0
-        self._accounts: dict[Sampled, int] = {}
+        self._accounts: dict[RankCache, int] = {}
 
-    def settle(self, cache: Sampled) -> None:
+    def settle(self, cache: "RankCache") -> None:
         """Call after each change. The largest spender gives way, so small caches stay exact."""
         self._book(cache)
         while self.blocks > self.most_blocks:
@@ -61,19 +56,13 @@ class Budget:
             largest.thin()
             self._book(largest)
 
-    def release(self, cache: Sampled) -> None:
+    def release(self, cache: "RankCache") -> None:
         self.blocks -= self._accounts.pop(cache, 0)
 
-    def _book(self, cache: Sampled) -> None:
+    def _book(self, cache: "RankCache") -> None:
         remembered = cache.remembered
         self.blocks += remembered - self._accounts.get(cache, 0)
         self._accounts[cache] = remembered
-
-
-REMEMBERED_CAPACITIES = 4
-_GENERATIONS_PER_CAPACITY = 32  # the resolution of a depth
-_MOST_GENERATIONS = 1024  # returning blocks leave old ones nearly empty
-_SLACK = 1.03  # reaching the front of a dict that churns is slow, so it is trimmed in large steps
 
 
 class Evicted:
@@ -212,6 +201,7 @@ class RankCache:
         self._budget.settle(self)
 
     def thin(self) -> None:
+        """Keep half as many blocks from now on."""
         self.one_in *= 2
         self._evicted.thin(self.one_in)
         for tier in self.tiers.values():

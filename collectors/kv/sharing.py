@@ -61,11 +61,8 @@ class Sharing:
                 role = info.role if info.role in ("prefill", "decode") else None
                 groups[(info.model, role) if info.model else info.name] += connected
             else:
-                why = KvSharing(
-                    info.name,
-                    detail=message("kv-hashes-collide") if connected else message("kv-not-connected"),
-                )
-                self._put(info.name, [why] if meters else [], [])
+                why = message("kv-hashes-collide" if connected else "kv-not-connected")
+                self._put(info.name, [KvSharing(info.name, detail=why)] if meters else [], [])
         cost = 0
         for meters in groups.values():
             peers = _Peers(meters)

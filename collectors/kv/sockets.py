@@ -19,6 +19,23 @@ from sglscope.common.errors import DecodeError
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import Target
 
+Socket = zmq.Socket[bytes]
+# A replay can be a server's whole buffer, and what we have yet to read of it waits in our memory.
+REPLAYS_AT_ONCE = 16
+_MOST_SOCKETS = 65_535
+QUEUED_LIVE = 32  # further batches wait at the publisher, which drops them at its own limit
+QUEUED_REPLAYED = 1000
+REPLAY_SILENCE_S = 3.0
+REPLAY_LIMIT_S = 60.0  # retries included
+REPLAY_REST_S = 30.0  # after a failure; else each gap would hold up the live batches again
+_TURN_S = 0.02  # one flooding rank must not starve the others
+_MONITORED = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_DISCONNECTED
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Feed:
@@ -73,13 +90,6 @@ def _silence(endpoint: str, bind: bool) -> Message:
     return message("kv-listening" if bind else "kv-no-publisher", endpoint=endpoint)
 
 
-Socket = zmq.Socket[bytes]
-
-# A replay can be a server's whole buffer, and what we have yet to read of it waits in our memory.
-REPLAYS_AT_ONCE = 16
-_MOST_SOCKETS = 65_535
-
-
 def allow_many_files() -> None:
     """A rank takes four file descriptors, so the usual soft limit of 1024 would not do for a large fleet."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -128,20 +138,6 @@ class Sockets:
     def ready(self) -> list[Any]:
         """The owners of the sockets on which something has happened."""
         return [key.data for key, _ in self._selector.select(0)]
-
-
-QUEUED_LIVE = 32  # further batches wait at the publisher, which drops them at its own limit
-QUEUED_REPLAYED = 1000
-REPLAY_SILENCE_S = 3.0
-REPLAY_LIMIT_S = 60.0  # retries included
-REPLAY_REST_S = 30.0  # after a failure; else each gap would hold up the live batches again
-_TURN_S = 0.02  # one flooding rank must not starve the others
-_MONITORED = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_DISCONNECTED
-)
 
 
 class RankSockets:

@@ -18,9 +18,7 @@ from sglscope.model.sink import Sink
 
 _RATE_WINDOW_S = 10.0
 _SHARE_WINDOW_S = 60.0
-_THRASH_FACTOR = (
-    2.0  # a block was evicted "shortly before" if this many times the capacity would have kept it
-)
+_THRASH_FACTOR = 2.0  # A block counts as thrashed if a cache this many times larger would have kept it.
 # A share of less than this in a minute is chance, and no burden either.
 _FEWEST_BLOCKS = 32
 _LEAST_OF_CAPACITY = 0.02

@@ -21,6 +21,12 @@ _COUNTERS = ("decode_steps", "decode_generated_tokens", "decode_busy_us", "total
 _COUNTER_ROWS = np.array([LOADS.rows[name] for name in _COUNTERS])
 _ESTIMATE_WINDOW_S = 5.0  # a busy rank publishes only every 15 steps
 _KINDS_OF_BAD_REPLY = 32
+log = logging.getLogger(__name__)
+REPEAT_AFTER_S = 300.0  # a target that fails every other poll must not fill the log
+MAX_CAUSES = 8  # of one outage, and of those that were logged lately
+_WARM_UP_STEPS = 100  # more than a new process can have taken by its first reply
+_PLAUSIBLE_AGE_S = 5.0
+_IDLE_BEAT_S = 1.5  # with --sleep-on-idle, a live rank beats only about once a second
 
 
 class LoadsWriter:
@@ -49,11 +55,8 @@ class LoadsWriter:
 
     def reply(self, now: float, reported: Loads) -> None:
         if self._process.was_replaced(reported, self._store.target(self._target).version):
-            what = (
-                message("restarted-as", version=reported.version)
-                if reported.version
-                else message("restarted")
-            )
+            version = reported.version
+            what = message("restarted-as", version=version) if version else message("restarted")
             self._store.add_event(Event(now, self._target, "restart", what))
             self._store.update_target(self._target, role=None)
             self._forget_process()
@@ -123,12 +126,6 @@ class LoadsWriter:
         return sample
 
 
-log = logging.getLogger(__name__)
-
-REPEAT_AFTER_S = 300.0  # a target that fails every other poll must not fill the log
-MAX_CAUSES = 8  # of one outage, and of those that were logged lately
-
-
 class Outages:
     def __init__(self, store: Sink, target: str) -> None:
         self._store, self._target = store, target
@@ -156,9 +153,6 @@ class Outages:
     def _may_log(self, now: float, cause: Message) -> bool:
         self._logged_at = {said: at for said, at in self._logged_at.items() if now - at < REPEAT_AFTER_S}
         return cause not in self._logged_at and len(self._logged_at) < MAX_CAUSES
-
-
-_WARM_UP_STEPS = 100  # more than a new process can have taken by its first reply
 
 
 class Process:
@@ -194,10 +188,6 @@ class Process:
 
 def _steps_by_rank(loads: Loads) -> dict[int, float]:
     return dict(zip(loads.ranks, loads["decode_steps"].tolist(), strict=True))
-
-
-_PLAUSIBLE_AGE_S = 5.0
-_IDLE_BEAT_S = 1.5  # with --sleep-on-idle, a live rank beats only about once a second
 
 
 @dataclass(slots=True)

@@ -1,17 +1,24 @@
-"""The records that are taken from a server's log, and the extractors that make them."""
+"""Extracts calls, warnings and the release from a server's log, and sums up what the log shows."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from datetime import UTC
+from datetime import UTC, tzinfo
 from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from sglscope.collectors.logs.lines import CACHE_SIZE, MAX_PREFIX_CHARS, Line, is_quoting
-from sglscope.collectors.logs.reader import Extractor
+from sglscope.collectors.logs.reader import (
+    CACHE_SIZE,
+    MAX_PREFIX_CHARS,
+    Extractor,
+    Line,
+    LogReader,
+    is_quoting,
+)
 
 MAX_ADDRESS_CHARS = 64
 MAX_USER_AGENT_CHARS = 256
@@ -135,3 +142,57 @@ def _address(host: str) -> str:
         return "unknown"
     # A dual-stack listener writes IPv4 callers as IPv6.
     return address[0].removeprefix("::ffff:") if "." in address[0] else address[0]
+
+
+class LogDecoder:
+    """Decodes the calls in one log, chunk by chunk. Its methods follow those of LogReader."""
+
+    def __init__(self, routes: Iterable[str], zone: tzinfo | None = None) -> None:
+        self.warnings: Counter[str] = Counter()
+        """SGLang's deprecation warnings by route. Each stands beside an access line, so none is a call."""
+        self.release: str | None = None
+        self.first_access_line: str | None = None
+        """With its time and its client's port, this tells a copy of a log from another log."""
+        self.first_time: float | None = None
+        self.last_time: float | None = None
+        self._span: list[float] = []
+        self._closing_time: float | None = None
+        self._reader = LogReader(extractors(routes), zone)
+        self.buffer = self._reader.buffer
+
+    @property
+    def saw_access_line(self) -> bool:
+        return self.first_access_line is not None
+
+    def feed(self, chunk: bytes) -> list[Call]:
+        return [call for batch in self.batches(chunk) for call in batch]
+
+    def batches(self, chunk: bytes) -> Iterator[list[Call]]:
+        return map(self._take, self._reader.feed(chunk))
+
+    def flush(self) -> list[Call]:
+        return self._take(self._reader.flush(extract_request))
+
+    def finish(self) -> list[Call]:
+        return self._take(self._reader.finish())
+
+    def _take(self, records: list[object]) -> list[Call]:
+        calls, times = [], list[float | None](self._span)
+        for record in records:
+            if isinstance(record, Call):
+                calls.append(record)
+                times.append(record.time)  # The logs of several pods, joined, are not in order of time.
+            elif isinstance(record, RouteWarning):
+                self.warnings[record.route] += 1
+            elif isinstance(record, ServerRelease):
+                self.release = record.version
+            elif isinstance(record, Request):
+                self._closing_time = record.time
+                if self.first_access_line is None:
+                    self.first_access_line = record.text
+                    times.append(record.time)
+        known = [time for time in times if time is not None]
+        self._span = [min(known), max(known)] if known else []
+        ends = [time for time in (*self._span, self._closing_time) if time is not None]
+        self.first_time, self.last_time = min(ends, default=None), max(ends, default=None)
+        return calls

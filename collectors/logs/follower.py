@@ -13,7 +13,7 @@ from datetime import tzinfo
 from pathlib import Path
 
 from sglscope.collectors.logs import tails
-from sglscope.collectors.logs.access import Call, LogDecoder
+from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.logs.tails import CHUNK_BYTES, STDIN, PipeTail, Tail, explain, wait_for_input
 from sglscope.common.errors import InputError
 

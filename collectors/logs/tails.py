@@ -15,7 +15,7 @@ from datetime import tzinfo
 from io import FileIO
 from pathlib import Path
 
-from sglscope.collectors.logs.access import Call, LogDecoder
+from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.common.errors import InputError
 
 MAX_REMEMBERED_LOGS = 4096
@@ -140,7 +140,7 @@ class Tail(ABC):
         except InputError as error:
             self.problem, self._unreadable = explain(self._path, error), True
         else:
-            damage = self.decoder.damage or (_OVERLONG if self.decoder.overlong_lines else None)
+            damage = self.decoder.buffer.damage or (_OVERLONG if self.decoder.buffer.overlong_lines else None)
             self.problem = explain(self._path, InputError(damage)) if damage else None
 
 

@@ -10,6 +10,8 @@ Release = tuple[int, int, int]
 NEWEST: Release = (1, 0, 1)
 
 _NUMBER = re.compile(r"\s*v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?!\d)", re.IGNORECASE)
+# The oldest release that is known to have the flag, for when /server_info has not been read.
+_KNOWN_FROM: dict[str, Release] = {"soft_watchdog_timeout": (0, 5, 7)}
 
 
 def parse_release(text: str | None) -> Release | None:
@@ -23,10 +25,6 @@ def parse_release(text: str | None) -> Release | None:
 
 def format_release(release: Release) -> str:
     return ".".join(map(str, release))
-
-
-# The oldest release that is known to have the flag, for when /server_info has not been read.
-_KNOWN_FROM: dict[str, Release] = {"soft_watchdog_timeout": (0, 5, 7)}
 
 
 def has_flag(name: str, settings: Mapping[str, Setting], version: str | None) -> bool:

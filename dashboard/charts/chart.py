@@ -14,6 +14,12 @@ from sglscope.model.samples import NO_KEY, Floats
 from sglscope.storage.history import History, Steps
 
 Shape = Literal["ranks", "gap", "combined", "weighted", "shares", "routes", "heat"]
+DOTS = (2, 3)
+_DASHES = (6, 4)
+_LEAST_WEIGHT = 1e-6  # so that a lull leaves no gap
+_SHARE_COLOURS = (COLOURS[0], COLOURS[2], NEUTRAL)
+_HEARTBEAT = "heartbeat_age_s"
+_TRUE_WHILE_SILENT = (_HEARTBEAT, "max_total_num_tokens")
 
 
 @dataclass(frozen=True)
@@ -64,12 +70,6 @@ def chart_of(metric: str, catalog: Catalog) -> Chart:
     shapes: dict[str | None, Shape] = {"dp_rank": "ranks", "route": "routes"}
     shape, note = shapes.get(catalog.group_of[metric].key, "combined"), catalog.metrics[metric].help
     return Chart(metric, (metric,), shape, (metric,), note, catalog=catalog)
-
-
-DOTS = (2, 3)
-_DASHES = (6, 4)
-_LEAST_WEIGHT = 1e-6  # so that a lull leaves no gap
-_SHARE_COLOURS = (COLOURS[0], COLOURS[2], NEUTRAL)
 
 
 @dataclass(frozen=True)
@@ -179,10 +179,6 @@ def _band(values: Floats) -> dict[str, Floats]:
     steps = np.arange(len(values))
     median = (ordered[steps, last // 2] + ordered[steps, (last + 1) // 2]) / 2
     return {"min": ordered[:, 0], "median": median, "max": ordered[steps, last]}
-
-
-_HEARTBEAT = "heartbeat_age_s"
-_TRUE_WHILE_SILENT = (_HEARTBEAT, "max_total_num_tokens")
 
 
 def read_values(

@@ -15,9 +15,8 @@ from sglscope.dashboard.charts.chart import (
     read_values,
     slot_columns,
 )
-from sglscope.dashboard.charts.heat import HeatPlot, scale_of
 from sglscope.dashboard.charts.palette import Palette
-from sglscope.dashboard.charts.plots import LinePlot, Markers, PlotFactory
+from sglscope.dashboard.charts.plots import HeatPlot, LinePlot, Markers, PlotFactory, scale_of
 from sglscope.dashboard.scope import Rank, Scope
 from sglscope.model.records import Caller
 from sglscope.model.samples import Floats

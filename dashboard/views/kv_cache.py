@@ -66,23 +66,18 @@ class KvCache(View):
 
     @cached_property
     def streams(self) -> dict[Rank, KvStream]:
-        rows = self.scope.table(KvStream)
-        return {
-            Rank(row.target, row.dp_rank): row
-            for row in rows
-            if self.scope.covers(row.target, (row.dp_rank,))
-        }
+        rows = (row for row in self.scope.table(KvStream) if self.scope.covers(row.target, (row.dp_rank,)))
+        return {Rank(row.target, row.dp_rank): row for row in rows}
 
     @property
     def notices(self) -> list[tuple[str, str]]:
-        silent = {
+        disconnected = {
             self.scope.label(rank): row.detail
             for rank, row in self.streams.items()
             if row.state == "not-connected"
         }
-        return by_reason({target.name: target.kv_detail for target in self.scope.targets}) + by_reason(
-            silent, 2
-        )
+        servers = {target.name: target.kv_detail for target in self.scope.targets}
+        return by_reason(servers) + by_reason(disconnected, 2)
 
     @property
     def accuracy(self) -> str | None:

@@ -13,7 +13,7 @@ from sglscope.storage.history import Steps
 
 _NO_REQUEST = "No request has finished in this window."
 _ESTIMATE = "per rank, estimated from the counters in /v1/loads"
-_PERCENTILE_COLOURS = (NEUTRAL, "#7c6be6", "#dd4fa0")
+_LINE_COLOURS = (NEUTRAL, "#7c6be6", "#dd4fa0")
 _RETRACTIONS = Chart("Retractions", ("retractions_per_s",), note="per rank and second")
 _WHERE_REPORTED = [
     Chart("Decode step time", ("est_step_time_ms",), note=_ESTIMATE),
@@ -63,18 +63,10 @@ class Latency(View):
             return [throughput_chart(scope), *reported]
         note = "over a minute" + (", of the worst server" if len(scope.names) > 1 else "")
         labels = tuple(f"p{percentile}" for percentile in PERCENTILES)
-        latencies = [
-            Chart(
-                title,
-                tuple(f"{prefix}_{label}" for label in labels),
-                "combined",
-                labels,
-                note,
-                _NO_REQUEST,
-                _PERCENTILE_COLOURS,
-            )
-            for prefix, title in LATENCIES.values()
-        ]
+        latencies = []
+        for prefix, title in LATENCIES.values():
+            metrics = tuple(f"{prefix}_{label}" for label in labels)
+            latencies.append(Chart(title, metrics, "combined", labels, note, _NO_REQUEST, _LINE_COLOURS))
         return [*latencies, *_FROM_METRICS, throughput_chart(scope), _RETRACTIONS, *reported]
 
     def _lately_reported(self) -> list[Chart]:

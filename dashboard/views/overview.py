@@ -1,7 +1,8 @@
-"""The first tab: what is wrong, the fleet's load, four charts, and the ranks from worst to best."""
+"""Shows the first tab, for the fleet or for one rank: findings, load, charts and the worst ranks."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import isnan
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,12 +10,16 @@ import numpy as np
 from sglscope.dashboard.charts.chart import Chart, combine
 from sglscope.dashboard.charts.palette import MOST_LINES
 from sglscope.dashboard.scope import Rank, Scope, facets_of
+from sglscope.dashboard.views.kv_cache import POOL_CHART
+from sglscope.dashboard.views.latency import throughput_chart
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.diagnosis.ranks import rank_states
+from sglscope.insights.cache import kv_metrics
 from sglscope.insights.trend import Trend, usage_trend
-from sglscope.model.catalog import SERVER
+from sglscope.model.catalog import POOL, SERVER, Metric
 from sglscope.model.records import CannotTell
 from sglscope.model.samples import Floats, Sample
+from sglscope.storage.history import Steps
 
 _NO_REPLY = "No server has answered in this window."
 TOTAL_VS_USED = Chart(
@@ -41,6 +46,42 @@ _HEAT_MAPS = {
     for chart in _LOAD_CHARTS[1:3]
 }
 _TOLD_IN_TIMELINE = ("restart", "clear", "gap", "recovery")
+# `queues_waiting` is the main queue alone: `num_waiting_reqs` would count the stage queues twice.
+_STAGES = {
+    "prefill": {
+        "Bootstrap": "disagg_prefill_bootstrap_queue_reqs",
+        "Queue": "queues_waiting",
+        "Prefilling": "num_running_reqs",
+        "Sending KV": "disagg_prefill_inflight_queue_reqs",
+    },
+    "decode": {
+        "Prealloc": "disagg_decode_prealloc_queue_reqs",
+        "Receiving KV": "disagg_decode_transfer_queue_reqs",
+        "Queue": "queues_waiting",
+        "Decoding": "num_running_reqs",
+        "Retracted": "disagg_decode_retracted_queue_reqs",
+    },
+}
+_DETOUR = "disagg_decode_retracted_queue_reqs"
+_OWN_QUEUES = {
+    label.lower().replace("kv", "KV"): metric
+    for stages in _STAGES.values()
+    for label, metric in stages.items()
+    if metric.startswith("disagg_")
+}
+PD_CHARTS = [
+    Chart(
+        "PD stage queues",
+        tuple(_OWN_QUEUES.values()),
+        "combined",
+        tuple(_OWN_QUEUES),
+        "in pipeline order",
+        wide=True,
+    ),
+    Chart("KV transfer speed", ("disagg_kv_transfer_speed_gb_s",), note="per rank, latest transfer"),
+    Chart("KV transfer latency", ("disagg_kv_transfer_latency_ms",), note="per rank, latest transfer"),
+]
+_SPARK_STEP_S, _SPARK_STEPS, _SPARK_HEIGHT = 5, 60, 20
 
 
 class RankRow(NamedTuple):
@@ -111,44 +152,6 @@ class Totals:
     @property
     def demand_ratio(self) -> float:
         return self.demand / self.capacity if self.capacity > 0 else np.nan
-
-
-# `queues_waiting` is the main queue alone: `num_waiting_reqs` would count the stage queues twice.
-_STAGES = {
-    "prefill": {
-        "Bootstrap": "disagg_prefill_bootstrap_queue_reqs",
-        "Queue": "queues_waiting",
-        "Prefilling": "num_running_reqs",
-        "Sending KV": "disagg_prefill_inflight_queue_reqs",
-    },
-    "decode": {
-        "Prealloc": "disagg_decode_prealloc_queue_reqs",
-        "Receiving KV": "disagg_decode_transfer_queue_reqs",
-        "Queue": "queues_waiting",
-        "Decoding": "num_running_reqs",
-        "Retracted": "disagg_decode_retracted_queue_reqs",
-    },
-}
-_DETOUR = "disagg_decode_retracted_queue_reqs"
-_OWN_QUEUES = {
-    label.lower().replace("kv", "KV"): metric
-    for stages in _STAGES.values()
-    for label, metric in stages.items()
-    if metric.startswith("disagg_")
-}
-
-PD_CHARTS = [
-    Chart(
-        "PD stage queues",
-        tuple(_OWN_QUEUES.values()),
-        "combined",
-        tuple(_OWN_QUEUES),
-        "in pipeline order",
-        wide=True,
-    ),
-    Chart("KV transfer speed", ("disagg_kv_transfer_speed_gb_s",), note="per rank, latest transfer"),
-    Chart("KV transfer latency", ("disagg_kv_transfer_latency_ms",), note="per rank, latest transfer"),
-]
 
 
 class Queue(NamedTuple):
@@ -270,3 +273,52 @@ class Overview(View):
             if event.kind in _TOLD_IN_TIMELINE
         ]
         return sorted(entries, key=lambda entry: -entry.time)
+
+
+class SeriesRow(NamedTuple):
+    metric: Metric
+    value: float
+    spark: str  # an SVG path; empty if it would only be a line at 0
+
+
+class RankDetail(Overview):
+    key = "rank"
+
+    def charts(self) -> list[Chart]:
+        pool = [POOL_CHART] if self.scope.knows("kv_used_tokens", POOL) else []
+        return [*super().charts(), throughput_chart(self.scope), *pool]
+
+    @property
+    def series(self) -> list[SeriesRow]:
+        scope = self.scope
+        last = int(scope.end // _SPARK_STEP_S)
+        steps = Steps(_SPARK_STEP_S, last - _SPARK_STEPS, last - 1)
+        rows = []
+        for group in (group for group in scope.history.catalog.groups.values() if group.key == "dp_rank"):
+            recent = scope.history.fleet_series(group.names, steps, scope.ranks_by_target).values[:, :, 0]
+            for (name, value), past in zip(self.figures(0, group).items(), recent, strict=True):
+                if not (isnan(value) and np.isnan(past).all()):
+                    rows.append(
+                        SeriesRow(scope.history.catalog.metrics[name], value, _spark(np.append(past, value)))
+                    )
+        return rows
+
+    @property
+    def kv_metrics(self) -> dict[str, float]:
+        assert self.scope.selection.rank
+        loads = self.scope.latest()
+        one = replace(loads, keys=(self.scope.selection.rank.dp_rank,))
+        return {name: float(values[0]) for name, values in kv_metrics(one).items()}
+
+
+def _spark(values: Floats) -> str:
+    top = np.fmax.reduce(values)
+    if top <= 0:
+        return ""
+    heights = _SPARK_HEIGHT * (1 - values.clip(0) / top)
+    path, drawing = [], False
+    for x, y in enumerate(heights.tolist()):
+        if not isnan(y):
+            path.append(f"{'L' if drawing else 'M'}{x} {y:.0f}")
+        drawing = not isnan(y)
+    return "".join(path)

@@ -55,9 +55,10 @@ class Servers(View):
         health = self.scope.history.latest(info.name, HEALTH, self.scope.at)
         took = f", in {health['poll_duration_s'][0] * 1000:.0f} ms" if health and health["up"][0] == 1 else ""
         streams = self.scope.table(KvStream, info.name)
-        silent = [row for row in streams if row.state == "not-connected"]
-        doubts = (f"Rank {row.dp_rank}: {row.detail}" for row in (*silent, *streams) if row.detail)
-        heard = f"Ranks connected: {len(streams) - len(silent)} of {len(streams)}. {next(doubts, '')}".strip()
+        disconnected = [row for row in streams if row.state == "not-connected"]
+        doubts = (f"Rank {row.dp_rank}: {row.detail}" for row in (*disconnected, *streams) if row.detail)
+        connected = len(streams) - len(disconnected)
+        summary = f"Ranks connected: {connected} of {len(streams)}. {next(doubts, '')}".strip()
         visibility = next(iter(self.scope.table(Visibility, info.name)), Visibility(info.name))
         logged = visibility.logged_since is not None
         return [
@@ -68,11 +69,7 @@ class Servers(View):
                 info.info_detail or ("/server_info" if info.settings else "Not read yet."),
             ),
             Source("Metrics", not info.metrics_detail, info.metrics_detail or "/metrics"),
-            Source(
-                "KV events",
-                bool(streams) and not silent,
-                info.kv_detail or heard,
-            ),
+            Source("KV events", bool(streams) and not disconnected, info.kv_detail or summary),
             Source(
                 "Access log",
                 logged,

@@ -9,8 +9,7 @@ from sglscope.dashboard.views.balance import DpBalance
 from sglscope.dashboard.views.deprecations import Deprecations
 from sglscope.dashboard.views.kv_cache import KvCache
 from sglscope.dashboard.views.latency import Latency
-from sglscope.dashboard.views.overview import Overview
-from sglscope.dashboard.views.rank import RankDetail
+from sglscope.dashboard.views.overview import Overview, RankDetail
 from sglscope.dashboard.views.servers import Servers
 from sglscope.dashboard.views.view import Session, View
 

@@ -97,8 +97,8 @@ def worst_first(scope: Scope) -> list[int]:
     gone = (
         np.array([rank.target in departed for rank in scope.ranks]) if departed else np.zeros_like(severity)
     )
-    mute = np.isnan(loads["num_running_reqs"]) | (loads["heartbeat_age_s"] >= scope.history.origin.silent_s)
+    stale = np.isnan(loads["num_running_reqs"]) | (loads["heartbeat_age_s"] >= scope.history.origin.silent_s)
     queue = np.floor(np.log2(1 + np.nan_to_num(loads["num_waiting_reqs"]).clip(0)))
     usage = np.floor(np.nan_to_num(loads["token_usage"]) * 10)
-    order: list[int] = np.lexsort((-usage, -queue, -severity, ~mute, gone)).tolist()
+    order: list[int] = np.lexsort((-usage, -queue, -severity, ~stale, gone)).tolist()
     return order

@@ -174,7 +174,7 @@ class LoginFlags:
         return replace(access, oauth=self._oauth())
 
     def _oauth(self) -> "OAuth":
-        from sglscope.dashboard.app.login import check_provider
+        from sglscope.dashboard.app.server import check_provider
         from sglscope.server.access import OAuth
 
         if not self.oauth_provider or not self.oauth_user:

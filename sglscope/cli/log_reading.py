@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from sglscope.cli.printing import console
-from sglscope.collectors.logs.access import LogDecoder
+from sglscope.collectors.logs.extractors import LogDecoder
 from sglscope.collectors.logs.follower import NO_ACCESS_LINE, expand, read_log
 from sglscope.collectors.logs.tails import KnownLogs, NewCallDecoder
 from sglscope.common import words
@@ -87,10 +87,12 @@ def _modified(path: str) -> float:
 
 def _note_contents(reading: Reading, path: str, decoder: LogDecoder) -> None:
     reading.times += filter(None, (decoder.first_time, decoder.last_time))
-    if decoder.damage:
-        reading.remarks.append(f"{path} was read only in part: {decoder.damage}")
-    if decoder.overlong_lines:
-        reading.remarks.append(f"{path}: {words.counted(decoder.overlong_lines, 'overlong line')} cut short.")
+    if decoder.buffer.damage:
+        reading.remarks.append(f"{path} was read only in part: {decoder.buffer.damage}")
+    if decoder.buffer.overlong_lines:
+        reading.remarks.append(
+            f"{path}: {words.counted(decoder.buffer.overlong_lines, 'overlong line')} cut short."
+        )
     if not decoder.saw_access_line:
         warned = ", ".join(f"{count:,} of {route}" for route, count in decoder.warnings.items())
         reading.remarks.append(

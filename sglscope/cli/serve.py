@@ -10,6 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from sglscope.cli import flags
 from sglscope.cli.flags import ListenFlags, LoginFlags, RetentionFlags, Targets, WatchFlags, text
 from sglscope.common.errors import InputError
 
@@ -51,12 +52,11 @@ def serve(
 ) -> None:
     """Show the live page."""
     from sglscope.cli import running
-    from sglscope.cli.flags import stored_source
     from sglscope.watching.running import collecting
 
     access = listening.access(login)
     running.check_ports(listening, extras)
-    stored = stored_source(targets or [])
+    stored = flags.stored_source(targets or [])
     if prometheus and targets:
         raise InputError("Give either targets or --prometheus, not both.")
     if (stored or prometheus) and (

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit
 
-from sglscope.cli.flags import Json, Targets, WatchFlags, text
+from sglscope.cli.flags import Json, Targets, WatchFlags, stored_source, text
 from sglscope.common.errors import InputError
 
 
@@ -19,7 +19,6 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Watch briefly and print the state. Exits 1 if something is critical."""
-    from sglscope.cli.flags import stored_source
     from sglscope.cli.printing import print_json, print_status
     from sglscope.cli.short_watch import watch_briefly
     from sglscope.common.words import parse_duration

@@ -17,6 +17,8 @@ VERSION = 1
 
 Duration = str | float
 Size = str | int
+_PATHS = ("api_key_file", "ca_file", "logs", "file_sd", "record")
+_TOML_WORDS = {"`object`": "a table", "`array`": "a list", "`str`": "text", "`$.": "`", " | null": ""}
 
 
 class TargetOptions(Struct, frozen=True):
@@ -81,8 +83,6 @@ _TABLES: dict[str, type[Struct]] = {
     "legacy_routes": RouteEntry,
     "thresholds": Thresholds,
 }
-_PATHS = ("api_key_file", "ca_file", "logs", "file_sd", "record")
-_TOML_WORDS = {"`object`": "a table", "`array`": "a list", "`str`": "text", "`$.": "`", " | null": ""}
 
 
 def read_config(path: Path) -> Config:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime, tzinfo
+from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
@@ -31,6 +31,20 @@ from sglscope.model.targets import (
 )
 from sglscope.storage.history import LONGEST_SCRAPE_INTERVAL_S
 
+KEY_VARIABLE = "SGLANG_API_KEY"
+_KEY_SOURCES = ("api_key", "api_key_env", "api_key_file")
+# Each setting of the config: its name among the Settings, how it is read, and the least that makes sense.
+_AMOUNTS: dict[str, tuple[str, Callable[[Any], float], float]] = {
+    "interval": ("interval_s", words.parse_duration, 0.05),
+    "timeout": ("timeout_s", words.parse_duration, 0.05),
+    "metrics_interval": ("metrics_interval_s", words.parse_duration, 0.1),
+    "retention": ("retention_s", words.parse_duration, 120),
+    "minute_retention": ("minute_retention_s", words.parse_duration, 120),
+    "record_max_age": ("record_max_age_s", words.parse_duration, 60),
+    "record_max_size": ("record_max_bytes", words.parse_size, 1 << 20),
+    "kv_memory": ("kv_memory_bytes", words.parse_size, 1 << 20),
+}
+
 
 @dataclass(frozen=True)
 class Settings(PollSettings):
@@ -50,22 +64,6 @@ class Settings(PollSettings):
     record: Path | None = None
     record_max_bytes: int = 2 << 30
     record_max_age_s: float = 7 * 86_400
-
-
-KEY_VARIABLE = "SGLANG_API_KEY"
-
-_KEY_SOURCES = ("api_key", "api_key_env", "api_key_file")
-# Each setting of the config: its name among the Settings, how it is read, and the least that makes sense.
-_AMOUNTS: dict[str, tuple[str, Callable[[Any], float], float]] = {
-    "interval": ("interval_s", words.parse_duration, 0.05),
-    "timeout": ("timeout_s", words.parse_duration, 0.05),
-    "metrics_interval": ("metrics_interval_s", words.parse_duration, 0.1),
-    "retention": ("retention_s", words.parse_duration, 120),
-    "minute_retention": ("minute_retention_s", words.parse_duration, 120),
-    "record_max_age": ("record_max_age_s", words.parse_duration, 60),
-    "record_max_size": ("record_max_bytes", words.parse_size, 1 << 20),
-    "kv_memory": ("kv_memory_bytes", words.parse_size, 1 << 20),
-}
 
 
 def settings_from(
@@ -125,9 +123,7 @@ def read_secret(path: Path, what: str) -> str:
 def parse_zone(text: str) -> tzinfo:
     """A name such as Europe/Paris, or an offset such as +02:00."""
     with suppress(ValueError):
-        return datetime.strptime(text.strip().upper().removeprefix("UTC") or "Z", "%z").tzinfo or ZoneInfo(
-            "UTC"
-        )
+        return datetime.strptime(text.strip().upper().removeprefix("UTC") or "Z", "%z").tzinfo or UTC
     names = {name.lower(): name for name in available_timezones()}
     if name := names.get(text.strip().lower()):
         return ZoneInfo(name)

@@ -10,7 +10,7 @@ from math import floor
 from statistics import median
 from typing import Literal, NamedTuple
 
-from sglscope.collectors.logs.access import Call
+from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.protocol.metrics import RouteCount
 from sglscope.collectors.protocol.releases import format_release, parse_release
 from sglscope.common import limits

@@ -7,6 +7,50 @@ from pathlib import PurePath
 
 from sglscope.deprecations.table import Legacy
 
+_SLASHES = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+_CHARACTER = r"'(?:[^'\\\n]|\\[^\n][^'\n]{0,8})'"
+_RAW = r'\bb?r(?P<fence>#*)".*?(?:"(?P=fence)|\Z)'
+_CONFIG_NAME = re.compile(r"(?:dockerfile|containerfile|makefile|justfile|caddyfile|crontab|\.env)(?:[.-]|$)")
+_CONFIG_FOLDERS = frozenset({"sites-available", "sites-enabled", "cron.d"})
+_END_OF_STATEMENT = re.compile(r"[ \t]*(?:#|\n|\Z)")
+_START_OF_STATEMENT = re.compile(r"(?<!\\\n)^[ \t]*[rRuU]?\Z", re.MULTILINE)
+_END_OF_ROUTE = r"(?![\w(-]|[./]\w)"
+_SLASH = re.compile(r"\\?/(?:\((?:\?:)?(?:[\w/]+\|)*)?$")  # It also matches nginx's ^/(health|get_load)$
+_LAST_WORD = re.compile(r"""(?:\{\{[^{}]*\}\}|\$\([^()]*\)|\{[^{}\s]*\}|[^\s"'`=,(\[])*+$""")
+_ADDRESS = re.compile(r"(?<!file)://|:\d+|:[${%]|^localhost|^\d+\.\d+\.\d+\.\d+")
+_PLACEHOLDER = re.compile(r"[${]|%[sv(]")
+_FOLDER = re.compile(
+    r"^(?:[.~@]|file:|/(?:usr|opt|home|root|bin|sbin|tmp|var|etc|srv|mnt|app|workspace)(?:/|$))"
+    r"|(?i:dir|folder|home|pwd|(?:repo|project)_root)(?![a-z])|dirname|/(?:bin|scripts)$"
+)
+_MODULE_OR_FILE = re.compile(r"""\b(?:from|import|require|open|Path)\s*\(?\s*f?["'`]$""")
+_HTTP_CLIENT = re.compile(r"\b(?:curl|wget|http)\s")
+_PROSE = re.compile(r"\b(?!(?:GET|POST|PUT|HEAD|location)\b)[A-Za-z]+[.,]? ['`]?/$")
+_JOINED_TO_URL = re.compile(
+    r"""(?:(?:urljoin|JoinPath)\([^()]*,|URL\(|(?:url|uri|endpoint)\w*(?:\.join\(|\s*[+/])
+          |(?:client|session|axios)\.(?:get|post)\(|endpoint["']?\s*[:=])\s*["'`]$
+       |\{[\w.]*(?:url|uri)\}$""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_ACCESS = r"""(?:\.get\(\s*\\?["']|\[\s*\\?["']|(?<!\.)\.|/)"""
+_CLOSING = r"""(?:\\?["'])?(?:,\s*(?:\{\}|None))?[\])]*"""
+_UNWRAPPING = (
+    r"""(?:\s*(?:[?!|]|\.(?:unwrap|as_object)\(\)|(?:or|\|\||\?\?) \{\}\)?|\.\(map\[[\]\w{}]+\)))*"""
+)
+_RECEIVER = re.compile(
+    rf"""(\w+){_CLOSING}{_UNWRAPPING}\s*{_ACCESS}$|getattr\([\w.]*?(\w+),\s*["']$|(\w+)\s*\|\s*\{{[\w, ]*$"""
+)
+_READ = re.compile(r"""(?:[\w\])?!]\s*(?:\.(?:get|pop)\(\s*|\[\s*)\\?["']|(?<!\.)\.|json:"|pointer\("/)$""")
+_NOT_A_REPLY = re.compile(r"\b(?:self|cls|this|args)\.$|^\s*(?:from|import)\s")
+_CALL_OR_WRITE = re.compile(r"""\s*(?:\(|::<)|["']?\]?\s*=(?!=)""")
+_DECLARATION = re.compile(r"""\s*(?:pub(?:\(\w+\))? |readonly )?""")
+_TYPE = re.compile(r"\??:\s*(?:(?!True|False|None)[A-Z]|dict|\{\s*\w+\??:\s*number|serde_json)")
+_DESTRUCTURING = re.compile(r"[\w\s,:]*\}\s*=(?![=>])\s*([^;\n]*)")
+_FROM_SGLANG = re.compile(
+    r"\bfrom\s+(?:sglang(?:\.\w+)*|\.[\w.]*io_struct)\s+import\b[ \t]*(\([^)]*\)|(?:\\\n|[^\n;])*)"
+)
+_MODULE_ALIAS = re.compile(r"\bio_struct\s+as\s+(\w+)")
+
 
 class Language:
     """How a programming language writes its comments and strings."""
@@ -29,9 +73,6 @@ def _triple_quoted(quote: str) -> str:
     return rf"{quote * 3}(?:[^{quote}\\]++|\\.|{quote}(?!{quote * 2}))*+{quote * 3}"
 
 
-_SLASHES = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
-_CHARACTER = r"'(?:[^'\\\n]|\\[^\n][^'\n]{0,8})'"
-_RAW = r'\bb?r(?P<fence>#*)".*?(?:"(?P=fence)|\Z)'
 _DOUBLE, _SINGLE = _quoted('"'), _quoted("'")
 
 PYTHON = Language(r"#[^\n]*", _triple_quoted('"'), _triple_quoted("'"), _DOUBLE, _SINGLE)
@@ -53,10 +94,6 @@ _SUFFIXES = {
     "tf hcl tpl tmpl template j2 mk dockerfile",
 }
 _BY_SUFFIX = {f".{suffix}": language for language, names in _SUFFIXES.items() for suffix in names.split()}
-_CONFIG_NAME = re.compile(r"(?:dockerfile|containerfile|makefile|justfile|caddyfile|crontab|\.env)(?:[.-]|$)")
-_CONFIG_FOLDERS = frozenset({"sites-available", "sites-enabled", "cron.d"})
-_END_OF_STATEMENT = re.compile(r"[ \t]*(?:#|\n|\Z)")
-_START_OF_STATEMENT = re.compile(r"(?<!\\\n)^[ \t]*[rRuU]?\Z", re.MULTILINE)
 
 
 def language_by_name(path: PurePath) -> Language | None:
@@ -144,25 +181,6 @@ def find_uses(code: Code, legacy: Legacy) -> Iterator[int]:
 
 # Routes
 
-_END_OF_ROUTE = r"(?![\w(-]|[./]\w)"
-_SLASH = re.compile(r"\\?/(?:\((?:\?:)?(?:[\w/]+\|)*)?$")  # It also matches nginx's ^/(health|get_load)$
-_LAST_WORD = re.compile(r"""(?:\{\{[^{}]*\}\}|\$\([^()]*\)|\{[^{}\s]*\}|[^\s"'`=,(\[])*+$""")
-_ADDRESS = re.compile(r"(?<!file)://|:\d+|:[${%]|^localhost|^\d+\.\d+\.\d+\.\d+")
-_PLACEHOLDER = re.compile(r"[${]|%[sv(]")
-_FOLDER = re.compile(
-    r"^(?:[.~@]|file:|/(?:usr|opt|home|root|bin|sbin|tmp|var|etc|srv|mnt|app|workspace)(?:/|$))"
-    r"|(?i:dir|folder|home|pwd|(?:repo|project)_root)(?![a-z])|dirname|/(?:bin|scripts)$"
-)
-_MODULE_OR_FILE = re.compile(r"""\b(?:from|import|require|open|Path)\s*\(?\s*f?["'`]$""")
-_HTTP_CLIENT = re.compile(r"\b(?:curl|wget|http)\s")
-_PROSE = re.compile(r"\b(?!(?:GET|POST|PUT|HEAD|location)\b)[A-Za-z]+[.,]? ['`]?/$")
-_JOINED_TO_URL = re.compile(
-    r"""(?:(?:urljoin|JoinPath)\([^()]*,|URL\(|(?:url|uri|endpoint)\w*(?:\.join\(|\s*[+/])
-          |(?:client|session|axios)\.(?:get|post)\(|endpoint["']?\s*[:=])\s*["'`]$
-       |\{[\w.]*(?:url|uri)\}$""",
-    re.IGNORECASE | re.VERBOSE,
-)
-
 
 def _route_uses(code: Code, name: str) -> Iterator[int]:
     for match in re.finditer(rf"(?<![\w-]){re.escape(name)}{_END_OF_ROUTE}", code.text):
@@ -191,21 +209,6 @@ def _leads_to_route(before: str, code: Code, offset: int) -> bool:
 
 
 # Fields
-
-_ACCESS = r"""(?:\.get\(\s*\\?["']|\[\s*\\?["']|(?<!\.)\.|/)"""
-_CLOSING = r"""(?:\\?["'])?(?:,\s*(?:\{\}|None))?[\])]*"""
-_UNWRAPPING = (
-    r"""(?:\s*(?:[?!|]|\.(?:unwrap|as_object)\(\)|(?:or|\|\||\?\?) \{\}\)?|\.\(map\[[\]\w{}]+\)))*"""
-)
-_RECEIVER = re.compile(
-    rf"""(\w+){_CLOSING}{_UNWRAPPING}\s*{_ACCESS}$|getattr\([\w.]*?(\w+),\s*["']$|(\w+)\s*\|\s*\{{[\w, ]*$"""
-)
-_READ = re.compile(r"""(?:[\w\])?!]\s*(?:\.(?:get|pop)\(\s*|\[\s*)\\?["']|(?<!\.)\.|json:"|pointer\("/)$""")
-_NOT_A_REPLY = re.compile(r"\b(?:self|cls|this|args)\.$|^\s*(?:from|import)\s")
-_CALL_OR_WRITE = re.compile(r"""\s*(?:\(|::<)|["']?\]?\s*=(?!=)""")
-_DECLARATION = re.compile(r"""\s*(?:pub(?:\(\w+\))? |readonly )?""")
-_TYPE = re.compile(r"\??:\s*(?:(?!True|False|None)[A-Z]|dict|\{\s*\w+\??:\s*number|serde_json)")
-_DESTRUCTURING = re.compile(r"[\w\s,:]*\}\s*=(?![=>])\s*([^;\n]*)")
 
 
 def _loads_field_uses(code: Code, legacy: Legacy) -> Iterator[int]:
@@ -289,11 +292,6 @@ def _any_spelling(name: str) -> str:
 
 
 # Imports
-
-_FROM_SGLANG = re.compile(
-    r"\bfrom\s+(?:sglang(?:\.\w+)*|\.[\w.]*io_struct)\s+import\b[ \t]*(\([^)]*\)|(?:\\\n|[^\n;])*)"
-)
-_MODULE_ALIAS = re.compile(r"\bio_struct\s+as\s+(\w+)")
 
 
 def _import_uses(code: Code, name: str) -> Iterator[int]:

@@ -13,15 +13,8 @@ from typing import NamedTuple
 
 from sglscope.common.errors import InputError
 from sglscope.common.files import decode_text
-from sglscope.deprecations.finders import (
-    SHELL_OR_CONFIG,
-    Code,
-    Language,
-    find_uses,
-    language_by_name,
-    language_by_shebang,
-    may_use,
-)
+from sglscope.deprecations import finders
+from sglscope.deprecations.finders import Code, Language
 from sglscope.deprecations.table import LEGACY, Legacy
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
@@ -71,7 +64,7 @@ def scan(paths: Iterable[Path], table: Iterable[Legacy] = LEGACY) -> ScanResult:
         if (real := os.path.realpath(path)) in seen:
             continue
         try:
-            if language := _language_of(path) or (SHELL_OR_CONFIG if path in roots else None):
+            if language := _language_of(path) or (finders.SHELL_OR_CONFIG if path in roots else None):
                 seen.add(real)
                 result.uses += _uses_in(path, language, table)
                 result.files += 1
@@ -103,10 +96,10 @@ def _is_scanned(folder: Path) -> bool:
 
 
 def _language_of(path: Path) -> Language | None:
-    language = language_by_name(path)
+    language = finders.language_by_name(path)
     if language is None and not path.suffix and path.is_file():
         with path.open("rb") as file:
-            return language_by_shebang(decode_text(file.read(_SHEBANG_BYTES)))
+            return finders.language_by_shebang(decode_text(file.read(_SHEBANG_BYTES)))
     return language
 
 
@@ -116,7 +109,7 @@ def _uses_in(path: Path, language: Language, table: tuple[Legacy, ...]) -> list[
     if path.suffix.lower() == ".ipynb":
         places = _code_lines(source)
         source = "\n".join(place.text for place in places)
-    candidates = [legacy for legacy in table if may_use(source, legacy)]
+    candidates = [legacy for legacy in table if finders.may_use(source, legacy)]
     if not candidates:
         return []
     code = Code(source, language)
@@ -124,7 +117,7 @@ def _uses_in(path: Path, language: Language, table: tuple[Legacy, ...]) -> list[
     starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
     uses: dict[tuple[int, str], Use] = {}
     for legacy in candidates:
-        for offset in find_uses(code, legacy):
+        for offset in finders.find_uses(code, legacy):
             index = bisect_right(starts, offset) - 1
             if (index, legacy.name) not in uses:
                 line, cell = (places[index].line, places[index].cell) if places else (index + 1, None)

@@ -5,6 +5,9 @@ from typing import Literal
 
 from sglscope.collectors.protocol.releases import Release
 
+# Only the bridge can tell who wants `aggregate`, and lists those callers under this name.
+LOADS_WITH_AGGREGATE = "/v1/loads (aggregate)"
+
 
 @dataclass(frozen=True)
 class Legacy:
@@ -133,6 +136,4 @@ LEGACY: tuple[Legacy, ...] = (
 
 ROUTES: dict[str, Legacy] = {legacy.name: legacy for legacy in LEGACY if legacy.kind == "route"}
 
-# Only the bridge can tell who wants `aggregate`, and lists those callers under this name.
-LOADS_WITH_AGGREGATE = "/v1/loads (aggregate)"
 BRIDGED = {LOADS_WITH_AGGREGATE: next(legacy for legacy in LEGACY if legacy.name == "aggregate")}

@@ -13,6 +13,16 @@ from sglscope.storage.history import History
 
 _WORTH_HAVING = 0.05  # a smaller share of the computed tokens is no reason to buy memory
 _MOST_OF_THE_GAIN = 0.8
+_WASTEFUL = 0.2  # below this, the copies are about what a few common system prompts explain
+# The load metrics that a Series must hold.
+KV_METRICS_INPUTS = (
+    "num_running_reqs",
+    "max_running_requests",
+    "token_usage",
+    "max_total_num_tokens",
+    "queues_waiting",
+    "cache_hit_rate",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,9 +102,6 @@ def _growth(first: Sample | None, last: Sample) -> Sample:
     return Sample(KV, last.time, last.keys, increase(before, last.values))
 
 
-_WASTEFUL = 0.2  # below this, the copies are about what a few common system prompts explain
-
-
 def sharing_advice(sharing: KvSharing) -> str:
     """A sentence or two on the target's peers, or why there is no figure."""
     ratio = sharing.peer_duplicate_ratio
@@ -108,17 +115,6 @@ def sharing_advice(sharing: KvSharing) -> str:
         f"{copies}: requests with the same prefix reach different ranks. Cache-aware routing could free up "
         "to that much, though a prefix that most requests use belongs on every rank."
     )
-
-
-# The load metrics that a Series must hold.
-KV_METRICS_INPUTS = (
-    "num_running_reqs",
-    "max_running_requests",
-    "token_usage",
-    "max_total_num_tokens",
-    "queues_waiting",
-    "cache_hit_rate",
-)
 
 
 def kv_metrics(loads: Series | Sample) -> dict[str, Floats]:

@@ -103,11 +103,9 @@ def _why_forbidden(request: HTTPServerRequest, access: Access) -> str | None:
     if is_loopback(access.host) and not is_loopback(host) and host not in names:
         return "This host name is not allowed. Behind a proxy, give it with --allow-host."
     origin = request.headers.get("Origin")
-    if (
-        origin is None
-        or origin.partition("://")[2].lower() == request.host.lower()
-        or _host_name(origin) in names
-    ):
+    if origin is None or _host_name(origin) in names:
+        return None
+    if origin.partition("://")[2].lower() == request.host.lower():
         return None
     return "This origin is not allowed. Behind a proxy, pass on the Host header or use --allow-host."
 
@@ -125,10 +123,7 @@ def _is_known(request: HTTPServerRequest, access: Access) -> bool:
     cookie = request.cookies.get(_COOKIE)
     if cookie is None or not access.has_login:
         return False
-    return (
-        decode_signed_value(access.cookie_secret, _COOKIE, cookie.value, _LOGIN_DAYS, min_version=2)
-        is not None
-    )
+    return bool(decode_signed_value(access.cookie_secret, _COOKIE, cookie.value, _LOGIN_DAYS, min_version=2))
 
 
 def has_bearer(request: HTTPServerRequest, secret: str | None) -> bool:

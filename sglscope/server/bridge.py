@@ -11,7 +11,7 @@ from urllib.parse import quote
 import numpy as np
 from tornado.web import Application, Finish
 
-from sglscope.collectors.logs.access import Call
+from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.protocol.json_body import decode_json
 from sglscope.collectors.protocol.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads
 from sglscope.common import limits

@@ -17,29 +17,9 @@ from sglscope.model.messages import in_words
 from sglscope.model.records import Event, Finding, KvStream, TargetInfo
 from sglscope.model.samples import Floats, Sample, with_keys
 from sglscope.storage.history import History
+from sglscope.storage.prometheus import schema
 from sglscope.storage.prometheus.history import PrometheusHistory
-from sglscope.storage.prometheus.schema import (
-    ACTIVE_FINDINGS,
-    COLLECTOR,
-    EVENTS,
-    FINDING_EVIDENCE,
-    FINDING_FACTS,
-    FINDING_FIGURES,
-    FINDINGS,
-    GROUPS,
-    KV_TIERS,
-    PEAK_WINDOW_S,
-    PROBLEMS,
-    TABLES,
-    TARGETS,
-    USER_LABEL,
-    Exported,
-    Fields,
-    Layout,
-    exported,
-    fill_wording,
-    split_wording,
-)
+from sglscope.storage.prometheus.schema import Exported, Fields, Layout, exported
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -88,11 +68,11 @@ class _Collector:
             names = [series.metric.name for series in peaked]
             peaks = np.hstack([self._peaks(name, sample, names) for name, sample in samples.items()])
             for series, row in zip(peaked, peaks, strict=True):
-                text = f"{series.metric.help}; the highest of the last {PEAK_WINDOW_S:g} s"
+                text = f"{series.metric.help}; the highest of the last {schema.PEAK_WINDOW_S:g} s"
                 yield from _family(series, str(series.peak_name), text, labels, row)
 
     def _peaks(self, target: str, latest: Sample, names: list[str]) -> Floats:
-        recent = with_keys(self._history.series(target, names, self._now - PEAK_WINDOW_S), latest.keys)
+        recent = with_keys(self._history.series(target, names, self._now - schema.PEAK_WINDOW_S), latest.keys)
         highest = np.fmax.reduce(recent, axis=1, initial=-np.inf)
         return np.maximum(highest, [latest[name] for name in names])  # unknown now, so no series
 
@@ -109,28 +89,31 @@ class _Collector:
             if event.kind in _EVENT_KINDS and event.time > self._now - _EVENT_SHOWN_S
         }
         return {
-            COLLECTOR: [{"simulated": origin.simulated, "now": self._now}],
-            GROUPS: [{"declaration": group} for group in history.catalog.added],
-            PROBLEMS: [{"problem": problem} for problem in origin.problems],
-            TARGETS: list(map(self._target_row, targets)),
-            ACTIVE_FINDINGS: list(map(in_words, findings)),
+            schema.COLLECTOR: [{"simulated": origin.simulated, "now": self._now}],
+            schema.GROUPS: [{"declaration": group} for group in history.catalog.added],
+            schema.PROBLEMS: [{"problem": problem} for problem in origin.problems],
+            schema.TARGETS: list(map(self._target_row, targets)),
+            schema.ACTIVE_FINDINGS: list(map(in_words, findings)),
             **_finding_rows(findings, events, self._now),
-            EVENTS: list(latest_events.values()),
-            KV_TIERS: [
+            schema.EVENTS: list(latest_events.values()),
+            schema.KV_TIERS: [
                 {"target": stream.target, "dp_rank": stream.dp_rank, "tier": name, **in_words(tier)}
                 for stream in streams
                 for name, tier in stream.tiers.items()
             ],
             **{
                 layout: [in_words(row) for row in history.table(row_type) if row.target in present]
-                for row_type, layout in TABLES.items()
+                for row_type, layout in schema.TABLES.items()
             },
-            TABLES[KvStream]: list(map(in_words, streams)),
+            schema.TABLES[KvStream]: list(map(in_words, streams)),
         }
 
     def _target_row(self, target: TargetInfo) -> Fields:
         loads = self._history.latest(target.name, LOADS)
-        own = {USER_LABEL + re.sub(r"\W", "_", name, flags=re.ASCII): v for name, v in target.labels.items()}
+        own = {
+            schema.USER_LABEL + re.sub(r"\W", "_", name, flags=re.ASCII): v
+            for name, v in target.labels.items()
+        }
         return {**in_words(target), **own, "target": target.name, "dp_ranks": loads.keys if loads else ()}
 
 
@@ -143,15 +126,21 @@ def _finding_rows(findings: list[Finding], events: list[Event], now: float) -> d
         numbers = {name: value for name, value in finding.evidence.items() if type(value) in (int, float)}
         facts = {name: value for name, value in finding.evidence.items() if name not in numbers}
         if finding.evidence:
-            rows[FINDING_FACTS].append({**fields, "facts": facts})
-        rows[FINDING_EVIDENCE] += [{**fields, "name": name, "number": n} for name, n in numbers.items()]
-        wording, figures = split_wording(f"{finding.message}\n{finding.remedy}")
-        rows[FINDING_FIGURES] += [{**fields, "position": i, "figure": n} for i, n in enumerate(figures)]
+            rows[schema.FINDING_FACTS].append({**fields, "facts": facts})
+        rows[schema.FINDING_EVIDENCE] += [
+            {**fields, "name": name, "number": n} for name, n in numbers.items()
+        ]
+        wording, figures = schema.split_wording(f"{finding.message}\n{finding.remedy}")
+        rows[schema.FINDING_FIGURES] += [
+            {**fields, "position": i, "figure": n} for i, n in enumerate(figures)
+        ]
         if onset := announced.get(finding.identity):
             words, remedy = onset.message, onset.remedy
         else:  # The event of its onset has aged out.
-            words, _, remedy = fill_wording(wording, {}).rpartition("\n")
-        rows[FINDINGS].append({**fields, "message": words, "remedy": remedy, "wording": wording, "seen": now})
+            words, _, remedy = schema.fill_wording(wording, {}).rpartition("\n")
+        rows[schema.FINDINGS].append(
+            {**fields, "message": words, "remedy": remedy, "wording": wording, "seen": now}
+        )
     return rows
 
 
@@ -165,7 +154,8 @@ def _families(layout: Layout, rows: list[Fields]) -> Iterator[Family]:
     if layout.info:
         fields = (*layout.keys, *layout.words)
         words = (
-            _labels(row, [*fields, *(n for n in row if n.startswith(USER_LABEL))]) for row in by_key.values()
+            _labels(row, [*fields, *(n for n in row if n.startswith(schema.USER_LABEL))])
+            for row in by_key.values()
         )
         yield from _known(*layout.info, "gauge", zip(words, repeat(1.0)))
     if layout.codes:

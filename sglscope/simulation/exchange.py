@@ -14,7 +14,7 @@ class Exchange(NamedTuple):
 
     time: float
     server: str
-    kind: str  # server_info, loads, get_load, metrics or kv
+    kind: str  # server_info, loads, get_load, metrics, kv, or timeout for a poll that hung
     body: bytes | None  # None when the server did not answer
     rank: int = 0
     seq: int = 0

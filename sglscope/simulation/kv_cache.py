@@ -11,6 +11,8 @@ import msgspec
 from sglscope.simulation.settings import KV_CAPACITY, Release, Settings
 from sglscope.simulation.workload import Prefix, Request, Segment
 
+Batch = tuple[int, bytes]  # a sequence number and a msgpack payload
+
 
 class Change(Enum):
     """A kind of KV event, by its name on the wire."""
@@ -21,7 +23,6 @@ class Change(Enum):
 
 
 Event = tuple[Change, Segment]
-Batch = tuple[int, bytes]  # a sequence number and a msgpack payload
 
 
 class PrefixCache:

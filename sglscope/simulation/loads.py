@@ -5,20 +5,11 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
+from sglscope.simulation import settings
 from sglscope.simulation.metrics import RankCounters
 from sglscope.simulation.rank import LinkedRank, Rank
 from sglscope.simulation.server import Server
-from sglscope.simulation.settings import (
-    ACCELERATOR,
-    GPUS_PER_RANK,
-    GRAPH_GB,
-    KV_CAPACITY,
-    KV_GB_PER_GPU,
-    LORA_SLOTS,
-    MAX_RUNNING,
-    WEIGHT_GB,
-    Release,
-)
+from sglscope.simulation.settings import KV_CAPACITY, MAX_RUNNING, Release
 
 Fields = dict[str, Any]
 
@@ -94,7 +85,7 @@ def loads(server: Server, sections: Collection[str] = SECTIONS, dp_rank: int | N
         aggregate = _known_to(server.release, _aggregate(records))
         return reply | {"dp_rank_count": len(records), "loads": records, "aggregate": aggregate}
     if server.release >= (0, 5, 17):
-        reply |= {"accelerator": ACCELERATOR, "num_accelerators": GPUS_PER_RANK}
+        reply |= {"accelerator": settings.ACCELERATOR, "num_accelerators": settings.GPUS_PER_RANK}
     if server.release >= (1, 0, 1):
         reply["process_start_time"] = round(server.epoch + server.started_at, 2)
     return reply | {"loads": records}
@@ -204,33 +195,33 @@ def _decode_moments(counters: RankCounters) -> list[float]:
 
 
 def _sections(server: Server, rank: Rank) -> dict[str, Fields]:
-    settings, counters = server.settings, rank.counters
+    flags, counters = server.settings, rank.counters
     sections: dict[str, Fields] = {
         "memory": {
-            "weight_gb": WEIGHT_GB,
-            "kv_cache_gb": KV_GB_PER_GPU,
-            "graph_gb": GRAPH_GB,
+            "weight_gb": settings.WEIGHT_GB,
+            "kv_cache_gb": settings.KV_GB_PER_GPU,
+            "graph_gb": settings.GRAPH_GB,
             "token_capacity": KV_CAPACITY,
         },
         "disagg": _disaggregation(server, rank),
         "queues": {
-            "waiting": 0 if settings.role == "decode" else len(rank.waiting),
+            "waiting": 0 if flags.role == "decode" else len(rank.waiting),
             "grammar": 0,
             "paused": 0,
             "retracted": 0,
             "prealloc_ready": 0,
         },
     }
-    if settings.speculative and counters.decode_steps:
+    if flags.speculative and counters.decode_steps:
         adapters = rank.adapters_in_use
         sections["spec"] = {
             "accept_length": round(counters.generated_tokens / counters.batch_sum, 4),
-            "accept_rate": round(rank.accept_rate, 4) if settings.metrics else 0.0,
+            "accept_rate": round(rank.accept_rate, 4) if flags.metrics else 0.0,
         }
         sections["lora"] = {
-            "slots_used": adapters if settings.metrics else 0,
-            "slots_total": LORA_SLOTS if settings.metrics else 0,
-            "utilization": adapters / LORA_SLOTS if settings.metrics else 0.0,
+            "slots_used": adapters if flags.metrics else 0,
+            "slots_total": settings.LORA_SLOTS if flags.metrics else 0,
+            "utilization": adapters / settings.LORA_SLOTS if flags.metrics else 0.0,
         }
     return sections
 

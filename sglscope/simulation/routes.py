@@ -7,20 +7,11 @@ from urllib.parse import parse_qsl, quote
 
 import msgspec
 
+from sglscope.simulation import settings
 from sglscope.simulation.loads import SECTIONS, Fields, as_prometheus, get_load, loads
 from sglscope.simulation.metrics import metrics
 from sglscope.simulation.server import Server
-from sglscope.simulation.settings import (
-    DRAFT_TOKENS,
-    GPUS_PER_RANK,
-    KV_CAPACITY,
-    MAX_QUEUED,
-    MAX_RUNNING,
-    MODEL_NAME,
-    MODEL_PATH,
-    PREFILL_BATCH_TOKENS,
-    Release,
-)
+from sglscope.simulation.settings import KV_CAPACITY, MODEL_NAME, MODEL_PATH, Release
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 MODEL_INFO = {
@@ -79,38 +70,38 @@ def server_info(server: Server) -> Fields:
 
 
 def _arguments(server: Server) -> Fields:
-    settings = server.settings
-    redacts = settings.api_key and server.release >= (1, 0, 1)
+    flags = server.settings
+    redacts = flags.api_key and server.release >= (1, 0, 1)
     arguments = {
         "model_path": MODEL_PATH,
         "served_model_name": MODEL_NAME,
         "host": "127.0.0.1",
         "port": server.ports.http,
-        "api_key": "<redacted>" if redacts else settings.api_key,
+        "api_key": "<redacted>" if redacts else flags.api_key,
         "device": "cuda",
-        "dp_size": settings.ranks,
-        "tp_size": GPUS_PER_RANK,
+        "dp_size": flags.ranks,
+        "tp_size": settings.GPUS_PER_RANK,
         "pp_size": 1,
         "enable_dp_attention": False,
         "load_balance_method": "round_robin",
-        "page_size": settings.page_size,
+        "page_size": flags.page_size,
         "mem_fraction_static": 0.55,
         "kv_cache_dtype": "auto",
         "context_length": None,
         "max_total_tokens": None,
-        "max_running_requests": MAX_RUNNING,
-        "max_queued_requests": MAX_QUEUED,
-        "chunked_prefill_size": PREFILL_BATCH_TOKENS,
+        "max_running_requests": settings.MAX_RUNNING,
+        "max_queued_requests": settings.MAX_QUEUED,
+        "chunked_prefill_size": settings.PREFILL_BATCH_TOKENS,
         "schedule_policy": "fcfs",
         "schedule_conservativeness": 1.0,
         "disable_radix_cache": False,
         "enable_hierarchical_cache": False,
-        "disaggregation_mode": settings.role,
+        "disaggregation_mode": flags.role,
         "disaggregation_transfer_backend": "mooncake",
-        "speculative_algorithm": "EAGLE" if settings.speculative else None,
-        "speculative_num_draft_tokens": DRAFT_TOKENS if settings.speculative else None,
-        "enable_lora": settings.speculative or None,
-        "enable_metrics": settings.metrics,
+        "speculative_algorithm": "EAGLE" if flags.speculative else None,
+        "speculative_num_draft_tokens": settings.DRAFT_TOKENS if flags.speculative else None,
+        "enable_lora": flags.speculative or None,
+        "enable_metrics": flags.metrics,
         "kv_events_config": _kv_events_config(server),
         "decode_log_interval": 40,
         "log_level": "info",

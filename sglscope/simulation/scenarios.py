@@ -21,6 +21,27 @@ Incident = Callable[["Fleet"], None]
 
 INCIDENT_AGE_S = 180.0
 INCIDENT_DELAY_S = 5.0
+# Long outputs outgrow the room that was kept for them, which is what forces retractions.
+LONG_PROMPTS = Workload(
+    requests_per_s=4.0, own_tokens=(4500, 8500), output_tokens=(2000, 9000), queue_limit=(8, 24)
+)
+MANY_SHORT_PROMPTS = Workload(requests_per_s=5.0, own_tokens=(300, 900), queue_limit=(10, 30))
+BATCH_JOB = Workload(requests_per_s=5.0, output_tokens=(20, 100))
+STICKY_TENANT = Workload(
+    requests_per_s=5.0, own_tokens=(2000, 5000), output_tokens=(40, 180), queue_limit=(14, 40)
+)
+DATED_PROMPTS = Workload(prefixes=((Segment(1 << 24, 512),),), own_tokens=(2500, 6000))
+# Cycling through slightly more documents than the cache holds is the worst case for LRU eviction.
+CYCLING_DOCUMENTS = Workload(
+    requests_per_s=0.75,
+    prefixes=tuple(
+        (prompt, Segment((1 << 28) + (number << 16), 4096, prompt.end))
+        for number, (prompt,) in enumerate(SYSTEM_PROMPTS * 9)
+    ),
+    prefixes_take_turns=True,
+    own_tokens=(200, 600),
+    output_tokens=(100, 500),
+)
 
 
 class LegacyCaller(NamedTuple):
@@ -46,28 +67,6 @@ class Scenario:
 
 OLD_ROUTER = LegacyCaller("10.0.3.17", "/get_load", every_s=30, server_index=0)
 OLD_INVENTORY_JOB = LegacyCaller("10.0.8.4", "/get_server_info", every_s=60, server_index=-1)
-
-# Long outputs outgrow the room that was kept for them, which is what forces retractions.
-LONG_PROMPTS = Workload(
-    requests_per_s=4.0, own_tokens=(4500, 8500), output_tokens=(2000, 9000), queue_limit=(8, 24)
-)
-MANY_SHORT_PROMPTS = Workload(requests_per_s=5.0, own_tokens=(300, 900), queue_limit=(10, 30))
-BATCH_JOB = Workload(requests_per_s=5.0, output_tokens=(20, 100))
-STICKY_TENANT = Workload(
-    requests_per_s=5.0, own_tokens=(2000, 5000), output_tokens=(40, 180), queue_limit=(14, 40)
-)
-DATED_PROMPTS = Workload(prefixes=((Segment(1 << 24, 512),),), own_tokens=(2500, 6000))
-# Cycling through slightly more documents than the cache holds is the worst case for LRU eviction.
-CYCLING_DOCUMENTS = Workload(
-    requests_per_s=0.75,
-    prefixes=tuple(
-        (prompt, Segment((1 << 28) + (number << 16), 4096, prompt.end))
-        for number, (prompt,) in enumerate(SYSTEM_PROMPTS * 9)
-    ),
-    prefixes_take_turns=True,
-    own_tokens=(200, 600),
-    output_tokens=(100, 500),
-)
 
 
 def _switch_all(workload: Workload) -> Incident:

@@ -210,9 +210,7 @@ def _fill(
     if len(edges) <= _FEW_STEPS + 1:  # whole-array calls would cost more than they save
         for step, (first, last) in enumerate(pairwise(places)):
             if first < last:
-                peak = (
-                    values[:, first] if first + 1 == last else np.fmax.reduce(values[:, first:last], axis=1)
-                )
+                peak = values[:, first] if first + 1 == last else np.fmax.reduce(values[:, first:last], 1)
                 part[:, step] = np.fmax(part[:, step], peak) if merge else peak
             elif first and edges[step] - series.times[first - 1] < valid_s:
                 part[:, step] = values[:, first - 1]

@@ -17,19 +17,14 @@ from numpy.typing import NDArray
 from sglscope.model.catalog import Catalog, Group
 from sglscope.model.messages import Text, from_words, in_words
 from sglscope.model.samples import NO_KEY, Floats, Key, Series, with_keys
-from sglscope.storage.formats import (
-    RECORD_ROWS,
-    TIME,
-    DamageError,
-    SizeLimit,
-    as_damage,
-    encodable,
-    rows_by_value,
-    time_column,
-    times_in,
-)
+from sglscope.storage import formats
+from sglscope.storage.formats import TIME, DamageError, SizeLimit, as_damage, encodable, times_in
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
+
+_KEY_TYPES = {"dp_rank": pa.int64(), "le": pa.float64()}  # any other key is text
+_NO_KEYS_YET = (None,)  # a gap before the first reply still needs a row
+RecordT = TypeVar("RecordT", bound=msgspec.Struct)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,10 +116,6 @@ def steady_rows(flags: NDArray[np.bool_]) -> list[slice]:
     return [slice(first, last) for first, last in pairwise(edges) if first < last]
 
 
-_KEY_TYPES = {"dp_rank": pa.int64(), "le": pa.float64()}  # any other key is text
-_NO_KEYS_YET = (None,)  # a gap before the first reply still needs a row
-
-
 @cache
 def schema_of(layout: Layout) -> pa.Schema:
     fields = {"time": TIME, "target": pa.string()}
@@ -148,7 +139,7 @@ def samples_to_table(layout: Layout, runs: Iterable[tuple[str, Series]]) -> pa.T
         values.append(with_keys(run, own_keys).transpose(0, 2, 1).reshape(len(run.metrics), -1))
     if not times:
         return schema.empty_table()
-    columns = [time_column(np.concatenate(times)), pa.concat_arrays(targets)]
+    columns = [formats.time_column(np.concatenate(times)), pa.concat_arrays(targets)]
     if keys:
         columns.append(pa.concat_arrays(keys))
     for row, name in enumerate(layout.metrics):
@@ -176,7 +167,7 @@ def samples_from_table(
         for row, name in enumerate(layout.metrics):
             if name in present:
                 every_value[row] = table[name].to_numpy()
-        for target, rows in rows_by_value(table["target"]).items():
+        for target, rows in formats.rows_by_value(table["target"]).items():
             times, at_time = np.unique(every_time[rows], return_inverse=True)
             places, at_key = np.unique(every_place[rows], return_inverse=True)
             shape = (len(layout.metrics), len(times), len(places))
@@ -200,9 +191,6 @@ def _keys_in(layout: Layout, table: pa.Table) -> tuple[list[Key], NDArray[np.int
     place_of = {key: place for place, key in enumerate(keys)}
     places = np.array([*(place_of[key] for key in found), -1])
     return keys, places[coded.indices.fill_null(-1).to_numpy()]
-
-
-RecordT = TypeVar("RecordT", bound=msgspec.Struct)
 
 
 class _Form(NamedTuple):
@@ -262,8 +250,8 @@ def records_to_table(record_type: type[RecordT], records: Sequence[RecordT]) -> 
 
 def records_from_table(record_type: type[RecordT], table: pa.Table) -> list[RecordT]:
     """A field that the table lacks gets its default."""
-    if len(table) > RECORD_ROWS:
-        raise DamageError(f"it has more than the limit of {RECORD_ROWS:,} rows")
+    if len(table) > formats.RECORD_ROWS:
+        raise DamageError(f"it has more than the limit of {formats.RECORD_ROWS:,} rows")
     rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
     with as_damage():
         for name, (form, optional) in _columns_of(record_type).items():

@@ -16,6 +16,8 @@ _DECIMALS = 10_000.0  # SGLang rounds its shares to four places
 # The forms. An offset counts from the least value of its key.
 _FLOAT64, _FLOAT32, _OFFSET32, _OFFSET16, _OFFSET8, _CONSTANT, _UNKNOWN = range(7)
 _DTYPES = (np.float64, np.float32, np.uint32, np.uint16, np.uint8)
+CHUNK_ROWS = 64
+_TICK = 1e-6  # times are kept to the microsecond, as files keep them
 
 
 class PackedChunk:
@@ -81,9 +83,6 @@ def _places(forms: bytes, rows: tuple[int, ...]) -> tuple[tuple[int, int, int], 
         return row - forms.count(_CONSTANT, 0, row) - forms.count(_UNKNOWN, 0, row)
 
     return tuple((forms[row], forms.count(forms[row], 0, row), varying_before(row)) for row in rows)
-
-
-CHUNK_ROWS = 64
 
 
 class _OpenChunk:
@@ -162,9 +161,6 @@ class ChunkedSeries:
         if head is None or not head.times:
             return packed
         return (*packed, PackedChunk(np.array(head.times), head.keys, head.values[:, : len(head.times)]))
-
-
-_TICK = 1e-6  # times are kept to the microsecond, as files keep them
 
 
 class Timeline:

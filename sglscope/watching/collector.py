@@ -10,7 +10,7 @@ from sglscope.collectors.failures import PollError
 from sglscope.collectors.kv.sockets import Plan, plan_feeds
 from sglscope.collectors.kv.subscriber import Subscriber
 from sglscope.collectors.loads.writer import LoadsWriter
-from sglscope.collectors.logs.access import Call
+from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.logs.follower import NO_ACCESS_LINE, LogFollower
 from sglscope.collectors.metrics.writer import MetricsWriter
 from sglscope.collectors.poller import Poller, keep_polling, run_together
@@ -34,6 +34,7 @@ from sglscope.storage.history import Origin
 from sglscope.storage.memory import Store
 
 _LOG_DELAY_S = 2.0  # how much later than its counter a call's log line may reach us
+EVALUATE_EVERY_S = 1.0
 
 
 class TargetWriter:
@@ -146,9 +147,6 @@ class TargetWriter:
         self.call_counter.restart()
 
 
-EVALUATE_EVERY_S = 1.0
-
-
 class Collector:
     def __init__(self, settings: Settings, since: float | None = None) -> None:
         """`since`: when watching began, if a past is going to be played in."""
@@ -162,9 +160,7 @@ class Collector:
         self.store = Store(origin, settings.retention_s, settings.minute_retention_s)
         self.subscriber = Subscriber(self.store, settings.kv_memory_bytes)
         self.workers = Workers(self.store.set_problem)
-        self.writers: Mapping[
-            str, TargetWriter
-        ] = {}  # replaced, never changed, so that any thread can read it
+        self.writers: Mapping[str, TargetWriter] = {}  # Replaced whole, so that any thread can read it.
         self._evaluator = Evaluator(
             self.store, [rule.with_thresholds(settings.thresholds) for rule in RULES.values()]
         )

@@ -1,18 +1,23 @@
-"""Running collectors, with what goes along with them: the recording and the simulated fleet."""
+"""Runs a collector on real servers or on the simulated fleet, and records if asked to."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
-from sglscope.common.errors import InputError
+from sglscope.collectors import failures
+from sglscope.collectors.protocol.kv_events import decode_batch
+from sglscope.collectors.protocol.loads import LOADS_ROUTE, decode_get_load, decode_loads
+from sglscope.collectors.protocol.metrics import decode_metrics
+from sglscope.collectors.protocol.server_info import decode_server_info
+from sglscope.common.errors import DecodeError, InputError
 from sglscope.common.words import parse_duration
 from sglscope.config.settings import Settings
 from sglscope.model.targets import Target
-from sglscope.simulation.process import FleetProcess
+from sglscope.simulation.exchange import Exchange
+from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
-from sglscope.watching.collector import Collector
-from sglscope.watching.playback import play
+from sglscope.watching.collector import EVALUATE_EVERY_S, Collector, TargetWriter
 
 MOST_DEMO_HISTORY_S = 3600
 MOST_DEMO_RANKS = 2048
@@ -68,28 +73,69 @@ def demo_spec(
 @contextmanager
 def _running(collector: Collector) -> Iterator[Collector]:
     settings = collector.settings
-    if settings.record is None:
-        with _ending(collector):
-            yield collector
-        return
-    from sglscope.storage.recording.recorder import Recorder
+    with ExitStack() as stack:
+        if settings.record is not None:
+            from sglscope.storage.recording.recorder import Recorder
 
-    recorder = Recorder(
-        collector.store, settings.record, settings.record_max_bytes, settings.record_max_age_s
-    )
-    try:
-        recorder.restore()
-        with _ending(collector):
+            limits = (settings.record_max_bytes, settings.record_max_age_s)
+            recorder = stack.enter_context(closing(Recorder(collector.store, settings.record, *limits)))
+            recorder.restore()
+        stack.callback(collector.store.stop)
+        stack.enter_context(collector)
+        if settings.record is not None:
             collector.workers.repeat("recorder", _FLUSH_EVERY_S, recorder.flush)
-            yield collector
-    finally:
-        recorder.close()
+        yield collector
 
 
-@contextmanager
-def _ending(collector: Collector) -> Iterator[None]:
+def play(
+    collector: Collector, exchanges: Iterable[Exchange], evaluate_every_s: float = EVALUATE_EVERY_S
+) -> None:
+    """Feed past traffic, in order of time, to a collector that has not started. Its clock follows along."""
+    store, real_clock = collector.store, collector.store.clock
+    now = written = evaluated = 0.0
+    store.clock = lambda: now
+
+    def write_kv() -> None:
+        for name in collector.writers:
+            collector.subscriber.writer(name).write(now, {})
+
     try:
-        with collector:
-            yield
+        for exchange in exchanges:
+            # Between two moments, so that the rules see every server's reply of the first.
+            if now and exchange.time > now:
+                if now >= written + 0.99:
+                    write_kv()
+                    written = now
+                if now >= evaluated + 0.99 * evaluate_every_s:
+                    collector.evaluate(now)
+                    evaluated = now
+            now = max(now, exchange.time)
+            _deliver(collector, collector.writers[exchange.server], exchange)
+        if now:
+            write_kv()
+            collector.evaluate(now)
     finally:
-        collector.store.stop()
+        store.clock = real_clock
+
+
+def _deliver(collector: Collector, writer: TargetWriter, exchange: Exchange) -> None:
+    time, kind, body = exchange.time, exchange.kind, exchange.body
+    if kind == "timeout":
+        writer.on_poll_failure(time, failures.timed_out(LOADS_ROUTE, collector.settings.timeout_s))
+    elif body is None:
+        if kind in ("loads", "get_load"):
+            writer.on_poll_failure(time, failures.from_transport(LOADS_ROUTE, ConnectionRefusedError()))
+    elif kind == "kv":
+        stream = collector.subscriber.writer(exchange.server).stream(exchange.rank)
+        stream.live(decode_batch(exchange.seq, body))
+    elif kind == "server_info":
+        writer.on_server_info(decode_server_info(body))
+    elif kind == "metrics":
+        writer.on_scrape(time, decode_metrics(body, collector.settings.routes))
+    else:
+        if kind == "get_load":
+            writer.on_own_call("/get_load", 1)
+        try:
+            writer.on_loads(time, decode_loads(body) if kind == "loads" else decode_get_load(body))
+        except DecodeError as error:
+            writer.on_poll_failure(time, failures.unreadable(LOADS_ROUTE, error))

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from sglscope.simulation.process import FleetProcess
+from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
 from tests.api.fleets import fleet_of
 from tests.support.playing import played, recorded_exchanges

@@ -1,9 +1,10 @@
 import pandas as pd
 
-from sglscope.frames import frame, minute_frame
+from sglscope.frames import sample_frame
 from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.samples import Sample
-from tests.storage.stores import T0, Harness
+from sglscope.storage.tables import Layout
+from tests.storage.stores import T0, Harness, frame, minute_frame
 
 
 def test_a_frame_has_a_row_per_time_target_and_rank():
@@ -34,8 +35,8 @@ def test_a_gap_is_missing_and_not_zero():
     assert frame(store)["dp_rank"].tolist() == [pd.NA, 0, 0]
 
 
-def test_a_frame_keeps_to_its_range_and_targets():
-    rows = frame(Harness("ab").tick(9, ranks=(0,)), start=T0 + 3, end=T0 + 5, targets=["b"])
+def test_a_frame_begins_at_its_start():
+    rows = sample_frame(Harness("b").tick(4, ranks=(0,)), Layout(LOADS), start=T0 + 3)
     assert rows[["target", "num_running_reqs"]].to_numpy().tolist() == [["b", 3], ["b", 4]]
 
 

@@ -7,7 +7,7 @@ from sglscope.model.catalog import LOADS
 from sglscope.simulation import fleet as offline
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.scenarios import FleetSpec
-from sglscope.watching.playback import play
+from sglscope.watching.running import play
 from tests.dashboard.pages import glyphs, lines, page_of, plot_of, tick, words
 from tests.support.playing import played, recorded_exchanges, simulated
 from tests.support.recordings import Recording

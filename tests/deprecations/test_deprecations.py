@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sglscope.collectors.logs.access import LogDecoder
+from sglscope.collectors.logs.extractors import LogDecoder
 from sglscope.collectors.protocol.releases import parse_release
 from sglscope.deprecations.table import LEGACY, ROUTES
 from tests.support.recordings import SERVERS, Recording

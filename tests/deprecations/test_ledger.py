@@ -3,7 +3,7 @@ from datetime import UTC
 
 import pytest
 
-from sglscope.collectors.logs.access import Call, LogDecoder
+from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.protocol.metrics import RouteCount, decode_metrics
 from sglscope.common import limits
 from sglscope.common.errors import InputError

@@ -7,13 +7,13 @@ import httpx
 import psutil
 import pytest
 
-from sglscope.simulation.process import FleetProcess
+from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
 from tests.support.waiting import wait_for
 
 PARENT = """
 import sys
-from sglscope.simulation.process import FleetProcess
+from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
 fleet = FleetProcess(FleetSpec(servers=1, ranks=1))
 print(fleet.pid, fleet.servers[0].log_path, flush=True)

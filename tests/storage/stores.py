@@ -5,7 +5,7 @@ from math import inf
 from pandas.testing import assert_frame_equal
 
 from sglscope.diagnosis.rules import describe
-from sglscope.frames import frame, minute_frame
+from sglscope.frames import sample_frame
 from sglscope.model.catalog import BUILT_IN, LOADS
 from sglscope.model.records import Event, Finding, TargetInfo
 from sglscope.model.samples import Sample
@@ -13,6 +13,7 @@ from sglscope.storage.memory import Store
 from sglscope.storage.recording.recorder import Recorder
 from sglscope.storage.snapshot.archive import pack, unpack
 from sglscope.storage.snapshot.redaction import Redactor
+from sglscope.storage.tables import Layout
 
 T0 = 1_767_225_600.0  # 2026-01-01, UTC
 
@@ -69,6 +70,14 @@ def seconds_in(history, target="a"):
     """The values that `Harness.tick` gave rank 0, with None for a gap."""
     series = history.series(target, ["num_running_reqs"])
     return [None if value != value else int(value) for value in series.values[0, :, :1].flat]
+
+
+def frame(history, group=LOADS):
+    return sample_frame(history, Layout(group))
+
+
+def minute_frame(history, group=LOADS):
+    return sample_frame(history, Layout(group, per_minute=True))
 
 
 def assert_same_frames(left, right, groups=None):

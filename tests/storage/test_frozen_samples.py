@@ -4,10 +4,10 @@ from math import inf
 
 import pytest
 
-from sglscope.frames import frame, minute_frame
 from sglscope.model.catalog import HISTOGRAMS
 from sglscope.model.records import Caller, Finding
 from sglscope.opening import open_history
+from tests.storage.stores import frame, minute_frame
 from tests.support.recordings import DATA
 
 

@@ -6,7 +6,7 @@ from sglscope.simulation import fleet as offline
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.watching.collector import Collector
-from sglscope.watching.playback import play
+from sglscope.watching.running import play
 
 
 def played(exchanges, **settings):

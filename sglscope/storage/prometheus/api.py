@@ -21,6 +21,8 @@ from sglscope.storage.prometheus.schema import Fields, Layout
 _TIMEOUT = httpx.Timeout(30, connect=3)
 _PAGE_OR_API = re.compile(r"/(api|graph|query)$")
 _LABEL_NAME = re.compile(r"[a-zA-Z_]\w*", re.ASCII)
+T = TypeVar("T")
+_JSON_LABELS = ("dp_ranks", "settings", "codes", "facts", "declaration")
 
 
 class PrometheusError(SglscopeError):
@@ -139,11 +141,6 @@ def _explain(error: httpx.HTTPError) -> str:
     return "cannot be reached. Check the address, and that it runs."
 
 
-T = TypeVar("T")
-
-_JSON_LABELS = ("dp_ranks", "settings", "codes", "facts", "declaration")
-
-
 class Rows:
     def __init__(self, results: Iterable[Result]) -> None:
         self._by_name: dict[str, list[Result]] = defaultdict(list)
@@ -170,21 +167,15 @@ class Rows:
 
 def fields_of(labels: dict[str, str]) -> Fields:
     try:
-        return {
-            **labels,
-            **{name: msgspec.json.decode(labels[name]) for name in _JSON_LABELS if name in labels},
-        }
+        return labels | {name: msgspec.json.decode(labels[name]) for name in _JSON_LABELS if name in labels}
     except msgspec.DecodeError:
         raise PrometheusError("Prometheus holds sglscope labels that were cut short or rewritten.") from None
 
 
 def record(record_type: type[T], fields: Fields, **given: object) -> T:
+    known = {**_blanks(cast("type", record_type)), **from_words(dict(fields)), **given}
     try:
-        return msgspec.convert(
-            {**_blanks(cast("type", record_type)), **from_words(dict(fields)), **given},
-            record_type,
-            strict=False,
-        )
+        return msgspec.convert(known, record_type, strict=False)
     except msgspec.ValidationError as error:
         raise PrometheusError(
             f"Prometheus holds a {record_type.__name__} that cannot be read ({error}). "

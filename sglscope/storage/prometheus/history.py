@@ -27,17 +27,14 @@ from sglscope.storage.prometheus.present import (
     read_past_targets,
     read_present,
 )
-from sglscope.storage.prometheus.schema import (
-    COLLECTOR,
-    EVENTS,
-    FINDINGS,
-    exported,
-)
+from sglscope.storage.prometheus.schema import COLLECTOR, EVENTS, FINDINGS, exported
 from sglscope.storage.prometheus.values import Column, Past, samples_at
 
 LOOK_BACK_S = 31 * 86_400
 _RECENT_S = 600.0  # between once and twice this much is kept in memory
 _USUAL_SCRAPE_S = 15.0
+T = TypeVar("T")
+_REST_AFTER_FAILURE_S = 10.0  # a page must not wait on a failing Prometheus at every tick
 
 
 class PresentReader:
@@ -126,11 +123,6 @@ def _survey(api: Api) -> tuple[float, float]:
     scrapes = api.instant(f"{clock}[15m]", min(now, newest[0].value[1] + 60))
     pauses = [median(b[0] - a[0] for a, b in pairwise(one.values)) for one in scrapes if len(one.values) > 1]
     return oldest[0].value[1], max(1.0, round(max(pauses, default=_USUAL_SCRAPE_S)))
-
-
-T = TypeVar("T")
-
-_REST_AFTER_FAILURE_S = 10.0  # a page must not wait on a failing Prometheus at every tick
 
 
 class PrometheusHistory(History):

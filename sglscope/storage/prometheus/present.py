@@ -13,32 +13,17 @@ from sglscope.model.catalog import BUILT_IN, KV, LOADS, Catalog, Group
 from sglscope.model.messages import from_words, message
 from sglscope.model.records import Describe, Event, Finding, KvSharing, KvStream, Row, TargetInfo, Tier
 from sglscope.model.samples import Sample, aggregate, with_keys
+from sglscope.storage.prometheus import schema
 from sglscope.storage.prometheus.api import Api, Rows, fields_of, record
-from sglscope.storage.prometheus.schema import (
-    ALL,
-    COLLECTOR,
-    EVENTS,
-    FINDING_EVIDENCE,
-    FINDING_FACTS,
-    FINDING_FIGURES,
-    FINDINGS,
-    GROUPS,
-    KV_TIERS,
-    PROBLEMS,
-    TABLES,
-    TARGETS,
-    USER_LABEL,
-    Fields,
-    exported,
-    fill_wording,
-)
+from sglscope.storage.prometheus.schema import Fields
 from sglscope.storage.prometheus.values import samples_at
 
-INFO_SERIES = TARGETS.names[0]
-CLOCK_SERIES = COLLECTOR.names[0]
+INFO_SERIES = schema.TARGETS.names[0]
+CLOCK_SERIES = schema.COLLECTOR.names[0]
 
 _MISSED_FOR = "1h"  # after that, a target that no collector exports counts as departed
 _KV_FIGURES = ("clears", "lost_batches", "decode_errors", "sampled_one_in")  # in the catalog, after "kv_"
+_Key = tuple[str, str, float]
 
 
 @dataclass(frozen=True)
@@ -55,28 +40,30 @@ class Present:
 
 
 def read_present(api: Api, describe: Describe, time: float) -> Present:
-    rows = Rows(api.instant(api.select(*(name for layout in ALL for name in layout.names)), time))
-    catalog = BUILT_IN.including(*(record(Group, row["declaration"]) for row in rows.of(GROUPS)))
+    rows = Rows(api.instant(api.select(*(name for layout in schema.ALL for name in layout.names)), time))
+    catalog = BUILT_IN.including(*(record(Group, row["declaration"]) for row in rows.of(schema.GROUPS)))
     samples = {
-        group.name: samples_at(api, group, time) for group in catalog.groups.values() if exported(group)
+        group.name: samples_at(api, group, time)
+        for group in catalog.groups.values()
+        if schema.exported(group)
     }
     missing = _missing(api, time)
     targets = {}
-    for row in [*missing, *rows.of(TARGETS)]:
+    for row in [*missing, *rows.of(schema.TARGETS)]:
         name, loads = row["target"], samples[LOADS.name].get(row["target"])
         # A rank that is known and silent has no series, and must still show.
         if ranks := tuple(sorted({*row.get("dp_ranks", ()), *(loads.keys if loads else ())})):
             values = with_keys(loads or Sample.unknown(LOADS, time, ranks), ranks)
             samples[LOADS.name][name] = Sample(LOADS, time, ranks, values)
         targets[name] = replace(_target(row), aggregate=aggregate(loads) if loads else {})
-    problems = [row["problem"] for row in rows.of(PROBLEMS)]
+    problems = [row["problem"] for row in rows.of(schema.PROBLEMS)]
     if missing:
         collectors = sorted({row.get("instance", "a collector") for row in missing})
         problems.append(
             f"Prometheus gets nothing from {', '.join(collectors[:5])}, "
             f"so there is no data for {len(missing):,} of {len(targets):,} servers."
         )
-    elif not rows.of(COLLECTOR):
+    elif not rows.of(schema.COLLECTOR):
         problems.append("Prometheus gets nothing from any collector.")
     tables = _tables(rows, samples[KV.name])
     for finding in findings_in(rows, describe):
@@ -112,7 +99,9 @@ def _missing(api: Api, time: float) -> list[Fields]:
 
 def _target(row: Fields) -> TargetInfo:
     labels = {
-        name.removeprefix(USER_LABEL): text for name, text in row.items() if name.startswith(USER_LABEL)
+        name.removeprefix(schema.USER_LABEL): text
+        for name, text in row.items()
+        if name.startswith(schema.USER_LABEL)
     }
     return record(
         TargetInfo, {"kv_detail": message("kv-not-exported")} | row, name=row["target"], labels=labels
@@ -121,10 +110,10 @@ def _target(row: Fields) -> TargetInfo:
 
 def _tables(rows: Rows, kv: Mapping[str, Sample]) -> dict[type[Row], dict[str, list[Row]]]:
     tiers: dict[tuple[str, str], dict[str, Tier]] = defaultdict(dict)
-    for row in rows.of(KV_TIERS):
+    for row in rows.of(schema.KV_TIERS):
         tiers[row["target"], row["dp_rank"]][row["tier"]] = record(Tier, row)
     tables: dict[type[Row], dict[str, list[Row]]] = {}
-    for row_type, layout in TABLES.items():
+    for row_type, layout in schema.TABLES.items():
         table = tables[row_type] = {}
         for row in rows.of(layout):
             if row_type is KvStream:
@@ -145,9 +134,6 @@ def _kv_figures(sample: Sample | None, rank: int) -> Fields:
     return {name: int(figure) for name, figure in figures.items() if not isnan(figure)}
 
 
-_Key = tuple[str, str, float]
-
-
 class EventLog:
     """Findings and other events, as read back from their series."""
 
@@ -160,10 +146,10 @@ class EventLog:
 
     def note(self, rows: Rows) -> list[Finding]:
         """Take in series of the past or the present. Returns their findings."""
-        for row in rows.of(EVENTS):
+        for row in rows.of(schema.EVENTS):
             event = record(Event, row)
             self._others[event.target, event.kind, event.time] = event
-        for row in sorted(rows.of(FINDINGS), key=lambda row: row["seen"]):
+        for row in sorted(rows.of(schema.FINDINGS), key=lambda row: row["seen"]):
             self._onsets.setdefault(_identity(row), record(Finding, row))
         found = findings_in(rows, self._describe)
         self._last_words |= {finding.identity: finding for finding in found}
@@ -190,18 +176,18 @@ class EventLog:
 
 def findings_in(rows: Rows, describe: Describe) -> list[Finding]:
     """Each in its latest words, with the time at which it was last seen as `until`."""
-    evidence = {_identity(row): row.get("facts", {}) for row in rows.of(FINDING_FACTS)}
-    for row in rows.of(FINDING_EVIDENCE):
+    evidence = {_identity(row): row.get("facts", {}) for row in rows.of(schema.FINDING_FACTS)}
+    for row in rows.of(schema.FINDING_EVIDENCE):
         evidence.get(_identity(row), {})[row["name"]] = row["number"]
     figures: dict[_Key, dict[int, float]] = defaultdict(dict)
-    for row in rows.of(FINDING_FIGURES):
+    for row in rows.of(schema.FINDING_FIGURES):
         figures[_identity(row)][int(row["position"])] = row["figure"]
     found = {}
-    for row in sorted(rows.of(FINDINGS), key=lambda row: row["seen"]):
+    for row in sorted(rows.of(schema.FINDINGS), key=lambda row: row["seen"]):
         key = _identity(row)
         finding = record(Finding, row, until=row["seen"], evidence=evidence.get(key, {}))
         if key in figures and key not in evidence:  # Its collector is of version 0.1.
-            words, _, remedy = fill_wording(row.get("wording", ""), figures[key]).rpartition("\n")
+            words, _, remedy = schema.fill_wording(row.get("wording", ""), figures[key]).rpartition("\n")
             finding = replace(finding, message=words, remedy=remedy)
         found[key] = describe(finding) or finding
     return list(found.values())

@@ -75,14 +75,8 @@ class Past:
             for of_column, block, (own_keys, part) in zip(values, blocks, found, strict=True):
                 places = slice(None) if own_keys == keys else list(map(keys.index, own_keys))
                 of_column[:, places] = block.values[rows, part]
-            parts.append(
-                Series(
-                    names,
-                    np.arange(base + rows.start, base + rows.stop, dtype=np.float64) * step_s,
-                    keys,
-                    values,
-                )
-            )
+            times = np.arange(base + rows.start, base + rows.stop, dtype=np.float64) * step_s
+            parts.append(Series(names, times, keys, values))
         return _trimmed(join(names, parts))
 
     def _block(self, column: Column, step_s: float, base: int, steps: int) -> _Block:
@@ -113,9 +107,7 @@ class Past:
         for result, place in zip(results, columns, strict=True):
             times, numbers = np.array(result.values).reshape(-1, 2).T
             rows = np.rint((times - start) / step_s).astype(int)
-            values[rows.clip(0, steps - 1), place] = (
-                numbers  # a caching front end may move the times a little
-            )
+            values[rows.clip(0, steps - 1), place] = numbers  # A caching proxy may shift the times a little.
         return _Block(places, series.from_base_unit(values))
 
 

@@ -19,19 +19,12 @@ from sglscope.model.catalog import LOADS, Catalog
 from sglscope.model.messages import message
 from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
 from sglscope.model.samples import Sample
-from sglscope.storage import formats
+from sglscope.storage import formats, tables
 from sglscope.storage.formats import DamageError, Manifest
 from sglscope.storage.memory import Store
-from sglscope.storage.recording.folder import MANIFEST_NAME, FolderReader, Part, read_manifest
+from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader, Part, read_manifest
 from sglscope.storage.recording.writer import FolderWriter
-from sglscope.storage.tables import (
-    Layout,
-    between,
-    just_after,
-    layouts_of,
-    records_to_table,
-    samples_to_table,
-)
+from sglscope.storage.tables import Layout, layouts_of
 
 log = logging.getLogger(__name__)
 
@@ -181,7 +174,7 @@ class Recorder:
         self._declared = catalog
 
     def _write_targets(self, writer: FolderWriter) -> None:
-        rows = records_to_table(TargetInfo, self._store.targets())
+        rows = tables.records_to_table(TargetInfo, self._store.targets())
         writer.append_state(formats.TARGETS_TABLE, rows, self._store.now())
         writer.merge(formats.TARGETS_TABLE)
 
@@ -190,15 +183,15 @@ class Recorder:
         while behind:
             runs, behind = [], False
             for info in store.targets():
-                start = just_after(self._written_until.get((layout, info.name), -inf))
+                start = tables.just_after(self._written_until.get((layout, info.name), -inf))
                 if len(times := layout.outline(store, info.name, start).times):
                     behind |= len(times) > _BACKLOG_ROWS
-                    end = just_after(times[:_BACKLOG_ROWS][-1])
+                    end = tables.just_after(times[:_BACKLOG_ROWS][-1])
                     runs += [(info.name, run) for run in layout.runs(store, info.name, start, end)]
             if not runs:
                 return
             first, last = min(run.times[0] for _, run in runs), max(run.times[-1] for _, run in runs)
-            writer.append(layout.name, samples_to_table(layout, runs), first, last)
+            writer.append(layout.name, tables.samples_to_table(layout, runs), first, last)
             self._written_until |= {(layout, name): float(run.times[-1]) for name, run in runs}
             writer.merge(layout.name, (*layout.index[1:], "time"))
 
@@ -207,7 +200,7 @@ class Recorder:
         known = {_mark(event): event for event in self._endings + self._store.events()}
         if new := [event for mark, event in known.items() if mark not in self._written_events]:
             times = [event.time for event in new]
-            writer.append(formats.EVENTS_TABLE, records_to_table(Event, new), min(times), max(times))
+            writer.append(formats.EVENTS_TABLE, tables.records_to_table(Event, new), min(times), max(times))
             self._written_events, self._endings = set(known), []
             writer.merge(formats.EVENTS_TABLE)
 
@@ -218,7 +211,7 @@ class Recorder:
         state = watched if row_type is Finding else before | watched
         state = {target: rows for target, rows in state.items() if rows}
         if state != before:
-            rows = records_to_table(row_type, [row for rows in state.values() for row in rows])
+            rows = tables.records_to_table(row_type, [row for rows in state.values() for row in rows])
             writer.append_state(table, rows, self._store.now())
             self._written_rows[name] = state
             writer.merge(table)
@@ -244,7 +237,7 @@ def restore_samples(store: Store, reader: FolderReader) -> None:
         names = {info.name for info in store.targets() if not layout.outline(store, info.name)}
         start, restored = oldest_kept(store, layout), set()
         for name, run in reader.runs(layout, start, now):
-            if name in names and len(run := between(run, start, now)):
+            if name in names and len(run := tables.between(run, start, now)):
                 layout.load(store, name, run)
                 restored.add(name)
         for name in restored:

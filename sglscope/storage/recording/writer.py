@@ -15,15 +15,8 @@ from sglscope.common.errors import InputError
 from sglscope.common.files import UNFINISHED, write_atomically
 from sglscope.model.records import TABLES
 from sglscope.storage import formats
-from sglscope.storage.formats import (
-    DamageError,
-    as_damage,
-    count_values,
-    encode_parquet,
-    time_column,
-    times_in,
-)
-from sglscope.storage.recording.folder import Part, list_parts
+from sglscope.storage.formats import DamageError
+from sglscope.storage.recording.reader import Part, list_parts
 
 MERGE_COUNT = 10
 MERGED_VALUES = 4_000_000  # bounds the memory that merging or reading one file takes
@@ -72,7 +65,7 @@ class FolderWriter:
     def append_state(self, table: str, rows: pa.Table, now: float) -> None:
         """Stamp the rows with a time that is later than that of the state before, whatever the clock does."""
         time = max([now, *(part.end + 1e-6 for part in list(self._sizes[table])[-1:])])
-        self.append(table, rows.add_column(0, "time", time_column([time] * len(rows))), time, time)
+        self.append(table, rows.add_column(0, "time", formats.time_column([time] * len(rows))), time, time)
 
     def merge(self, table: str, order: Sequence[str] = ()) -> None:
         """While the newest files are ten of a size, make them one."""
@@ -113,16 +106,20 @@ class FolderWriter:
         try:
             values = 0
             for part in parts:
-                values += count_values(part.data())
+                values += formats.count_values(part.data())
             if values > MERGED_VALUES:
                 return None
             tables = []
             for part in parts:
                 tables.append(part.read())
                 # An empty state has no row, and the file's name shows its time only while it is the last.
-                if table in _STATE_TABLES[1:] and part != parts[-1] and part.end not in times_in(tables[-1]):
-                    tables.append(pa.table({"time": time_column([part.end])}))
-            with as_damage():
+                if (
+                    table in _STATE_TABLES[1:]
+                    and part != parts[-1]
+                    and part.end not in formats.times_in(tables[-1])
+                ):
+                    tables.append(pa.table({"time": formats.time_column([part.end])}))
+            with formats.as_damage():
                 rows = pa.concat_tables(tables, promote_options="permissive")
                 return rows.sort_by([(column, "ascending") for column in order]) if order else rows
         except DamageError as error:
@@ -130,7 +127,7 @@ class FolderWriter:
             return None
 
     def _write(self, table: str, part: Part, rows: pa.Table) -> None:
-        data = encode_parquet(rows)
+        data = formats.encode_parquet(rows)
         write_atomically(part.path, data)
         self._sizes[table][part] = len(data)
 

@@ -15,43 +15,26 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.model.catalog import BUILT_IN
 from sglscope.model.messages import from_words, in_words
 from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
-from sglscope.storage import formats
+from sglscope.storage import formats, tables
 from sglscope.storage.findings import active_findings
-from sglscope.storage.formats import (
-    VALUE_BYTES,
-    DamageError,
-    Manifest,
-    SizeLimit,
-    as_damage,
-    decode_parquet,
-    encode_parquet_tightly,
-)
+from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
 from sglscope.storage.snapshot.redaction import Redactor
-from sglscope.storage.tables import (
-    Layout,
-    RecordT,
-    just_after,
-    layouts_of,
-    records_from_table,
-    records_to_table,
-    samples_from_table,
-    samples_to_table,
-)
+from sglscope.storage.tables import Layout, RecordT, layouts_of, records_from_table, records_to_table
 
 _PAST_MOMENTS = 16  # At how many times in its range a snapshot holds the targets and the tables.
 _RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
 _MANIFEST = "manifest.json"
 _SLICE_S = 900  # of raw samples that are read at once
 _PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # leaves room for base64 and the page
+_STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller read it
 
 
 @dataclass(frozen=True)
@@ -63,7 +46,7 @@ class Excerpt:
     now: float
     targets: list[TargetInfo]
     events: list[Event]
-    tables: dict[type[Row], list[Row]]
+    rows: dict[type[Row], list[Row]]
 
     @classmethod
     def of(cls, history: History, start: float, end: float, targets: Collection[str] | None) -> Self:
@@ -71,20 +54,20 @@ class Excerpt:
         now = end
         if end >= present:
             now = max(present, round(present, 6))  # as a sample of this moment was rounded
-            end = just_after(now)
+            end = tables.just_after(now)
         at = None if now >= present - (_STILL_NOW_S if history.origin.live else 0) else now
         infos = [info for info in history.targets(at) if targets is None or info.name in targets]
         names = {info.name for info in infos}
-        tables = {
+        rows = {
             kind: [row for row in history.table(kind, at=at) if row.target in names]
             for kind in TABLES.values()
         }
         if at is not None:
-            tables[Finding] = [
+            rows[Finding] = [
                 replace(f, until=None) for f in active_findings(history, at) if f.target in names
             ]
         events = [event for event in history.events() if event.target in names]
-        return cls(start, end, now, infos, _events_for(events, start, end, now), tables)
+        return cls(start, end, now, infos, _events_for(events, start, end, now), rows)
 
 
 class _PastState(msgspec.Struct):
@@ -115,34 +98,34 @@ def pack(
     def records(record_type: type[RecordT], rows: list[RecordT]) -> pa.Table:
         return records_to_table(record_type, [*map(redactor.record, rows)] if redactor else rows)
 
-    tables = {
+    packed = {
         formats.TARGETS_TABLE: records(TargetInfo, excerpt.targets),
         formats.EVENTS_TABLE: records(Event, excerpt.events),
         formats.PAST_TABLE: records_to_table(_PastState, list(_past_states(history, excerpt, redactor))),
-        **{formats.named_table(name): records(row, excerpt.tables[row]) for name, row in TABLES.items()},
+        **{formats.named_table(name): records(row, excerpt.rows[row]) for name, row in TABLES.items()},
     }
-    inflated = sum(table.nbytes for table in tables.values())
+    inflated = sum(table.nbytes for table in packed.values())
     for layout in layouts_of(history.catalog):
         slices = []
         for table in _slices(history, excerpt, layout, shown):
             slices.append(table)
-            inflated += table.nbytes + len(table) * VALUE_BYTES
+            inflated += table.nbytes + len(table) * formats.VALUE_BYTES
             _refuse_past(inflated, formats.INFLATED_BYTES, "in memory")
         if slices:
-            tables[layout.name] = _to_deltas(pa.concat_tables(slices), layout.metrics)
+            packed[layout.name] = formats.to_deltas(pa.concat_tables(slices), layout.metrics)
 
     manifest = msgspec.structs.replace(
         Manifest.of("snapshot", history),
         end=float(excerpt.now),
         note=note,
         redacted=redactor is not None,
-        tables=tuple(name for name, table in tables.items() if len(table)),
+        tables=tuple(name for name, table in packed.items() if len(table)),
     )
     buffer = io.BytesIO()
     with ZipFile(buffer, "w") as archive:
         archive.writestr(ZipInfo(_MANIFEST), msgspec.json.encode(manifest))
         for name in manifest.tables:
-            archive.writestr(ZipInfo(f"{name}.parquet"), encode_parquet_tightly(tables[name]))
+            archive.writestr(ZipInfo(f"{name}.parquet"), formats.encode_parquet_tightly(packed[name]))
     _refuse_past(buffer.tell(), _PACKED_BYTES, "in the file")
     return buffer.getvalue()
 
@@ -182,7 +165,7 @@ def _slices(
 
     def table(name: str, start: float, end: float) -> pa.Table:
         runs = layout.runs(history, name, start, end)
-        return samples_to_table(layout, ((shown(name), run) for run in runs))
+        return tables.samples_to_table(layout, ((shown(name), run) for run in runs))
 
     if layout.per_minute:
         for name, raw_start in raw_starts.items():
@@ -221,13 +204,8 @@ class _Unpacker:
         manifest = self._manifest
         if (end := manifest.end) is None:
             raise DamageError("its manifest has no end time")
-        store = Store(
-            manifest.origin(self._title),
-            raw_s=inf,
-            minutes_s=inf,
-            clock=lambda: end,
-            catalog=BUILT_IN.including(*manifest.groups),
-        )
+        catalog = BUILT_IN.including(*manifest.groups)
+        store = Store(manifest.origin(self._title), inf, inf, clock=lambda: end, catalog=catalog)
         for info in self._records(formats.TARGETS_TABLE, TargetInfo):
             store.put_target(info)
         for event in self._records(formats.EVENTS_TABLE, Event):
@@ -242,7 +220,9 @@ class _Unpacker:
         for layout in layouts_of(store.catalog):
             with self._table(layout.name) as table:
                 if table:
-                    for target, run in samples_from_table(layout, _from_deltas(table), self._size_limit):
+                    for target, run in tables.samples_from_table(
+                        layout, formats.from_deltas(table), self._size_limit
+                    ):
                         layout.load(store, target, run)
         return store
 
@@ -265,7 +245,7 @@ class _Unpacker:
         """Damage that is found while the table is in use is reported under its name."""
         data = self._member(f"{name}.parquet", _PACKED_BYTES) if name in self._manifest.tables else None
         try:
-            yield None if data is None else decode_parquet(data, self._size_limit)
+            yield None if data is None else formats.decode_parquet(data, self._size_limit)
         except DamageError as error:
             raise DamageError(f"the table {name} cannot be read, as {error}") from None
 
@@ -281,9 +261,6 @@ class _Unpacker:
             return file.read(member.file_size)
 
 
-_STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller read it
-
-
 def _events_for(events: list[Event], start: float, end: float, now: float) -> list[Event]:
     """Those in the range, and those outside it that begin or end a finding in it."""
     ends = {event.finding.identity: event.finding.until or inf for event in events if event.finding}
@@ -295,61 +272,3 @@ def _events_for(events: list[Event], start: float, end: float, now: float) -> li
         elif until is not None and event.time >= end and start <= until <= now:
             kept.append(replace(event, time=now))  # an end is noticed some time after it came
     return kept
-
-
-_DECIMALS = range(7)
-
-
-def _to_deltas(table: pa.Table, metrics: Collection[str]) -> pa.Table:
-    """Recode metric columns without loss, so that they pack better. One with no known value is left out.
-
-    Most figures have few decimals and move little from one sample to the next, and some equal another.
-    """
-    columns = {name: table[name] for name in table.column_names if name not in metrics}
-    seen: list[str] = []
-    for name in metrics:
-        column = table[name]
-        if column.null_count == len(column):
-            continue
-        if twin := next((other for other in seen if table[other].equals(column)), None):
-            columns[f"{name}={twin}"] = pa.nulls(len(column))
-            continue
-        seen.append(name)
-        if scaled := _as_integers(column.drop_null().to_numpy()):
-            decimals, integers = scaled
-            known, steps = column.is_valid().to_numpy(), np.zeros(len(column), dtype=np.int64)
-            steps[known] = np.diff(integers, prepend=0)
-            columns[f"{name}@{decimals}"] = pa.array((steps << 1) ^ (steps >> 63), mask=~known)
-        else:
-            columns[name] = column
-    return pa.table(columns)
-
-
-def _as_integers(values: NDArray[np.float64 | np.int64]) -> tuple[int, NDArray[np.int64]] | None:
-    if values.dtype == np.int64:
-        return 0, values.astype(np.int64)
-    if np.abs(values).max() < 2**53 / 10 ** _DECIMALS[-1]:
-        for decimals in _DECIMALS:
-            integers = np.rint(values * 10**decimals).astype(np.int64)
-            if (integers / 10**decimals == values).all():
-                return decimals, integers
-    return None
-
-
-def _from_deltas(table: pa.Table) -> pa.Table:
-    """Undo `_to_deltas`, with every recoded column as float64."""
-    columns: dict[str, pa.Array | pa.ChunkedArray] = {}
-    with as_damage():
-        for label, column in zip(table.column_names, table.columns, strict=True):
-            if "=" in label:
-                name, _, twin = label.partition("=")
-                columns[name] = columns[twin]
-            elif "@" in label:
-                name, _, decimals = label.partition("@")
-                folded = column.fill_null(0).to_numpy().astype(np.int64).view(np.uint64)
-                integers = ((folded >> 1) ^ -(folded & 1)).view(np.int64).cumsum()
-                values = integers / 10 ** _DECIMALS.index(int(decimals))
-                columns[name] = pa.array(values, mask=column.is_null().to_numpy())
-            else:
-                columns[label] = column
-        return pa.table(columns)

@@ -34,6 +34,17 @@ _ADDRESS = (
     r"|(?<![\w:])(?:[0-9a-f]{0,4}:){2,7}(?:(?:\d{1,3}\.){3}\d{1,3}|[0-9a-f]{0,4})(?:%\w+)?(?!\w)"
 )
 _DOMAIN = r"(?<![\w.-])(?!sglang\.|sglscope\.)[a-z][a-z0-9-]*(?:\.[a-z0-9-]+)+\.[a-z]{2,}(?![\w(])"
+# Words of our own messages that people also name servers, labels and clients by. They give nothing away.
+_ORDINARY = re.compile(
+    r"[\d.]+|\w\w?|all|and|api|are|batch|busy|cache|caller|client|cold|cpu|data|decode|default|down|events?"
+    r"|fast|first|fleet|for|full|gpu|has|host|http|idle|key|large|last|legacy|live|loads?|local|logs?|long"
+    r"|main|memory|metrics|model|new|next|node|not|off|old|one|other|pool|port|prefill|prefix|proxy|python"
+    r"|queue|ranks?|replay|router|second|server|sglang|sglscope|short|slow|small|storage|target|test|the"
+    r"|tokens?|true|false|two|was|worker"
+)
+_SENTENCE_START = r"(?:^|(?<=[.!?] )|(?<=^Ended: ))"  # where an ordinary word would have a capital
+_AFTER_A_NAME = r"(?= ranks? \d|:\d)"
+_NEVER_AFTER_AN_ARTICLE = r"(?=[,.;:)]?$|[,.;:)]\s|['’]s\b| (?:is|was|has|had|and|or|at|to|runs|holds)\b)"
 
 
 class Redactor:
@@ -181,19 +192,6 @@ def _is_address(text: str) -> bool:
 
 def _without_folders(model: str) -> str:
     return re.split(r"[/\\]", model.rstrip("/\\"))[-1] if _MODEL_PATH.search(model) else model
-
-
-# Words of our own messages that people also name servers, labels and clients by. They give nothing away.
-_ORDINARY = re.compile(
-    r"[\d.]+|\w\w?|all|and|api|are|batch|busy|cache|caller|client|cold|cpu|data|decode|default|down|events?"
-    r"|fast|first|fleet|for|full|gpu|has|host|http|idle|key|large|last|legacy|live|loads?|local|logs?|long"
-    r"|main|memory|metrics|model|new|next|node|not|off|old|one|other|pool|port|prefill|prefix|proxy|python"
-    r"|queue|ranks?|replay|router|second|server|sglang|sglscope|short|slow|small|storage|target|test|the"
-    r"|tokens?|true|false|two|was|worker"
-)
-_SENTENCE_START = r"(?:^|(?<=[.!?] )|(?<=^Ended: ))"  # where an ordinary word would have a capital
-_AFTER_A_NAME = r"(?= ranks? \d|:\d)"
-_NEVER_AFTER_AN_ARTICLE = r"(?=[,.;:)]?$|[,.;:)]\s|['’]s\b| (?:is|was|has|had|and|or|at|to|runs|holds)\b)"
 
 
 def is_ordinary(name: str) -> bool:

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from sglscope.collectors.logs.access import Call, LogDecoder
-from sglscope.collectors.logs.lines import MAX_LINE_BYTES
+from sglscope.collectors.logs.extractors import Call, LogDecoder
+from sglscope.collectors.logs.reader import MAX_LINE_BYTES
 from sglscope.deprecations.table import ROUTES
 from tests.collectors.logs.log_forms import BAR, FORMS, STAMP, access, docker, nginx
 from tests.support.recordings import ROUTER, SERVERS, Recording
@@ -39,7 +39,7 @@ def calls_made(recording):
 
 def outcome(chunks):
     calls, decoder = decode(*chunks)
-    return calls, decoder.first_time, decoder.last_time, decoder.warnings, decoder.overlong_lines
+    return calls, decoder.first_time, decoder.last_time, decoder.warnings, decoder.buffer.overlong_lines
 
 
 def cut_up(data, rng, sizes):
@@ -233,17 +233,17 @@ def test_a_gzip_that_is_cut_short_gives_its_start_and_says_so():
     calls, decoder = decode(packed[: len(packed) * 2 // 3])
     assert calls
     assert calls == calls_in(LOG)[: len(calls)]
-    assert "cut short" in decoder.damage
-    assert decode(packed)[1].damage is None
+    assert "cut short" in decoder.buffer.damage
+    assert decode(packed)[1].buffer.damage is None
 
 
 def test_a_corrupt_gzip_says_so():
-    assert "corrupt" in decode(gzip.compress(LOG.encode())[:-8] + bytes(8))[1].damage
+    assert "corrupt" in decode(gzip.compress(LOG.encode())[:-8] + bytes(8))[1].buffer.damage
 
 
 def test_an_endless_progress_bar_hides_no_call():
     calls, decoder = decode(BAR * 20_000 + access())
-    assert (len(calls), decoder.overlong_lines) == (1, 0)
+    assert (len(calls), decoder.buffer.overlong_lines) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,7 @@ def test_a_huge_line_is_dropped_in_little_memory(chunk, repeats, end):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert (len(calls), decoder.overlong_lines) == (1, 1)
+    assert (len(calls), decoder.buffer.overlong_lines) == (1, 1)
     assert peak < 10 * MAX_LINE_BYTES
 
 

@@ -8,7 +8,7 @@ from sglscope.common.errors import InputError
 from sglscope.model.catalog import KV, LOADS
 from sglscope.model.records import Caller, Event, Finding
 from sglscope.opening import open_history
-from sglscope.storage.recording.folder import MANIFEST_NAME
+from sglscope.storage.recording.reader import MANIFEST_NAME
 from tests.storage.stores import T0, Harness, assert_same_frames, record, recorder_of, repacked, seconds_in
 
 CALLER = Caller("a", "/get_load", "10.0.0.9", 8, "broken")
