@@ -16,6 +16,7 @@ from sglscope.collectors.logs import tails
 from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.logs.tails import CHUNK_BYTES, STDIN, PipeTail, Tail, explain, wait_for_input
 from sglscope.common.errors import InputError
+from sglscope.model.messages import Message, message
 
 POLL_INTERVAL_S = 0.5
 MAX_FOLLOWED_FILES = 256
@@ -24,13 +25,6 @@ LINGER_S = 300.0
 MAX_PIPE_BACKLOG_S = 10.0
 _RESTART_AFTER_S = 1.0
 
-NO_ACCESS_LINE = (
-    "The log has no access line, so it cannot show who calls. SGLang writes those lines to standard output, "
-    "not to standard error, so capture both. It writes none if --log-level-http (by default, --log-level) is "
-    "warning or above, none with --enable-http2, and none for paths in "
-    "--uvicorn-access-log-exclude-prefixes. The Rust frontend's format is not known. "
-    "The log of an nginx in front of the server will also do."
-)
 
 _logger = logging.getLogger(__name__)
 
@@ -56,7 +50,7 @@ def read_log(
                 if on_progress is not None:
                     on_progress(len(chunk))
     except (OSError, InputError) as error:
-        raise InputError(explain(path, error)) from error
+        raise InputError(str(explain(path, error))) from error
     yield from decoder.finish()
 
 
@@ -69,7 +63,7 @@ class LogStatus:
     first_time: float | None
     caught_up: bool
     """Whether all that was there at the start has been delivered."""
-    problem: str | None
+    problem: Message | None
     """Why some of the log cannot be read. A log that merely has no access line has no problem."""
 
 
@@ -87,8 +81,8 @@ class LogFollower:
         self._on_calls = on_calls
         self._known_logs = tails.KnownLogs(routes, zone)
         self._tails: dict[tuple[int, int], Tail] = {}  # By device and inode, which survive a rename.
-        self._problems: list[str] = []
-        self._crash: str | None = None
+        self._problems: list[Message] = []
+        self._crash: Message | None = None
         self._caught_up = False
         self._status = LogStatus(pattern, False, None, False, None)
         self._closing = threading.Event()
@@ -115,10 +109,7 @@ class LogFollower:
             except Exception as error:
                 if self._crash is None:
                     _logger.exception("Following %s failed", self._pattern)
-                name = type(error).__name__
-                self._crash = (
-                    f"Stopped following {self._pattern} after {name}, and went on. Calls may be missing."
-                )
+                self._crash = message("log-crashed", path=self._pattern, error=type(error).__name__)
                 self._publish()
                 self._closing.wait(_RESTART_AFTER_S)
         for tail in self._tails.values():
@@ -182,8 +173,7 @@ class LogFollower:
                 self._problems.append(explain(path, error))
         if len(found) > MAX_FOLLOWED_FILES:
             self._problems.append(
-                f"{self._pattern} matches {len(found)} files, and only the newest {MAX_FOLLOWED_FILES} "
-                "are followed. Narrow the pattern."
+                message("log-too-many", path=self._pattern, files=len(found), most=MAX_FOLLOWED_FILES)
             )
         found.sort(key=lambda item: item[0].st_mtime)
         return {(stat.st_dev, stat.st_ino): path for stat, path in found[-MAX_FOLLOWED_FILES:]}

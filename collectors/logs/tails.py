@@ -17,6 +17,7 @@ from pathlib import Path
 
 from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.common.errors import InputError
+from sglscope.model.messages import Message, message
 
 MAX_REMEMBERED_LOGS = 4096
 STDIN = "-"
@@ -25,13 +26,7 @@ CHUNK_BYTES = 1024 * 1024
 # Without this suffix, server.log, server.log.2.gz and server-20260105.log have the same name.
 _ROTATION_SUFFIX = re.compile(r"(?:\.|[-_]\d{4}-?\d\d-?\d\d).*")
 _OVERLAP_BYTES = 256
-_ENDED = "it has ended, so new calls go unseen. Pipe in a command that goes on, such as `kubectl logs -f`"
-_OVERLONG = "a line in it is too long, and was skipped. The rest is read"
-_CAUSES = {
-    errno.ENOENT: "there is no such file. Check the path",
-    errno.EISDIR: "it is a directory. Name the files in it, or give a glob such as '*.log'",
-    errno.EACCES: "permission is denied. Run as a user who may read it, or pipe it in and give - as the log",
-}
+_CODES = {errno.ENOENT: "log-missing", errno.EISDIR: "log-directory", errno.EACCES: "log-denied"}
 
 
 @dataclass
@@ -90,17 +85,22 @@ class NewCallDecoder(LogDecoder):
         return calls[repeated:]
 
 
-def explain(path: str, error: OSError | InputError) -> str:
+def explain(path: str, error: OSError | InputError) -> Message:
     """Why a log cannot be read, and what to do about it."""
-    cause = _CAUSES.get(error.errno or 0, error.strerror or error) if isinstance(error, OSError) else error
-    return f"Cannot read {'standard input' if path == STDIN else path}: {cause}."
+    if isinstance(error, OSError) and error.errno in _CODES:
+        return _about(path, _CODES[error.errno])
+    return _about(path, "log-unreadable", reason=getattr(error, "strerror", None) or str(error))
+
+
+def _about(path: str, code: str, **values: str) -> Message:
+    return message(code, path="standard input" if path == STDIN else path, **values)
 
 
 class Tail(ABC):
     """An open log that may still grow."""
 
     def __init__(self, path: str, file: FileIO, known_logs: KnownLogs) -> None:
-        self.problem: str | None = None
+        self.problem: Message | None = None
         self.file = file
         self.decoder = NewCallDecoder(path, known_logs)
         self.last_input = time.monotonic()
@@ -140,8 +140,9 @@ class Tail(ABC):
         except InputError as error:
             self.problem, self._unreadable = explain(self._path, error), True
         else:
-            damage = self.decoder.buffer.damage or (_OVERLONG if self.decoder.buffer.overlong_lines else None)
-            self.problem = explain(self._path, InputError(damage)) if damage else None
+            buffer = self.decoder.buffer
+            overlong = _about(self._path, "log-overlong") if buffer.overlong_lines else None
+            self.problem = explain(self._path, InputError(buffer.damage)) if buffer.damage else overlong
 
 
 class FileTail(Tail):
@@ -204,7 +205,7 @@ class PipeTail(Tail):
         elif chunk is not None:  # None means that another reader took the input first.
             self.has_writer = False
             if self._path == STDIN or self._path.startswith("/dev/"):
-                self.problem = self.problem or explain(self._path, InputError(_ENDED))
+                self.problem = self.problem or _about(self._path, "log-ended")
             yield self.finish()
 
 

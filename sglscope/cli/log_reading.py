@@ -12,11 +12,12 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from sglscope.cli.printing import console
 from sglscope.collectors.logs.extractors import LogDecoder
-from sglscope.collectors.logs.follower import NO_ACCESS_LINE, expand, read_log
+from sglscope.collectors.logs.follower import expand, read_log
 from sglscope.collectors.logs.tails import KnownLogs, NewCallDecoder
 from sglscope.common import words
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
+from sglscope.model.messages import message
 from sglscope.model.records import Caller
 
 _ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.gz)?$")
@@ -95,6 +96,5 @@ def _note_contents(reading: Reading, path: str, decoder: LogDecoder) -> None:
         )
     if not decoder.saw_access_line:
         warned = ", ".join(f"{count:,} of {route}" for route, count in decoder.warnings.items())
-        reading.remarks.append(
-            f"{path}: {NO_ACCESS_LINE}" + (f" Its warnings tell of calls: {warned}." if warned else "")
-        )
+        hint = f"Its warnings tell of calls: {warned}." if warned else None
+        reading.remarks.append(f"{path}: {message('log-no-access-line').followed_by(hint)}")

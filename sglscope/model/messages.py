@@ -1,4 +1,4 @@
-"""Failures, states and events as codes with named values. Their English is made only when they are shown."""
+"""Keeps failures, states and events as codes with named values, and puts them into words."""
 
 from contextlib import suppress
 from typing import Any
@@ -92,6 +92,25 @@ WORDS = {
     "kv-empty": "Nothing is cached yet.",
     "kv-not-exported": "Prometheus holds no eviction ages and no rank × rank map; "
     "a server's peers are its shard's.",
+    # Why a log shows no calls. Redaction replaces a value named `path` by an alias.
+    "log-missing": "Cannot read {path}: there is no such file. Check the path.",
+    "log-directory": "Cannot read {path}: it is a directory. "
+    "Name the files in it, or give a glob such as '*.log'.",
+    "log-denied": "Cannot read {path}: permission is denied. "
+    "Run as a user who may read it, or pipe it in and give - as the log.",
+    "log-ended": "Cannot read {path}: it has ended, so new calls go unseen. "
+    "Pipe in a command that goes on, such as `kubectl logs -f`.",
+    "log-overlong": "Cannot read {path}: a line in it is too long, and was skipped. The rest is read.",
+    "log-unreadable": "Cannot read {path}: {reason}.",
+    "log-crashed": "Stopped following {path} after {error}, and went on. Calls may be missing.",
+    "log-too-many": "{path} matches {files} files, and only the newest {most} are followed. "
+    "Narrow the pattern.",
+    "log-being-read": "The log is being read.",
+    "log-no-access-line": "The log has no access line, so it cannot show who calls. SGLang writes those "
+    "lines to standard output, not to standard error, so capture both. It writes none if --log-level-http "
+    "(by default, --log-level) is warning or above, none with --enable-http2, and none for paths in "
+    "--uvicorn-access-log-exclude-prefixes. The Rust frontend's format is not known. "
+    "The log of an nginx in front of the server will also do.",
     # Events.
     "recovered": "Answers again",
     "restarted": "Restarted",
@@ -140,7 +159,7 @@ def in_words(record: Struct) -> dict[str, Any]:
 
 
 def from_words(fields: dict[str, Any]) -> dict[str, Any]:
-    """Undo `in_words`. Where this release does not know a code, the stored words stand."""
+    """Undo `in_words`. Where this release does not know a code, the stored words are kept."""
     codes = fields.pop("codes", None)
     for name, coded in codes.items() if isinstance(codes, dict) else ():
         with suppress(ValidationError, LookupError, ValueError):

@@ -11,7 +11,7 @@ from sglscope.collectors.kv.sockets import Plan, plan_feeds
 from sglscope.collectors.kv.subscriber import Subscriber
 from sglscope.collectors.loads.writer import LoadsWriter
 from sglscope.collectors.logs.extractors import Call
-from sglscope.collectors.logs.follower import NO_ACCESS_LINE, LogFollower
+from sglscope.collectors.logs.follower import LogFollower
 from sglscope.collectors.metrics.writer import MetricsWriter
 from sglscope.collectors.poller import Poller, keep_polling, run_together
 from sglscope.collectors.protocol.loads import Loads
@@ -38,7 +38,7 @@ EVALUATE_EVERY_S = 1.0
 
 
 class TargetWriter:
-    """The Listener of a target's Poller."""
+    """Listens to one target's Poller, and passes what it reads to the writers."""
 
     def __init__(
         self,
@@ -124,17 +124,17 @@ class TargetWriter:
             self.call_counter.settle(now - _LOG_DELAY_S if logs and not final else now)
         self._store.put_rows(Caller, name, self.call_counter.rows(self._store.target(name).version))
 
-        speaking = [min(log.first_time or now, self._started) for log in logs if log.saw_access_line]
+        log_starts = [min(log.first_time or now, self._started) for log in logs if log.saw_access_line]
         detail = next((log.problem for log in logs if log.problem), None)
-        if logs and not speaking and detail is None:
-            detail = NO_ACCESS_LINE if all(log.caught_up for log in logs) else "The log is being read."
-        visibility = Visibility(name, self.call_counter.counted_since, min(speaking, default=None), detail)
+        if logs and not log_starts and detail is None:
+            detail = message("log-no-access-line" if all(log.caught_up for log in logs) else "log-being-read")
+        visibility = Visibility(name, self.call_counter.counted_since, min(log_starts, default=None), detail)
         self._store.put_rows(Visibility, name, [visibility])
 
         if now >= self._rate_due and (calls := self.call_counter.in_last_minute(now)):
             self._rate_due = now + (ROUTES.period_s or 0)
             sample = Sample.unknown(ROUTES, now, tuple(calls))
-            if speaking or visibility.counted_since is not None or any(calls.values()):
+            if log_starts or visibility.counted_since is not None or any(calls.values()):
                 sample["legacy_calls_per_min"] = list(calls.values())
             self._store.append(name, sample)
 
@@ -148,6 +148,8 @@ class TargetWriter:
 
 
 class Collector:
+    """Watches a fleet: it runs the pollers, log followers, KV subscriber and rules on one store."""
+
     def __init__(self, settings: Settings, since: float | None = None) -> None:
         """`since`: when watching began, if a past is going to be played in."""
         self.settings = settings

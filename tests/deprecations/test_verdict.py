@@ -21,7 +21,7 @@ def test_bridged_calls_and_our_own_do_not_break(change):
 def test_safe_is_said_only_of_the_time_in_which_every_server_was_seen():
     since = {"a": 0.0, "b": 3300.0}
 
-    def table(kind, target):
+    def table(kind, target, at):
         return [Visibility(target, counted_since=since[target])] if kind is Visibility else []
 
     found = verdict(SimpleNamespace(table=table, now=lambda: 3600.0), list(since), (1, 0, 1))

@@ -11,6 +11,7 @@ import pytest
 from sglscope.collectors.logs import follower as logs
 from sglscope.collectors.logs.follower import LogFollower
 from sglscope.deprecations.table import ROUTES
+from sglscope.model.messages import message
 from tests.collectors.logs.log_forms import access
 from tests.support.waiting import wait_for
 
@@ -166,7 +167,7 @@ def test_two_servers_may_log_the_same(follow, tmp_path):
 @pytest.mark.parametrize("pattern", ["late/server.log", "*/*.log"])
 def test_a_file_that_appears_later(follow, tmp_path, pattern):
     follower = follow(tmp_path / pattern)
-    assert "no such file" in follower.status().problem
+    assert "no such file" in str(follower.status().problem)
     (tmp_path / "late").mkdir()
     (tmp_path / "late/server.log").write_text(lines(1))
     assert follower.until(1) == [1]
@@ -189,11 +190,11 @@ def test_an_unreadable_file_is_a_problem_that_stops_no_other(follow, log):
     follower = follow(f"{log}*")
     append(log, lines(3))
     assert follower.until(3) == [3]
-    assert "zstd" in follower.status().problem
+    assert "zstd" in str(follower.status().problem)
 
 
 def test_a_directory_is_a_problem(follow, tmp_path):
-    assert "is a directory" in follow(tmp_path).status().problem
+    assert "is a directory" in str(follow(tmp_path).status().problem)
 
 
 def test_too_many_files_are_a_problem_and_the_newest_are_read(follow, tmp_path, monkeypatch):
@@ -203,7 +204,7 @@ def test_too_many_files_are_a_problem_and_the_newest_are_read(follow, tmp_path, 
         os.utime(tmp_path / f"{number}.log", (number, number))
     follower = follow(tmp_path / "*.log")
     assert follower.backlog == [2, 3]
-    assert "matches 3 files" in follower.status().problem
+    assert "matches 3 files" in str(follower.status().problem)
 
 
 def test_a_log_without_access_lines_says_so(follow, log):
@@ -230,7 +231,7 @@ def test_standard_input_from_its_history_to_its_end(follow, stdin):
     stdin.write(lines(3).encode())
     assert (follower.backlog, follower.until(3)) == ([1, 2], [3])
     stdin.close()
-    assert "has ended" in wait_for(lambda: follower.status().problem)
+    assert "has ended" in str(wait_for(lambda: follower.status().problem))
 
 
 def test_closing_does_not_wait_for_a_silent_writer(follow, stdin):
@@ -247,8 +248,14 @@ def test_a_failure_is_shown_and_following_goes_on(log):
 
     follower = LogFollower(str(log), ROUTES, fail_once)
     follower.start()
-    assert "ZeroDivisionError" in wait_for(lambda: follower.status().problem)
+    assert "ZeroDivisionError" in str(wait_for(lambda: follower.status().problem))
     append(log, lines(59))
     wait_for(lambda: "10.0.0.59" in delivered)
     assert len(delivered) == len(set(delivered))
     follower.close()
+
+
+def test_a_problem_is_a_code_that_names_its_path(follow, tmp_path):
+    problem = follow(tmp_path / "none.log").status().problem
+    assert problem == message("log-missing", path=str(tmp_path / "none.log"))
+    assert str(problem) == f"Cannot read {tmp_path}/none.log: there is no such file. Check the path."

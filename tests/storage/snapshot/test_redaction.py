@@ -4,8 +4,10 @@ from zipfile import ZipFile
 import pyarrow.parquet as pq
 import pytest
 
+from sglscope.diagnosis.rules import describe
 from sglscope.model.messages import message
 from sglscope.model.records import Caller, Event, Finding, KvOverlap, KvStream, TargetInfo, Visibility
+from sglscope.storage.snapshot.redaction import Redactor
 from tests.diagnosis.scripts import only, rank, script, watch
 from tests.storage.stores import T0, Harness, packed, repacked, seconds_in
 from tests.support.playing import simulated
@@ -133,3 +135,10 @@ def test_a_message_gets_aliases_in_its_values_and_keeps_its_own_words():
     store.update_target("publisher", kv_detail=message("kv-no-publisher", endpoint="tcp://10.0.0.7:5557"))
     (info,) = repacked(store, redact=True).targets()
     assert str(info.kv_detail).startswith("No publisher at tcp://host-1:5557.")
+
+
+@pytest.mark.parametrize("code", ["log-missing", "log-ended", "log-crashed", "log-too-many"])
+def test_the_path_in_a_logs_problem_gets_an_alias_whatever_it_looks_like(store, code):
+    values = {"error": "OSError", "files": 300, "most": 256}
+    row = Visibility("a", log_detail=message(code, path="alice: logs after lunch", **values))
+    assert Redactor(store, describe).record(row).log_detail == message(code, path="path-1", **values)
