@@ -40,6 +40,8 @@ _FRONTEND_COUNTERS = ("num_requests", "num_aborted_requests", "prompt_tokens", "
 
 
 class GrpcPoller(Poller):
+    """A Poller that reads loads and settings over gRPC, and metrics over HTTP."""
+
     def __init__(self, target: Target, settings: PollSettings, listener: Listener) -> None:
         key = (target.api_key or "").strip()
         if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it
@@ -58,7 +60,7 @@ class GrpcPoller(Poller):
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
 
     async def _read_loads(self) -> Loads:
-        sections, self._sections = self._sections, _ALL  # what answers after a failure may be another release
+        sections, self._sections = self._sections, _ALL  # After a failure, the release may have changed.
         try:
             reply = await self._call(LOADS_RPC, messages.GetLoadsRequest(include=sections))
         except PollError as error:

@@ -28,11 +28,13 @@ _SLOW_TIMEOUT_S = 10.0
 _LONGEST_BACK_OFF_S = 120.0
 _LOOK_EVERY_S = 0.1
 _GOLDEN_RATIO = 0.618034  # spreads any number of phases evenly, without knowing the number
-_BUNCH = 16  # polls that go out together find the processor's caches warm, and cost a third less
+_BUNCH = 16  # This many polls go out together, which costs a third less CPU than one at a time.
 _THREADS = 64  # a name look-up holds one, and a dead resolver must not starve the other targets
 
 
 class Listener(Protocol):
+    """Receives everything that a Poller reads, and each of its failures."""
+
     def on_loads(self, now: float, loads: Loads) -> bool:
         """Returns whether the reply came from a new process."""
 
@@ -47,6 +49,8 @@ class Listener(Protocol):
 
 
 class Poller:
+    """Polls one target's loads, settings and metrics."""
+
     def __init__(self, target: Target, settings: PollSettings, listener: Listener) -> None:
         self._settings, self._listener = settings, listener
         self._resources = AsyncExitStack()
@@ -158,7 +162,7 @@ class Poller:
         try:
             body = await self._get(route, max_bytes, self._settings.timeout_s)
         except StatusError as error:
-            if route in WORKER_LISTS and error.status == 401:  # a router with a key, and no dead end
+            if route in WORKER_LISTS and error.status == 401:  # It is a router that needs a key.
                 raise PollError(error.state, error.detail) from None
             raise
         if route in WORKER_LISTS:  # asked for only where /v1/loads is missing
@@ -178,7 +182,7 @@ class Poller:
         if route not in (LEGACY_ROUTE, LEGACY_INFO_ROUTE):
             connection = self._metrics_connection if route == "/metrics" else self._connection
             return await connection.get(route, timeout_s=timeout_s, max_bytes=max_bytes)
-        # Counted before it is sent: a scrape that saw it first would take it for a stranger's.
+        # Count the call before sending it, or a scrape could report it as another client's.
         self._listener.on_own_call(route, 1)
         try:
             return await self._connection.get(
@@ -220,7 +224,7 @@ async def keep_polling(
     async def end(names: list[str]) -> list[T]:
         ended = [running.pop(name) for name in names]
         tasks = {task for _, task in ended}
-        while tasks:  # again and again, since a cancellation that meets a timeout or an error can be lost
+        while tasks:  # Cancel repeatedly, since a cancellation is lost if it coincides with an error.
             for task in tasks:
                 task.cancel()
             _, tasks = await asyncio.wait(tasks, timeout=_LOOK_EVERY_S)

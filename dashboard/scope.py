@@ -1,4 +1,4 @@
-"""What a viewer has chosen to look at, and the History as they see it at one moment."""
+"""Holds what a viewer has chosen to look at, and reads that part of a History."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
@@ -24,6 +24,8 @@ _LATEST_TIME = 2**32
 
 
 class Rank(NamedTuple):
+    """One data-parallel rank of one server."""
+
     target: str
     dp_rank: int
 
@@ -33,10 +35,12 @@ class Rank(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
+    """A viewer's choices, which the page's URL holds."""
+
     tab: str = "overview"
     window: float = 900
     end: float | None = None  # set while paused
-    only: str = ""  # a filter such as "server:gpu-a"; see scope.facets_of
+    only: str = ""  # A filter such as "server:gpu-a"; see `facets_of`.
     rank: Rank | None = None
     group: str = ""  # the facet by which servers are grouped
     heat: str = "token_usage"
@@ -50,7 +54,7 @@ class Selection:
         return urlencode({name: _text(value) for name, value in chosen.items()}, safe=":/")
 
     def changed(self, query: str, now: float) -> Self:
-        """An empty value means the default. So does one that cannot be read: a mangled link still opens."""
+        """Apply a URL's query. Empty and unreadable values mean the default, so a broken link opens."""
         given = dict(parse_qsl(query[:4096], keep_blank_values=True))
         changes: dict[str, Any] = {}
         for name, usual in asdict(Selection()).items():
@@ -116,6 +120,8 @@ def opening_selection(history: History) -> Selection:
 
 
 class Scope:
+    """The part of a History that a Selection picks, as it is at one moment."""
+
     def __init__(self, history: History, selection: Selection) -> None:
         self.history, self.selection = history, selection
         self.now = history.now()

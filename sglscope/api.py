@@ -1,4 +1,4 @@
-"""The three ways to get a Fleet."""
+"""Offers the three ways to get a Fleet: `watch`, `demo` and `read`."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""A History as Python users see it. pandas, HoloViews and Panel are imported when first needed."""
+"""Defines Fleet, the Python API to a History. pandas, HoloViews and Panel are imported on demand."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Fleet:
 
     def __init__(self, history: History, resources: ExitStack) -> None:
         self._history, self._resources = history, resources
-        weakref.finalize(self, _let_go, resources)
+        weakref.finalize(self, _close_resources, resources)
 
     def __enter__(self) -> Self:
         return self
@@ -188,7 +188,7 @@ class Fleet:
         return target
 
 
-def _let_go(resources: ExitStack) -> None:
+def _close_resources(resources: ExitStack) -> None:
     """The garbage collector can run in a collector's own thread, which cannot wait for itself to end."""
     if threading.current_thread() is threading.main_thread():
         resources.close()

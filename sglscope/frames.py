@@ -90,7 +90,7 @@ def sizing_frame(history: History, targets: Sequence[str], start: float | None) 
 
 
 def _by_rank(samples: pd.DataFrame) -> pd.DataFrame:
-    """Without the rows from before a target's first reply, which belong to no rank."""
+    """Drop the rows from before a target's first reply, which belong to no rank."""
     return samples.dropna(subset="dp_rank").astype({"dp_rank": "int64"}).reset_index(drop=True)
 
 

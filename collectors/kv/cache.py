@@ -19,14 +19,14 @@ from sglscope.model.records import EVICTION_AGE_EDGES_S
 
 BYTES_PER_BLOCK = 200  # the hash, its place in a dict that churns, and scratch; see benchmarks/kv_events.py
 
-# A block's draw depends on its hash alone, so every rank samples the same blocks, at every store and removal.
+# Only its hash decides whether a block is sampled, so all ranks and all events agree on the sample.
 # Multiplying spreads hashes that are not random, and the sample of one in 2n lies within that of one in n.
 _SPREAD = 0xD6E8FEB86659FD93
 _TOP = (1 << 64) - 1
 REMEMBERED_CAPACITIES = 4
-_GENERATIONS_PER_CAPACITY = 32  # the resolution of a depth
-_MOST_GENERATIONS = 1024  # returning blocks leave old ones nearly empty
-_SLACK = 1.03  # reaching the front of a dict that churns is slow, so it is trimmed in large steps
+_GENERATIONS_PER_CAPACITY = 32  # Evictions are ordered in groups, and these are per capacity.
+_MOST_GENERATIONS = 1024  # Old generations empty out as their blocks return, and would pile up.
+_SLACK = 1.03  # Finding a busy dict's oldest keys is slow, so many are trimmed at once.
 
 
 def sample(hashes: Iterable[int], one_in: int) -> list[int]:
@@ -43,26 +43,28 @@ def _cut(one_in: int) -> int:
 
 
 class Budget:
+    """Limits how many block hashes the caches of all ranks remember together."""
+
     def __init__(self, memory_bytes: int = KV_MEMORY_BYTES) -> None:
         self.most_blocks = memory_bytes // BYTES_PER_BLOCK
         self.blocks = 0
-        self._accounts: dict[RankCache, int] = {}
+        self._blocks_of: dict[RankCache, int] = {}
 
-    def settle(self, cache: "RankCache") -> None:
-        """Call after each change. The largest spender gives way, so small caches stay exact."""
-        self._book(cache)
+    def enforce(self, cache: "RankCache") -> None:
+        """Call after each change. The largest cache is sampled first, so that small ones stay exact."""
+        self._recount(cache)
         while self.blocks > self.most_blocks:
-            largest = max(self._accounts, key=attrgetter("remembered"))
+            largest = max(self._blocks_of, key=attrgetter("remembered"))
             largest.thin()
-            self._book(largest)
+            self._recount(largest)
 
     def release(self, cache: "RankCache") -> None:
-        self.blocks -= self._accounts.pop(cache, 0)
+        self.blocks -= self._blocks_of.pop(cache, 0)
 
-    def _book(self, cache: "RankCache") -> None:
+    def _recount(self, cache: "RankCache") -> None:
         remembered = cache.remembered
-        self.blocks += remembered - self._accounts.get(cache, 0)
-        self._accounts[cache] = remembered
+        self.blocks += remembered - self._blocks_of.get(cache, 0)
+        self._blocks_of[cache] = remembered
 
 
 class Evicted:
@@ -128,7 +130,7 @@ class Evicted:
 
 
 class StoredBlock(Struct, frozen=True, gc=False):
-    """Shared by the blocks of one store. The garbage collector passes by a dict of these."""
+    """When blocks were stored, and their size. `gc=False` saves the garbage collector much work."""
 
     tokens: int  # per block
     time: float
@@ -136,6 +138,8 @@ class StoredBlock(Struct, frozen=True, gc=False):
 
 @dataclass(slots=True)
 class TierContents:
+    """The blocks that one tier of a rank's cache holds."""
+
     level: str
     blocks: dict[int, StoredBlock] = field(default_factory=dict)  # the sample, by hash
     tokens: int = 0  # of the sample
@@ -145,7 +149,7 @@ class TierContents:
 
 @dataclass(slots=True)
 class Turnover:
-    """Running totals, in tokens scaled up from the sample. To be evicted is to leave the last tier."""
+    """Running totals in tokens, scaled up from the sample. A block is evicted once no tier holds it."""
 
     computed: int = 0
     restored: int = 0
@@ -155,10 +159,12 @@ class Turnover:
 
 
 class RankCache:
+    """A model of one rank's cache, built from its KV events."""
+
     def __init__(self, budget: Budget) -> None:
         self.tiers: dict[str, TierContents] = {}
         self.turnover = Turnover()
-        self.one_in = 1  # of the blocks, those that are tracked
+        self.one_in = 1  # One block in this many is tracked.
         self.block_size = 0
         self.pool_tokens: int | None = None  # the GPU's capacity, once the server has told it
         self._peaks: dict[str, int] = {}  # the most tokens that a tier of each level has held
@@ -171,7 +177,7 @@ class RankCache:
 
     @property
     def capacity_tokens(self) -> int:
-        """Of the largest of GPU and host. Storage is left out: it is shared, and has no size that we see."""
+        """The larger of the GPU's and the host's capacity. Storage is shared, and its size is unknown."""
         return max(self.pool_tokens or self._peaks.get("gpu", 0), self._peaks.get("host", 0))
 
     def apply(self, event: Stored | Removed, time: float) -> bool:
@@ -190,15 +196,15 @@ class RankCache:
             # A removal has no size, and after a late join most are of blocks that we never saw stored.
             tier.evicted_tokens += len(event.hashes) * self.block_size
             self._remove(tier, hashes, time)
-        self._budget.settle(self)
+        self._budget.enforce(self)
         return True
 
     def clear(self) -> None:
-        """What a flush wipes is not evicted: no capacity would have kept it."""
+        """Flushed blocks do not count as evicted, since a larger cache would have lost them too."""
         for tier in self.tiers.values():
             tier.blocks, tier.tokens = {}, 0
         self._evicted, self.one_in = Evicted(), 1
-        self._budget.settle(self)
+        self._budget.enforce(self)
 
     def thin(self) -> None:
         """Keep half as many blocks from now on."""

@@ -24,28 +24,30 @@ _RANK_COSTS_BLOCKS = 200
 
 
 class Sharing:
+    """Works out how much the ranks' caches have in common, and writes that to the store."""
+
     def __init__(self, store: Sink, meters: Mapping[str, Mapping[int, RankMeter]]) -> None:
         self._store, self._meters = store, meters
         self._asked_at: float | None = None
-        self._due = self._standing_since = 0.0
-        self._standing: list[object] = []
+        self._due = self._changed_at = 0.0
+        self._states: list[object] = []
 
     def refresh(self, now: float) -> None:
-        """Compare if it is time to, or if the last answer no longer stands for these ranks."""
+        """Compare the caches if that is due, or if the ranks or their states have changed."""
         if now == self._asked_at:
             return
         self._asked_at = now
         infos = [info for info in self._store.targets() if info.name in self._meters]
-        standing: list[object] = [
+        states: list[object] = [
             (meter, meter.state, meter.stream.clears, meter.stream.catching_up, info.model, info.role)
             for info in infos
             for meter in self._meters[info.name].values()
         ]
-        if standing != self._standing:
-            self._standing, self._standing_since, self._due = standing, now, now
+        if states != self._states:
+            self._states, self._changed_at, self._due = states, now, now
         if now >= self._due:
             # Caches that have just been joined or flushed change fastest, and `status` looks only briefly.
-            usual_s = min(_USUAL_PAUSE_S, (now - self._standing_since) / 5)
+            usual_s = min(_USUAL_PAUSE_S, (now - self._changed_at) / 5)
             self._due = now + max(usual_s, self._compare(infos) / _BLOCKS_PER_SECOND_OF_PAUSE)
 
     def _compare(self, infos: Iterable[TargetInfo]) -> int:
@@ -56,7 +58,7 @@ class Sharing:
             meters = [meter for _, meter in sorted(self._meters[info.name].items())]
             for meter in meters:
                 meter.shared_share = None
-            connected = [meter for meter in meters if not meter.silence]
+            connected = [meter for meter in meters if not meter.why_disconnected]
             if connected and not hashes_collide(info.version):
                 role = info.role if info.role in ("prefill", "decode") else None
                 groups[(info.model, role) if info.model else info.name] += connected
@@ -68,7 +70,7 @@ class Sharing:
             peers = _Peers(meters)
             overlaps = peers.overlaps()
             for target in peers.places:
-                whole = all(not meter.silence for meter in self._meters[target].values())
+                whole = all(not meter.why_disconnected for meter in self._meters[target].values())
                 self._put(target, [peers.sharing(target, whole)], [o for o in overlaps if o.target == target])
             for meter, held, shared in zip(meters, peers.held.tolist(), peers.shared.tolist(), strict=True):
                 meter.shared_share = _share(shared, held) if len(meters) > 1 else None
@@ -137,7 +139,7 @@ class _Peers:
 
 
 def _gpu_hashes(meter: RankMeter) -> Hashes:
-    """Sorted, which makes every later search a walk through memory."""
+    """The hashes on a rank's GPU, sorted so that searching them is fast."""
     tiers = [tier.blocks for tier in meter.stream.cache.tiers.values() if tier.level == "gpu"]
     hashes = np.sort(np.fromiter(chain(*tiers), np.int64, sum(map(len, tiers))))
     return hashes if len(tiers) == 1 else np.unique(hashes)

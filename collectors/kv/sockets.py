@@ -25,9 +25,9 @@ REPLAYS_AT_ONCE = 16
 _MOST_SOCKETS = 65_535
 QUEUED_LIVE = 32  # further batches wait at the publisher, which drops them at its own limit
 QUEUED_REPLAYED = 1000
-REPLAY_SILENCE_S = 3.0
+REPLAY_TIMEOUT_S = 3.0
 REPLAY_LIMIT_S = 60.0  # retries included
-REPLAY_REST_S = 30.0  # after a failure; else each gap would hold up the live batches again
+REPLAY_BACK_OFF_S = 30.0  # The pause after a failed replay, or each gap would delay live batches again.
 _TURN_S = 0.02  # one flooding rank must not starve the others
 _MONITORED = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -39,17 +39,19 @@ _MONITORED = (
 
 @dataclass(frozen=True, slots=True)
 class Feed:
-    """One rank's sockets."""
+    """The addresses at which one rank's events are read."""
 
     events: str
     replay: str | None
     topic: str
     bind: bool
-    silence: Message  # what to say while nothing is connected
+    hint: Message  # what to say while nothing is connected
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """Where to read each of a target's ranks, or why there is nothing to read."""
+
     feeds: dict[int, Feed] = field(default_factory=dict)
     detail: Message | None = None  # why there are none
     replay_on_join: bool = True
@@ -71,22 +73,22 @@ def plan_feeds(target: Target, info: ServerInfo | None) -> Plan:
         for rank in range(info.rank_count):
             bind = target.kv_bind and not publisher.binds
             events = f"tcp://{publisher.host if bind else target.host}:{publisher.port + rank}"
-            silence = _silence(events, bind)
+            hint = _not_connected(events, bind)
             if not publisher.binds and not bind:
                 endpoint = f"tcp://{publisher.host}:{publisher.port + rank}"
-                silence = message("kv-connects-out", endpoint=endpoint, port=publisher.port)
-            feeds[rank] = Feed(events, replay(target.host, rank), topic, bind, silence)
+                hint = message("kv-connects-out", endpoint=endpoint, port=publisher.port)
+            feeds[rank] = Feed(events, replay(target.host, rank), topic, bind, hint)
     for rank, given in target.kv_endpoints.items():
         own_host = target.kv_bind or not given.events.startswith("tcp://")
         host = target.host if own_host else given.events.removeprefix("tcp://").rpartition(":")[0]
-        silence = _silence(given.events, target.kv_bind)
-        feeds[rank] = Feed(given.events, given.replay or replay(host, rank), topic, target.kv_bind, silence)
+        hint = _not_connected(given.events, target.kv_bind)
+        feeds[rank] = Feed(given.events, given.replay or replay(host, rank), topic, target.kv_bind, hint)
     if feeds:
         return Plan(feeds, None, target.kv_replay_on_join)
     return Plan(detail=message("no-server-info" if info is None else "kv-not-tcp" if publisher else "kv-off"))
 
 
-def _silence(endpoint: str, bind: bool) -> Message:
+def _not_connected(endpoint: str, bind: bool) -> Message:
     return message("kv-listening" if bind else "kv-no-publisher", endpoint=endpoint)
 
 
@@ -100,6 +102,8 @@ def allow_many_files() -> None:
 
 
 class Sockets:
+    """The ZeroMQ context, and a selector over the sockets of all ranks."""
+
     def __init__(self) -> None:
         allow_many_files()
         self._context: zmq.Context[Socket] = zmq.Context()
@@ -119,8 +123,8 @@ class Sockets:
         socket = self._context.socket(kind)
         socket.maxmsgsize, socket.rcvhwm = limits.KV_FRAME_BYTES, queued
         socket.reconnect_ivl_max, socket.ipv6 = 2000, "[" in endpoint
-        # Silence is normal, so only a probe shows that a host has gone. ZeroMQ's own heartbeat would not
-        # do: its replies wait behind a full queue.
+        # An idle rank sends nothing, so only TCP keepalive shows that its host has gone. ZeroMQ's own
+        # heartbeat would give false alarms, because its replies wait behind a full queue.
         socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 10
         socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 5, 4
         return self.watch(socket, owner)
@@ -141,23 +145,25 @@ class Sockets:
 
 
 class RankSockets:
+    """One rank's live and replay sockets, whose batches go to its RankStream."""
+
     def __init__(self, sockets: Sockets, feed: Feed, stream: RankStream) -> None:
         self.feed, self._stream, self._sockets = feed, stream, sockets
         self._problem: Message | None = None
         self._peers = 0
-        self._strangers = 0  # connections that failed the handshake, and whose end is not a peer's
+        self._failed_handshakes = 0  # When one of these closes, no publisher has been lost.
         self._dropped = False
         self._events: Socket | None = None
         self._monitor: Socket | None = None
         self._replay: Socket | None = None
         self._replay_began: float | None = None
-        self._replay_heard = self._rest_until = 0.0
+        self._replay_heard = self._back_off_until = 0.0
         self._open()
 
     @property
-    def silence(self) -> Message | None:
+    def why_disconnected(self) -> Message | None:
         """Why nothing is connected, if nothing is."""
-        return None if self._peers else self._problem or self.feed.silence
+        return None if self._peers else self._problem or self.feed.hint
 
     def reopen_if_broken(self) -> bool:
         """Call about once a second. Returns whether the sockets are new, and need service."""
@@ -169,9 +175,9 @@ class RankSockets:
         return False
 
     def service(self) -> bool:
-        """Take what has arrived. Returns whether there is more, since ZeroMQ signals only edges."""
+        """Read what has arrived. Returns whether more is left, since ZeroMQ will not signal it again."""
         stream = self._stream
-        stream.can_replay = self.feed.replay is not None and time.monotonic() >= self._rest_until
+        stream.can_replay = self.feed.replay is not None and time.monotonic() >= self._back_off_until
         more = self._drain(lambda: self._monitor, self._on_monitor)
         more |= self._drain(lambda: self._replay, self._on_replayed)
         if self._replay is not None and self._replay_is_overdue():
@@ -181,7 +187,7 @@ class RankSockets:
 
     @property
     def waiting(self) -> bool:
-        """Whether it needs service even if no socket stirs: for a turn at replaying, or to give one up."""
+        """Whether it needs service even without input, to start a replay or to time one out."""
         return self._stream.replaying
 
     def close(self) -> None:
@@ -210,10 +216,10 @@ class RankSockets:
         self._sockets.close(self._monitor)
         self._sockets.close(self._events)
         self._events = self._monitor = None
-        self._peers, self._strangers, self._dropped = 0, 0, False
+        self._peers, self._failed_handshakes, self._dropped = 0, 0, False
 
     def _live_socket(self) -> Socket | None:
-        # A batch can overtake the news of its connection, which would then look like a second one.
+        # If a batch were read before its connection is reported, that would look like a reconnection.
         has_connected = self._peers or self._dropped
         return self._events if has_connected and not self._stream.replaying else None
 
@@ -240,15 +246,15 @@ class RankSockets:
             self._peers += 1
             self._dropped = False
             self._stop_replay()
-            self._replay_began, self._rest_until = None, 0.0
+            self._replay_began, self._back_off_until = None, 0.0
             self._stream.can_replay = self.feed.replay is not None
             self._stream.connected()
         elif event != zmq.EVENT_DISCONNECTED:
-            self._strangers += 1
+            self._failed_handshakes += 1
         else:
             self._dropped = True
-            if self._strangers:
-                self._strangers -= 1
+            if self._failed_handshakes:
+                self._failed_handshakes -= 1
             elif self._peers:
                 self._peers -= 1
 
@@ -287,7 +293,7 @@ class RankSockets:
         if now - (self._replay_began or now) > REPLAY_LIMIT_S:
             self._stream.can_replay = False  # so it does not try again
             return True
-        return now - self._replay_heard > REPLAY_SILENCE_S
+        return now - self._replay_heard > REPLAY_TIMEOUT_S
 
     def _end_replay(self, complete: bool) -> None:
         self._stop_replay()
@@ -295,7 +301,7 @@ class RankSockets:
         if not self._stream.replaying:
             self._replay_began = None
             if not complete:
-                self._rest_until = time.monotonic() + REPLAY_REST_S
+                self._back_off_until = time.monotonic() + REPLAY_BACK_OFF_S
                 self._stream.can_replay = False
 
     def _stop_replay(self) -> None:

@@ -1,4 +1,4 @@
-"""Puts one rank's batches in order, through late joins, gaps, replays and restarts. No sockets here."""
+"""Puts one rank's batches in order, through late joins, gaps, replays and restarts."""
 
 from sglscope.collectors.kv.cache import RankCache
 from sglscope.collectors.protocol.kv_events import Batch, Cleared
@@ -8,7 +8,9 @@ _MOST_RETRIES = 20
 
 
 class RankStream:
-    """While `replaying`, its owner takes each `replay_request` to the server, reports how the replay ends,
+    """Applies one rank's batches to its cache in order, and asks for a replay of those that are missing.
+
+    While `replaying`, its owner sends each `replay_request` to the server, reports how the replay ends,
     and leaves the live batches waiting.
     """
 
@@ -29,32 +31,32 @@ class RankStream:
 
     def _forget(self) -> None:
         self.cache.clear()
-        self._doubt: Message | None = message("kv-joined-late")
+        self._why_partial: Message | None = message("kv-joined-late")
         self._last = -1  # the sequence number
         self._last_time: float | None = None
         self._last_live = -1
         self._joined = False  # whether we know where the sequence stands
 
     @property
-    def doubt(self) -> Message | None:
+    def why_partial(self) -> Message | None:
         """Why events may be missing; None if none is."""
         if self.catching_up:
             return message("kv-replaying")
-        return self._doubt or (message("kv-interrupted") if self._unconfirmed else None)
+        return self._why_partial or (message("kv-interrupted") if self._unconfirmed else None)
 
     def connected(self) -> None:
         self._retries, self._unconfirmed = 0, self._last >= 0
         if not self.can_replay:
             return
         if self._unconfirmed:
-            # Ask again for the last batch that we have. If it is not the same, neither is the process.
+            # Ask again for the last batch that we have. If it differs, the server has restarted.
             self._replay_from(self._last)
         elif self.replay_on_join or self.replaying:
             self._catch_up()
 
     def live(self, batch: Batch) -> None:
         if batch.time is None and batch.sequence != self._last + 1:
-            self._count_errors(batch)  # garbage, so its number is no reason to believe in a gap or a restart
+            self._count_errors(batch)  # It is unreadable, so its sequence number cannot be trusted either.
             return
         restarted = self._is_from_new_process(batch)
         if restarted:
@@ -91,7 +93,7 @@ class RankStream:
         if not complete and not empty and self._retry():
             return
         if complete and empty and self.catching_up and not self._joined:  # it has published nothing yet
-            self._joined, self._doubt = True, None
+            self._joined, self._why_partial = True, None
         elif not complete and self._held is None:
             self._unconfirmed = self._last >= 0
         self.replaying = self.catching_up = False
@@ -111,23 +113,23 @@ class RankStream:
         if batch.sequence <= self._last:
             return  # a replay and the live stream overlap
         if not self._joined:
-            self._joined, self._doubt = True, message("kv-joined-late") if batch.sequence else None
+            self._joined, self._why_partial = True, message("kv-joined-late") if batch.sequence else None
         elif batch.sequence > self._last + 1:
             self.lost_batches += batch.sequence - self._last - 1
-            self._doubt = message("kv-lost")
+            self._why_partial = message("kv-lost")
         self._last, self._last_time, self._unconfirmed = batch.sequence, batch.time, False
         for event in batch.events:
             if isinstance(event, Cleared):
                 self.cache.clear()
                 self.clears += 1
-                self._doubt = None
+                self._why_partial = None
                 self.cleared_live |= batch.sequence > 0 and not self.catching_up
             elif not self.cache.apply(event, batch.time or 0.0):
                 self.unreadable("an event in one tier too many")
-                self._doubt = message("kv-unreadable")
+                self._why_partial = message("kv-unreadable")
         if batch.errors:
             self._count_errors(batch)
-            self._doubt = message("kv-unreadable")
+            self._why_partial = message("kv-unreadable")
 
     def _count_errors(self, batch: Batch) -> None:
         self.decode_errors += batch.errors

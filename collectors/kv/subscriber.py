@@ -1,4 +1,4 @@
-"""The thread that drains every rank's sockets. It is synchronous: a backlog would stall an event loop."""
+"""Reads every rank's sockets in a thread of its own, since a backlog would stall an event loop."""
 
 import queue
 import threading
@@ -20,11 +20,13 @@ _REPLAY_PAUSE_S = 0.005  # other ranks may be waiting for their turn
 
 
 class Subscriber:
+    """Reads the KV events of all targets, and writes their figures once a second."""
+
     def __init__(self, store: Sink, memory_bytes: int = KV_MEMORY_BYTES) -> None:
         """`memory_bytes` bounds the block hashes that are remembered, of all targets together."""
         self._store = store
         self._budget = Budget(memory_bytes)
-        self._news: queue.SimpleQueue[tuple[str, Plan | None]] = queue.SimpleQueue()
+        self._new_plans: queue.SimpleQueue[tuple[str, Plan | None]] = queue.SimpleQueue()
         self._plans: dict[str, Plan] = {}
         self._writers: dict[str, KvWriter] = {}
         self._meters: dict[str, dict[int, RankMeter]] = {}
@@ -36,10 +38,10 @@ class Subscriber:
         if plan is not None:
             with suppress(KeyError):  # the target has just been dropped
                 self._store.update_target(target, kv_detail=plan.detail)
-        self._news.put((target, plan))
+        self._new_plans.put((target, plan))
 
     def writer(self, target: str) -> KvWriter:
-        """For this thread, or for any before it runs."""
+        """Once `run` has started, only its thread may call this."""
         if target not in self._writers:
             self._writers[target] = KvWriter(self._store, target, self._budget, self._sharing.refresh)
             self._meters[target] = self._writers[target].meters
@@ -60,8 +62,8 @@ class Subscriber:
         waiting: set[RankSockets] = set()
         write_due = time.monotonic() + WRITE_EVERY_S  # by then the sockets have had their chance to connect
         while not stop.wait(0 if busy else _REPLAY_PAUSE_S if waiting else _PAUSE_S):
-            while not self._news.empty():
-                busy.update(self._adopt(*self._news.get(), sockets))
+            while not self._new_plans.empty():
+                busy.update(self._adopt(*self._new_plans.get(), sockets))
             due = {*busy, *waiting, *sockets.ready()}
             busy = {link for link in due if link.service()}
             waiting = {link for link in due if link.waiting}
@@ -99,14 +101,14 @@ class Subscriber:
 
     def _write(self) -> None:
         now = time.time()
-        silences = {
-            target: {rank: silence for rank, link in links.items() if (silence := link.silence)}
+        disconnected = {
+            target: {rank: why for rank, link in links.items() if (why := link.why_disconnected)}
             for target, links in self._links.items()
         }
-        for target, silent in silences.items():  # first, since a write compares the ranks of all targets
-            self._writers[target].mark_disconnected(silent)
-        for target, silent in silences.items():
-            self._writers[target].write(now, silent)
+        for target, reasons in disconnected.items():  # first, since a write compares the ranks of all targets
+            self._writers[target].mark_disconnected(reasons)
+        for target, reasons in disconnected.items():
+            self._writers[target].write(now, reasons)
 
     def _all_links(self) -> list[RankSockets]:
         return [link for links in self._links.values() for link in links.values()]

@@ -19,16 +19,18 @@ from sglscope.model.sink import Sink
 _RATE_WINDOW_S = 10.0
 _SHARE_WINDOW_S = 60.0
 _THRASH_FACTOR = 2.0  # A block counts as thrashed if a cache this many times larger would have kept it.
-# A share of less than this in a minute is chance, and no burden either.
+# With fewer stores than this in a minute, a share would be mostly noise and is left unknown.
 _FEWEST_BLOCKS = 32
 _LEAST_OF_CAPACITY = 0.02
 
 
 class RankMeter:
+    """Turns the state of one rank's cache into a table row and metrics."""
+
     def __init__(self, target: str, rank: int, stream: RankStream) -> None:
         self.target, self.rank, self.stream = target, rank, stream
         self.version: str | None = None
-        self.silence: Message | None = None
+        self.why_disconnected: Message | None = None
         self.shared_share: float | None = None  # set by the comparison of ranks
         self._start_windows()
 
@@ -39,27 +41,29 @@ class RankMeter:
 
     @property
     def state(self) -> KvState:
-        if self.silence:
+        if self.why_disconnected:
             return "not-connected"
-        return "partial" if self._doubt else "sampled" if self.stream.cache.one_in > 1 else "exact"
+        return "partial" if self._why_partial else "sampled" if self.stream.cache.one_in > 1 else "exact"
 
     @property
-    def _doubt(self) -> Message | None:
-        return self.stream.doubt or (message("kv-miscounts") if miscounts(self.version) else None)
+    def _why_partial(self) -> Message | None:
+        return self.stream.why_partial or (message("kv-miscounts") if miscounts(self.version) else None)
 
     def read(self, now: float) -> tuple[KvStream, dict[str, float]]:
         """A metric that is left out is unknown."""
         stream, cache = self.stream, self.stream.cache
-        if self.silence or self._catch_ups != stream.catch_ups:  # a replayed past is no part of a rate
+        # Replayed batches are old, so they must not count towards a rate.
+        if self.why_disconnected or self._catch_ups != stream.catch_ups:
             self._start_windows()
         sampled = message("kv-sampled", one_in=cache.one_in) if cache.one_in > 1 else None
+        accuracy = self._why_partial.followed_by(sampled) if self._why_partial else sampled
         ages = cache.turnover.evicted_by_age
         row = KvStream(
             self.target,
             self.rank,
             self.state,
-            self.silence or (doubt.followed_by(sampled) if (doubt := self._doubt) else sampled),
-            {} if self.silence else self._tiers(now),
+            self.why_disconnected or accuracy,
+            {} if self.why_disconnected else self._tiers(now),
             stream.clears,
             stream.lost_batches,
             stream.decode_errors,
@@ -74,11 +78,11 @@ class RankMeter:
             "kv_lost_batches": row.lost_batches,
             "kv_decode_errors": row.decode_errors,
         }
-        if not self.silence:
+        if not self.why_disconnected:
             figures |= _contents(row)
             if self.shared_share is not None:
                 figures["kv_shared_share"] = self.shared_share
-        if not hashes_collide(self.version) and (cache.turnover.computed or not self.silence):
+        if not hashes_collide(self.version) and (cache.turnover.computed or not self.why_disconnected):
             figures |= self._turnover(now)
         return row, figures
 
@@ -130,6 +134,8 @@ def _contents(row: KvStream) -> dict[str, float]:
 
 
 class KvWriter:
+    """Writes the KV figures of one target's ranks to the store."""
+
     def __init__(self, store: Sink, target: str, budget: Budget, compare: Callable[[float], None]) -> None:
         """`compare` brings the figures that span targets up to a time."""
         self._store, self._target, self._budget, self._compare = store, target, budget, compare
@@ -144,14 +150,14 @@ class KvWriter:
     def drop(self, rank: int) -> None:
         self._budget.release(self.meters.pop(rank).stream.cache)
 
-    def mark_disconnected(self, silences: Mapping[int, Message]) -> None:
-        """`silences` says, for each rank that is not connected, why."""
+    def mark_disconnected(self, reasons: Mapping[int, Message]) -> None:
+        """`reasons` says, for each rank that is not connected, why."""
         for rank, meter in self.meters.items():
-            meter.silence = silences.get(rank)
+            meter.why_disconnected = reasons.get(rank)
 
-    def write(self, now: float, silences: Mapping[int, Message]) -> None:
+    def write(self, now: float, reasons: Mapping[int, Message]) -> None:
         meters = [meter for _, meter in sorted(self.meters.items())]
-        self.mark_disconnected(silences)
+        self.mark_disconnected(reasons)
         if not self._learn_about(meters):
             return
         self._compare(now)

@@ -1,4 +1,4 @@
-"""Chooses between `/v1/loads` and the legacy `/get_load`, so that we are a legacy caller only of need."""
+"""Chooses between `/v1/loads` and the legacy `/get_load`, and uses the legacy route only if it must."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -14,15 +14,17 @@ from sglscope.model.messages import Message, message
 Get = Callable[[str, int], Awaitable[bytes]]
 
 _RECHECK_S = 30.0
-_LASTING = 3
+_PERSISTENT_ERRORS = 3
 
 
 class LoadReader:
+    """Reads one server's loads from whichever route it has."""
+
     def __init__(self, get: Get, legacy_on_error: bool) -> None:
         self._get = get
         self._fall_back_on = (404, 500) if legacy_on_error else (404,)
         self._legacy_until = 0.0
-        self._dead_end: tuple[Message, float] | None = None  # what the last look-around found, and until when
+        self._no_route: tuple[Message, float] | None = None  # Why no route works, and when to look again.
         self._errors_in_a_row = 0
 
     async def read(self) -> Loads:
@@ -40,14 +42,14 @@ class LoadReader:
             if error.status in self._fall_back_on:
                 return await self._fall_back(error)
             self._errors_in_a_row = self._errors_in_a_row + 1 if error.status == 500 else 0
-            if self._errors_in_a_row >= _LASTING:
+            if self._errors_in_a_row >= _PERSISTENT_ERRORS:
                 raise PollError("bad-reply", message("loads-500"), error.status) from None
             raise
         self._errors_in_a_row = 0
         return loads
 
     async def _fall_back(self, cause: StatusError) -> Loads:
-        if self._dead_end is None or time.monotonic() > self._dead_end[1]:
+        if self._no_route is None or time.monotonic() > self._no_route[1]:
             detail = message("router")
             if not await self._is_router():
                 self._legacy_until = time.monotonic() + _RECHECK_S
@@ -60,8 +62,8 @@ class LoadReader:
                     detail = cause.detail.followed_by(message("no-legacy-route"))
                     if cause.status == 404:
                         detail = message("not-sglang")
-            self._dead_end = (detail, time.monotonic() + _RECHECK_S)
-        raise PollError("bad-reply", self._dead_end[0], cause.status)
+            self._no_route = (detail, time.monotonic() + _RECHECK_S)
+        raise PollError("bad-reply", self._no_route[0], cause.status)
 
     async def _is_router(self) -> bool:
         for route, key in WORKER_LISTS.items():

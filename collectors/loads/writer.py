@@ -30,6 +30,8 @@ _IDLE_BEAT_S = 1.5  # with --sleep-on-idle, a live rank beats only about once a 
 
 
 class LoadsWriter:
+    """Writes one target's replies and failed polls to the store."""
+
     def __init__(self, store: Sink, target: str, on_restart: Callable[[], None]) -> None:
         self._store, self._target, self._on_restart = store, target, on_restart
         self._metrics_enabled: bool | None = None
@@ -82,7 +84,7 @@ class LoadsWriter:
             version=loads.version or before.version,
             source=loads.route,
             role=loads.role or before.role,
-            # Where the server has an aggregate of its own, ours agrees with it, false zeros included.
+            # If the server sends an aggregate, ours must match it, so unmeasured zeros count here.
             aggregate=aggregate(reported if reported.has_aggregate else loads),
         )
 
@@ -127,6 +129,8 @@ class LoadsWriter:
 
 
 class Outages:
+    """Records a target's outages as events, and logs each cause once."""
+
     def __init__(self, store: Sink, target: str) -> None:
         self._store, self._target = store, target
         self._marked: set[Message] = set()  # the causes of the present outage
@@ -160,7 +164,7 @@ class Process:
 
     def __init__(self) -> None:
         self.refused = False  # since the last reply
-        self._first: Loads | None = None  # from /v1/loads, if that has answered: /get_load tells nothing
+        self._first: Loads | None = None  # Preferably from /v1/loads, since /get_load names no process.
         self._steps: dict[int, float] = {}
 
     def replied(self, loads: Loads) -> None:
@@ -198,6 +202,8 @@ class _Beat:
 
 
 class Heartbeats:
+    """Tracks how long ago each rank's timestamp last changed."""
+
     def __init__(self) -> None:
         self._beats: dict[int, _Beat] = {}
 

@@ -1,4 +1,4 @@
-"""JSON from a server, with a name for each way in which it can be wrong."""
+"""Decodes JSON from a server, and says in what way a body is wrong."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ MAX_CONTAINERS = 250_000
 
 
 def decode_reply(body: bytes) -> Any:
-    """JSON that describes one server. Three bytes of `{},` take 70 in memory, so size alone is no bound."""
+    """Limits the number of objects as well as the size, since the 3 bytes of `{},` take 70 in memory."""
     if body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
         raise DecodeError(f"over {MAX_CONTAINERS:,} objects and lists, which is the limit")
     return decode_json(body)

@@ -1,4 +1,4 @@
-"""KV-cache events: arrays up to 0.5.19, maps since. Token ids are skipped, never built."""
+"""Decodes KV-cache events, which are arrays up to 0.5.19 and maps since. Token ids are skipped."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ _LEVELS = {"GPU": "gpu", UNSPECIFIED_TIER: "gpu", "CPU_PINNED": "host"}
 
 @dataclass(slots=True)
 class Stored:
+    """Blocks that were added to a tier."""
+
     tier: str  # the medium, with "@owner" where the memory is not the engine's own
     hashes: list[int]
     block_size: int
@@ -27,13 +29,15 @@ class Stored:
 
 @dataclass(slots=True)
 class Removed:
+    """Blocks that were taken out of a tier."""
+
     tier: str
     hashes: list[int]
 
 
 @dataclass(slots=True)
 class Cleared:
-    pass
+    """The whole cache was emptied."""
 
 
 KvEvent = Stored | Removed | Cleared
@@ -41,6 +45,8 @@ KvEvent = Stored | Removed | Cleared
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """The events that a rank published in one message."""
+
     sequence: int
     time: float | None  # by the server's clock; None if the payload was unreadable
     events: list[KvEvent]  # neighbours that differ only in their hashes are joined
@@ -117,7 +123,7 @@ def decode_batch(sequence: int, payload: bytes) -> Batch:
 
 
 def _decode(data: bytes | Raw, decoders: Iterable[Decoder[Any]]) -> Any:
-    """By the first decoder that fits, else None."""
+    """The result of the first decoder that accepts the data, or None."""
     for decoder in decoders:
         try:
             return decoder.decode(data)

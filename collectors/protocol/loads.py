@@ -1,4 +1,4 @@
-"""Replies of `/v1/loads` (0.5.8 and later) and of the legacy `/get_load`."""
+"""Decodes the replies of `/v1/loads` (0.5.8 and later) and of the legacy `/get_load`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

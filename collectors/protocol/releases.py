@@ -1,4 +1,4 @@
-"""SGLang's release numbers, and the launch flags that each release has."""
+"""Parses SGLang's release numbers, and tells which launch flags each release has."""
 
 import re
 from collections.abc import Mapping

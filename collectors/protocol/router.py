@@ -1,4 +1,4 @@
-"""The worker lists of sglang-router and smg."""
+"""Decodes the worker lists of sglang-router and smg."""
 
 import re
 from typing import NamedTuple
@@ -15,6 +15,8 @@ _RANK_SUFFIX = re.compile(r"@\d+$")
 
 
 class Worker(NamedTuple):
+    """A server that a router lists."""
+
     url: str
     role: str | None
 

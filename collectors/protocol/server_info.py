@@ -1,4 +1,4 @@
-"""Replies of `/server_info`, which hold keys in clear text: only what is named here leaves this module."""
+"""Decodes `/server_info`. It holds keys in clear text, so only the fields named here are kept."""
 
 import re
 from dataclasses import dataclass
@@ -39,6 +39,8 @@ class KvPublisher:
 
 @dataclass(frozen=True, slots=True)
 class ServerInfo:
+    """The parts of a `/server_info` reply that are safe to keep."""
+
     version: str | None
     model: str | None
     rank_count: int

@@ -16,7 +16,7 @@ from sglscope.storage.history import History, Steps
 Shape = Literal["ranks", "gap", "combined", "weighted", "shares", "routes", "heat"]
 DOTS = (2, 3)
 _DASHES = (6, 4)
-_LEAST_WEIGHT = 1e-6  # so that a lull leaves no gap
+_LEAST_WEIGHT = 1e-6  # Without it, the line would break whenever all weights are 0.
 _SHARE_COLOURS = (COLOURS[0], COLOURS[2], NEUTRAL)
 _HEARTBEAT = "heartbeat_age_s"
 _TRUE_WHILE_SILENT = (_HEARTBEAT, "max_total_num_tokens")
@@ -24,7 +24,7 @@ _TRUE_WHILE_SILENT = (_HEARTBEAT, "max_total_num_tokens")
 
 @dataclass(frozen=True)
 class Chart:
-    """The shapes:
+    """Declares a chart: its title, its metrics, and one of these shapes.
 
     ranks: a line per rank, of the metrics' sum.
     gap: per rank the first metric, with the gap up to the second shaded; the third is a dashed limit.
@@ -74,6 +74,8 @@ def chart_of(metric: str, catalog: Catalog) -> Chart:
 
 @dataclass(frozen=True)
 class Line:
+    """A line of a chart, and the column that holds its values."""
+
     column: str
     colour: str
     label: str | None = None  # None where the label is that of a rank, and can change
@@ -85,6 +87,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Area:
+    """A shaded area of a chart, between two columns."""
+
     low: str
     high: str
     colour: str
@@ -94,6 +98,8 @@ class Area:
 
 @dataclass(frozen=True)
 class Marks:
+    """The lines and areas that make up a chart."""
+
     lines: list[Line] = field(default_factory=list)
     areas: list[Area] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""The two budgets by which SGLang's balancer picks a rank."""
+"""Shows the requests and tokens by which SGLang's balancer picks a rank."""
 
 from functools import cached_property
 
@@ -19,6 +19,8 @@ _CHARTS = [
 
 
 class DpBalance(View):
+    """The tab that shows how evenly each server's ranks are loaded."""
+
     key, title = "balance", "Balance"
 
     def charts(self) -> list[Chart]:
@@ -37,7 +39,7 @@ class DpBalance(View):
         return rank_states(self.scope.history, target, self.scope.at)
 
     def budgets(self, found: Balance) -> list[RankBudget]:
-        """The picks and the busiest ranks, if not all fit."""
+        """The ranks to show. If not all fit, those that the balancer would pick and the busiest."""
         picks = (found.next_by_requests, found.next_by_tokens)
         telling = sorted(found.ranks, key=lambda rank: (rank.dp_rank not in picks, -rank.requests))
         return sorted(self.some(telling, 8), key=lambda rank: rank.dp_rank)

@@ -1,4 +1,4 @@
-"""Who calls legacy routes, and what an upgrade would break."""
+"""Shows who calls legacy routes, and what an upgrade would break."""
 
 from functools import cached_property
 from urllib.parse import quote
@@ -22,6 +22,8 @@ _CALLS = Chart(
 
 
 class Deprecations(View):
+    """The tab that lists the callers of legacy routes."""
+
     key, title = "deprecations", "Deprecations"
 
     def charts(self) -> list[Chart]:
@@ -41,7 +43,7 @@ class Deprecations(View):
 
     @property
     def releases(self) -> list[tuple[str, bool]]:
-        """Each on offer, and whether it is the chosen one."""
+        """Each release that can be chosen, and whether it is the chosen one."""
         offered = sorted({self.release, *verdict.releases_to_offer(self.callers)}, reverse=True)
         return [(format_release(release), release == self.release) for release in offered]
 

@@ -1,4 +1,4 @@
-"""What is in the cache, whether routing wastes it, and whether it is too small."""
+"""Shows what is in the cache, whether routing wastes it, and whether it is too small."""
 
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -49,6 +49,8 @@ _WORST_MARK_FIRST = ("partial", "sampled", "exact")
 
 
 class CacheRow(NamedTuple):
+    """One rank's row in the table of caches."""
+
     rank: Rank
     stream: KvStream | None
     kv: dict[str, float]
@@ -56,6 +58,8 @@ class CacheRow(NamedTuple):
 
 
 class KvCache(View):
+    """The tab that shows the contents and the turnover of the KV caches."""
+
     key, title = "kv", "KV cache"
 
     def charts(self) -> list[Chart]:
@@ -94,7 +98,7 @@ class KvCache(View):
 
     @cached_property
     def sharing(self) -> KvSharing | None:
-        """That of the model with the most duplication."""
+        """The sharing figures of the model with the most duplication."""
         return max(self.scope.table(KvSharing), key=lambda row: row.peer_duplicate_ratio or -1, default=None)
 
     @property

@@ -1,4 +1,4 @@
-"""Are users hurting? Latencies, throughput and errors."""
+"""Shows what users get: latencies, throughput and errors."""
 
 from math import isnan
 
@@ -54,6 +54,8 @@ def throughput_chart(scope: Scope) -> Chart:
 
 
 class Latency(View):
+    """The tab that shows latencies, throughput and errors."""
+
     key, title = "latency", "Latency"
 
     def charts(self) -> list[Chart]:
@@ -70,7 +72,7 @@ class Latency(View):
         return [*latencies, *_FROM_METRICS, throughput_chart(scope), _RETRACTIONS, *reported]
 
     def _lately_reported(self) -> list[Chart]:
-        """Charts must not come and go with each lull."""
+        """The charts that had data in the last 15 minutes, so that a quiet moment does not hide them."""
         scope = self.scope
         lately = Steps.covering(scope.end - 900, scope.end, finest_s=60)
         past = read_values(scope.history, _WHERE_REPORTED, scope.ranks_by_target, scope.names, (), lately)

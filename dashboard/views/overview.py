@@ -85,6 +85,8 @@ _SPARK_STEP_S, _SPARK_STEPS, _SPARK_HEIGHT = 5, 60, 20
 
 
 class RankRow(NamedTuple):
+    """One rank's row in the table of ranks."""
+
     rank: Rank
     role: str | None
     state: str  # as rank_states has it, or "departed"
@@ -107,7 +109,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Totals:
-    """NaN is unknown."""
+    """The load of a set of ranks, added up. NaN is unknown."""
 
     ranks: int
     reporting: int
@@ -131,7 +133,7 @@ class Totals:
         silent = loads["heartbeat_age_s"] >= silent_s
         measured = loads["gen_throughput"]
         throughput = np.where(np.isnan(measured), loads["est_throughput"], measured)
-        # Capacity counts only where demand is known, or their ratio would flatter.
+        # Capacity counts only where demand is known, or their ratio would be too low.
         capacity = np.where(np.isnan(loads["num_total_tokens"]), np.nan, loads["max_total_num_tokens"])
         return cls(
             ranks=len(silent),
@@ -155,12 +157,16 @@ class Totals:
 
 
 class Queue(NamedTuple):
+    """One stage that requests pass through on a prefill or decode server."""
+
     label: str
     requests: float
     is_detour: bool  # it does not follow from the stage before
 
 
 class Side(NamedTuple):
+    """The prefill servers or the decode servers, with their stages."""
+
     role: str
     servers: list[str]
     stages: list[Queue]
@@ -180,6 +186,8 @@ def sides_of(scope: Scope) -> list[Side]:
 
 
 class Overview(View):
+    """The tab that shows the findings and the load of the fleet."""
+
     key, title = "overview", "Overview"
 
     def charts(self) -> list[Chart]:
@@ -208,7 +216,7 @@ class Overview(View):
 
     @property
     def notices(self) -> list[tuple[str, str]]:
-        """What the servers' states say that no finding does."""
+        """The details of the servers' states, unless a finding already reports them."""
         told = {finding.target for finding in self.scope.findings if finding.rule == "unreachable"}
         present = [target for target in self.scope.targets if target.state != "departed"]
         return by_reason({target.name: target.detail for target in present if target.name not in told})
@@ -276,12 +284,16 @@ class Overview(View):
 
 
 class SeriesRow(NamedTuple):
+    """One metric of a rank, with a small chart of its last five minutes."""
+
     metric: Metric
     value: float
     spark: str  # an SVG path; empty if it would only be a line at 0
 
 
 class RankDetail(Overview):
+    """The Overview of a single rank, with all of its series."""
+
     key = "rank"
 
     def charts(self) -> list[Chart]:

@@ -1,4 +1,4 @@
-"""Can I trust this page? Each server, and what we can and cannot read of it."""
+"""Shows each server, and what can and cannot be read from it."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -15,12 +15,16 @@ _MAIN_SETTINGS = (
 
 
 class Source(NamedTuple):
+    """One kind of data from a server, and whether it can be read."""
+
     name: str
     working: bool
     text: Text
 
 
 class ServerRow(NamedTuple):
+    """One server's entry in the list of servers."""
+
     info: TargetInfo
     ranks: int
     sources: list[Source]
@@ -28,6 +32,8 @@ class ServerRow(NamedTuple):
 
 
 class Servers(View):
+    """The tab that shows what can be read from each server."""
+
     key, title = "servers", "Servers"
 
     @property

@@ -1,4 +1,4 @@
-"""The views in their order, and the bar that chooses among them."""
+"""Lists the tabs, and builds the bar that chooses among them."""
 
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -25,13 +25,17 @@ def view_of(tab: str, scope: Scope, session: Session) -> View:
 
 
 class Tab(NamedTuple):
+    """A tab in the bar, with the number on its badge."""
+
     key: str
     title: str
-    troubles: int
+    badge: int
     is_critical: bool
 
 
 class Bar(View):
+    """The bar at the top of the page, with the tabs, filters and time range."""
+
     key = "bar"
     windows = WINDOWS
 
@@ -53,11 +57,11 @@ class Bar(View):
             for facet, value in facets_of(target).items():
                 values[facet].append(value)
         count = len(self.scope.fleet)
-        telling = {
+        varying = {
             facet: found for facet, found in values.items() if len(set(found)) > 1 or len(found) < count
         }
         return {
-            facet: sorted(set(telling[facet])) for facet in sorted(telling, key=lambda f: (f == "server", f))
+            facet: sorted(set(varying[facet])) for facet in sorted(varying, key=lambda f: (f == "server", f))
         }
 
     @property
@@ -65,7 +69,7 @@ class Bar(View):
         return sum(target.state != "departed" for target in self.scope.targets)
 
     @property
-    def silence_s(self) -> float | None:
+    def since_reply_s(self) -> float | None:
         replies = [target.last_reply for target in self.scope.targets if target.last_reply]
         return max(0, self.scope.now - max(replies)) if replies else None
 

@@ -1,4 +1,4 @@
-"""The base of every view. One is made for each moment, and works out only what its template asks for."""
+"""Defines the base of every view. A view is made for each update, and computes only what is shown."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ _CACHE_S = 10
 
 @dataclass
 class Session:
-    """What lasts from one moment to the next."""
+    """One viewer's state that is kept between updates."""
 
     medium: Literal["server", "notebook", "snapshot"]
     palette: Palette = field(default_factory=Palette)
@@ -33,7 +33,7 @@ class Session:
 
 
 class View:
-    """Its template has up to three macros: `lead` above the charts, and `tables` and `details` below."""
+    """A part of the page. Its template draws `lead` above the charts, and `tables` and `details` below."""
 
     key: ClassVar[str]
     title: ClassVar[str]
@@ -66,7 +66,7 @@ class View:
         return dict(zip(group.rows, self.scope.latest(group).values[:, place].tolist(), strict=True))
 
     def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        """For what is costly and changes slowly. Keys expire at different moments, to spread the cost."""
+        """Keep a costly result for some seconds. Keys expire at different times, to spread the cost."""
         period = (self.scope.end + hash(key) % 100 / 100 * _CACHE_S) // _CACHE_S
         cache = self.session.cache
         if key not in cache or cache[key][0] != period:

@@ -31,8 +31,8 @@ def watch_briefly(settings: Settings, seconds: float | None) -> tuple[dict[str, 
     collector.evaluate(store.now(), final=True)
     report = status_of(store)
     told = {finding["target"] for finding in report["findings"] if finding["rule"] == "unreachable"}
-    mute = [target for target in store.targets() if _is_mute(target) and target.name not in told]
-    report["findings"][:0] = [finding_record(_no_answer(target, store.start())) for target in mute]
+    failing = [target for target in store.targets() if _is_failing(target) and target.name not in told]
+    report["findings"][:0] = [finding_record(_no_answer(target, store.start())) for target in failing]
     return report, store.table(CannotTell)
 
 
@@ -71,7 +71,7 @@ def _claimed_ages(collector: Collector, sample: Sample, target: TargetInfo) -> d
 
 
 def _believe_timestamps(collector: Collector) -> None:
-    """There will be no further poll to clear the doubt, and a hung rank must not pass as fine."""
+    """Use the ages that the server claims, since no poll follows and a hung rank must not look fine."""
     store = collector.store
     for target in store.targets():
         sample = store.latest(target.name, LOADS)
@@ -81,7 +81,7 @@ def _believe_timestamps(collector: Collector) -> None:
             store.append(target.name, last)
 
 
-def _is_mute(target: TargetInfo) -> bool:
+def _is_failing(target: TargetInfo) -> bool:
     """The rule waits for three failed polls, which a short watch may not have room for."""
     return target.state != "departed" and (target.last_reply is None or target.failed_polls > 1)
 

@@ -178,7 +178,7 @@ def _target(entry: TargetEntry, shared: Sequence[TargetOptions]) -> Target:
 
 
 def _with_options(target: Target, layers: Sequence[TargetOptions]) -> Target:
-    """The first layer that says something decides."""
+    """Take each option from the first layer that sets it."""
 
     def said(key: str, default: Any = None) -> Any:
         return next((value for layer in layers if (value := getattr(layer, key)) is not None), default)

@@ -1,4 +1,4 @@
-"""A server's ranks as SGLang's data-parallel balancer sees them."""
+"""Works out a server's load per rank as SGLang's data-parallel balancer sees it."""
 
 from collections.abc import Sequence
 from math import isnan
@@ -11,6 +11,8 @@ from sglscope.storage.history import History
 
 
 class RankBudget(Struct, frozen=True):
+    """The requests and tokens that the balancer counts against one rank."""
+
     dp_rank: int
     requests: int  # running + waiting
     total_tokens: int | None
@@ -18,7 +20,7 @@ class RankBudget(Struct, frozen=True):
 
 
 class Balance(Struct, frozen=True):
-    """A skew is the largest budget over the mean: 1 is even. None is unknown."""
+    """How evenly a server's ranks are loaded. A skew is the largest load over the mean, so 1 is even."""
 
     ranks: tuple[RankBudget, ...]
     method: str | None  # the server's --load-balance-method

@@ -27,7 +27,7 @@ KV_METRICS_INPUTS = (
 
 @dataclass(frozen=True, slots=True)
 class Sizing:
-    """Shares are of `computed_tokens`: those stored on the GPU that no tier held."""
+    """What a larger cache would have saved of `computed_tokens`, the stored tokens that no tier held."""
 
     accuracy: Accuracy
     computed_tokens: int
@@ -95,7 +95,7 @@ def sizing(
 
 
 def _growth(first: Sample | None, last: Sample) -> Sample:
-    """Meaningful for the counters alone. One that was unknown at first, or fell, began at 0."""
+    """How much each counter grew. One that was unknown at first, or that fell, is counted from 0."""
     if first is None:
         return last
     before = np.nan_to_num(with_keys(first, last.keys))

@@ -1,4 +1,4 @@
-"""Ranks whose KV usage climbs steadily, and when they will be full."""
+"""Finds the ranks whose KV usage climbs steadily, and when they will be full."""
 
 from math import inf, nextafter
 
@@ -18,6 +18,8 @@ _LEAST_FIT = 0.97  # the share of their variance that a straight line has to exp
 
 
 class Trend(Struct, frozen=True):
+    """How fast a rank's KV usage climbs, and how soon its pool will be full."""
+
     per_minute: float  # of the whole pool: 0.02 is two points of usage
     full_in_s: float
 

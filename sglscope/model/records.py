@@ -1,4 +1,4 @@
-"""What a History holds besides numbers. Files store these by field name, so new fields need a default."""
+"""Defines the records in a History. Files store them by field name, so new fields need a default."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self, TypeVar
@@ -52,7 +52,7 @@ class TargetInfo(Struct, frozen=True):
 class Row(Struct, frozen=True):
     """A row of a named table. A target's rows are replaced as a whole, and earlier ones are remembered."""
 
-    # The fields of which every change is remembered. The others are figures, of which some are.
+    # Every change of these fields is remembered. The other fields are remembered only at intervals.
     OUTLINE: ClassVar[tuple[str, ...]] = ("target",)
 
     target: str
@@ -120,6 +120,8 @@ class CannotTell(Row, frozen=True):
 
 
 class Tier(Struct, frozen=True):
+    """What one tier of a rank's cache holds, and how fast that changes."""
+
     blocks: int
     tokens: int
     stored_per_s: int | None = None  # tokens

@@ -1,4 +1,4 @@
-"""Numbers on their way into and out of a History. NaN is unknown."""
+"""Defines the arrays in which numbers enter and leave a History. NaN is unknown."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

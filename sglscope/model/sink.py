@@ -1,4 +1,4 @@
-"""The interface through which collectors write, so that they need not know how data is stored."""
+"""Defines the interface through which collectors write, so that they need not know how data is stored."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol

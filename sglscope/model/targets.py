@@ -1,4 +1,4 @@
-"""A server to watch, as the user describes it."""
+"""Parses and checks the addresses of the servers to watch."""
 
 import re
 import ssl
@@ -31,6 +31,8 @@ class KvEndpoint:
 
 @dataclass(frozen=True)
 class Target:
+    """A server to watch, with its credentials and options."""
+
     name: str
     url: str  # never holds a password, so it is safe to show
     api_key: str | None = field(default=None, repr=False)
@@ -153,7 +155,7 @@ def with_own_logs(target: Target) -> Target:
 
 
 def metrics_source(target: Target) -> Target | None:
-    """Where `/metrics` is, if not at the target's own URL. That is another party, so it gets no key."""
+    """Where `/metrics` is, if not at the target's own URL. It may be another host, so it gets no key."""
     url = target.metrics_url
     if url is None and target.is_grpc:
         url = f"http://{target.host}:{(urlsplit(target.url).port or DEFAULT_PORT) + 1}"
@@ -191,7 +193,7 @@ def distinct(targets: Iterable[Target]) -> tuple[Target, ...]:
 
 @cache
 def tls_context(ca_file: Path | None) -> ssl.SSLContext:
-    """Shared, since building one takes 30 ms."""
+    """The context is cached, since building one takes 30 ms."""
     if ca_file is None:
         import httpx  # Only here, since it is slow to import.
 

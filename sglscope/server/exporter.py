@@ -1,4 +1,4 @@
-"""A History's present as Prometheus metrics. What is unknown has no series."""
+"""Exports a History's present state as Prometheus metrics. What is unknown has no series."""
 
 import re
 from collections import defaultdict
@@ -42,7 +42,7 @@ class _Collector:
     def collect(self) -> Iterator[Family]:
         yield from _PROCESS.collect()
         if isinstance(self._history, PrometheusHistory):
-            return  # scraped again, a dead shard's last figures would go round for ever
+            return  # If Prometheus scraped its own data back, a dead shard's figures would never expire.
         targets = self._history.targets()
         for group in filter(exported, self._history.catalog.groups.values()):
             yield from self._group(group, targets)

@@ -1,4 +1,4 @@
-"""The routes that need no page."""
+"""Serves the routes that need no page: health, status and metrics."""
 
 import asyncio
 from typing import Any

@@ -1,4 +1,4 @@
-"""The present state of a History as JSON, for `status --json` and `/api/status`."""
+"""Gives the present state of a History as JSON, for `status --json` and `/api/status`."""
 
 from math import isnan
 from typing import Any

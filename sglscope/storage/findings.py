@@ -14,7 +14,7 @@ def active_findings(history: History, at: float | None = None) -> list[Finding]:
     """Those in force now, or at an earlier time and in the words of that time. The worst comes first."""
     if at is None or at >= history.now():
         return sorted(history.table(Finding), key=_urgency)
-    # A rule dates an onset back, so a finding can be in force before it had any words. Its first stand in.
+    # A finding can start before the time at which it was first reported. Its first words are used then.
     events = [event for event in history.events() if event.finding]
     said = [*(e.finding for e in reversed(events)), *(e.finding for e in events if e.time <= at)]
     words = {found.identity: found for found in (*said, *history.table(Finding, at=at)) if found}
@@ -31,5 +31,5 @@ def findings_between(history: History, start: float = -inf, end: float = inf) ->
 
 
 def _urgency(finding: Finding) -> tuple[int, bool, float]:
-    """A legacy caller is a standing chore, so it gives way to an incident of the same severity."""
+    """A legacy caller is seldom urgent, so it comes after other findings of the same severity."""
     return SEVERITIES.index(finding.severity), finding.rule == "legacy-caller", finding.since

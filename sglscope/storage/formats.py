@@ -1,4 +1,4 @@
-"""What snapshots and recordings share: the manifest, the limits and Parquet. See docs/formats.md."""
+"""Defines the manifest, limits and Parquet encodings of snapshots and recordings. See docs/formats.md."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -49,6 +49,8 @@ class _Heading(msgspec.Struct, frozen=True):
 
 
 class Manifest(_Heading, frozen=True, omit_defaults=True):
+    """Describes a snapshot or a recording: its format, its timing and its added metrics."""
+
     interval_s: Annotated[float, msgspec.Meta(gt=0)]
     simulated: bool
     silent_s: Annotated[float, msgspec.Meta(gt=0)] = SILENT_S
@@ -131,13 +133,13 @@ def rows_by_value(column: pa.ChunkedArray) -> dict[str, NDArray[np.intp]]:
 
 
 def encode_parquet(table: pa.Table) -> bytes:
-    """Quickly, and in encodings that every Parquet reader knows."""
+    """Encode a table quickly, in encodings that every Parquet reader knows."""
     # Times and counters grow in small steps, so their differences pack far better than they do.
     return _write(table, {field.name: _DELTA for field in table.schema if field.type in (TIME, pa.int64())})
 
 
 def encode_parquet_tightly(table: pa.Table) -> bytes:
-    """With the encoding for each column of numbers that packs its first rows best."""
+    """Encode a table, giving each column of numbers the encoding that packs its first rows best."""
     numbers = [field.name for field in table.schema if field.type in (pa.int64(), pa.float64())]
     trial = table.select(numbers).slice(0, _TRIAL_ROWS)
     sizes = {}
@@ -169,7 +171,7 @@ def _write(table: pa.Table, encodings: dict[str, str]) -> bytes:
 
 @contextmanager
 def as_damage() -> Iterator[None]:
-    """Around code that reads a table: these are the ways in which a bad one fails."""
+    """Turn the errors that reading a bad table can raise into DamageError."""
     try:
         yield
     except DamageError:
@@ -200,7 +202,7 @@ def count_values(data: bytes) -> int:
 
 
 def decode_parquet(data: bytes, size_limit: SizeLimit, columns: Collection[str] | None = None) -> pa.Table:
-    """Those of the columns that the file has, or all."""
+    """Read a table: all of it, or those of `columns` that it has."""
     with as_damage():
         footer = pq.read_metadata(pa.BufferReader(data))
         leaves = [footer.schema.column(index) for index in range(footer.num_columns)]

@@ -1,4 +1,4 @@
-"""The interface through which views, rules and notebooks read data, wherever it is kept."""
+"""Defines the interface through which views, rules and notebooks read data, wherever it is kept."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -194,7 +194,7 @@ class History(ABC):
 
 
 def validity_s(history: History, group: Group) -> float:
-    """How long a sample stands for. Collectors mark the gaps they know of; this covers the rest."""
+    """How long a sample stays valid if no other follows. This reveals gaps that no collector marked."""
     shortest = LONGEST_SCRAPE_INTERVAL_S + 15 if group.needs == "--enable-metrics" else 15.0
     return max(shortest, 2.5 * max(group.period_s or 0, history.origin.interval_s))
 
@@ -202,7 +202,7 @@ def validity_s(history: History, group: Group) -> float:
 def _fill(
     part: Floats, series: Series, keys: tuple[Key, ...], edges: Floats, valid_s: float, merge: bool = False
 ) -> None:
-    """`merge`: `part` holds peaks already."""
+    """Write each step's peak into `part`. With `merge`, a higher value that is already there stays."""
     if not len(series):
         return
     values = with_keys(series, keys)

@@ -1,4 +1,4 @@
-"""The in-memory History. Collectors write to it; everything else only reads."""
+"""Keeps a History in memory. Collectors write to it, and everything else only reads."""
 
 import pickle
 import threading
@@ -40,7 +40,7 @@ class _States:
         self.now = _State(inf, (), True)
         self._past: list[_State] = []
         self._outline = attrgetter(*record_type.OUTLINE)
-        self._has_figures = record_type is not TargetInfo  # The samples have those of a target.
+        self._has_figures = record_type is not TargetInfo  # A target's figures are in its samples.
 
     def put(self, time: float, rows: Sequence[Any], kept_s: float) -> None:
         last = self.now
@@ -151,7 +151,7 @@ class Store(History):
         self.clock, self._origin = lambda: end, replace(self._origin, live=False)
 
     def set_problem(self, subject: str, problem: str | None) -> bool:
-        """Show a problem of sglscope's own on the page, or take it down. Returns whether that is news."""
+        """Show a problem of sglscope's own on the page, or take it down. Returns whether it changed."""
         with self._lock:
             before = self._problems.pop(subject, None)
             if problem is not None:

@@ -13,7 +13,7 @@ from sglscope.model.catalog import Group
 from sglscope.model.samples import Floats, Key, Sample, Series, join
 
 _DECIMALS = 10_000.0  # SGLang rounds its shares to four places
-# The forms. An offset counts from the least value of its key.
+# The forms in which a metric can be packed. An offset counts from the least value of its key.
 _FLOAT64, _FLOAT32, _OFFSET32, _OFFSET16, _OFFSET8, _CONSTANT, _UNKNOWN = range(7)
 _DTYPES = (np.float64, np.float32, np.uint32, np.uint16, np.uint8)
 CHUNK_ROWS = 64
@@ -21,6 +21,8 @@ _TICK = 1e-6  # times are kept to the microsecond, as files keep them
 
 
 class PackedChunk:
+    """Rows of samples that no longer change, each metric in the smallest type that loses nothing."""
+
     __slots__ = ("_bases", "_forms", "_packs", "_scales", "keys", "times")
 
     def __init__(self, times: Floats, keys: tuple[Key, ...], values: Floats) -> None:
@@ -122,7 +124,7 @@ class ChunkedSeries:
         head.append(time, values)
 
     def extend(self, series: Series) -> None:
-        """Add many later rows at once; `series` has every metric of the track."""
+        """Add many later rows at once; `series` must have every metric."""
         rows = [slice(first, first + CHUNK_ROWS) for first in range(0, len(series), CHUNK_ROWS)]
         added = (PackedChunk(series.times[part], series.keys, series.values[:, part]) for part in rows)
         self._chunks = ((*self._all_packed(), *added), None)
@@ -164,6 +166,8 @@ class ChunkedSeries:
 
 
 class Timeline:
+    """One target's raw samples of one group, and their summary per minute."""
+
     def __init__(self, group: Group, raw_s: float, minutes_s: float, stagger: int = 0) -> None:
         """`stagger` shifts packing by so many rows, and the closing of each minute by so many seconds."""
         self.group, self._stagger = group, stagger

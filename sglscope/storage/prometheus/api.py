@@ -26,10 +26,12 @@ _JSON_LABELS = ("dp_ranks", "settings", "codes", "facts", "declaration")
 
 
 class PrometheusError(SglscopeError):
-    pass
+    """Prometheus could not be reached, or its answer could not be used."""
 
 
 class Result(msgspec.Struct, gc=False):
+    """One series in the reply to a query."""
+
     metric: dict[str, str]
     value: tuple[float, float] = (0.0, 0.0)  # time and value, in the reply to an instant query
     values: list[tuple[float, float]] = []
@@ -47,6 +49,8 @@ class _Reply(msgspec.Struct):
 
 
 class Api:
+    """A client for one Prometheus."""
+
     def __init__(self, url: str, token: str | None, ca_file: Path | None, labels: Mapping[str, str]) -> None:
         address = parse_target(url if "://" in url else f"http://{url}", "a Prometheus URL")
         if address.is_grpc or address.is_dns:
@@ -142,6 +146,8 @@ def _explain(error: httpx.HTTPError) -> str:
 
 
 class Rows:
+    """Turns the series of a reply back into the fields of records."""
+
     def __init__(self, results: Iterable[Result]) -> None:
         self._by_name: dict[str, list[Result]] = defaultdict(list)
         for result in results:

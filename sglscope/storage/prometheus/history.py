@@ -1,4 +1,4 @@
-"""A History over Prometheus. A thread keeps the present in memory, and the past is fetched on demand."""
+"""Reads Prometheus as a History. A thread keeps the present in memory, and the past is fetched on demand."""
 
 import time
 from bisect import bisect_left
@@ -38,13 +38,13 @@ _REST_AFTER_FAILURE_S = 10.0  # a page must not wait on a failing Prometheus at 
 
 
 class PresentReader:
-    """What it offers is replaced, never changed, so that any thread can read it."""
+    """Keeps the latest state from Prometheus. Its fields are replaced whole, so any thread can read them."""
 
     present: Present
 
     def __init__(self, api: Api, describe: Describe) -> None:
         self._api, self._describe, self.catalog = api, describe, BUILT_IN
-        self.start, self.step_s = _survey(api)
+        self.start, self.step_s = _start_and_step(api)
         self.event_log = EventLog(describe)
         self.targets: dict[str, TargetInfo] = {}
         self.simulated = False
@@ -59,7 +59,7 @@ class PresentReader:
         return [*self._notices.origin.problems, *self.present.problems]
 
     def recent(self) -> tuple[Store, float]:
-        """The latest samples, and since when they are complete. That moves seldom, to spare the cache."""
+        """The latest samples, and since when they are complete. That time seldom moves, so caches hold."""
         store, since = self._recent
         return store, max(since, floor(self.present.time / _RECENT_S - 1) * _RECENT_S)
 
@@ -110,7 +110,7 @@ class PresentReader:
         return Rows(self._api.instant(f"last_over_time({selector}[{LOOK_BACK_S}s])", now))
 
 
-def _survey(api: Api) -> tuple[float, float]:
+def _start_and_step(api: Api) -> tuple[float, float]:
     """When the oldest data is from, and how often the collectors are scraped."""
     now, clock = time.time(), api.select(CLOCK_SERIES)
     oldest, newest = (
@@ -133,8 +133,8 @@ class PrometheusHistory(History):
         self._samples_at = lru_cache(maxsize=2 * len(BUILT_IN.groups))(partial(samples_at, api))
         self._present_at = lru_cache(maxsize=2)(partial(read_present, api, describe))
         self._failure = (-inf, "")  # when a query of the past last failed, and why
-        self._follower = PresentReader(api, describe)
-        self._step_s = self._follower.step_s
+        self._reader = PresentReader(api, describe)
+        self._step_s = self._reader.step_s
 
     def __enter__(self) -> Self:
         return self
@@ -143,7 +143,7 @@ class PrometheusHistory(History):
         self.close()
 
     def close(self) -> None:
-        self._follower.close()
+        self._reader.close()
         self._api.close()
 
     @property
@@ -152,25 +152,25 @@ class PrometheusHistory(History):
         recent_failure = [failure] if self.now() < failed_at + 2 * _REST_AFTER_FAILURE_S else []
         return Origin(
             self._step_s,
-            simulated=self._follower.simulated,
+            simulated=self._reader.simulated,
             title=self._api.url,
             note=f"From Prometheus, with a sample every {self._step_s:g} s; longer windows show peaks. "
             "It holds latency quantiles, but no histograms.",
-            problems=tuple(dict.fromkeys([*self._follower.problems, *recent_failure])),
+            problems=tuple(dict.fromkeys([*self._reader.problems, *recent_failure])),
         )
 
     def now(self) -> float:
         return time.time()
 
     def start(self) -> float:
-        return self._follower.start
+        return self._reader.start
 
     @property
     def catalog(self) -> Catalog:
-        return self._follower.catalog
+        return self._reader.catalog
 
     def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
-        present, now = self._follower.present, self.now()
+        present, now = self._reader.present, self.now()
         at = now if at is None else at
         if at >= present.time:
             is_fresh = at - present.time < max(15.0, 2.5 * self._step_s)
@@ -182,7 +182,7 @@ class PrometheusHistory(History):
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
         """A range of more than about 500 scrapes comes in longer steps, each with its peak."""
-        names, (recent, recent_from) = tuple(metrics), self._follower.recent()
+        names, (recent, recent_from) = tuple(metrics), self._reader.recent()
         start, group = max(start, self.start() - self._step_s), self.catalog.group_of[names[0]]
         step_s = self._step_for(start, end)
         if step_s == self._step_s:
@@ -205,10 +205,10 @@ class PrometheusHistory(History):
         return self._read(target, wanted, step_s, start, min(end, self._finished(step_s)))
 
     def raw_start(self, target: str, group: Group) -> float:
-        return self.start() if exported(group) and target in self._follower.targets else inf
+        return self.start() if exported(group) and target in self._reader.targets else inf
 
     def events(self, start: float = -inf, end: float = inf) -> list[Event]:
-        events = self._follower.event_log.events
+        events = self._reader.event_log.events
         first, last = (bisect_left(events, edge, key=attrgetter("time")) for edge in (start, end))
         return events[first:last]
 
@@ -218,25 +218,25 @@ class PrometheusHistory(History):
         return cast("list[RowT]", [row for rows in parts for row in rows])
 
     def _stored_targets(self, at: float | None) -> list[TargetInfo]:
-        known = self._follower.targets
-        if (then := self._fleet_at(at)) is None or then is self._follower.present:
+        known = self._reader.targets
+        if (then := self._fleet_at(at)) is None or then is self._reader.present:
             return list(known.values())
         gone = {name: info for name, info in known.items() if info.state == "departed"}
         return [info for _, info in sorted((gone | then.targets).items())]
 
     def _fleet_at(self, at: float | None) -> Present | None:
-        if at is None or at >= self._follower.present.time:
-            return self._follower.present
+        if at is None or at >= self._reader.present.time:
+            return self._reader.present
         return self._fetch(partial(self._present_at, floor(at / self._step_s) * self._step_s))
 
     def _step_for(self, start: float, end: float) -> float:
         """The step that a chart of this range has. Its reads reach past its edges, hence the margin."""
-        span_s = min(end, self._follower.present.time) - max(start, self.start())
+        span_s = min(end, self._reader.present.time) - max(start, self.start())
         return max(self._step_s, Steps.covering(0, 0.95 * span_s, 0).seconds)
 
     def _finished(self, step_s: float) -> float:
         """When the first step begins that is not over yet."""
-        return floor(self._follower.present.time / step_s) * step_s
+        return floor(self._reader.present.time / step_s) * step_s
 
     def _from_whole_step(self, start: float, step_s: float) -> float:
         """`start`, or if that is before the oldest data, the start of the step that holds it."""

@@ -91,7 +91,7 @@ def _missing(api: Api, time: float) -> list[Fields]:
     )
     rows = [fields_of(result.metric) for result in api.instant(query, time)]
     left = {row["target"] for row in rows if row.get("state") == "departed"}
-    # Of a target's several series, the one that knows most.
+    # A target can have several series. Take the one that lists the most ranks.
     fullest = {row["target"]: row for row in sorted(rows, key=lambda row: len(row.get("dp_ranks", ())))}
     unknown = {"state": "unreachable", "detail": message("no-collector")}
     return [row | unknown for name, row in fullest.items() if name not in left]

@@ -32,7 +32,7 @@ _UNIT_AT_END = re.compile(r"((_tokens)?_per_s|_gb_s|_gb|_ms|_us|_s)$")
 
 @dataclass(frozen=True, slots=True)
 class Exported:
-    """A metric as Prometheus wants it: in a base unit, with that and `_total` at the end of its name."""
+    """A metric under Prometheus's conventions: in a base unit, which ends its name, before any `_total`."""
 
     metric: Metric
     name: str
@@ -87,7 +87,7 @@ def _codes(subject: str) -> Gauge:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """How a record lies in Prometheus: its words are labels of an `_info` series, and its numbers gauges."""
+    """How a record is exported: its text as labels of an `_info` series, and its numbers as gauges."""
 
     keys: tuple[str, ...]  # the fields that tell rows apart; every series has them as labels
     figures: Mapping[str, Gauge] = field(default_factory=dict)  # by field

@@ -1,4 +1,4 @@
-"""The catalog's metrics from Prometheus. A query is for the whole fleet, since a page asks for all of it."""
+"""Reads metrics from Prometheus. Each query covers the whole fleet, since a page shows all of it."""
 
 import threading
 from collections import OrderedDict, defaultdict

@@ -64,7 +64,7 @@ class Part(NamedTuple):
     def read(self, columns: Collection[str] | None = None) -> pa.Table:
         return formats.decode_parquet(self.data(), SizeLimit(), columns)
 
-    def complaint(self, error: DamageError) -> str:
+    def problem(self, error: DamageError) -> str:
         return f"{self.path} is damaged and was skipped: {error}. Delete it; the other files do not need it."
 
 
@@ -135,7 +135,7 @@ class FolderReader:
                 return
 
     def _is_gone(self, table: str, part: Part) -> bool:
-        """A link that leads nowhere is still listed."""
+        """List the files again. A broken symbolic link cannot be opened either, but stays in the list."""
         self._listings[table], _ = list_parts(self._folder / table)
         return part not in self._listings[table]
 
@@ -167,7 +167,7 @@ class FolderReader:
         return [event for events in by_write.values() for event in events]
 
     def targets(self) -> list[TargetInfo]:
-        """The last word on every target that was recorded. One that the last write lacks has departed."""
+        """The last record of every target. One that is missing from the last write has departed."""
 
         def read(part: Part) -> list[tuple[TargetInfo, float]]:
             table = part.read()
@@ -177,9 +177,9 @@ class FolderReader:
                 return list(zip(records_from_table(TargetInfo, table), times_in(table), strict=True))
 
         found = self.each(formats.TARGETS_TABLE, read)
-        words = {info.name: (info, time) for infos in found for info, time in infos}.values()
-        last = max((time for _, time in words), default=inf)
-        return [info if time == last else replace(info, **_DEPARTED) for info, time in words]
+        latest = {info.name: (info, time) for infos in found for info, time in infos}.values()
+        last = max((time for _, time in latest), default=inf)
+        return [info if time == last else replace(info, **_DEPARTED) for info, time in latest]
 
     def state(self, table: str, record_type: type[RecordT], at: float = inf) -> list[RecordT]:
         """The rows that were last written to a table of states by that time."""
@@ -215,7 +215,7 @@ def runs_in(layout: Layout, part: Part) -> list[tuple[str, Series]]:
 
 
 class Recording(Store):
-    """Shows the folder as it was when it was opened."""
+    """A recording as it was when it was opened. Raw samples are read on demand, and the rest at once."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         title = folder.resolve().name
@@ -252,10 +252,8 @@ class Recording(Store):
         layout, names = Layout(self.catalog.group_of[metrics[0]]), tuple(metrics)
         end = min(end, just_after(self.now()))
         with self._reading:
-            files = self._reader.each(layout.name, lambda part: self._tracks(layout, part), start, end)
-            found = join(
-                names, [tracks[target].read(names, start, end) for tracks in files if target in tracks]
-            )
+            files = self._reader.each(layout.name, lambda part: self._cached_series(layout, part), start, end)
+            found = join(names, [file[target].read(names, start, end) for file in files if target in file])
         # A merge can bring rows a second time, and a clock that was set back can bring them out of order.
         times, rows = np.unique(found.times, return_index=True)
         if np.array_equal(times, found.times):
@@ -263,7 +261,7 @@ class Recording(Store):
         return Series(names, times, found.keys, found.values[:, rows])
 
     def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
-        """With only the keys of that moment."""
+        """Leaves out the keys that the target had only at other times."""
         if (sample := super().latest(target, group, at)) is None:
             return None
         keys = Layout(group).outline(self, target, sample.time, just_after(sample.time)).keys
@@ -289,19 +287,19 @@ class Recording(Store):
         first = min((part.start for part in self._reader.parts(formats.TARGETS_TABLE)), default=at)
         return self._state(formats.TARGETS_TABLE, TargetInfo, max(at, first))
 
-    def _tracks(self, layout: Layout, part: Part) -> dict[str, ChunkedSeries]:
+    def _cached_series(self, layout: Layout, part: Part) -> dict[str, ChunkedSeries]:
         self._cache[part] = self._cache.pop(part) if part in self._cache else _decode(layout, part)
         while len(self._cache) > 1 and sum(size for _, size in self._cache.values()) > CACHED_VALUES:
             del self._cache[next(iter(self._cache))]
         return self._cache[part][0]
 
     def _on_damage(self, part: Part, error: DamageError) -> None:
-        self.set_problem(f"damage in {part.path.parent}", part.complaint(error))
+        self.set_problem(f"damage in {part.path.parent}", part.problem(error))
 
 
 def _decode(layout: Layout, part: Part) -> tuple[dict[str, ChunkedSeries], int]:
-    tracks: dict[str, ChunkedSeries] = defaultdict(lambda: ChunkedSeries(layout.metrics))
+    by_target: dict[str, ChunkedSeries] = defaultdict(lambda: ChunkedSeries(layout.metrics))
     runs = runs_in(layout, part)
     for target, run in runs:
-        tracks[target].extend(run)
-    return dict(tracks), sum(run.values.size for _, run in runs)
+        by_target[target].extend(run)
+    return dict(by_target), sum(run.values.size for _, run in runs)

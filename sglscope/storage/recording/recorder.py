@@ -33,7 +33,7 @@ _BACKLOG_ROWS = 120  # of each series in one file, so that a failing write waste
 
 
 class Recorder:
-    """What has been written is marked only once it is on disk, so a failed write is simply made again."""
+    """Writes a store to a folder. Data counts as written once it is on disk, so failures are retried."""
 
     def __init__(self, store: Store, folder: Path, max_bytes: int, max_age_s: float) -> None:
         self._store, self._folder = store, Path(folder).expanduser()
@@ -70,7 +70,7 @@ class Recorder:
         self.flush()
         with self._busy:
             self._closed = True
-            self._let_go()
+            self._close_writer()
 
     def _attempt(self, action: Callable[[], object]) -> None:
         cause = None
@@ -96,9 +96,9 @@ class Recorder:
             log.warning("%s", problem)
 
     def _on_damage(self, part: Part, error: DamageError) -> None:
-        self._damaged[part.path] = part.complaint(error)
+        self._damaged[part.path] = part.problem(error)
 
-    def _let_go(self) -> None:
+    def _close_writer(self) -> None:
         if self._writer:
             self._writer.close()
         self._writer = None
@@ -106,7 +106,7 @@ class Recorder:
     def _open(self, restoring: bool = False) -> FolderWriter:
         if self._writer and self._writer.holds_lock():
             return self._writer
-        self._let_go()
+        self._close_writer()
         with suppress(DamageError):
             read_manifest(self._folder)  # a newer format's folder is not touched
         writer = self._new_writer()
@@ -130,7 +130,7 @@ class Recorder:
         recorded = {info.name for info in reader.targets()}
         self._written_rows = {name: reader.rows(name, recorded) for name in TABLES}
         events = reader.events()
-        self._written_events = set(map(_mark, events))
+        self._written_events = set(map(_identity, events))
         stopped = max((part.end for part in reader.parts(formats.TARGETS_TABLE)), default=store.now())
         ours = {finding.identity for finding in store.table(Finding)}
         left_open = [row for rows in self._written_rows["findings"].values() for row in rows]
@@ -196,9 +196,9 @@ class Recorder:
             writer.merge(layout.name, (*layout.index[1:], "time"))
 
     def _write_events(self, writer: FolderWriter) -> None:
-        # By mark and not by time, since threads add their events a little out of order.
-        known = {_mark(event): event for event in self._endings + self._store.events()}
-        if new := [event for mark, event in known.items() if mark not in self._written_events]:
+        # Events are recognised by content and not by time, since threads add them a little out of order.
+        known = {_identity(event): event for event in self._endings + self._store.events()}
+        if new := [event for key, event in known.items() if key not in self._written_events]:
             times = [event.time for event in new]
             writer.append(formats.EVENTS_TABLE, tables.records_to_table(Event, new), min(times), max(times))
             self._written_events, self._endings = set(known), []
@@ -217,7 +217,7 @@ class Recorder:
             writer.merge(table)
 
 
-def _mark(event: Event) -> Hashable:
+def _identity(event: Event) -> Hashable:
     finding = event.finding and event.finding.identity
     return round(event.time, 6), event.target, event.kind, event.message, event.dp_ranks, finding
 

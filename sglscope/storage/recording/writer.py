@@ -1,4 +1,4 @@
-"""The one writer of a recording's folder: appends files, merges small ones and expires old ones.
+"""Writes a recording's folder: it appends files, merges small ones and deletes old ones.
 
 A file is whole before it gets its name, and a merged file's name says which files it replaces. So a crash
 at any point leaves a folder that reads correctly.
@@ -147,7 +147,7 @@ class FolderWriter:
 
 
 def _lock(folder: Path) -> BinaryIO:
-    """The system lets go of it when the process ends, however it ends."""
+    """Lock the folder. The system releases the lock when the process ends, even after a crash."""
     try:
         import fcntl
     except ImportError:

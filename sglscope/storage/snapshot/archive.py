@@ -160,7 +160,7 @@ def _refuse_past(size: int, limit: int, where: str) -> None:
 def _slices(
     history: History, excerpt: Excerpt, layout: Layout, shown: Callable[[str], str]
 ) -> Iterator[pa.Table]:
-    """In pieces, so that other threads get their turn and a range that is too long is refused early."""
+    """Read samples in pieces, so that other threads can run and too long a range is refused early."""
     raw_starts = {info.name: history.raw_start(info.name, layout.group) for info in excerpt.targets}
 
     def table(name: str, start: float, end: float) -> pa.Table:

@@ -21,7 +21,7 @@ _OUR_TERMS = frozenset(
     | {"migration", "needs", "code", "stage", "fields", "what"}
 )
 _NO_ONE = frozenset({"other addresses", "standard input", "*", "0.0.0.0", "::"})
-_MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # an org/model id is none
+_MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # This does not match an id such as org/model.
 
 _END = r"[^\s\"'<>(),;]*[^\s\"'<>(),;.:]"  # the rest of a URL or path, without the sentence's punctuation
 _LOG = r"(?<=Cannot read ).+?(?=: )|(?<=Stopped following ).+?(?= after )|^.+?(?= matches \d+ files)"

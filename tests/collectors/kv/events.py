@@ -82,10 +82,10 @@ class Harness:
         batch = decode_batch(sequence, payload(*events, time=self.now))
         self.subscriber.writer(target).stream(rank).live(batch)
 
-    def write(self, after_s=1, silences=None):
+    def write(self, after_s=1, reasons=None):
         self.now += after_s
         for info in self.store.targets():
-            self.subscriber.writer(info.name).write(self.now, (silences or {}).get(info.name, {}))
+            self.subscriber.writer(info.name).write(self.now, (reasons or {}).get(info.name, {}))
 
     def row(self, target="a", rank=0):
         return self.store.table(KvStream, target)[rank]

@@ -16,7 +16,7 @@ from tests.support.waiting import wait_for
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(link, "REPLAY_SILENCE_S", 0.5)
+    monkeypatch.setattr(link, "REPLAY_TIMEOUT_S", 0.5)
 
 
 def restarted(publishers, old):

@@ -72,7 +72,7 @@ def test_a_partial_peer_leaves_the_targets_own_ratio_exact(harness):
 
 def test_a_rank_that_is_not_connected_is_left_out_and_makes_the_figures_partial(harness):
     fill(harness, a=[[1], [2], [1]])
-    harness.write(silences={"a": {2: "No publisher."}})
+    harness.write(reasons={"a": {2: "No publisher."}})
     assert (harness.sharing().kv_duplicate_ratio, harness.sharing().duplicate_accuracy) == (0, "partial")
 
 
