@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.measuring import Line, amount, cpu_of
+from sglscope.diagnosis.rules import describe
 from sglscope.opening import open_prometheus
 from sglscope.server import exporter
-from sglscope.storage.history import Steps, peaks
+from sglscope.storage.history import Steps
 from sglscope.storage.prometheus.api import Api
 from sglscope.storage.prometheus.present import read_present
 from tests.support.playing import simulated
@@ -38,12 +39,14 @@ def lines() -> Iterator[Line]:
     with ScriptedServer({"/metrics": metrics}) as shard, prometheus([shard.port]) as url:
         wait_for(lambda: query(url, f"sum_over_time(up[5m]) >= {SCRAPES}"), 120)
         api = Api(url, None, None, {})
-        yield report("Reading their present from Prometheus", lambda: read_present(api, time.time()))
+        yield report(
+            "Reading their present from Prometheus", lambda: read_present(api, describe, time.time())
+        )
         api.close()
         with open_prometheus(url) as history:
             keys = {info.name: tuple(range(RANKS)) for info in history.targets()}
             now = history.now()
             chart = partial(
-                peaks, history, keys, ("num_waiting_reqs",), Steps.covering(now - SCRAPES, now, 1)
+                history.fleet_series, ("num_waiting_reqs",), Steps.covering(now - SCRAPES, now, 1), keys
             )
             yield report(f"Fetching a chart of {SCRAPES} scrapes", chart, runs=1)

@@ -36,7 +36,7 @@ async def churn(server: Running, urls: list[str], file_sd: Path) -> list[tuple[f
         file_sd.write_text(json.dumps([{"targets": present}]))
         async with viewing(server.url) as first, viewing(server.url, "tab=kv"):
             await asyncio.sleep(VISIT_S / 2)
-            await first.tell({"change": f"tab={choices.selection(list(TABS))}"})
+            await first.tell({"change": f"tab={choices.choice(list(TABS))}"})
             await asyncio.sleep(VISIT_S / 2)
             readings.append((memory_mb(process.pid), process.num_threads(), process.num_fds()))
     return readings
