@@ -35,7 +35,7 @@ _LINE_BREAK = re.compile(rb"[\r\n]")
 _CRI = re.compile(rb"\S+ (?P<stream>stdout|stderr) (?P<tag>[PF]) (?P<text>(?:.*[^\r])?)")
 _DOCKER = re.compile(rb'(?:\xef\xbb\xbf)?\{"log": ?"(?P<text>.*)", ?"stream": ?"(?P<stream>stdout|stderr)"')
 _CRI_PIECE = re.compile(rb"P (?<=std(?:out|err) P )")
-_DOCKER_PIECE = re.compile(rb',(?<=",)(?<!\\n",) ?"stream"')
+_DOCKER_PIECE = re.compile(rb'",(?<!\\n",) ?"stream"')
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(Z|[+-]\d\d:?\d\d)?")
 _STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d [\d:.,]{8,})(?: DP(\d{1,9}))?(?: [^\]]*)?\] +(?=[A-Za-z])")
@@ -172,12 +172,15 @@ class _DockerRecord(msgspec.Struct):
     time: str = ""
 
 
+_decode_docker = msgspec.json.Decoder(_DockerRecord).decode
+
+
 def unwrap(raw: bytes, zone: tzinfo | None) -> list[Line]:
     """The lines in one stored line, which are several if carriage returns join them."""
     text = raw.decode("utf-8", "replace").strip().lstrip("\ufeff")
     if text.startswith("{"):
         try:
-            record = msgspec.json.decode(text, type=_DockerRecord)
+            record = _decode_docker(text)
         except (msgspec.DecodeError, RecursionError):
             return []
         text = f"{record.time} {record.log}".rstrip()
@@ -195,7 +198,9 @@ def unwrap(raw: bytes, zone: tzinfo | None) -> list[Line]:
 def _line(text: str, zone: tzinfo | None) -> Line:
     stamp = _STAMP.search(text, 0, MAX_PREFIX_CHARS)
     written, rank = stamp.groups() if stamp else ("", None)
-    if stamp is None or stamp.start():
+    if (stamp is None or stamp.start()) and (first := _TIME.match(text)) and first[1]:
+        written = first[0]  # A container runtime's time begins the line, so there is no need to search.
+    elif stamp is None or stamp.start():
         # Of several times before the message, the first with a zone counts, or else the last.
         for found in _TIME.finditer(text[: stamp.end() if stamp else MAX_PREFIX_CHARS].partition('"')[0]):
             written = found[0]
