@@ -83,4 +83,6 @@ def minute_frame(history, group=LOADS):
 def assert_same_frames(left, right, groups=None):
     for group in groups or BUILT_IN.groups.values():
         for build in (frame, minute_frame):
-            assert_frame_equal(build(left, group), build(right, group), check_exact=True)
+            one, other = build(left, group), build(right, group)
+            if not one.equals(other):  # It compares labels, types and values too, but explains nothing.
+                assert_frame_equal(one, other, check_exact=True)
