@@ -13,6 +13,7 @@ import psutil
 
 from tests.real.traffic import call
 from tests.support.waiting import wait_for
+import os
 
 SCRIPTS = Path(__file__).parent / "scripts"
 START_TIMEOUT_S = 400
@@ -30,6 +31,9 @@ class Server:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
+    def is_ready(self):
+        return b"fired up and ready to roll" in self.log_path.read_bytes()
+
     def scheduler_pid(self, rank=0):
         """Stop this process with SIGSTOP to hang the rank."""
         titles = {child.pid: "".join(child.cmdline()[:1]) for child in self.process.children(recursive=True)}
@@ -43,12 +47,19 @@ class Server:
 
 
 @contextmanager
-def sglang(version="1.0.1", *flags, port=None):
-    """A warmed-up server: two DP ranks from 0.5.16, one before. `flags` override those of serve.sh."""
+def launched(version="1.0.1", *flags, port=None, env=None):
+    """A server that is still starting: two DP ranks from 0.5.16, one before. `flags` override serve.sh's."""
     subprocess.run([SCRIPTS / "install.sh", version], check=True)
     port = port or _free_ports()
-    with _running([SCRIPTS / "serve.sh", version, str(port), *flags], port) as server:
-        _wait_until(server, lambda: b"fired up and ready to roll" in server.log_path.read_bytes())
+    with _running([SCRIPTS / "serve.sh", version, str(port), *flags], port, env) as server:
+        yield server
+
+
+@contextmanager
+def sglang(version="1.0.1", *flags, port=None):
+    """As `launched`, once it has warmed up."""
+    with launched(version, *flags, port=port) as server:
+        wait_until(server, server.is_ready)
         yield server
 
 
@@ -65,18 +76,18 @@ def router(*worker_ports, flags=(), port=None):
         return False
 
     with _running([SCRIPTS / "router.sh", str(port), "--worker-urls", *urls, *flags], port) as server:
-        _wait_until(server, knows_workers)
+        wait_until(server, knows_workers)
         yield server
 
 
 @contextmanager
-def _running(command, port):
+def _running(command, port, env=None):
     with tempfile.TemporaryDirectory(prefix="sglscope-real-") as folder:
         log_path = Path(folder, "server.log")
         with log_path.open("wb") as log:
             # SGLang signals its parent and its process group when it fails, so it gets a session of its own.
             process = psutil.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True, env=os.environ | (env or {})
             )
         try:
             yield Server(port, log_path, process)
@@ -84,7 +95,7 @@ def _running(command, port):
             _stop(process)
 
 
-def _wait_until(server, is_ready):
+def wait_until(server, is_ready):
     try:
         wait_for(lambda: server.process.poll() is not None or is_ready(), START_TIMEOUT_S)
         assert server.process.poll() is None, "the server ended while it started"
