@@ -5,7 +5,7 @@ LINKS := sglscope/collectors sglscope/dashboard
 # The tests start dozens of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run lab test test-fast test-real lint wheel bench screenshots
+.PHONY: run lab test test-fast test-real drills lint wheel bench screenshots
 
 # The page of the simulated fleet, or with TARGET="gpu-a:30000 gpu-b:30000", of real servers.
 run: .venv/has-base
@@ -26,6 +26,10 @@ test-fast: .venv/has-dev
 
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)
+
+# About 25 minutes on real SGLang. FLAGS="slots pool" runs some of the sessions.
+drills: .venv/has-dev
+	$(BIN)/python -m tests.drills $(FLAGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -36,7 +36,13 @@ _ALL: tuple[str, ...] = ("all",)
 _WITHOUT_PD = ("core", "memory", "spec", "lora", "queues")
 LOADS_RPC = "GetLoads"
 INFO_RPC = "GetServerInfo"
-_FRONTEND_COUNTERS = ("num_requests", "num_aborted_requests", "prompt_tokens", "cached_tokens")
+_FRONTEND_COUNTERS = (
+    "num_requests",
+    "num_aborted_requests",
+    "prompt_tokens",
+    "cached_tokens",
+    "generation_tokens",
+)
 
 
 class GrpcPoller(Poller):

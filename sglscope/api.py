@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -30,11 +30,13 @@ def watch(
     log: Path | str | Sequence[Path | str] = (),
     record: Path | str | None = None,
     config: Path | str | None = None,
+    slo: Mapping[str, str | float] | None = None,
 ) -> Fleet:
     """Start watching servers in the background, and return at once.
 
     A target is `host:port` or a URL, with an optional `name=` in front. The key defaults to SGLANG_API_KEY.
     `log` takes `[name=]path`, to name the callers of legacy routes. `config` is a TOML file for the rest.
+    `slo` says what users should get, as in `{"ttft_p90": "2s", "errors": "1%"}`.
 
     Watching ends with `.close()`, at the end of a `with` block, or when the Fleet is no longer referred to.
     In a notebook it also ends when the same targets are watched again, so a cell can be run over again.
@@ -43,6 +45,7 @@ def watch(
         [target for given in targets for target in _addresses(given)],
         config,
         [str(log)] if isinstance(log, str | Path) else [str(each) for each in log],
+        slo=[f"{name}={value}" for name, value in (slo or {}).items()],
         interval=interval,
         timeout=timeout,
         retention=retention,

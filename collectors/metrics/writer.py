@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from sglscope.collectors.metrics.outcomes import Outcomes
 from sglscope.collectors.protocol.metrics import Scrape
+from sglscope.collectors.protocol.releases import counts_streams_at_their_end
 from sglscope.model import catalog
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow, histogram_quantile, ratio
@@ -26,18 +28,24 @@ class MetricsWriter:
         self._histograms = {name: TrailingWindow(WINDOW_S, together=True) for name in catalog.LATENCIES}
         self._bounds: dict[str, list[float]] = {}
         self._scraped_at: float | None = None
+        self._outcomes = Outcomes()
 
     def restart(self) -> None:
         for window in (self._retracted, self._counts, self._tokens, *self._histograms.values()):
             window.restart()
+        self._outcomes.restart()
 
     def scrape(self, now: float, scrape: Scrape) -> None:
         server = Sample.unknown(catalog.SERVER, now)
         for metric in _scraped(catalog.SERVER):
             server[metric.name] = scrape.totals.get(metric.name, _ABSENT[metric.kind])
         self._add_rates(server, scrape)
+        loads = self._store.latest(self._target, catalog.LOADS, now)
+        held = np.nansum(loads["num_running_reqs"] + loads["num_waiting_reqs"]) if loads else 0
+        version = self._store.target(self._target).version
+        self._outcomes.add(server, scrape, held, counts_streams_at_their_end(version))
         histograms = self._add_latencies(server, scrape)
-        for sample in (server, histograms, self._pool(now, scrape)):
+        for sample in (server, histograms, self._pool(now, scrape, loads)):
             self._store.append(self._target, sample)
         self._store.update_target(self._target, metrics_detail=None)
         self._scraped_at = now
@@ -79,8 +87,7 @@ class MetricsWriter:
                 )
         return histograms
 
-    def _pool(self, now: float, scrape: Scrape) -> Sample:
-        loads = self._store.latest(self._target, catalog.LOADS, now)
+    def _pool(self, now: float, scrape: Scrape, loads: Sample | None) -> Sample:
         scraped = {rank for by_rank in scrape.ranks.values() for rank in by_rank}
         # Ranks on other nodes are missing from a scrape that names ranks, and must stay unknown.
         ranks = sorted(scraped if "kv_used_tokens" in scrape.ranks or not loads else {*scraped, *loads.keys})

@@ -118,6 +118,8 @@ def without_false_figures(loads: Loads, metrics_enabled: bool | None) -> Loads:
         result["utilization"][:] = np.nan
     if loads.role is None:
         result.values[_PD_ONLY] = np.nan
+    for name in ("disagg_kv_transfer_speed_gb_s", "disagg_kv_transfer_latency_ms"):
+        result[name][result[name] == 0] = np.nan  # Only the side that sends measures a transfer.
     throughput = result["gen_throughput"]
     throughput[(loads["num_running_reqs"] == 0) & (throughput > 0)] = 0
     if (starting := loads["max_total_num_tokens"] == 0).any():

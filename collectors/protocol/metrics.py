@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,17 +14,32 @@ from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.catalog import LATENCIES, POOL, SERVER
 
+FIRST_TOKEN, LATER_TOKEN = "time_to_first_token_seconds", "inter_token_latency_seconds"
+GENERATION_ROUTES = frozenset(
+    {"/generate", "/encode", "/classify", "/invocations", "/vertex_generate", "/api/chat", "/api/generate"}
+    | {"/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/responses", "/v1/messages"}
+    | {"/v1/classify", "/v1/score", "/v1/rerank"}
+)
+# Each way to stop a server on purpose, by its value of the metric `paused`: the routes that begin and end it.
+PAUSES = {
+    1: ("/pause_generation", "/continue_generation"),
+    2: ("/release_memory_occupation", "/resume_memory_occupation"),
+}
+_PAUSE_ROUTES = frozenset(route for routes in PAUSES.values() for route in routes)
+
 _PER_RANK = tuple(metric.name for metric in POOL.metrics if metric.scraped)
 _PER_SERVER = (
     "num_requests_total",
     "num_aborted_requests_total",
     "prompt_tokens_total",
     "cached_tokens_total",
+    "generation_tokens_total",
+    *(f"{name}_{part}" for name in (FIRST_TOKEN, LATER_TOKEN) for part in ("sum", "count")),
     *(metric.name for metric in SERVER.metrics if metric.scraped),
 )
 _LARGEST = 2.0**63
-_RESPONSES = "http_responses_total"
-_NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES)
+_RESPONSES, _ACTIVE = "http_responses_total", "http_requests_active"
+_NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES, _ACTIVE)
 
 # The full parser takes 100 ms for a typical body, so it sees only wanted lines, and each series only once.
 _WANTED_LINE = re.compile(rb"\nsglang[:_](%b)(\{[^\n]{0,4096}\})? +(\S+)" % "|".join(_NAMES).encode())
@@ -46,6 +61,9 @@ class Scrape:
     histograms: dict[str, dict[float, float]] = field(default_factory=dict)  # cumulative, by upper bound
     routes: dict[str, RouteCount] | None = None  # None if the server does not count its requests
     server_errors: float = 0
+    answers: Counter[int] = field(default_factory=Counter)  # On the generation routes, by status.
+    open_requests: float | None = None  # On those routes too.
+    pause_calls: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +88,9 @@ def decode_metrics(body: bytes, routes: Collection[str]) -> Scrape:
     for name, label_text, value in _wanted_lines(body):
         if name == _RESPONSES:
             _count_responses(scrape, label_text, value, routes)
+        elif name == _ACTIVE:
+            if _route(label_text) in GENERATION_ROUTES:
+                scrape.open_requests = (scrape.open_requests or 0) + value
         else:
             series[name].append(_sample(label_text, value))
     for name, samples in series.items():
@@ -110,13 +131,21 @@ def _number(text: bytes) -> float:
         raise DecodeError("a sample that is not a number") from None
 
 
+def _route(label_text: bytes) -> str:
+    endpoint = _ENDPOINT.search(label_text)
+    return endpoint[1].decode(errors="replace").rstrip("/") if endpoint else ""
+
+
 def _count_responses(scrape: Scrape, label_text: bytes, value: float, routes: Collection[str]) -> None:
     if scrape.routes is None:
         scrape.routes = {}
     if b'status_code="5' in label_text:
         scrape.server_errors += value
-    endpoint = _ENDPOINT.search(label_text)
-    route = endpoint[1].decode(errors="replace").rstrip("/") if endpoint else ""
+    route = _route(label_text)
+    if route in GENERATION_ROUTES and (code := _labels(label_text).status).isdecimal() and len(code) == 3:
+        scrape.answers[int(code)] += int(value)
+    if route in _PAUSE_ROUTES and _labels(label_text).status == "200":
+        scrape.pause_calls[route] += int(value)
     if route in routes and (status := _labels(label_text).status) != "307":  # its follow-up is the call
         count = scrape.routes.setdefault(route, RouteCount())
         count.calls += int(value)

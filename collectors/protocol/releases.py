@@ -12,6 +12,12 @@ NEWEST: Release = (1, 0, 1)
 _NUMBER = re.compile(r"\s*v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?!\d)", re.IGNORECASE)
 # The oldest release that is known to have the flag, for when /server_info has not been read.
 _KNOWN_FROM: dict[str, Release] = {"soft_watchdog_timeout": (0, 5, 7)}
+# The settings beside which a flag stops the launch, or is ignored.
+_EXCLUDED_BY = {
+    "enable_hierarchical_cache": ("disable_radix_cache",),
+    "enable_mixed_chunk": ("speculative_algorithm", "disaggregation_mode"),
+    "max_queued_requests": ("disaggregation_mode",),
+}
 
 
 def parse_release(text: str | None) -> Release | None:
@@ -28,10 +34,26 @@ def format_release(release: Release) -> str:
 
 
 def has_flag(name: str, settings: Mapping[str, Setting], version: str | None) -> bool:
-    """Whether a server has this launch flag. Until its settings have been read, its release decides."""
+    """Whether a server can be launched with this flag. Until its settings are read, its release decides."""
+    if any(settings.get(other) not in (None, False, "null") for other in _EXCLUDED_BY.get(name, ())):
+        return False
+    if name == "kv_cache_dtype" and settings.get("device") not in (None, "cuda"):  # 8-bit needs a GPU.
+        return False
     if settings:
         return name in settings
     return (parse_release(version) or (0, 0, 0)) >= _KNOWN_FROM.get(name, (0, 0, 0))
+
+
+def as_launched(name: str, settings: Mapping[str, Setting]) -> Setting:
+    """A setting as the user gave it. With DP attention, SGLang reports 0.3 times the conservativeness."""
+    value = settings.get(name, "")
+    if name == "schedule_conservativeness" and isinstance(value, float) and has_dp_attention(settings):
+        return round(value / 0.3, 6)
+    return value
+
+
+def has_dp_attention(settings: Mapping[str, Setting]) -> bool:
+    return bool(settings.get("enable_dp_attention")) or settings.get("attn_dp_size") not in (None, 1)
 
 
 def pool_limit(settings: Mapping[str, Setting]) -> str:
@@ -51,3 +73,13 @@ def best_balance_method(version: str | None) -> str:
 def polls_wait_for_schedulers(version: str | None) -> bool:
     """Whether one hung scheduler may hang the load route too."""
     return (parse_release(version) or (0, 0, 0)) <= (0, 5, 12)
+
+
+def counts_streams_at_their_end(version: str | None) -> bool:
+    """Whether the HTTP counters are known to treat a streamed response as open until its last token."""
+    return (parse_release(version) or (0, 0, 0)) >= (1, 0, 0)
+
+
+def pipeline_stages(settings: Mapping[str, Setting]) -> int:
+    size = settings.get("pp_size")
+    return size if isinstance(size, int) and size > 0 else 1

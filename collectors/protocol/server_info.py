@@ -20,6 +20,9 @@ ALLOWED_SETTINGS = (
     *("schedule_conservativeness", "disable_radix_cache", "enable_hierarchical_cache", "max_total_tokens"),
     *("speculative_algorithm", "disaggregation_mode", "watchdog_timeout", "soft_watchdog_timeout"),
     *("enable_metrics", "tokenizer_worker_num", "log_level", "log_level_http", "enable_http2"),
+    *("device", "enable_mixed_chunk", "enable_streaming_session", "num_reserved_decode_tokens"),
+    *("cuda_graph_max_bs", "cuda_graph_max_bs_decode", "max_mamba_cache_size", "mamba_full_memory_ratio"),
+    *("max_loras_per_batch", "max_device_loras", "load_snapshot_publish_interval", "pp_max_micro_batch_size"),
 )
 
 _TCP = re.compile(r"tcp://(?P<host>[\w.*:\[\]-]{1,255}):(?P<port>\d{1,5})")

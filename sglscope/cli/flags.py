@@ -49,6 +49,12 @@ class WatchFlags:
         text("[TARGET=]PATH", "A server's log, to name legacy callers: a file, a glob, a pipe or -."),
     ] = None
     log_timezone: LogZone = None
+    slo: Annotated[
+        list[str] | None,
+        text(
+            "NAME=VALUE", "What users should get, as in ttft_p90=2s, itl_p99=200ms, e2e_p50=30s, errors=1%."
+        ),
+    ] = None
     api_key: Annotated[str | None, text("KEY", "The servers' key. Default: SGLANG_API_KEY.")] = None
     api_key_file: Annotated[str | None, text("FILE", "A file that holds the key.")] = None
     ca_file: Annotated[str | None, text("FILE", "The authority of the servers' TLS certificates.")] = None

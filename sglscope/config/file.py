@@ -73,6 +73,7 @@ class Config(Struct, frozen=True):
     log_timezone: str | None = None
     trusted_proxies: list[str] | str = []
     callers: dict[str, str] = {}
+    slo: dict[str, str | float] = {}
     legacy_routes: list[RouteEntry] = []
     thresholds: Thresholds = field(default_factory=Thresholds)
 

@@ -19,6 +19,7 @@ from sglscope.common.files import read_small_text
 from sglscope.config.file import Config, RouteEntry, TargetEntry, TargetOptions, read_config
 from sglscope.deprecations.callers import AddressBook
 from sglscope.deprecations.table import ROUTES, Legacy
+from sglscope.diagnosis.harm import Objective
 from sglscope.diagnosis.rules import Thresholds
 from sglscope.diagnosis.rules.cache_cold import CacheCold
 from sglscope.model.targets import (
@@ -55,6 +56,7 @@ class Settings(PollSettings):
     kv_memory_bytes: int = limits.KV_MEMORY_BYTES
     simulated: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
+    objectives: tuple[Objective, ...] = ()
 
     routes: Mapping[str, Legacy] = field(default_factory=lambda: ROUTES)
     caller_names: Mapping[str, str] = field(default_factory=dict)  # by address or CIDR range
@@ -72,6 +74,7 @@ def settings_from(
     logs: Sequence[str] = (),
     kv_endpoints: Sequence[str] = (),
     lean: bool = False,
+    slo: Sequence[str] | None = None,
     **given: Any,
 ) -> Settings:
     """`given` has keys of the config and of its `[defaults]`, and overrides them unless it is None.
@@ -101,6 +104,7 @@ def settings_from(
         file_sd=file_sd,
         template=replace(template, logs=(*template.logs, *filter(is_log_template, logs))),
         thresholds=config.thresholds,
+        objectives=_objectives(config, slo or ()),
         trusted_proxies=tuple(_as_list(config.trusted_proxies)),
         record=Path(config.record) if config.record else None,
         **(_lean_retention(config) if lean else {}) | _amounts(config),
@@ -148,6 +152,15 @@ def _audit_settings(config: Config) -> Settings:
 def _lean_retention(config: Config) -> dict[str, Any]:
     baseline_s = CacheCold().with_thresholds(config.thresholds).cold_baseline_s
     return {"retention_s": 180, "minute_retention_s": baseline_s + 120}
+
+
+def _objectives(config: Config, given: Sequence[str]) -> tuple[Objective, ...]:
+    pairs = (text.partition("=") for listed in given for text in listed.split(","))
+    named = [*config.slo.items(), *((name, value) for name, _, value in pairs)]
+    try:
+        return tuple({name.strip().lower(): Objective.parse(name, value) for name, value in named}.values())
+    except InputError as error:
+        raise InputError(f"slo: {error}") from None
 
 
 def _amounts(config: Config) -> dict[str, Any]:

@@ -2,26 +2,32 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
 
 from msgspec.structs import replace
 
+from sglscope.diagnosis.harm import KINDS, Objective
 from sglscope.diagnosis.observation import Needs, Observation
-from sglscope.diagnosis.rule import Firing, Rule
+from sglscope.diagnosis.rule import Firing, Rule, SharedThresholds, plain
+from sglscope.diagnosis.service import ServiceJudge
 from sglscope.model.catalog import LOADS
-from sglscope.model.records import CannotTell, Event, Finding
+from sglscope.model.records import CannotTell, Ending, Event, Finding, Service, ServiceState, Severity
 from sglscope.storage.findings import SEVERITIES
 from sglscope.storage.history import validity_s
 from sglscope.storage.memory import Store
 
 log = logging.getLogger(__name__)
 
+_OTHER_SIDE = {"prefill": "decode", "decode": "prefill"}
+_STATES: dict[str, ServiceState] = {"critical": "failing", "warning": "degraded"}
+
 
 @dataclass(slots=True)
 class _OpenFinding:
     finding: Finding
+    worst: Finding  # As it was at its worst moment, which is how it is remembered.
     eased_at: float | None = None  # Since when the rule has said less than the finding does.
     cleared_at: float | None = None  # Since when the rule has not fired at all.
 
@@ -29,7 +35,16 @@ class _OpenFinding:
 class Evaluator:
     """Judges every target of a store by some rules. A rule that raises is reported, and the others go on."""
 
-    def __init__(self, store: Store, rules: Iterable[Rule]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        rules: Iterable[Rule],
+        thresholds: SharedThresholds | None = None,
+        objectives: Sequence[Objective] = (),
+    ) -> None:
+        self._judges: dict[str, ServiceJudge] = defaultdict(
+            lambda: ServiceJudge(thresholds or SharedThresholds(), objectives)
+        )
         self._store, self._rules = store, tuple(rules)
         self._open: dict[str, dict[str, _OpenFinding]] = {}  # By target, and then by rule.
         self._ended_at: dict[str, dict[str, float]] = defaultdict(dict)
@@ -37,11 +52,15 @@ class Evaluator:
 
     def evaluate(self, now: float) -> None:
         infos = [info for info in self._store.targets() if info.state != "departed"]
-        servers = {info.name: Observation(self._store, info, now) for info in infos}
+        servers = {
+            info.name: Observation(self._store, info, now, self._judges[info.name].reports_every_s)
+            for info in infos
+        }
         for name in self._open.keys() - servers.keys():
             for rule in list(self._open[name]):
-                self._end(now, name, rule)
-            self._publish(name, [])
+                self._store.add_event(Event.about(self._end(now, name, rule, "unseen"), now))
+            self._publish(name, [], [])
+            self._judges.pop(name, None)
             del self._open[name]
             self._ended_at.pop(name, None)
         pools: defaultdict[tuple[str, str | None], list[Observation]] = defaultdict(list)
@@ -49,7 +68,10 @@ class Evaluator:
             if server.info.model:
                 server.peers = pool = pools[server.info.model, server.info.role]
                 pool.append(server)
+                server.pool_facts = pool[0].pool_facts
         for server in servers.values():
+            if server.info.model and server.info.role:
+                server.partners = pools.get((server.info.model, _OTHER_SIDE[server.info.role]), ())
             self._review(server)
         # Peers refer to each other, which would keep their windows in memory until a garbage collection.
         for pool in pools.values():
@@ -57,23 +79,45 @@ class Evaluator:
         self._report_errors()
 
     def _review(self, server: Observation) -> None:
-        findings = self._open.setdefault(server.name, {})
-        cannot_tell, is_down = [], False
+        findings, judge = self._open.setdefault(server.name, {}), self._judges[server.name]
+        judge.observe(server)
+        cannot_tell, is_down, stopped, severities = [], False, None, set()
+        ended: list[Finding] = []
         for rule in self._rules:
             verdict = self._judge(rule, server)
             if isinstance(verdict, Needs):
                 cannot_tell.append(CannotTell(server.name, rule.id, *verdict))
             if rule.id in findings:
-                self._follow(server, rule, verdict, is_down)
+                ended += filter(None, [self._follow(server, rule, verdict, is_down or stopped is not None)])
             elif isinstance(verdict, Finding):
                 # The onset is part of a finding's identity, so it must not reach back into the one before.
                 is_new = self._ended_at[server.name].get(rule.id, -inf) <= verdict.since <= server.now
-                findings[rule.id] = _OpenFinding(verdict if is_new else replace(verdict, since=server.now))
-                self._store.add_event(Event.about(findings[rule.id].finding, server.now))
-            if rule.hides and (current := findings.get(rule.id)):
-                server.hide(current.finding.dp_ranks)
-                is_down |= not current.finding.dp_ranks and not server.answers
-        self._publish(server.name, cannot_tell)
+                found = verdict if is_new else replace(verdict, since=server.now)
+                findings[rule.id] = _OpenFinding(found, found)
+                self._store.add_event(Event.about(found, server.now))
+                ended = [replace(each, ending="replaced") if rule.explains else each for each in ended]
+            if not (current := findings.get(rule.id)):
+                if ended and (ended[-1].rule, ended[-1].ending) == (rule.id, "cleared"):
+                    server.harms = [harm for harm in server.harms if harm.kind not in rule.explains]
+                continue
+            ranks = current.finding.dp_ranks
+            if rule.explains:
+                severities.add(current.finding.severity)
+                server.explain(rule.explains)
+            if rule.hides:
+                server.hide(ranks or server.sample.keys * server.answers)
+                is_down |= not ranks and not server.answers
+            if rule.state and len(ranks) in (0, len(server.states)):
+                stopped = stopped or rule.state
+                server.explain(KINDS)
+                judge.excuse(server.now)
+        for found in ended:
+            self._store.add_event(Event.about(found, server.now))
+        severities |= {"critical" if harm.critical else "warning" for harm in server.harms}
+        state = stopped or next((_STATES[each] for each in _STATES if each in severities), None)
+        if not server.answers and server.info.state in ("unauthorized", "bad-reply"):
+            state = None  # That we are turned away says nothing about its users.
+        self._publish(server.name, cannot_tell, [judge.service(server, state)])
 
     def _judge(self, rule: Rule, server: Observation) -> Finding | Needs | None:
         found = None
@@ -82,47 +126,72 @@ class Evaluator:
                 return verdict
             words = f"The rule {rule.id} fires on {server.name}."
             found = Finding(server.name, rule.id, message=words, **vars(verdict))
+            if harm := server.worst_harm(rule.explains):
+                evidence = {
+                    name: plain(value) for name, value in {**harm.evidence, "harm_size": harm.size}.items()
+                }
+                severity: Severity = (
+                    "critical" if harm.critical or found.severity == "critical" else "warning"
+                )
+                found = replace(found, severity=severity, evidence=found.evidence | evidence)
+            elif rule.needs_harm and server.waits_are_known and not found.evidence.get("refusing"):
+                found = replace(found, severity="info")
             current = self._open[server.name].get(rule.id)
             if current and _facts(current.finding) == _facts(found):
                 return current.finding
-            message, remedy = rule.describe(found, found.evidence)
-            return replace(found, message=message, remedy=remedy)
+            return rule.in_words(found)
         except Exception as error:
             self._errors[rule.id] = error
             return found or Needs("a fix, since it failed")  # A finding counts even without its words.
 
     def _follow(
         self, server: Observation, rule: Rule, verdict: Finding | Needs | None, is_down: bool
-    ) -> None:
-        """A finding gets worse at once, but eases or ends only after a hold, so that it does not flap."""
+    ) -> Finding | None:
+        """Returns it if it has ended. It gets worse at once, but eases or ends only after a hold."""
         current = self._open[server.name][rule.id]
         now, before = server.now, current.finding
         hold_s = rule.recovered_s if rule.recovers and verdict is None else rule.clear_s
-        if rule.needs != "nothing" and (is_down or (rule.hides and server.hides_any(before.dp_ranks))):
-            hold_s = 0  # An earlier rule has taken over.
+        ending: Ending = "cleared" if verdict is None else "unseen"
+        taken_over = (
+            server.hides_any(before.dp_ranks)
+            if rule.hides
+            else server.is_explained(before.evidence.get("harm"))
+        )
+        if rule.needs != "nothing" and (is_down or taken_over):
+            hold_s, ending = 0, "replaced"
+        elif rule.needs_harm and verdict is None and server.worst_harm(rule.explains):
+            hold_s *= 3  # While the harm goes on, one incident must not pass from rule to rule.
         elif isinstance(verdict, Needs):  # The finding must outlast one failed poll, at any interval.
             hold_s = max(hold_s, validity_s(server.history, LOADS))
         if not isinstance(verdict, Finding):
             current.cleared_at = current.cleared_at or now
-            if now - current.cleared_at >= hold_s:
-                self._end(now, server.name, rule.id)
-            return
+            return (
+                self._end(now, server.name, rule.id, ending) if now - current.cleared_at >= hold_s else None
+            )
         current.cleared_at = None
         finding = replace(verdict, since=before.since)
         if _says_less(finding, before):
             current.eased_at = current.eased_at or now
             if now - current.eased_at < hold_s:
-                return
+                return None
         current.finding, current.eased_at = finding, None
+        current.worst = max(finding, current.worst, key=_gravity)
         if (finding.severity, finding.dp_ranks) != (before.severity, before.dp_ranks):
             self._store.add_event(Event.about(finding, now))
+        return None
 
-    def _end(self, now: float, target: str, rule: str) -> None:
+    def _end(self, now: float, target: str, rule: str, ending: Ending) -> Finding:
         current = self._open[target].pop(rule)
         until = self._ended_at[target][rule] = max(current.cleared_at or now, current.finding.since)
-        self._store.add_event(Event.about(replace(current.finding, until=until), now))
+        if ending == "cleared" and current.worst.impact:
+            self._judges[target].excuse(until)
+        lately = self._store.events(until - 2 * validity_s(self._store, LOADS))
+        if ending == "cleared" and any((event.target, event.kind) == (target, "restart") for event in lately):
+            ending = "restarted"
+        return replace(current.worst, until=until, ending=ending)
 
-    def _publish(self, target: str, cannot_tell: list[CannotTell]) -> None:
+    def _publish(self, target: str, cannot_tell: list[CannotTell], service: list[Service]) -> None:
+        self._store.put_rows(Service, target, service)
         self._store.put_rows(Finding, target, [current.finding for current in self._open[target].values()])
         self._store.put_rows(CannotTell, target, cannot_tell)
 
@@ -137,6 +206,13 @@ class Evaluator:
 
 def _facts(finding: Finding) -> tuple[object, ...]:
     return finding.severity, finding.dp_ranks, finding.evidence
+
+
+def _gravity(finding: Finding) -> tuple[float, ...]:
+    """Of two moments that are equally grave, `max` keeps the later one."""
+    kind = finding.evidence.get("harm")
+    harm = (-KINDS.index(kind), finding.evidence["harm_size"] or 0) if kind else (-len(KINDS), 0)
+    return -SEVERITIES.index(finding.severity), *harm
 
 
 def _says_less(finding: Finding, before: Finding) -> bool:

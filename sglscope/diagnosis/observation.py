@@ -1,131 +1,29 @@
-"""Gives a rule one server's figures, now and over a window. A frozen sample reads as unknown."""
+"""Gives a rule all that is known of one server at one time."""
 
-from collections.abc import Callable, Iterable, Sequence
-from math import inf, nextafter
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from math import inf, isnan, nextafter
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
-from sglscope.collectors.protocol.releases import has_flag, pool_limit
+from sglscope.collectors.protocol.releases import as_launched, has_flag, pipeline_stages, pool_limit
+from sglscope.diagnosis.baseline import Baseline, Pace
+from sglscope.diagnosis.figures import Bools, Condition, Figures, Window, latest_figures, onset, read_window
+from sglscope.diagnosis.harm import Harm, Kind
 from sglscope.diagnosis.ranks import states_in
-from sglscope.model.catalog import LOADS
+from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import code_of
+from sglscope.model.rates import increase
 from sglscope.model.records import KvStream, Setting, TargetInfo
 from sglscope.model.samples import Floats, Sample, Series, with_keys
 from sglscope.storage.history import History, validity_s
 
-Bools = NDArray[np.bool_]
+if TYPE_CHECKING:
+    from sglscope.diagnosis.scrapes import Scrapes
 
-# In pipeline order.
-PD_STAGES = {
-    "bootstrap": "disagg_prefill_bootstrap_queue_reqs",
-    "in-flight": "disagg_prefill_inflight_queue_reqs",
-    "prealloc": "disagg_decode_prealloc_queue_reqs",
-    "transfer": "disagg_decode_transfer_queue_reqs",
-    "retracted": "disagg_decode_retracted_queue_reqs",
-}
-_NAMES = {
-    "age": "heartbeat_age_s",
-    "running": "num_running_reqs",
-    "waiting": "num_waiting_reqs",
-    "main_queue": "queues_waiting",
-    "slots": "max_running_requests",
-    "usage": "token_usage",
-    "used": "num_used_tokens",
-    "total": "num_total_tokens",
-    "capacity": "max_total_num_tokens",
-    "uncached": "num_waiting_uncached_tokens",
-    "steps": "decode_steps",
-    "prefilled": "total_prefill_uncached_tokens",
-    "prefill_share": "est_prefill_share",
-    **PD_STAGES,
-}
-_METRICS = tuple(_NAMES.values())
-_ROWS = np.array([LOADS.rows[metric] for metric in _METRICS])
-_AGE, _RUNNING = (list(_NAMES).index(name) for name in ("age", "running"))
-
-
-class _Figure:
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._row = list(_NAMES).index(name)
-
-    def __get__(self, figures: "Figures", owner: type) -> Floats:
-        row: Floats = figures.values[self._row]
-        return row
-
-
-class Figures:
-    """Each figure has a value per rank, or per time and rank, so one condition serves for both."""
-
-    running = _Figure()
-    waiting = _Figure()
-    main_queue = _Figure()
-    slots = _Figure()
-    usage = _Figure()
-    used = _Figure()
-    total = _Figure()
-    capacity = _Figure()
-    uncached = _Figure()
-    steps = _Figure()
-    prefilled = _Figure()
-    prefill_share = _Figure()
-
-    def __init__(self, values: Floats, disaggregated: bool) -> None:
-        self.values = values
-        self.stages: Floats = values[-len(PD_STAGES) :]
-        self.queue = self.waiting
-        """Requests that wait for this rank's slots or memory, and not for the other side of a PD pair."""
-        if disaggregated:
-            bootstrap, _, _, transfer, _ = np.fmax(self.stages, 0)
-            self.queue = self.waiting - bootstrap - transfer
-
-
-Condition = Callable[[Figures], Bools]
-
-
-class Window(Figures):
-    """Replies up to the latest, with no long gap. Those from `first` on span the seconds asked for."""
-
-    def __init__(self, times: Floats, first: int, values: Floats, disaggregated: bool) -> None:
-        super().__init__(values, disaggregated)
-        self.times, self.first = times, first
-
-
-def latest_figures(sample: Sample, frozen_s: float, disaggregated: bool) -> Figures:
-    values = sample.values[_ROWS]
-    if np.count_nonzero(frozen := values[_AGE] >= frozen_s):
-        values[:, frozen] = np.nan
-    return Figures(values, disaggregated)
-
-
-def read_window(
-    history: History, target: str, latest: Sample, seconds: float, frozen_s: float, disaggregated: bool
-) -> Window | None:
-    """None until it is full. As much again is read, to find when a condition began."""
-    longest_gap = validity_s(history, LOADS)
-    start = latest.time - 2 * seconds - longest_gap
-    series = history.series(target, _METRICS, start, nextafter(latest.time, inf))
-    values = with_keys(series, latest.keys)
-    replies = np.flatnonzero(~np.isnan(values[_RUNNING]).all(axis=1))
-    if len(gaps := np.flatnonzero(np.diff(series.times[replies]) > longest_gap)):
-        replies = replies[gaps[-1] + 1 :]
-    times, values = series.times[replies], values[:, replies]
-    first = int(times.searchsorted(latest.time - seconds, side="right")) - 1
-    if first < 0:
-        return None
-    if np.count_nonzero(frozen := values[_AGE] >= frozen_s):
-        # A freeze shows only after a while. Every sample since the last heartbeat belongs to it.
-        last_beat = np.where(frozen, times[:, None] - values[_AGE], inf)
-        values[:, times[:, None] > np.minimum.accumulate(last_beat[::-1])[::-1] + 0.1] = np.nan
-    return Window(times, first, values, disaggregated)
-
-
-def onset(times: Floats, holds: Bools, lapse_s: float = 0) -> float:
-    """When the last run of samples that hold began. It may lapse for up to `lapse_s` at a time."""
-    held = np.flatnonzero(holds)
-    breaks = np.flatnonzero((np.diff(held) > 1) & (np.diff(times[held]) > lapse_s))
-    return float(times[held[breaks[-1] + 1 if len(breaks) else 0]])
+_LONGEST_WINDOW_S = 35
+_NOTHING_USUAL = Baseline()
 
 
 class Needs(NamedTuple):
@@ -147,6 +45,15 @@ class Sustained(NamedTuple):
     since: float
     window: Window
 
+    def growth(self, counter: Floats) -> float:
+        """How much a counter of the window has grown over it, on these ranks."""
+        return self.total(counter[-1] - counter[self.window.first])
+
+    def only(self, keep: Bools) -> "Sustained | None":
+        """Those of the ranks at whose columns `keep` is true."""
+        kept = [pair for pair in zip(self.columns, self.ranks, strict=True) if keep[pair[0]]]
+        return self._replace(columns=[c for c, _ in kept], ranks=tuple(r for _, r in kept)) if kept else None
+
     def total(self, figure: Floats) -> float:
         return float(figure[self.columns].sum())
 
@@ -154,7 +61,11 @@ class Sustained(NamedTuple):
 class Observation:
     """One server at one time, which is all that a rule is given."""
 
-    def __init__(self, history: History, info: TargetInfo, now: float) -> None:
+    def __init__(self, history: History, info: TargetInfo, now: float, reports_every_s: float = 0) -> None:
+        """`reports_every_s` is how long its slowest rank takes between two reports when all is well."""
+        origin = history.origin
+        if reports_every_s > origin.silent_s / 3:
+            origin = replace(origin, silent_s=3 * reports_every_s)
         self.history, self.info, self.now = history, info, now
         self.name = info.name
         self.peers: Sequence[Observation] = (self,)  # the servers of its model and role, itself included
@@ -163,16 +74,97 @@ class Observation:
         reply = None if info.failed_polls else history.latest(info.name, LOADS, now)
         self.answers = reply is not None
         self.sample = reply or Sample.unknown(LOADS, now, ())
-        self.states = states_in(self.sample, history.origin)
+        self.states = states_in(self.sample, origin)
         # Half-way to silent, so that no rule can fire on frozen figures before `rank-silent` does.
-        self._frozen_s = history.origin.silent_s / 2
-        self.latest = latest_figures(self.sample, self._frozen_s, info.role is not None)
+        self._frozen_s = origin.silent_s / 2
+        self.latest = latest_figures(self.sample, self._frozen_s, info)
         self.is_live = self.reports(self.latest.running)
         self.longest_queue = max((queue for queue in self.latest.queue.tolist() if queue > 0), default=0)
 
+        self.pool_facts: dict[object, float] = {}  # What a rule has worked out about all of the peers.
+        self.partners: Sequence[Observation] = ()  # The servers on the other side of its PD pair.
+        self.scraped = history.latest(info.name, SERVER, now)
+        # The judge of the service fills these in.
+        self.harms: list[Harm] = []  # Those that no finding explains yet, worst first.
+        self.usual = _NOTHING_USUAL
+        self.scrapes: Scrapes | None = None
+        self.paces: dict[int, Pace] = {}
+        self.slow_ranks: dict[int, Pace] = {}
+        self.waits: dict[int, float] = {}  # By rank, for those with a queue.
+        self.queued_s = 0.0  # For how long the oldest queue has stood.
+        self._explained: set[Kind] = set()
         self._hidden: set[int] = set()
         self._mostly: dict[tuple[Condition, float, float], list[int]] = {}
         self._windows: dict[float, Window | None] = {}
+
+    @property
+    def held(self) -> float:
+        """How many requests the live schedulers have."""
+        pairs = zip(self.latest.running.tolist(), self.latest.waiting.tolist(), strict=True)
+        stages = pipeline_stages(self.info.settings)
+        return sum([count for running, waiting in pairs if (count := running * stages + waiting) > 0])
+
+    @property
+    def has_frozen_rank(self) -> bool:
+        return any(map(isnan, self.latest.running.tolist())) and not self.is_idle_by_design
+
+    @property
+    def waits_are_known(self) -> bool:
+        return not any(map(isnan, self.waits.values()))
+
+    @property
+    def is_idle_by_design(self) -> bool:
+        """Whether old figures only mean that no request has come.
+
+        Where loads travel by ZeroMQ, a balancer that goes by load takes them in only when it has a request.
+        """
+        if self.is_live or self.info.settings.get("load_balance_method") not in (
+            "total_tokens",
+            "total_requests",
+        ):
+            return False
+        if self.scraped and not isnan(in_flight := self.scraped["in_flight_reqs"].item()):
+            return in_flight == 0 or bool((self.pool_growth("scheduler_iterations_total", 15) > 0).all())
+        return not np.nansum(self.sample["num_running_reqs"] + self.sample["num_waiting_reqs"])
+
+    def pool(self, metric: str) -> Floats:
+        """Each rank's latest value of a figure from /metrics."""
+        sample = self.history.latest(self.name, POOL, self.now) or Sample.unknown(POOL, self.now, ())
+        values: Floats = with_keys(sample, self.sample.keys)[POOL.rows[metric]]
+        return values
+
+    def pool_growth(self, counter: str, seconds: float) -> Floats:
+        """How much each rank's counter in /metrics has grown in about so many seconds."""
+        series = self.recent((counter,), seconds + validity_s(self.history, POOL))
+        (counts,) = with_keys(series, self.sample.keys)
+        grown: Floats = np.nansum(
+            increase(counts[:-1], counts[1:])[series.times[1:] > self.now - seconds], axis=0
+        )
+        return grown
+
+    def explain(self, kinds: Collection[str]) -> None:
+        self._explained.update(harm.kind for harm in self.harms if harm.kind in kinds)
+        self.harms = [harm for harm in self.harms if harm.kind not in kinds]
+
+    def is_explained(self, kind: str | None) -> bool:
+        return kind in self._explained
+
+    def worst_harm(self, kinds: Collection[str]) -> Harm | None:
+        return next((harm for harm in self.harms if harm.kind in kinds), None)
+
+    def may_soon_be_explained(self, harm: Harm) -> bool:
+        """Whether a rule that watches a queue, a slow rank or a frozen one is likely to fire shortly."""
+        if (self.no_step_since(self.latest) & (self.latest.queue > 0)).any():
+            return True
+        if self.now - harm.since >= _LONGEST_WINDOW_S:
+            return False
+        # A queue at its limit is short, and a poll can miss it.
+        overflows = harm.kind == "refused" and (self.recent(("num_waiting_reqs",), 3).values > 0).any()
+        slowing = any(pace.slow_since < inf for pace in self.paces.values())
+        return self.queued_s >= 3 or bool(overflows) or slowing or self.has_frozen_rank
+
+    def unhidden(self, ranks: Iterable[int]) -> tuple[int, ...]:
+        return tuple(rank for rank in ranks if rank not in self._hidden)
 
     def hide(self, ranks: Iterable[int]) -> None:
         """An earlier rule has explained these ranks."""
@@ -192,7 +184,9 @@ class Observation:
     def flags(self, *names: str) -> dict[str, Setting]:
         """Those of these launch flags that the server has, with their values. An unknown value is empty."""
         settings = self.info.settings
-        return {name: settings.get(name, "") for name in names if has_flag(name, settings, self.info.version)}
+        return {
+            name: as_launched(name, settings) for name in names if has_flag(name, settings, self.info.version)
+        }
 
     @property
     def needs_metrics(self) -> Needs:
@@ -247,7 +241,7 @@ class Observation:
     def _window(self, seconds: float) -> Window | None:
         if seconds not in self._windows:
             self._windows[seconds] = read_window(
-                self.history, self.name, self.sample, seconds, self._frozen_s, self.info.role is not None
+                self.history, self.name, self.sample, seconds, self._frozen_s, self.info
             )
         return self._windows[seconds]
 

@@ -5,16 +5,20 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from sglscope.common.words import counted, listed, sentence, subject
-from sglscope.diagnosis.observation import Bools, Figures, Needs, Observation, Sustained
-from sglscope.model.records import Finding, Severity
+from sglscope.diagnosis.figures import Bools, Condition, Figures
+from sglscope.diagnosis.harm import Kind, impact
+from sglscope.diagnosis.observation import Needs, Observation, Sustained
+from sglscope.model.records import Finding, ServiceState, Severity
 from sglscope.storage.history import SILENT_S, STARTING_S
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Hold = Annotated[float, Meta(ge=0, le=86_400)]
 Share = Annotated[float, Meta(gt=0, le=1)]
+Factor = Annotated[float, Meta(gt=1, le=1000)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
 NEEDS_USAGE = Needs("token usage from /v1/loads (SGLang 0.5.8)")
@@ -26,7 +30,7 @@ class Firing:
     def __init__(self, severity: Severity, dp_ranks: tuple[int, ...], since: float, **evidence: Any) -> None:
         self.severity: Severity = severity
         self.dp_ranks, self.since = dp_ranks, since
-        self.evidence = {name: _plain(value) for name, value in evidence.items()}
+        self.evidence = {name: plain(value) for name, value in evidence.items()}
 
 
 Verdict = Firing | Needs | None  # None means that all is clear.
@@ -40,6 +44,14 @@ class SharedThresholds(Struct, frozen=True, forbid_unknown_fields=True):
     steady_share: Share = 0.8
     silent_s: Seconds = SILENT_S
     starting_s: Hold = STARTING_S
+    harm_s: Seconds = 10
+    slow_factor: Factor = 5
+    least_wait_s: Seconds = 1
+    critical_wait_s: Seconds = 10
+    slow_step_factor: Factor = 3
+    least_step_s: Seconds = 0.05
+    failing_share: Share = 0.05
+    abandoned_share: Share = 0.25
 
 
 class Rule(SharedThresholds, frozen=True):
@@ -50,6 +62,9 @@ class Rule(SharedThresholds, frozen=True):
     window: ClassVar[str | None] = None  # The threshold that says how long it must watch to say "clear".
     hides: ClassVar[bool] = False  # Whether it explains its ranks, so that later rules pass them by.
     recovers: ClassVar[bool] = False  # Whether "clear" means that something is back, which is soon proven.
+    explains: ClassVar[tuple[Kind, ...]] = ()  # The harms of which it can be the cause.
+    needs_harm: ClassVar[bool] = False  # Whether it is mere information while users are known to be fine.
+    state: ClassVar[ServiceState | None] = None  # The state of a server that it finds stopped on purpose.
 
     def detect(self, server: Observation) -> Verdict:
         raise NotImplementedError
@@ -57,6 +72,10 @@ class Rule(SharedThresholds, frozen=True):
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         """The message and the remedy, from a finding and its evidence alone."""
         raise NotImplementedError
+
+    def in_words(self, found: Finding) -> Finding:
+        message, remedy = self.describe(found, found.evidence)
+        return replace(found, message=message, remedy=remedy, impact=impact(found.target, found.evidence))
 
     def with_thresholds(self, thresholds: SharedThresholds) -> Self:
         names = self.__struct_fields__
@@ -77,11 +96,24 @@ class Rule(SharedThresholds, frozen=True):
 class QueueRule(Rule, frozen=True):
     """A rule on why requests queue. It hides those after it, so it has to say when requests are refused."""
 
-    hides = True
+    hides, needs_harm = True, True
+    explains = ("waiting", "late-start", "late-end", "gave-up", "refused")
     long_queue_reqs: Count = 3
     queue_full_share: Share = 0.95
     slots_full_share: Share = 0.95
     kv_full_usage: Share = 0.9
+
+    def lasting(
+        self,
+        server: Observation,
+        condition: Condition,
+        seconds: float,
+        share: float = 1,
+        from_start: bool = True,
+    ) -> Sustained | Needs | None:
+        """As the server's, without the ranks that took no step, of which an earlier rule will tell."""
+        ranks = server.lasting(condition, seconds, share, from_start)
+        return ranks.only(~server.no_step_since(server.latest)) if isinstance(ranks, Sustained) else ranks
 
     def has_long_queue(self, then: Figures) -> Bools:
         return then.queue >= self.long_queue_reqs
@@ -89,19 +121,23 @@ class QueueRule(Rule, frozen=True):
     def has_full_slots(self, then: Figures) -> Bools:
         return then.running >= self.slots_full_share * then.slots
 
-    def has_full_queue(self, server: Observation, then: Figures) -> Bools:
-        """SGLang applies --max-queued-requests to the main queue alone."""
+    def has_full_queue(self, server: Observation, then: Figures, share: float | None = None) -> Bools:
+        """SGLang applies --max-queued-requests to the main queue alone, and not at all under PD."""
         limit = server.info.settings.get("max_queued_requests")
-        limit = limit if isinstance(limit, int) and limit > 0 else np.inf
-        return np.fmin(then.main_queue, then.queue) >= self.queue_full_share * limit
+        limit = limit if isinstance(limit, int) and limit > 0 and not server.info.role else np.inf
+        return np.fmin(then.main_queue, then.queue) >= (share or self.queue_full_share) * limit
 
     def firing(
         self, server: Observation, ranks: Sustained, *flags: str, critical: bool = False, **evidence: Any
     ) -> Firing:
         refusing = bool(self.has_full_queue(server, server.latest)[ranks.columns].any())
+        if server.worst_harm(("refused",)):  # A poll often finds the queue just short of its limit.
+            refusing = bool(self.has_full_queue(server, ranks.window, 0.5)[ranks.window.first :].any())
         evidence |= {"waiting": ranks.total(server.latest.queue), "refusing": refusing}
         evidence["flags"] = server.flags("max_queued_requests", *flags)
-        return Firing("critical" if critical or refusing else "warning", ranks.ranks, ranks.since, **evidence)
+        # Where the server's counters tell how many are refused, that share decides the severity.
+        critical |= refusing and server.scrapes is None
+        return Firing("critical" if critical else "warning", ranks.ranks, ranks.since, **evidence)
 
     def queueing(self, found: Finding, why: str, harm: str | None = None) -> str:
         waiting = counted(found.evidence["waiting"], "request")
@@ -128,6 +164,10 @@ def advise(found: Finding, verb: str, name: str, to: str = "") -> str | None:
 
 
 def advise_larger_pool(found: Finding) -> str | None:
+    """Past a fraction of about 0.92, the activations no longer fit and the server runs out of memory."""
+    fraction = found.evidence["flags"].get("mem_fraction_static")
+    if isinstance(fraction, float) and fraction >= 0.92:
+        return None
     return advise(found, "raise", "max_total_tokens") or advise(found, "raise", "mem_fraction_static")
 
 
@@ -138,13 +178,19 @@ def advise_hierarchical_cache(found: Finding) -> str | None:
 
 
 def advise_restart(found: Finding) -> str:
-    remedy = "Drain and restart the server, unless it was paused on purpose: a pause looks like a hang."
+    doubt = ", unless it was paused on purpose: a pause looks like a hang"
+    remedy = f"Drain and restart the server{doubt if found.evidence.get('may_be_paused', True) else ''}."
     watchdog = flag(found, "soft_watchdog_timeout")
     return f"{remedy} With {watchdog}, SGLang logs where a scheduler is stuck." if watchdog else remedy
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Evidence is stored as JSON, which has neither NumPy's numbers nor NaN."""
     if isinstance(value, float):
         return round(float(value), 4) if isfinite(value) else None
     return value
+
+
+def suggestion(found: Finding) -> str:
+    """The sentence that gives a value for the first flag of a remedy, if the rule has worked one out."""
+    return f" Try {found.evidence['try_value']:.0f}." if found.evidence.get("try_value") else ""

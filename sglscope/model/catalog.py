@@ -215,7 +215,18 @@ _POOL = (
         scraped=True,
     ),
     *_charted(("retractions_per_s", "/s", "Requests put back in the queue for want of memory")),
-    *_counters(("num_retracted_requests_total", "requests", "Retracted requests"), scraped=True),
+    *_gauges(
+        ("mamba_usage", "ratio", "Share of a hybrid model's state pool that requests hold"),
+        ("is_cuda_graph", "count", "1 if the latest decode step ran in a CUDA graph"),
+        ("streaming_session_held_tokens", "tokens", "KV tokens that open streaming sessions hold"),
+        scraped=True,
+    ),
+    *_counters(
+        ("num_retracted_requests_total", "requests", "Retracted requests"),
+        ("num_transfer_failed_reqs_total", "requests", "PD: requests whose KV transfer failed"),
+        ("scheduler_iterations_total", "count", "Turns of the scheduler's loop, with or without work"),
+        scraped=True,
+    ),
 )
 _SERVER = (
     *(
@@ -229,6 +240,24 @@ _SERVER = (
         ("aborts_per_s", "/s", "Aborted requests"),
         ("prompt_tokens_per_s", "tokens/s", "Prompt tokens of finished requests"),
         ("token_hit_rate", "ratio", "Cached tokens / prompt tokens, over a minute"),
+        ("output_tokens_per_s", "tokens/s", "Output tokens of finished requests"),
+        ("failures_per_s", "/s", "Requests that did not get their whole answer, for any reason"),
+        ("in_flight_reqs", "requests", "Generation requests that are open over HTTP"),
+    ),
+    *_gauges(
+        ("scrape_span_s", "s", "Time since the scrape before, which the `new_` counts cover"),
+        ("new_requests", "requests", "Generation requests that ended, well or not"),
+        ("new_failures", "requests", "Those that did not get their whole answer"),
+        ("new_server_errors", "requests", "Those answered with a 5xx status other than 503"),
+        ("new_refusals", "requests", "Those answered with 503, or cut off after a 200"),
+        ("new_abandoned", "requests", "Those whose client went away"),
+        ("new_output_tokens", "tokens", "Output tokens of the requests that finished"),
+        ("new_first_tokens", "count", "First tokens that were sent"),
+        ("new_later_tokens", "count", "Later tokens whose latency was measured"),
+        ("ttft_mean_s", "s", "Mean time to those first tokens"),
+        ("itl_mean_s", "s", "Mean latency of those later tokens"),
+        ("error_status", "count", "The commonest HTTP status of the new failures"),
+        ("paused", "count", "1 after /pause_generation, 2 after /release_memory_occupation, else 0"),
     ),
 )
 _HISTOGRAMS = (

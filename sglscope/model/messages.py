@@ -63,6 +63,13 @@ WORDS = {
     "not-recorded": "No longer watched.",
     "not-exported": "No collector exports it any more.",
     "no-collector": "Prometheus gets nothing from the collector of this server, so its state is unknown.",
+    # The limits of a verdict on what users get.
+    "no-figures": "There are no fresh figures from this server.",
+    "too-early": "It has not been watched for long enough to tell.",
+    "queue-unjudged": "Requests are waiting, and it is not yet known for how long.",
+    "wait-estimated": "The wait is estimated from /v1/loads. "
+    "Failures and real latencies can be seen only with --enable-metrics.",
+    "failures-unseen": "This server does not count its HTTP responses, so failures cannot be seen.",
     # The state of KV events.
     "kv-off": "The server publishes no KV events. "
     'Start it with --kv-events-config \'{{"publisher": "zmq"}}\'.',

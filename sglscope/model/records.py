@@ -13,6 +13,10 @@ TargetState = Literal["up", "starting", "unreachable", "timeout", "unauthorized"
 Accuracy = Literal["exact", "sampled", "partial"]
 KvState = Literal["exact", "sampled", "partial", "not-connected", "off"]
 Setting = str | int | float | bool | None
+ServiceState = Literal["ok", "degraded", "failing", "idle", "paused", "starting", "unknown"]
+# cleared: the trouble went away. replaced: another finding took over. restarted: so did a new process.
+# unseen: the server could no longer be judged.
+Ending = Literal["cleared", "replaced", "restarted", "unseen"]
 Severity = Literal["info", "warning", "critical"]
 
 EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
@@ -78,6 +82,8 @@ class Finding(Row, frozen=True):
     remedy: str = ""
     until: float | None = None
     evidence: dict[str, Any] = {}
+    impact: str | None = None  # What users got, in words; None if no harm to them was seen.
+    ending: Ending | None = None  # Why it ended. Files of version 0.1 do not say.
 
     @property
     def identity(self) -> tuple[str, str, float]:
@@ -107,6 +113,23 @@ class Event(Struct, frozen=True):
         """The onset of a finding or a change in it; or its end, if it has one."""
         kind, prefix = ("finding", "") if finding.until is None else ("finding-end", "Ended: ")
         return cls(time, finding.target, kind, prefix + finding.message, finding.dp_ranks, finding)
+
+
+class Service(Row, frozen=True):
+    """What a server's users get. The counts are of the last `window_s` seconds, and None is unknown."""
+
+    OUTLINE = ("state", "detail")
+
+    state: ServiceState = "unknown"
+    detail: Text | None = None  # What the state cannot take into account, or why it is unknown.
+    window_s: int | None = None
+    requests: int | None = None
+    failed: int | None = None
+    in_flight: int | None = None
+    ttft_p90_s: float | None = None
+    first_tokens: int | None = None  # How many requests that percentile rests on.
+    output_tokens_per_s: float | None = None
+    wait_s: float | None = None  # How long the first in the worst queue has waited, by estimate.
 
 
 class CannotTell(Row, frozen=True):
@@ -212,6 +235,7 @@ class Visibility(Row, frozen=True):
 
 TABLES: dict[str, type[Row]] = {
     "findings": Finding,
+    "service": Service,
     "cannot_tell": CannotTell,
     "kv_streams": KvStream,
     "kv_sharing": KvSharing,

@@ -7,8 +7,17 @@ from sglscope.common import words
 from sglscope.deprecations.verdict import callers_json
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.model.catalog import BUILT_IN, LOADS
-from sglscope.model.messages import Text
-from sglscope.model.records import Caller, CannotTell, Finding, KvSharing, KvStream, TargetInfo, Visibility
+from sglscope.model.messages import Text, in_words
+from sglscope.model.records import (
+    Caller,
+    CannotTell,
+    Finding,
+    KvSharing,
+    KvStream,
+    Service,
+    TargetInfo,
+    Visibility,
+)
 from sglscope.storage.findings import active_findings
 from sglscope.storage.history import History
 
@@ -45,10 +54,13 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "since": words.iso(finding.since),
         "message": finding.message,
         "remedy": finding.remedy,
+        "impact": finding.impact,
+        "evidence": {name: value for name, value in finding.evidence.items() if type(value) in (int, float)},
     }
 
 
 def _target(history: History, target: TargetInfo) -> dict[str, Any]:
+    service = next(iter(history.table(Service, target.name)), Service(target.name))
     sharing = next(iter(history.table(KvSharing, target.name)), KvSharing(target.name))
     visibility = next(iter(history.table(Visibility, target.name)), Visibility(target.name))
     return {
@@ -58,6 +70,9 @@ def _target(history: History, target: TargetInfo) -> dict[str, Any]:
         "source": target.source,
         "state": target.state,
         "detail": _words(target.detail),
+        "service": {
+            name: value for name, value in in_words(service).items() if name not in ("target", "codes")
+        },
         "model": target.model,
         "role": target.role,
         "labels": target.labels,

@@ -19,7 +19,9 @@ def active_findings(history: History, at: float | None = None) -> list[Finding]:
     said = [*(e.finding for e in reversed(events)), *(e.finding for e in events if e.time <= at)]
     words = {found.identity: found for found in (*said, *history.table(Finding, at=at)) if found}
     in_force = (found for found in findings_between(history, at, at) if found.until != at)
-    return sorted((replace(words.get(f.identity, f), until=f.until) for f in in_force), key=_urgency)
+    return sorted(
+        (replace(words.get(f.identity, f), until=f.until, ending=f.ending) for f in in_force), key=_urgency
+    )
 
 
 def findings_between(history: History, start: float = -inf, end: float = inf) -> list[Finding]:

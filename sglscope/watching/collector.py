@@ -164,7 +164,10 @@ class Collector:
         self.workers = Workers(self.store.set_problem)
         self.writers: Mapping[str, TargetWriter] = {}  # Replaced whole, so that any thread can read it.
         self._evaluator = Evaluator(
-            self.store, [rule.with_thresholds(settings.thresholds) for rule in RULES.values()]
+            self.store,
+            [rule.with_thresholds(settings.thresholds) for rule in RULES.values()],
+            settings.thresholds,
+            settings.objectives,
         )
         self._evaluating = threading.Lock()  # also held while targets join and leave
         self._discovery = Discovery(settings, self.store.set_problem)

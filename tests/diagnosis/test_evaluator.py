@@ -68,7 +68,7 @@ def test_a_target_that_leaves_ends_its_findings(leave):
 def test_a_short_look_cannot_tell_what_needs_a_window():
     lacking = needs(watch(script(lambda t: [rank(t)], 3)))
     assert lacking["kv-exhausted"] == "15 s of samples"
-    assert lacking["backlog"] == lacking["kv-leak"] == "60 s of samples"
+    assert lacking["kv-leak"] == "60 s of samples"
     assert not lacking.keys() & {"unreachable", "rank-missing", "rank-silent", "pd-stuck"}
 
 

@@ -58,11 +58,13 @@ def test_idle_phases_raise_nothing_but_legacy_calls(name):
     assert [troubles(store, *phase) for phase in idle] == [[]] * len(idle)
 
 
-def test_the_37_s_warm_up_is_starting_and_no_finding():
+def test_the_37_s_warm_up_is_starting_and_no_warning():
     store, facts = replayed("0.5.20-stall")
     ready = facts["marks"]["ready"]
     assert rank_states(store, "a", at=ready - 3) == {0: "starting", 1: "starting"}
-    assert troubles(store, ready - 38, ready) == []
+    assert [(found.rule, found.severity) for found in troubles(store, ready - 38, ready)] == [
+        ("starting", "info")
+    ]
 
 
 def test_a_server_that_always_answers_500_stays_critical():

@@ -74,9 +74,9 @@ class Client:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def command(self, route, key, **body):
+    async def command(self, port, route, key, **body):
         headers = {"Authorization": f"Bearer {key}"}
-        async with self._session.post(self._url(self.ports[0], route), json=body, headers=headers) as reply:
+        async with self._session.post(self._url(port, route), json=body, headers=headers) as reply:
             return reply.status
 
     async def _send(self, load, rng):

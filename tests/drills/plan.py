@@ -2,7 +2,7 @@
 
 Every step of the model is made to take 20 ms longer, with SGLang's own /slow_down. A step then costs about
 the same at any batch size, as on a GPU, and a busy test machine changes little. Two ranks of eight slots
-finish about 16 of the usual requests a second.
+finish about 15 of the usual requests a second.
 """
 
 import signal
@@ -61,7 +61,7 @@ SESSIONS = (
         (
             Drill("idle", steady(0), seconds=15),
             Drill("light", USUAL, seconds=25),
-            Drill("near-capacity", steady(13)),
+            Drill("near-capacity", steady(12)),
             Drill("bursts", Load(lambda t: 45 if t % 11 < 1 else 2)),
             Drill("long-prompts", steady(0.8, prompt=(1200, 1800)), seconds=25),
             Drill(
@@ -96,12 +96,17 @@ SESSIONS = (
                 end=tell_scheduler(signal.SIGCONT),
             ),
             Drill("ramp", Load(lambda t: 10 + t / 5), ("slots-full",), seconds=65),
-            Drill("killed-scheduler", USUAL, ("rank-silent", "unreachable"), begin=tell_scheduler(signal.SIGKILL)),
+            Drill(
+                "killed-scheduler",
+                USUAL,
+                ("rank-silent", "unreachable"),
+                begin=tell_scheduler(signal.SIGKILL),
+            ),
         ),
     ),
     Session(
         "slots",
-        (Drill("full-slots", steady(24, output=(3, 8)), ("slots-full",)),),
+        (Drill("full-slots", steady(32, output=(3, 8)), ("slots-full",)),),
         ("--max-running-requests", "2"),
         usual=steady(5, output=(3, 8)),
     ),
@@ -125,5 +130,7 @@ SESSIONS = (
         *("--dp-size", "1", "--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"),
         load=steady(2, extra=_fake_transfer),
     ),
-    _mode("zmq-snapshots", "--load-balance-method", "total_tokens", env={"SGLANG_LOAD_SNAPSHOT_USE_ZMQ": "1"}),
+    _mode(
+        "zmq-snapshots", "--load-balance-method", "total_tokens", env={"SGLANG_LOAD_SNAPSHOT_USE_ZMQ": "1"}
+    ),
 )

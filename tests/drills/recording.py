@@ -39,7 +39,9 @@ class Recording:
     @classmethod
     def load(cls, path):
         data = json.loads(lzma.decompress(path.read_bytes()))
-        return cls(data["replies"], [Request(**r) for r in data["requests"]], [Span(**s) for s in data["spans"]])
+        return cls(
+            data["replies"], [Request(**r) for r in data["requests"]], [Span(**s) for s in data["spans"]]
+        )
 
     def play(self, kinds=("server_info", "loads", "metrics", "timeout"), **settings):
         """The store of a collector that has seen these kinds of reply."""
@@ -63,12 +65,24 @@ class Recording:
             tap(poller, "decode_server_info", lambda body: ("server_info", _without_paths(body)))
             tap(poller, "decode_metrics", lambda body, _: ("metrics", body.decode()))
             tap(TargetWriter, "on_loads", lambda _, __, loads: ("loads", loads.body.decode()))
-            tap(TargetWriter, "on_poll_failure", lambda *a: ("timeout" if a[2].state == "timeout" else "loads", None))
+            tap(
+                TargetWriter,
+                "on_poll_failure",
+                lambda *a: ("timeout" if a[2].state == "timeout" else "loads", None),
+            )
             yield
 
 
 def _without_paths(body):
     info = json.loads(body)
     deployment = info.get("deployment_info") or {}
-    info["deployment_info"] = {name: value for name, value in deployment.items() if '"/' not in json.dumps(value)}
-    return json.dumps({name: value for name, value in info.items() if "/." not in json.dumps(value) and '"/' not in json.dumps(value)})
+    info["deployment_info"] = {
+        name: value for name, value in deployment.items() if '"/' not in json.dumps(value)
+    }
+    return json.dumps(
+        {
+            name: value
+            for name, value in info.items()
+            if "/." not in json.dumps(value) and '"/' not in json.dumps(value)
+        }
+    )

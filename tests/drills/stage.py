@@ -28,8 +28,9 @@ class Stage:
         self._pids = {}
 
     async def command(self, route, **body):
-        status = await self._client.command(route, _KEY, **body)
-        assert status == 200, f"{route} answered {status}"
+        for port in self._client.ports:
+            status = await self._client.command(port, route, _KEY, **body)
+            assert status == 200, f"{route} answered {status}"
 
     async def signal(self, rank, number):
         self._pids[rank] = self._pids.get(rank) or self._server.scheduler_pid(rank)
@@ -38,7 +39,9 @@ class Stage:
     async def fill_session(self):
         """Open a streaming session, which holds the memory of its first turn from then on."""
         await self.command("/open_session", capacity_of_str_len=4000, session_id="s", streaming=True)
-        turn = steady(50, prompt=(600, 600), extra=lambda _: {"session_params": {"id": "s"}}, most_in_flight=1)
+        turn = steady(
+            50, prompt=(600, 600), extra=lambda _: {"session_params": {"id": "s"}}, most_in_flight=1
+        )
         await self._client.offer(turn, 0.2, random.Random(1))
 
     async def quiet(self):

@@ -1,5 +1,6 @@
 """Real SGLang and its router, on CPU, for the length of a `with` block."""
 
+import os
 import random
 import socket
 import subprocess
@@ -13,7 +14,6 @@ import psutil
 
 from tests.real.traffic import call
 from tests.support.waiting import wait_for
-import os
 
 SCRIPTS = Path(__file__).parent / "scripts"
 START_TIMEOUT_S = 400
@@ -87,7 +87,12 @@ def _running(command, port, env=None):
         with log_path.open("wb") as log:
             # SGLang signals its parent and its process group when it fails, so it gets a session of its own.
             process = psutil.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True, env=os.environ | (env or {})
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                env=os.environ | (env or {}),
             )
         try:
             yield Server(port, log_path, process)

@@ -11,13 +11,27 @@ from sglscope.model.records import Finding
 RULE_IDS = (
     "unreachable",
     "rank-missing",
+    "paused",
+    "starting",
+    "long-step",
     "rank-silent",
     "pd-stuck",
     "no-progress",
+    "cuda-graphs",
+    "slow-steps",
+    "prefill-starves-decode",
+    "speculation-wasted",
+    "slow-transfer",
     "imbalance",
+    "mamba-full",
     "kv-exhausted",
     "slots-full",
+    "adapters-full",
     "backlog",
+    "requests-fail",
+    "clients-give-up",
+    "unexplained",
+    "orphaned-work",
     "kv-leak",
     "cache-cold",
     "cache-thrash",
@@ -49,7 +63,6 @@ else:
 def describe(finding: Finding) -> Finding | None:
     """The finding with its words made anew. None if its rule is not here, or has evidence of other names."""
     try:
-        message, remedy = RULES[finding.rule].describe(finding, finding.evidence)
+        return RULES[finding.rule].in_words(finding)
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
-    return structs.replace(finding, message=message, remedy=remedy)

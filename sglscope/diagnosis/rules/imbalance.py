@@ -5,18 +5,29 @@ from typing import Any
 import numpy as np
 
 from sglscope.collectors.protocol.releases import best_balance_method
-from sglscope.diagnosis.observation import Bools, Figures, Observation, Sustained
-from sglscope.diagnosis.rule import QueueRule, Seconds, Share, Verdict, advise
+from sglscope.diagnosis.figures import Bools, Figures
+from sglscope.diagnosis.observation import Observation, Sustained
+from sglscope.diagnosis.rule import (
+    QueueRule,
+    Seconds,
+    Share,
+    Verdict,
+    advise,
+)
 from sglscope.model.records import Finding
+
+_LEAST_ROOM = 0.2  # With fewer ranks with room than this for each that queues, moving requests is no cure.
 
 
 class Imbalance(QueueRule, frozen=True):
     """A rank has had a long queue for `imbalance_s` seconds, while another mostly had room: no queue, and
     both usage and slots under `room_share`. The other rank is on the same server, or on one of the same
-    model and PD role.
+    model and PD role. If the ranks with room could not take even half of what the queues grow by, or are
+    fewer than a fifth of those that queue, the fleet is short of capacity and a later rule says so.
 
-    Within a server, use `--load-balance-method total_tokens` (`shortest_queue` before 0.5.8), and look for
-    clients that pin a rank. Between servers, check the router's policy and sticky sessions.
+    Within a server, use `--load-balance-method total_tokens` (`shortest_queue` before 0.5.8), unless a
+    router or a client pins requests to a rank. Between servers, check the router's policy and sticky
+    sessions.
     """
 
     id = "imbalance"
@@ -27,16 +38,32 @@ class Imbalance(QueueRule, frozen=True):
     def detect(self, server: Observation) -> Verdict:
         if server.longest_queue < self.long_queue_reqs:
             return None
-        if not isinstance(ranks := server.lasting(self.has_long_queue, self.imbalance_s), Sustained):
+        if not isinstance(ranks := self.lasting(server, self.has_long_queue, self.imbalance_s), Sustained):
             return ranks
+        if self._lacks_capacity(server, ranks):
+            return None
         for other in (server, *server.peers):
             if columns := other.mostly(self._has_room, self.imbalance_s, self.steady_share):
                 column = min(columns, key=other.latest.running.tolist().__getitem__)
                 facts = {"other_target": other.name, "other_rank": other.sample.keys[column]}
                 facts["other_running"] = other.latest.running[column]
+                facts["pinned"] = other is server and _is_pinned(server, ranks, column)
                 facts["best_method"] = best_balance_method(server.info.version)
                 return self.firing(server, ranks, "load_balance_method", **facts)
         return None
+
+    def _lacks_capacity(self, server: Observation, ranks: Sustained) -> bool:
+        """Whether the queues grow by more than the ranks with room could take on."""
+        if (key := (self.id, "balance")) not in server.pool_facts:
+            queued = sum(int(self.has_long_queue(each.latest).sum()) for each in server.peers)
+            roomy = sum(
+                len(each.mostly(self._has_room, self.imbalance_s, self.steady_share)) for each in server.peers
+            )
+            server.pool_facts[key] = roomy / max(1, queued)
+        # A rank that admits one request while two more join its queue has work for two other ranks.
+        window = ranks.window
+        surplus = ranks.growth(window.uncached) / done if (done := ranks.growth(window.prefilled)) > 0 else 0
+        return server.pool_facts[key] < max(_LEAST_ROOM, surplus / 2 if surplus > 0 else 0)
 
     def _has_room(self, then: Figures) -> Bools:
         busy = (then.usage >= self.room_share) | (then.running >= self.room_share * then.slots)
@@ -48,6 +75,10 @@ class Imbalance(QueueRule, frozen=True):
         if facts["other_target"] != found.target:
             where = f"{facts['other_target']} {where}"
             remedy = "Check the router's policy, and whether sticky sessions pin clients to this server."
+        elif facts["pinned"]:
+            remedy = (
+                "A router or a client pins requests to a rank, so no balancing method can help. Spread them."
+            )
         # A PD prefill server follows the bootstrap room so that the decode side can find its KV.
         elif (method := facts["flags"].get("load_balance_method")) in (best, "follow_bootstrap_room"):
             remedy += f" The server already has --load-balance-method {method}."
@@ -55,3 +86,10 @@ class Imbalance(QueueRule, frozen=True):
             remedy = f"{switch}. {remedy}"
         why = f"while {where} has room, with {facts['other_running']:.0f} running and no queue."
         return self.queueing(found, why), remedy
+
+
+def _is_pinned(server: Observation, ranks: Sustained, other: int) -> bool:
+    """Round robin would have given the other rank as many requests, and so about as many prefill steps."""
+    steps = ranks.window.prefill_steps[-1] - ranks.window.prefill_steps[ranks.window.first]
+    is_round_robin = server.info.settings.get("load_balance_method") == "round_robin"
+    return is_round_robin and bool(steps[other] < 0.25 * steps[ranks.columns].min())

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import choices, counted, duration, percent
-from sglscope.diagnosis.observation import Bools, Figures, Needs, Observation, Sustained
+from sglscope.diagnosis.figures import Bools, Figures
+from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
     NEEDS_USAGE,
     Amount,
@@ -16,10 +17,10 @@ from sglscope.diagnosis.rule import (
     Verdict,
     advise,
     advise_larger_pool,
+    suggestion,
 )
-from sglscope.model.rates import increase
 from sglscope.model.records import Finding
-from sglscope.model.samples import Floats, with_keys
+from sglscope.model.samples import Floats
 
 
 class KvExhausted(QueueRule, frozen=True):
@@ -49,26 +50,36 @@ class KvExhausted(QueueRule, frozen=True):
             return NEEDS_USAGE
         if not server.longest_queue:
             return None
-        ranks = server.lasting(self._lacks_memory, self.kv_exhausted_s, self.kv_exhausted_share, False)
+        # On PD decode, each request also reserves memory for the tokens that it has yet to make.
+        reserved = server.info.settings.get("num_reserved_decode_tokens", 512) if server.info.role else 0
+        reserved = reserved if isinstance(reserved, int) else 0
+        ranks = self.lasting(
+            server,
+            lambda then: self._lacks_memory(then, reserved),
+            self.kv_exhausted_s,
+            self.kv_exhausted_share,
+            False,
+        )
         if ranks is None and not server.reports(latest.total):
             return Needs("num_total_tokens (SGLang 0.5.11), to see whether queued prompts fit")
         if not isinstance(ranks, Sustained):
             return ranks
         worst = ranks.columns[int(latest.queue[ranks.columns].argmax())]
-        series = server.recent(("num_retracted_requests_total",), 2 * self.retractions_s)
-        (counts,) = with_keys(series, ranks.ranks)
-        retracted = np.nansum(
-            increase(counts[:-1], counts[1:])[series.times[1:] > server.now - self.retractions_s]
-        )
+        retracted = ranks.total(server.pool_growth("num_retracted_requests_total", self.retractions_s))
         facts = {"worst_rank": server.sample.keys[worst], "usage": latest.usage[worst]}
         facts |= {"free_tokens": _free_tokens(latest)[worst], "retracted": retracted}
         facts["tokens_per_request"] = (latest.total - latest.used)[worst] / latest.queue[worst]
+        if server.pool_limit == "max_total_tokens":
+            facts |= {"try_flag": "max_total_tokens", "try_value": 2 * latest.capacity[worst]}
         flags = (server.pool_limit, "kv_cache_dtype", "schedule_conservativeness")
         critical = bool(retracted >= self.retractions)
         return self.firing(server, ranks, *flags, critical=critical, window_s=self.retractions_s, **facts)
 
-    def _lacks_memory(self, then: Figures) -> Bools:
-        no_fit = _free_tokens(then) * then.queue < self.kv_free_reqs * (then.total - then.used)
+    def _lacks_memory(self, then: Figures, reserved: int) -> Bools:
+        free = _free_tokens(then) - reserved * (then.running + np.fmax(then.stages[3], 0))
+        no_fit: Bools = free * then.queue < self.kv_free_reqs * (
+            then.total - then.used + reserved * then.queue
+        )
         return (then.queue > 0) & ((then.usage >= self.kv_full_usage) | no_fit) & ~self.has_full_slots(then)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
@@ -77,10 +88,10 @@ class KvExhausted(QueueRule, frozen=True):
             why += f" and {facts['tokens_per_request']:,.0f} needed per request"
         if len(found.dp_ranks) > 1:
             why = f"on rank {facts['worst_rank']:.0f}, {why}"
-        quantized = str(facts["flags"].get("kv_cache_dtype")).startswith(("fp8", "fp4"))
+        quantized = facts["flags"].get("kv_cache_dtype") not in ("", "auto", "bf16", "bfloat16")
         capped = "max_total_tokens" in facts["flags"]
         smaller = None if quantized or capped else advise(found, "use an 8-bit", "kv_cache_dtype")
-        remedy, harm = choices(advise_larger_pool(found), smaller, "add replicas"), None
+        remedy, harm = choices(advise_larger_pool(found), smaller, "add replicas") + suggestion(found), None
         if facts["retracted"]:
             retracted = counted(facts["retracted"], "request was", "requests were")
             harm = f"{retracted} retracted in the last {duration(facts['window_s'])}"

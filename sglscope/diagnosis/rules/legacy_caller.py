@@ -5,17 +5,24 @@ from typing import Any
 
 from sglscope.common.words import counted, listed
 from sglscope.diagnosis.observation import Needs, Observation
-from sglscope.diagnosis.rule import Firing, Rule, Seconds, Verdict
+from sglscope.diagnosis.rule import (
+    Count,
+    Firing,
+    Rule,
+    Seconds,
+    Verdict,
+)
 from sglscope.model.records import Caller, Finding, Severity, Visibility
 
 _MOST_NAMED = 2
 
 
 class LegacyCaller(Rule, frozen=True):
-    """A client other than sglscope called a legacy route in the last `legacy_recent_s` seconds. **Critical**
-    if the route is gone and calls get 404, else a **warning**. Calls that a counter already held at first
-    contact have no time, so they are **info**, for that long after the start. Older calls remain in the list
-    of callers. Needs `--enable-metrics`, or the access log (`--log`), which also shows who calls.
+    """A client other than sglscope called a legacy route in the last `legacy_recent_s` seconds. It is
+    **info** until one client has made `legacy_calls` calls. Then it is **critical** if the route is gone and
+    calls get 404, else a **warning**. Calls that a counter already held at first contact have no time, so
+    they are **info**, for that long after the start. Older calls remain in the list of callers. Needs
+    `--enable-metrics`, or the access log (`--log`), which also shows who calls.
 
     Move the client to the replacement route that the remedy names.
     """
@@ -23,13 +30,20 @@ class LegacyCaller(Rule, frozen=True):
     id = "legacy-caller"
     needs = "nothing"
     legacy_recent_s: Seconds = 600
+    legacy_calls: Count = 3
 
     def detect(self, server: Observation) -> Verdict:
         rows = [row for row in server.history.table(Caller, server.name) if not row.own]
         if recent := [row for row in rows if server.now - (row.last_seen or -inf) <= self.legacy_recent_s]:
-            broken = any(row.state == "broken" for row in recent)
+            repeated = [
+                row
+                for row in recent
+                if row.calls - row.calls_before >= self.legacy_calls
+                or (row.seen_in != "counter" and row.calls >= self.legacy_calls)
+            ]
+            broken = any(row.state == "broken" for row in repeated)
             since = min(row.first_seen or server.now for row in recent)
-            return _firing(recent, "critical" if broken else "warning", since)
+            return _firing(recent, "critical" if broken else "warning" if repeated else "info", since)
         undated = [row for row in rows if row.last_seen is None]
         if undated and server.watched_s <= self.legacy_recent_s:
             return _firing(undated, "info", server.now - max(server.watched_s, 0))
@@ -48,7 +62,7 @@ class LegacyCaller(Rule, frozen=True):
             fate = "the route is gone, so they get 404"
         what = f"{counted(facts['calls'], 'call')} of {facts['route']}"
         what += f" from {facts['client']}" if facts["client"] else ""
-        what += " before sglscope started" if found.severity == "info" else ""
+        what += " before sglscope started" if facts["undated"] else ""
         words = f"{found.target} has had {what}; {fate}."
         if facts["routes"]:
             named = facts["clients"] or [facts["other_clients"] and f"{facts['other_clients']:.0f} clients"]
@@ -76,5 +90,6 @@ def _firing(rows: list[Caller], severity: Severity, since: float) -> Firing:
         "other_calls": sum(row.calls for row in others),
     }
     facts |= {"clients": named if len(named) <= _MOST_NAMED else [], "other_clients": len(named)}
+    facts["undated"] = worst.last_seen is None
     facts["some_unknown"] = not all(row.caller for row in others)
     return Firing(severity, (), since, client=worst.name or worst.caller, **facts)

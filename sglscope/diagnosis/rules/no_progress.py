@@ -3,8 +3,14 @@
 from typing import Any
 
 from sglscope.common.words import counted, duration, subject
+from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
-from sglscope.diagnosis.rule import Firing, Rule, Seconds, Verdict
+from sglscope.diagnosis.rule import (
+    Firing,
+    Rule,
+    Seconds,
+    Verdict,
+)
 from sglscope.model.records import Finding
 
 
@@ -16,7 +22,7 @@ class NoProgress(Rule, frozen=True):
     """
 
     id = "no-progress"
-    window, hides = "no_progress_s", True
+    window, hides, explains = "no_progress_s", True, KINDS
     no_progress_s: Seconds = 30
 
     def detect(self, server: Observation) -> Verdict:

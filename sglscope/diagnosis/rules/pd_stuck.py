@@ -5,11 +5,20 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import choices, counted, duration, subject
-from sglscope.diagnosis.observation import PD_STAGES, Bools, Figures, Needs, Observation, Sustained
-from sglscope.diagnosis.rule import Firing, Rule, Seconds, Verdict, advise_larger_pool
+from sglscope.diagnosis.figures import PD_STAGES, Bools, Figures
+from sglscope.diagnosis.harm import KINDS
+from sglscope.diagnosis.observation import Needs, Observation, Sustained
+from sglscope.diagnosis.rule import (
+    Firing,
+    Rule,
+    Seconds,
+    Verdict,
+    advise_larger_pool,
+)
 from sglscope.model.records import Finding
 
 _REMEDIES = {
+    "handshake": "They wait for a prefill server to answer, not for memory. Check its bootstrap port.",
     "bootstrap": "They wait for the decode side. "
     "Check that the decode servers are up and have free KV memory.",
     "in-flight": "Their KV is not getting across. Check the transfer link and the decode servers.",
@@ -21,19 +30,23 @@ _LAST_FIRST = ("transfer", "in-flight", "prealloc", "retracted", "bootstrap")
 
 class PdStuck(Rule, frozen=True):
     """**Critical.** A PD stage holds requests and the rank has run no step for `pd_stuck_s` seconds. Before
-    0.5.17, unchanged used tokens and running requests stand in for the step counters.
+    0.5.17, unchanged used tokens and running requests stand in for the step counters. A decode server that
+    waits for prefill gets `pd_wait_s` seconds, unless the prefill servers are watched too and compute
+    nothing.
 
     | Stage named | Check |
     |---|---|
     | bootstrap | That the decode servers are up and have free KV memory |
     | in-flight ("Sending KV" on the page) | The transfer link and the decode servers |
+    | handshake (prealloc, with none ready) | That the prefill servers' bootstrap port can be reached |
     | prealloc, retracted | This decode server's memory: raise `--mem-fraction-static`, or add servers |
     | transfer ("Receiving KV") | The transfer link and the prefill servers |
     """
 
     id = "pd-stuck"
-    hides = True
+    hides, explains = True, KINDS
     pd_stuck_s: Seconds = 30
+    pd_wait_s: Seconds = 300
 
     def detect(self, server: Observation) -> Verdict:
         latest = server.latest
@@ -52,7 +65,17 @@ class PdStuck(Rule, frozen=True):
             return ranks
         depths = {stage: ranks.total(row) for stage, row in zip(PD_STAGES, latest.stages, strict=True)}
         stage = next(stage for stage in _LAST_FIRST if depths[stage] > 0)
-        facts = {"stage": stage, "stuck": depths[stage], "window_s": self.pd_stuck_s}
+        if stage == "prealloc" and ranks.total(latest.ready) == 0:
+            stage = "handshake"
+        # A decode server waits for as long as the prefill takes, and rightly so.
+        idle_prefill = server.partners and not any(map(_is_computing, server.partners))
+        if (
+            stage in ("transfer", "handshake")
+            and not idle_prefill
+            and not isinstance(server.lasting(stuck, self.pd_wait_s), Sustained)
+        ):
+            return None
+        facts = {"stage": stage, "stuck": depths.get(stage, depths["prealloc"]), "window_s": self.pd_stuck_s}
         return Firing("critical", ranks.ranks, ranks.since, flags=server.flags(server.pool_limit), **facts)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
@@ -63,3 +86,9 @@ class PdStuck(Rule, frozen=True):
             f"and nothing has moved for over {duration(facts['window_s'])}.",
             _REMEDIES.get(facts["stage"], f"They wait for KV memory on this decode server. {more_memory}"),
         )
+
+
+def _is_computing(prefill: Observation) -> bool:
+    """A rank that is frozen may be in one long step."""
+    latest = prefill.latest
+    return prefill.answers and bool((~np.isnan(latest.prefill_share) | np.isnan(latest.running)).any())

@@ -1,14 +1,21 @@
 """Finds ranks that a server's replies no longer list."""
 
-from math import inf, nextafter
+from math import inf, nextafter, prod
 from typing import Any
 
 import numpy as np
 
 from sglscope.common import limits
 from sglscope.common.words import counted, subject
-from sglscope.diagnosis.observation import Needs, Observation, onset
-from sglscope.diagnosis.rule import Count, Firing, Rule, Verdict
+from sglscope.diagnosis.figures import onset
+from sglscope.diagnosis.harm import KINDS
+from sglscope.diagnosis.observation import Needs, Observation
+from sglscope.diagnosis.rule import (
+    Count,
+    Firing,
+    Rule,
+    Verdict,
+)
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import Finding
 from sglscope.model.samples import with_keys
@@ -17,14 +24,15 @@ from sglscope.storage.history import validity_s
 
 class RankMissing(Rule, frozen=True):
     """**Critical.** A rank is absent from `missing_replies` replies in a row. It is known from earlier
-    replies, or from `--dp-size`. That size is not held against a server that lists one rank, as each Rust
-    frontend listener does.
+    replies, or from `--dp-size` and `--attn-dp-size`. Those are not held against a server that lists one
+    rank, as each Rust frontend listener does.
 
     Check that rank's scheduler process and its node.
     """
 
     id = "rank-missing"
     needs, hides, recovers = "a reply", True, True
+    explains = KINDS
     missing_replies: Count = 3
 
     def detect(self, server: Observation) -> Verdict:
@@ -57,7 +65,8 @@ class RankMissing(Rule, frozen=True):
 
 def _never_seen(server: Observation) -> set[int]:
     """The ranks that were gone before watching began."""
-    size = server.info.settings.get("dp_size")
-    if not isinstance(size, int) or len(server.states) == 1 or server.info.state != "up":
+    sizes = (server.info.settings.get(name) for name in ("dp_size", "attn_dp_size"))
+    size = prod(each for each in sizes if isinstance(each, int))
+    if len(server.states) == 1 or server.info.state != "up":
         return set()
     return set(range(min(size, limits.RANKS_PER_TARGET))) - server.states.keys()

@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import counted, duration, subject
+from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
-from sglscope.diagnosis.rule import Firing, Rule, Seconds, Verdict, advise_restart
+from sglscope.diagnosis.rule import (
+    Firing,
+    Rule,
+    Seconds,
+    Verdict,
+    advise_restart,
+)
 from sglscope.model.records import Finding
 
 _TOGETHER_S = 2.0  # A busy rank publishes only every 15 steps, so ranks that stop as one differ a little.
@@ -15,30 +22,43 @@ _TOGETHER_S = 2.0  # A busy rank publishes only every 15 steps, so ranks that st
 
 class RankSilent(Rule, frozen=True):
     """**Warning** when a rank's own timestamp has not changed for `silent_s` seconds, **critical** at
-    `silent_critical_s`. The server still answers 200. A rank that has never completed a step is starting,
-    not silent, for up to `starting_s`. Needs SGLang 0.5.16, and 0.5.17 to tell a start from a hang.
+    `silent_critical_s` or as soon as requests are stuck. The server still answers 200. Needs SGLang 0.5.16.
 
     Drain and restart the server. `--soft-watchdog-timeout` makes SGLang log where a scheduler is stuck. Ranks
-    that freeze together, as under DP attention, are one finding with no culprit. These look like a hang too:
+    that freeze together, as under DP attention, are one finding with no culprit. An idle server that balances
+    by load may stop reporting, and is not called silent. These do look like a hang:
 
-    - `/pause_generation`, or one very long prefill;
-    - up to 0.5.18, a rank with queued work and no batch to run;
-    - by our reading of the source, an idle multi-node DP attention server that balances by load.
+    - `/pause_generation` without `--enable-metrics`, and the first two very long prefill steps;
+    - up to 0.5.18, a rank with queued work and no batch to run.
     """
 
     id = "rank-silent"
     needs, hides, recovers = "a reply", True, True
+    explains = KINDS
     silent_critical_s: Seconds = 30
 
     def detect(self, server: Observation) -> Verdict:
         sample, states = server.sample, list(server.states.values())
         ages = sample["heartbeat_age_s"]
-        if not (columns := [column for column, state in enumerate(states) if state == "silent"]):
+        silent = server.unhidden(rank for rank, state in server.states.items() if state == "silent")
+        if not (columns := [sample.keys.index(rank) for rank in silent]):
             in_doubt = any(
                 isnan(age) for state, age in zip(states, ages.tolist(), strict=True) if state == "ok"
             )
             return Needs("a few seconds of rank timestamps (SGLang 0.5.16)") if in_doubt else None
         ranks, age = tuple(sample.keys[column] for column in columns), float(ages[columns].max())
+        if server.is_idle_by_design:
+            return None
+        # A pause stops every rank, and shows only in a scrape from after it began.
+        scraped_s = (
+            server.now - server.scraped.time if server.scraped and server.info.metrics_detail is None else 0
+        )
+        if (
+            not server.is_live
+            and scraped_s > ages[columns].min() - _TOGETHER_S
+            and scraped_s < 2 * self.silent_s
+        ):
+            return Needs("a scrape of /metrics, to tell a pause from a hang")
         together = np.ptp(ages[columns]) <= max(_TOGETHER_S, server.history.origin.interval_s)
         return Firing(
             "critical" if age >= self.silent_critical_s else "warning",
@@ -47,12 +67,15 @@ class RankSilent(Rule, frozen=True):
             silent_s=age,
             held=(sample["num_running_reqs"] + sample["num_waiting_reqs"])[columns].sum(),
             first_rank=None if together else ranks[int(ages[columns].argmax())],
+            may_be_paused=not server.is_live and server.scrapes is None,
             flags=server.flags("soft_watchdog_timeout"),
         )
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         words = f"{subject(found.target, found.dp_ranks, 'has', 'have')} been silent for "
-        held = f"{duration(facts['silent_s'])}, holding {counted(facts['held'] or 0, 'request')}."
+        held = duration(facts["silent_s"]) + (
+            f", holding {counted(facts['held'], 'request')}." if facts["held"] else "."
+        )
         if facts["first_rank"] is not None:
             held = f"up to {held} Rank {facts['first_rank']:.0f} froze first."
         elif len(found.dp_ranks) > 1:

@@ -1,16 +1,29 @@
 """Finds requests that wait for a place in the running batch."""
 
+from math import ceil
 from typing import Any
 
+import numpy as np
+
 from sglscope.common.words import choices, percent
-from sglscope.diagnosis.observation import Bools, Figures, Needs, Observation, Sustained
-from sglscope.diagnosis.rule import QueueRule, Seconds, Verdict, advise, flag
+from sglscope.diagnosis.baseline import COMPUTE_BOUND
+from sglscope.diagnosis.figures import Bools, Window
+from sglscope.diagnosis.observation import Needs, Observation, Sustained
+from sglscope.diagnosis.rule import (
+    QueueRule,
+    Seconds,
+    Verdict,
+    advise,
+    flag,
+    suggestion,
+)
 from sglscope.model.records import Finding
 
 
 class SlotsFull(QueueRule, frozen=True):
     """For `slots_full_s` seconds there has mostly been a queue, with running requests at `slots_full_share`
-    of the cap.
+    of the cap. For short requests it is enough that decode batches average 70% of the cap while prefill
+    batches are small. Under pipeline parallelism the cap is that of one micro-batch.
 
     Raise `--max-running-requests` if KV memory has room. Otherwise add replicas.
     """
@@ -25,25 +38,51 @@ class SlotsFull(QueueRule, frozen=True):
             return Needs("max_running_requests from /v1/loads (SGLang 0.5.8)")
         if not server.longest_queue:
             return None
-        if not isinstance(
-            ranks := server.lasting(self._is_full, self.slots_full_s, self.steady_share), Sustained
+        queued = self.lasting(server, lambda then: then.queue > 0, self.slots_full_s, self.steady_share)
+        if not isinstance(queued, Sustained):
+            return queued
+        if not (ranks := queued.only(self._is_full(server, queued.window))):
+            return None
+        # If a step takes time in proportion to its batch, more slots would finish no more requests.
+        paces = [server.paces[rank] for rank in ranks.ranks if rank in server.paces]
+        if paces and all(
+            server.usual.step_growth(pace.batch, pace.step_s) >= COMPUTE_BOUND for pace in paces
         ):
-            return ranks
-        usage = latest.usage[ranks.columns].max()
-        facts = {"running": ranks.total(latest.running), "slots": ranks.total(latest.slots), "usage": usage}
-        return self.firing(
-            server, ranks, "max_running_requests", has_memory=bool(usage < self.kv_full_usage), **facts
-        )
+            return None
+        usage = ranks.window.usage[ranks.window.first :, ranks.columns].mean(axis=0).max()
+        facts = {
+            "slots": ranks.total(latest.slots),
+            "usage": usage,
+            "has_memory": bool(usage < self.kv_full_usage),
+        }
+        cap = server.info.settings.get("max_running_requests")
+        if (factor := min(4, self.kv_full_usage / max(usage, 0.01))) >= 1.25 and isinstance(cap, int):
+            facts |= {"try_flag": "max_running_requests", "try_value": ceil(cap * factor)}
+        return self.firing(server, ranks, "max_running_requests", **facts)
 
-    def _is_full(self, then: Figures) -> Bools:
-        return (then.queue > 0) & self.has_full_slots(then)
+    def _is_full(self, server: Observation, window: Window) -> Bools:
+        """With short requests a poll often falls between two batches, so the counters have a say too."""
+        full = self.has_full_slots(window)[window.first :]
+        steps, batch_sum, prefill_steps, prefilled = (
+            counter[-1] - counter[window.first]
+            for counter in (window.steps, window.batch_sum, window.prefill_steps, window.prefilled)
+        )
+        chunk = server.info.settings.get("chunked_prefill_size")
+        small_prefills = (
+            prefilled < 0.5 * (chunk if isinstance(chunk, int) and chunk > 0 else 8192) * prefill_steps
+        )
+        large_batches = batch_sum >= 0.7 * window.slots[-1] * steps
+        mostly: Bools = full.mean(axis=0) >= self.steady_share - 1e-9
+        return np.asarray(mostly | (large_batches & small_prefills & (window.usage[-1] < self.kv_full_usage)))
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
-        taken = f"{facts['running']:,.0f} of {facts['slots']:,.0f} are taken"
+        taken = f"all {facts['slots']:,.0f} are taken"
         words = self.queueing(
             found, f"for a request slot: {taken}, at a KV usage of {percent(facts['usage'])}."
         )
         if facts["has_memory"]:
-            return words, choices(advise(found, "raise", "max_running_requests"), "add replicas")
+            return words, choices(
+                advise(found, "raise", "max_running_requests"), "add replicas"
+            ) + suggestion(found)
         cap = flag(found, "max_running_requests") or "cap"
         return words, f"Add replicas. KV memory is nearly full too, so a higher {cap} would not help."

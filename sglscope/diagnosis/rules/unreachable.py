@@ -6,8 +6,15 @@ from msgspec import convert, to_builtins
 
 from sglscope.collectors.protocol.releases import polls_wait_for_schedulers
 from sglscope.common.words import counted, duration
+from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
-from sglscope.diagnosis.rule import Count, Firing, Rule, Verdict, advise_restart
+from sglscope.diagnosis.rule import (
+    Count,
+    Firing,
+    Rule,
+    Verdict,
+    advise_restart,
+)
 from sglscope.model.messages import Message, code_of
 from sglscope.model.records import Finding
 
@@ -23,6 +30,7 @@ class Unreachable(Rule, frozen=True):
 
     id = "unreachable"
     needs, hides, recovers = "nothing", True, True
+    explains = KINDS
     failed_polls: Count = 3
 
     def detect(self, server: Observation) -> Verdict:

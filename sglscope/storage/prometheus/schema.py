@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sglscope.model.catalog import HISTOGRAMS, Group, Metric
-from sglscope.model.records import Caller, CannotTell, KvSharing, KvStream, Row, Visibility
+from sglscope.model.records import Caller, CannotTell, KvSharing, KvStream, Row, Service, Visibility
 from sglscope.model.samples import Floats
 
 PREFIX = "sglscope_"
@@ -159,6 +159,22 @@ KV_TIERS = Layout(
 )
 
 TABLES: dict[type[Row], Layout] = {
+    Service: Layout(
+        ("target",),
+        {
+            "window_s": _gauge("service_window_seconds", "The time that the service's counts cover"),
+            "requests": _gauge("service_requests", "Requests that ended in that window"),
+            "failed": _gauge("service_failed_requests", "Those that did not get their whole answer"),
+            "in_flight": _gauge("service_in_flight_requests", "Requests that are open"),
+            "ttft_p90_s": _gauge("service_ttft_p90_seconds", "Time to first token, p90 in that window"),
+            "first_tokens": _gauge("service_first_tokens", "How many requests that percentile rests on"),
+            "output_tokens_per_s": _gauge("service_output_tokens_per_second", "Output in that window"),
+            "wait_s": _gauge("service_wait_seconds", "Estimated queue time on the worst rank"),
+        },
+        _gauge("service_info", "Whether a server's users are fine"),
+        ("state", "detail"),
+        _codes("service"),
+    ),
     CannotTell: Layout(
         ("target", "rule", "needs"),
         {"wait_s": _gauge("cannot_tell_wait_seconds", "How long a rule must watch before it can tell")},

@@ -273,6 +273,8 @@ def endings(events: Iterable[Event], table: Iterable[Row], stopped: float) -> li
     ended = {finding.identity for finding in recorded if finding.until is not None}
     latest = {found.identity: found for found in [*recorded, *table] if isinstance(found, Finding)}
     closed = [
-        replace(found, until=max(stopped, found.since)) for key, found in latest.items() if key not in ended
+        replace(found, until=max(stopped, found.since), ending="unseen")
+        for key, found in latest.items()
+        if key not in ended
     ]
     return [Event.about(found, found.until or stopped) for found in closed]

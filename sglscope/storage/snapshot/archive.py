@@ -64,7 +64,7 @@ class Excerpt:
         }
         if at is not None:
             rows[Finding] = [
-                replace(f, until=None) for f in active_findings(history, at) if f.target in names
+                replace(f, until=None, ending=None) for f in active_findings(history, at) if f.target in names
             ]
         events = [event for event in history.events() if event.target in names]
         return cls(start, end, now, infos, _events_for(events, start, end, now), rows)

@@ -18,7 +18,7 @@ RecordT = TypeVar("RecordT", bound=Struct)
 # Fields that hold our own terms. Any other text, a future field's included, is searched.
 _OUR_TERMS = frozenset(
     {"kind", "rule", "severity", "state", "seen_in", "role", "route", "routes", "source", "replacement"}
-    | {"migration", "needs", "code", "stage", "fields", "what"}
+    | {"migration", "needs", "code", "stage", "fields", "what", "harm", "limit", "ending"}
 )
 _NO_ONE = frozenset({"other addresses", "standard input", "*", "0.0.0.0", "::"})
 _MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # This does not match an id such as org/model.

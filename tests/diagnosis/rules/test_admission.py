@@ -54,7 +54,9 @@ def test_the_balancer_that_is_advised_fits_the_release(version, method, advice):
     assert advice in only(watch(script(lopsided, 20, version=version, load_balance_method=method))).remedy
 
 
-@pytest.mark.parametrize(("model", "found"), [("llama", [("imbalance", (0,))]), ("qwen", [])])
+@pytest.mark.parametrize(
+    ("model", "found"), [("llama", [("imbalance", (0,))]), ("qwen", [("backlog", (0,))])]
+)
 def test_only_a_server_of_the_same_model_is_room(model, found):
     busy = script(lambda t: [rank(t, waiting=9)], 25)
     assert ever(watch(busy, script(lambda t: [rank(t)], 25, name="b", served_model_name=model))) == found
@@ -75,7 +77,7 @@ def test_high_usage_alone_is_no_finding():
 
 def test_a_prompt_that_does_not_fit_exhausts_memory_at_a_low_usage():
     store = watch(script(lambda t: [rank(t, waiting=12, usage=0.6, prompt=30_000)], 20))
-    assert (only(store).rule, only(store).severity) == ("kv-exhausted", "warning")
+    assert (only(store).rule, only(store).severity) == ("kv-exhausted", "critical")
     assert "usage is 60%, with 40,000 tokens free and 30,000 needed per request" in only(store).message
     assert "--schedule-conservativeness" not in only(store).remedy
 
@@ -111,7 +113,8 @@ def test_a_cache_that_has_8_bits_already_is_not_told_to():
 
 def test_a_prefill_server_is_never_out_of_kv_memory():
     queues = stages("prefill", bootstrap=0, inflight=0)
-    assert ever(watch(script(lambda t: [rank(t, waiting=5, usage=1.0, disaggregation=queues)], 30))) == []
+    store = watch(script(lambda t: [rank(t, waiting=5, usage=1.0, disaggregation=queues)], 30))
+    assert ever(store) == [("backlog", (0,))]
 
 
 def test_without_total_tokens_a_queue_at_low_usage_cannot_be_told():
@@ -133,15 +136,17 @@ def test_a_growing_queue_with_free_tokens_is_a_backlog():
     assert only(store).rule == "backlog"
     assert (
         only(store).message
-        == "a rank 0 has 64 requests waiting (60 s ago: 4), and a new one waits about 32 s."
+        == "a rank 0 has 64 requests waiting (20 s ago: 44), and a new one waits about 32 s."
     )
 
 
-@pytest.mark.parametrize(
-    "waiting", [lambda t: round(100 - t), lambda t: round(3 + t / 15)], ids=["drains", "short"]
-)
-def test_a_queue_that_drains_or_is_quickly_served_is_no_backlog(waiting):
-    assert ever(watch(script(lambda t: [rank(t, waiting=waiting(t))], 80))) == []
+def test_a_queue_that_is_quickly_served_is_no_backlog():
+    assert ever(watch(script(lambda t: [rank(t, waiting=round(3 + t / 15), prompt=100)], 80))) == []
+
+
+def test_a_queue_that_drains_is_a_backlog_for_as_long_as_its_wait_is_long():
+    store = watch(script(lambda t: [rank(t, waiting=max(0, round(60 - t)))], 80))
+    assert (only(store).rule, only(store).until) == ("backlog", START + 59)
 
 
 def old_release(t):

@@ -57,7 +57,7 @@ def test_a_frozen_rank_is_a_warning_at_10_s_and_critical_at_30_s():
     assert log(store, "rank-silent") == [(30, "finding", "warning", (1,)), (50, "finding", "critical", (1,))]
     assert only(store).since == START + 20
     assert only(store).message == "a rank 1 has been silent for 34 s, holding 16 requests."
-    assert "pause" in only(store).remedy
+    assert only(store).remedy.startswith("Drain and restart the server.")
     assert "--soft-watchdog-timeout (now unset)" in only(store).remedy
 
 
@@ -104,16 +104,20 @@ def test_frozen_figures_feed_no_other_rule():
     assert ever(watch(script(freezes_when_full, 120))) == [("rank-silent", (1,))]
 
 
-def test_a_rank_that_has_never_stepped_is_starting_for_five_minutes():
-    store = watch(script(lambda t: [rank(0, running=0, **NEVER_STEPPED)], 310, every_s=5), interval_s=5)
+def test_a_rank_that_has_never_stepped_is_starting_for_as_long_as_the_threshold_says():
+    store = watch(
+        script(lambda t: [rank(0, running=0, **NEVER_STEPPED)], 310, every_s=5),
+        interval_s=5,
+        thresholds=Thresholds(starting_s=300),
+    )
     assert rank_states(store, "a", at=START + 295) == {0: "starting"}
-    assert log(store, "rank-silent") == [(300, "finding", "critical", (0,))]
+    assert log(store, "rank-silent") == [(305, "finding", "critical", (0,))]
 
 
 def test_a_rank_without_a_pool_is_starting_and_not_missing():
     store = watch(script(lambda t: [rank(t), rank(t, max_total_num_tokens=0, timestamp=0)], 20))
     assert rank_states(store, "a") == {0: "ok", 1: "starting"}
-    assert ever(store) == []
+    assert (only(store).rule, only(store).severity) == ("starting", "info")
 
 
 def test_without_rank_timestamps_a_hang_cannot_be_told():

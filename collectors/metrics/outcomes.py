@@ -1,0 +1,102 @@
+"""Works out from a server's counters how its requests ended, and how many are open.
+
+SGLang counts no failure as such. A stream that is refused or cut off has already sent 200, and shows only as
+a response for which the scheduler finished no request.
+"""
+
+from collections import Counter
+from math import nan
+
+from sglscope.collectors.protocol.metrics import FIRST_TOKEN, LATER_TOKEN, PAUSES, Scrape
+from sglscope.model.samples import Sample
+
+_FINISHED = "num_requests_total"
+
+
+class Outcomes:
+    """Follows the counters of one server, from scrape to scrape."""
+
+    def __init__(self) -> None:
+        self._last: tuple[float, Scrape] | None = None
+        self._explained: float | None = None
+        self._paused: dict[int, bool] = {}
+
+    def restart(self) -> None:
+        if self._last:
+            self._last, self._explained, self._paused = (self._last[0], Scrape()), 0, {}
+
+    def add(self, sample: Sample, scrape: Scrape, held: float, sees_streams: bool) -> None:
+        """Fill in the sample. `held` is how many requests the schedulers have."""
+        if self._last and (
+            self._last[1].answers - scrape.answers or _grown(self._last[1], scrape, _FINISHED) < 0
+        ):
+            self.restart()
+        last, self._last = self._last, (sample.time, scrape)
+        before = last[1] if last else Scrape()
+        sample["paused"] = self._pause(scrape.pause_calls - before.pause_calls)
+        cut_off = 0.0
+        if sees_streams and scrape.open_requests is not None:
+            cut_off, lingering = self._reconcile(scrape, scrape.open_requests)
+            lingering = min(lingering, _grown(before, scrape, _FINISHED)) if last else 0
+            sample["in_flight_reqs"] = max(scrape.open_requests - lingering, min(scrape.open_requests, held))
+        if last and (span_s := sample.time - last[0]) > 0:
+            for name, value in (_requests(before, scrape, cut_off) | _tokens(before, scrape)).items():
+                sample[name] = value
+            sample["scrape_span_s"] = round(span_s, 3)
+            sample["failures_per_s"] = (sample["new_failures"] / span_s).round(3)
+            sample["output_tokens_per_s"] = (sample["new_output_tokens"] / span_s).round(1)
+
+    def _reconcile(self, scrape: Scrape, open_requests: float) -> tuple[float, float]:
+        """Returns how many more streams were cut off, and how many have finished but still count as open.
+
+        A stream stays open for two seconds after its end, so the true surplus of responses over finished
+        requests is at least `surplus`, and at most that plus the open requests. Only what is certain counts.
+        """
+        surplus = scrape.answers[200] - scrape.totals.get(_FINISHED, 0)
+        explained = surplus + open_requests
+        if self._explained is not None:
+            explained = min(explained, self._explained)
+        self._explained = max(explained, surplus)
+        return self._explained - explained, self._explained - surplus
+
+    def _pause(self, calls: Counter[str]) -> int:
+        for kind, (begin, end) in PAUSES.items():
+            if calls[begin] != calls[end]:  # If both were called, they have left things as they were.
+                self._paused[kind] = calls[begin] > calls[end]
+        return max((kind for kind, paused in self._paused.items() if paused), default=0)
+
+
+def _requests(before: Scrape, after: Scrape, cut_off: float) -> dict[str, float]:
+    abandoned = max(0, _grown(before, after, "num_aborted_requests_total"))
+    finished = _grown(before, after, _FINISHED)
+    if after.routes is None or (finished > 0 and not after.answers and after.open_requests is None):
+        return {"new_requests": finished, "new_abandoned": abandoned}  # They did not come by counted HTTP.
+    answers = after.answers - before.answers
+    errors = Counter({status: count for status, count in answers.items() if status >= 400})
+    client_errors = sum(count for status, count in errors.items() if status < 500)
+    server_errors = errors.total() - client_errors
+    # A request whose client went away is also counted as a 400, or as cut off if it was still queued.
+    failures = server_errors + max(abandoned, client_errors + cut_off)
+    return {
+        "new_requests": answers.total(),
+        "new_failures": failures,
+        "new_server_errors": server_errors - errors[503],
+        "new_refusals": errors[503] + max(0, cut_off - abandoned),
+        "new_abandoned": abandoned,
+        "error_status": errors.most_common(1)[0][0] if errors else nan,
+    }
+
+
+def _tokens(before: Scrape, after: Scrape) -> dict[str, float]:
+    figures = {"new_output_tokens": _grown(before, after, "generation_tokens_total")}
+    for histogram, count, mean in (
+        (FIRST_TOKEN, "new_first_tokens", "ttft_mean_s"),
+        (LATER_TOKEN, "new_later_tokens", "itl_mean_s"),
+    ):
+        figures[count] = tokens = _grown(before, after, f"{histogram}_count")
+        figures[mean] = round(_grown(before, after, f"{histogram}_sum") / tokens, 4) if tokens > 0 else nan
+    return figures
+
+
+def _grown(before: Scrape, after: Scrape, name: str) -> float:
+    return after.totals.get(name, 0) - before.totals.get(name, 0)

@@ -1,0 +1,31 @@
+"""Finds clients that leave before their answer is complete."""
+
+from typing import Any
+
+from sglscope.diagnosis.observation import Observation
+from sglscope.diagnosis.rule import Firing, Rule, Verdict
+from sglscope.model.records import Finding
+
+
+class ClientsGiveUp(Rule, frozen=True):
+    """Clients go away before the end of their answers, as [What counts as harm](#what-counts-as-harm) has it,
+    and no earlier rule has found the server slow. Needs `--enable-metrics`.
+
+    Raise the timeout of the clients or of a proxy, or ask for shorter answers.
+    """
+
+    id = "clients-give-up"
+    needs, explains = "a reply", ("gave-up",)
+
+    def detect(self, server: Observation) -> Verdict:
+        if not (harm := server.worst_harm(self.explains)) or server.may_soon_be_explained(harm):
+            return None
+        return Firing("warning", (), harm.since)
+
+    def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        return (
+            f"{found.target} loses its clients before their answers end, though nothing queues and "
+            f"its steps are not slow.",
+            "Their answers take longer than they wait. Raise the timeout of the clients or of a "
+            "proxy, or lower max_tokens.",
+        )

@@ -1,0 +1,43 @@
+"""Finds a server that generates tokens for clients that have gone."""
+
+from typing import Any
+
+from sglscope.common.words import counted, subject
+from sglscope.diagnosis.observation import Observation, Sustained
+from sglscope.diagnosis.rule import Firing, Rule, Seconds, Verdict
+from sglscope.model.records import Finding
+
+
+class OrphanedWork(Rule, frozen=True):
+    """**Warning.** For `orphaned_s` seconds requests have been running and making tokens, though every scrape
+    found no generation request open over HTTP. Needs SGLang 1.0 and `--enable-metrics`.
+
+    Call `/abort_request` with `abort_all`, and check that a proxy passes on when a client leaves.
+    """
+
+    id = "orphaned-work"
+    orphaned_s: Seconds = 20
+
+    def detect(self, server: Observation) -> Verdict:
+        if not server.scraped or server.scraped["in_flight_reqs"].item() != 0 or not server.held:
+            return None
+        if not isinstance(ranks := server.lasting(lambda then: then.running > 0, self.orphaned_s), Sustained):
+            return None
+        in_flight, ended = server.recent(("in_flight_reqs", "new_requests"), self.orphaned_s).values[..., 0]
+        if (
+            len(in_flight) < 2
+            or (in_flight != 0).any()
+            or ended[1:].any()
+            or not ranks.growth(ranks.window.steps) > 0
+        ):
+            return None
+        return Firing(
+            "warning", ranks.ranks, server.now - self.orphaned_s, running=ranks.total(server.latest.running)
+        )
+
+    def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        return (
+            f"{subject(found.target, found.dp_ranks, 'runs', 'run')} {counted(facts['running'], 'request')} "
+            "for clients that have gone: no generation request is open.",
+            "Call /abort_request with abort_all, and check that any proxy passes on when a client leaves.",
+        )

@@ -1,0 +1,55 @@
+"""Finds ranks whose decode steps take far longer than usual."""
+
+from typing import Any
+
+from sglscope.common.words import counted, duration, subject
+from sglscope.diagnosis.observation import Needs, Observation
+from sglscope.diagnosis.rule import Firing, Rule, Verdict
+from sglscope.model.records import Finding, Severity
+
+_AWAIT_SCRAPE_S = 20
+
+
+class SlowSteps(Rule, frozen=True):
+    """For about ten seconds, a rank's decode steps have taken `slow_step_factor` times their usual time at
+    this batch size, and at least `least_step_s` seconds. Needs 0.5.17, and a minute of healthy traffic first.
+
+    Look at the hardware of the ranks that are named: clocks, temperature, links, and other processes.
+    """
+
+    id = "slow-steps"
+    hides = True
+    explains = ("slow-tokens", "waiting", "late-start", "late-end", "gave-up", "refused")
+
+    def detect(self, server: Observation) -> Verdict:
+        if not server.reports(server.latest.steps):
+            return Needs("the step counters of /v1/loads (SGLang 0.5.17)")
+        if not (ranks := server.unhidden(server.slow_ranks)):
+            return None
+        worst = max((server.slow_ranks[rank] for rank in ranks), key=lambda pace: pace.step_s / pace.usual_s)
+        # Only a scrape from after the slowdown can tell whether `cuda-graphs` is its cause.
+        may_have_left_graphs = (
+            server.pool("is_cuda_graph") == 1
+        ).any() and server.now - worst.slow_since < _AWAIT_SCRAPE_S
+        if (
+            may_have_left_graphs
+            and server.scraped
+            and server.scraped.time < worst.slow_since + self.harm_s / 2
+        ):
+            return None
+        facts = {"batch": worst.batch, "step_s": worst.step_s, "usual_step_s": worst.usual_s}
+        others_are_fine = bool(server.paces.keys() - server.slow_ranks.keys())
+        severity: Severity = "warning" if server.worst_harm(self.explains) else "info"
+        return Firing(severity, ranks, worst.slow_since, others_are_fine=others_are_fine, **facts)
+
+    def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        where = (
+            "the GPUs of these ranks, as the others are fine" if facts["others_are_fine"] else "the machine"
+        )
+        step, usual = duration(facts["step_s"]), duration(facts["usual_step_s"])
+        return (
+            f"{subject(found.target, found.dp_ranks, 'makes', 'make')} tokens "
+            f"{facts['step_s'] / facts['usual_step_s']:.0f}× slower than usual at this batch size: "
+            f"a step for {counted(facts['batch'], 'request')} takes {step}, and not {usual}.",
+            f"Check {where}: clocks, temperature, links, and other processes.",
+        )

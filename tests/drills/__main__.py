@@ -1,0 +1,64 @@
+"""`python -m tests.drills [SESSION...]` stages the drills on real SGLang, and prints their score."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tests.drills import remedies, stage
+from tests.drills.plan import SESSIONS
+from tests.drills.recording import Recording
+from tests.drills.score import scores, usual_of
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def report(score, remedy="", failures=()):
+    """Prints the row of a drill, and returns what it missed."""
+    misses = [*score.misses, *score.miscounts, *failures]
+    found = ", ".join(f"`{finding.rule}`" for finding in score.findings)
+    delay = "" if score.delay_s is None else f"{score.delay_s:.0f} s"
+    row(score.name, f"{score.hurt_share:.0%}", found, delay, remedy, "; ".join(misses))
+    return misses
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sessions", nargs="*", help=", ".join(session.name for session in SESSIONS))
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--out", type=Path, default=Path("build/drills"), help="Where the recordings go.")
+    parser.add_argument("--again", action="store_true", help="Score the recordings there, and start nothing.")
+    options = parser.parse_args()
+    if unknown := set(options.sessions) - {session.name for session in SESSIONS}:
+        parser.error(f"there is no session {unknown.pop()}")
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    def run(session):
+        path = options.out / f"{session.name}.json.xz"
+        if options.again:
+            return (recording := Recording.load(path)), recording.play()
+        recording, store = stage.run(session, options.seed)
+        recording.save(path)
+        return recording, store
+
+    row("Drill", "Requests hurt", "Findings", "Found after", "With the remedy", "Misses")
+    row(*["---"] * 6)
+    missed = []
+    for session in (each for each in SESSIONS if each.name in options.sessions or not options.sessions):
+        recording, store = run(session)
+        for score in scores(recording, store):
+            if not (
+                score.causes and (flag := next(filter(None, map(remedies.named_in, score.findings)), None))
+            ):
+                missed += report(score)
+                continue
+            share = remedies.hurt_share(
+                run(remedies.retrial(session, score.name, flag))[0], usual_of(recording)
+            )
+            failures = ["the remedy did not help"] if share > score.hurt_share / 2 else []
+            missed += report(score, f"`{' '.join(flag)}`: {share:.0%} hurt", failures)
+    return 1 if missed else 0
+
+
+sys.exit(main())
