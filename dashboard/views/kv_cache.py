@@ -106,6 +106,10 @@ class KvCache(View):
         return sharing_advice(self.sharing) if self.sharing else ""
 
     @property
+    def requests_lack_memory(self) -> bool:
+        return any(found.rule == "kv-exhausted" for found in self.scope.findings)
+
+    @property
     def sizing(self) -> Sizing | None:
         scope = self.scope
         return self.cached("sizing", lambda: sizing(scope.history, scope.names, scope.start, scope.at))

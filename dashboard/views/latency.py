@@ -8,6 +8,7 @@ from sglscope.dashboard.charts.chart import Chart, read_values
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.view import View, by_reason
+from sglscope.insights.latency import Basis, basis
 from sglscope.model.catalog import LATENCIES, PERCENTILES, SERVER
 from sglscope.storage.history import Steps
 
@@ -15,6 +16,16 @@ _NO_REQUEST = "No request has finished in this window."
 _ESTIMATE = "per rank, estimated from the counters in /v1/loads"
 _LINE_COLOURS = (NEUTRAL, "#7c6be6", "#dd4fa0")
 _RETRACTIONS = Chart("Retractions", ("retractions_per_s",), note="per rank and second")
+_OUTPUT = Chart(
+    "Output tokens per second",
+    ("output_tokens_per_s",),
+    "combined",
+    ("output",),
+    "of finished requests",
+    _NO_REQUEST,
+    marks_retractions=True,
+)
+
 _WHERE_REPORTED = [
     Chart("Decode step time", ("est_step_time_ms",), note=_ESTIMATE),
     Chart("Prefill share of busy time", ("est_prefill_share",), note=_ESTIMATE),
@@ -25,9 +36,9 @@ _WHERE_REPORTED = [
 _FROM_METRICS = [
     Chart(
         "Requests",
-        ("requests_per_s", "errors_per_s", "aborts_per_s"),
+        ("requests_per_s", "failures_per_s", "aborts_per_s"),
         "combined",
-        ("finished", "5xx", "aborted"),
+        ("finished", "failed", "aborted"),
         "per second",
         colours=(COLOURS[0], SEVERITY_COLOURS["critical"], SEVERITY_COLOURS["warning"]),
     ),
@@ -47,7 +58,7 @@ def throughput_chart(scope: Scope) -> Chart:
     return Chart(
         "Generated tokens per second",
         ("gen_throughput" if measured else "est_throughput",),
-        note="per rank" if measured else _ESTIMATE,
+        note="per rank, without first tokens" if measured else _ESTIMATE,
         empty="No throughput in this window. It needs --enable-metrics, or a newer SGLang for an estimate.",
         marks_retractions=True,
     )
@@ -69,7 +80,7 @@ class Latency(View):
         for prefix, title in LATENCIES.values():
             metrics = tuple(f"{prefix}_{label}" for label in labels)
             latencies.append(Chart(title, metrics, "combined", labels, note, _NO_REQUEST, _LINE_COLOURS))
-        return [*latencies, *_FROM_METRICS, throughput_chart(scope), _RETRACTIONS, *reported]
+        return [*latencies, *_FROM_METRICS, _OUTPUT, _RETRACTIONS, *reported]
 
     def _lately_reported(self) -> list[Chart]:
         """The charts that had data in the last 15 minutes, so that a quiet moment does not hide them."""
@@ -99,3 +110,7 @@ class Latency(View):
         waits = self.scope.latest(SERVER)["ttft_p99"].tolist()
         places = sorted(range(len(waits)), key=lambda place: 0 if isnan(waits[place]) else -waits[place])
         return [(self.scope.names[place], self.figures(place, SERVER)) for place in self.some(places)]
+
+    def basis(self, target: str, prefix: str, value_s: float) -> Basis | None:
+        histogram = next(name for name, (own, _) in LATENCIES.items() if own == prefix)
+        return basis(self.scope.history, target, histogram, value_s, self.scope.end)

@@ -12,13 +12,16 @@ from sglscope.dashboard.charts.palette import MOST_LINES
 from sglscope.dashboard.scope import Rank, Scope, facets_of
 from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.latency import throughput_chart
+from sglscope.dashboard.views.verdict import Entry, Headline, Users, timeline
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.insights.cache import kv_metrics
+from sglscope.insights.latency import Basis, basis
 from sglscope.insights.trend import Trend, usage_trend
 from sglscope.model.catalog import POOL, SERVER, Metric
 from sglscope.model.records import CannotTell
 from sglscope.model.samples import Floats, Sample
+from sglscope.storage.findings import Incident, incidents_of
 from sglscope.storage.history import Steps
 
 _NO_REPLY = "No server has answered in this window."
@@ -45,7 +48,6 @@ _HEAT_MAPS = {
     chart.metrics[0]: replace(chart, shape="heat", note="every rank; click one to focus on it", wide=True)
     for chart in _LOAD_CHARTS[1:3]
 }
-_TOLD_IN_TIMELINE = ("restart", "clear", "gap", "recovery")
 # `queues_waiting` is the main queue alone: `num_waiting_reqs` would count the stage queues twice.
 _STAGES = {
     "prefill": {
@@ -93,18 +95,6 @@ class RankRow(NamedTuple):
     rule: str | None
     figures: dict[str, float]
     trend: Trend | None
-
-
-class Entry(NamedTuple):
-    """A line of the timeline."""
-
-    time: float
-    tone: str
-    kind: str
-    text: str
-    until: float | None = None
-    ongoing: bool = False
-    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -181,6 +171,11 @@ def sides_of(scope: Scope) -> list[Side]:
                 Queue(label, float(combine(scope.latest()[name][own], "sum")), name == _DETOUR)
                 for label, name in stages.items()
             ]
+            # A prefill server reports no running requests while it computes, so its 0 is no figure.
+            queues = [
+                q._replace(requests=np.nan) if (q.label, q.requests) == ("Prefilling", 0) else q
+                for q in queues
+            ]
             sides.append(Side(role, servers, queues))
     return sides
 
@@ -204,9 +199,30 @@ class Overview(View):
     def sides(self) -> list[Side]:
         return sides_of(self.scope)
 
+    @cached_property
+    def incidents(self) -> list[Incident]:
+        return incidents_of(self.scope.findings)
+
+    @cached_property
+    def users(self) -> Users:
+        return Users.of(self.scope)
+
     @property
-    def first_token_p90(self) -> float:
-        return self.cached("ttft", lambda: float(combine(self.scope.latest(SERVER)["ttft_p90"], "max")))
+    def headline(self) -> Headline | None:
+        return self.users.headline(self.incidents)
+
+    @property
+    def first_token(self) -> tuple[float, Basis | None]:
+        """The p90 of the slowest server, and what it rests on."""
+
+        def slowest() -> tuple[float, Basis | None]:
+            scope, waits = self.scope, self.scope.latest(SERVER)["ttft_p90"]
+            if np.isnan(waits).all():
+                return np.nan, None
+            name, wait_s = scope.names[int(np.nanargmax(waits))], float(np.nanmax(waits))
+            return wait_s, basis(scope.history, name, "time_to_first_token_seconds", wait_s, scope.end)
+
+        return self.cached("ttft", slowest)
 
     @property
     def why_no_latency(self) -> str:
@@ -271,16 +287,7 @@ class Overview(View):
 
     @cached_property
     def timeline(self) -> list[Entry]:
-        scope = self.scope
-        entries = [
-            Entry(f.since, f.severity, f.rule, f.message, f.until, f.until is None, f.remedy)
-            for f in scope.past_findings
-        ] + [
-            Entry(event.time, "neutral", event.kind, f"{event.target}: {event.message}")
-            for event in scope.events
-            if event.kind in _TOLD_IN_TIMELINE
-        ]
-        return sorted(entries, key=lambda entry: -entry.time)
+        return timeline(self.scope)
 
 
 class SeriesRow(NamedTuple):

@@ -14,7 +14,7 @@ from sglscope.dashboard.views.servers import Servers
 from sglscope.dashboard.views.view import Session, View
 
 TABS: dict[str, type[View]] = {
-    view.key: view for view in (Overview, KvCache, Latency, DpBalance, Deprecations, Servers)
+    view.key: view for view in (Overview, Latency, KvCache, Deprecations, Servers, DpBalance)
 }
 WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "24h": 86_400}
 

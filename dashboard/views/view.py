@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import numpy as np
 from markupsafe import Markup
 
+from sglscope.common.words import some_of
 from sglscope.dashboard import markup
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.palette import Palette
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _USUAL_ROWS = 16
 _MOST_ROWS = 1024
+_MOST_ROWS_IN_SNAPSHOT = 16
 _CACHE_S = 10
 
 
@@ -59,7 +61,9 @@ class View:
         self.session.palette.assign(scope.ranks, [scope.ranks[place] for place in self.worst], fleet)
 
     def some(self, rows: Sequence[T], usual: int = _USUAL_ROWS) -> Sequence[T]:
-        return rows[: _MOST_ROWS if self.scope.selection.all_rows else usual]
+        # A snapshot has no button for more, but a reader must still reach its end.
+        most = max(2 * usual, _MOST_ROWS_IN_SNAPSHOT) if self.session.medium == "snapshot" else _MOST_ROWS
+        return rows[: most if self.scope.selection.all_rows else usual]
 
     def figures(self, place: int, group: Group = LOADS) -> dict[str, float]:
         """The latest values of one rank, or of one target if the group has no key."""
@@ -81,11 +85,7 @@ def by_reason(reasons: Mapping[str, Text | None], most: int = 3) -> list[tuple[s
     for name, reason in reasons.items():
         if reason:
             names.setdefault(str(reason), []).append(name)
-    return [(_listed(holders), reason) for reason, holders in list(names.items())[:most]]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return [(some_of(holders), reason) for reason, holders in list(names.items())[:most]]
 
 
 def worst_first(scope: Scope) -> list[int]:

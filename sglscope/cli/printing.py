@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -15,13 +15,17 @@ from sglscope.collectors.protocol.releases import Release, format_release
 from sglscope.common import words
 from sglscope.deprecations.scan import Use
 from sglscope.model.records import CannotTell
+from sglscope.storage.findings import MANY_SERVERS
 
 _STYLES = {
-    **dict.fromkeys(("critical", "broken"), "bold red"),
-    **dict.fromkeys(("warning", "silent", "missing", "deprecated"), "yellow"),
+    **dict.fromkeys(("critical", "broken", "failing"), "bold red"),
+    **dict.fromkeys(("warning", "degraded", "silent", "missing", "deprecated"), "yellow"),
     **dict.fromkeys(("up", "ok"), "green"),
 }
 _WIDTH_IN_A_PIPE = 1000  # Piped output is not wrapped, so that grep finds whole sentences.
+_WORST_FIRST = ("failing", "degraded", "unknown", "starting", "paused", "ok", "idle")
+_MOST_SERVERS = 8
+
 _RANK_HEADS = (
     *(">Rank", "State", ">Run", ">Wait", ">Usage", ">Used", ">Total", ">Capacity"),
     *(">Tok/s", ">Beat", ">Cached"),
@@ -72,14 +76,16 @@ def _tables(heads: Sequence[str], groups: Sequence[Sequence[Iterable[object]]]) 
 def print_status(report: dict[str, Any], undecided: Sequence[CannotTell]) -> None:
     for problem in report["problems"]:
         say(plain(problem, "red"))
-    for finding in report["findings"]:
-        say(state(finding["severity"]), plain(finding["message"], "bold"))
-        say(finding["remedy"], plain(f"({finding['rule']})", "dim"), indent=2)
-    if not report["findings"]:
-        say("No findings." if report["targets"] else "No server was found.")
+    _print_findings(report["findings"])
+    _print_verdict(report)
     told = {finding["remedy"] for finding in report["findings"]}
-    tables = _tables(_RANK_HEADS, [list(map(_rank_row, target["ranks"])) for target in report["targets"]])
-    for target, table in zip(report["targets"], tables, strict=True):
+    targets = report["targets"]
+    if len(targets) > _MOST_SERVERS:
+        targets = sorted(targets, key=lambda target: _WORST_FIRST.index(target["service"]["state"]))[
+            : _MOST_SERVERS // 2
+        ]
+    tables = _tables(_RANK_HEADS, [list(map(_rank_row, target["ranks"])) for target in targets])
+    for target, table in zip(targets, tables, strict=True):
         facts = (target["version"] and f"SGLang {target['version']}", target["model"], target["role"])
         print()
         about = plain(" · ".join(filter(None, facts)), "dim")
@@ -87,9 +93,67 @@ def print_status(report: dict[str, Any], undecided: Sequence[CannotTell]) -> Non
         if target["detail"] and target["detail"] not in told:
             say(target["detail"], indent=2)
         if target["ranks"]:
+            say("Service:", state(target["service"]["state"]), _service_figures(target["service"]), indent=2)
             console().print(table, soft_wrap=True)
+    if len(targets) < len(report["targets"]):
+        states = Counter(target["service"]["state"] for target in report["targets"])
+        summary = ", ".join(f"{states[name]:,} {name}" for name in _WORST_FIRST if states[name])
+        print()
+        say(f"Those are the worst of {len(report['targets']):,} servers: {summary}. --json has them all.")
     print_callers(report["legacy"])
     _print_undecided(undecided)
+
+
+def _print_findings(findings: Sequence[dict[str, Any]]) -> None:
+    """One cause on many servers is printed once, for the worst of them."""
+    targets_by_rule = defaultdict(list)
+    for finding in findings:
+        targets_by_rule[finding["rule"]].append(finding["target"])
+    for finding in findings:
+        first, *others = targets_by_rule[finding["rule"]]
+        if (is_many := len(others) + 1 >= MANY_SERVERS) and finding["target"] != first:
+            continue
+        many = f"On {len(others) + 1:,} servers. " * is_many
+        say(state(finding["severity"]), plain(many + (finding["impact"] or finding["message"]), "bold"))
+        if finding["impact"]:
+            say(finding["message"], indent=2)
+        likewise = f" Likewise {words.some_of(others)}." * is_many
+        say(finding["remedy"] + likewise, plain(f"({finding['rule']})", "dim"), indent=2)
+
+
+def _print_verdict(report: dict[str, Any]) -> None:
+    """Says "No findings" only if the users of every server could be judged."""
+    told = {finding["target"] for finding in report["findings"] if finding["severity"] != "info"}
+    doubtful = defaultdict(list)
+    for target in report["targets"]:
+        if (service := target["service"])["state"] in _WORST_FIRST[:3] and target["name"] not in told:
+            doubtful[service["state"], service["detail"]].append(target["name"])
+    for (condition, detail), names in doubtful.items():
+        if condition == "unknown":
+            say(
+                plain(f"Cannot tell whether the users of {words.some_of(names)} are fine.", "bold"),
+                detail or "",
+            )
+        else:
+            say(
+                state(condition),
+                f"Users of {words.some_of(names)} are not served well. For the cause, watch for "
+                f"longer with --for.",
+            )
+    if not report["findings"] and not doubtful:
+        say("No findings." if report["targets"] else "No server was found.")
+
+
+def _service_figures(service: dict[str, Any]) -> Text:
+    if service["requests"] is None:
+        return plain(service["detail"] or "", "dim")
+    parts = [f"{words.counted(service['requests'], 'request')} in {words.duration(service['window_s'])}"]
+    parts += [f"{service['failed']:,} failed"] if service["failed"] is not None else []
+    if service["ttft_p90_s"] is not None:
+        parts.append(
+            f"first token p90 {words.duration(service['ttft_p90_s'])} of {service['first_tokens']:,}"
+        )
+    return plain(", ".join([*parts, f"{words.number(service['output_tokens_per_s'])} tokens/s"]), "dim")
 
 
 def _print_undecided(rows: Sequence[CannotTell]) -> None:

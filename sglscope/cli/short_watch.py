@@ -6,26 +6,31 @@ from math import isnan
 from typing import Any
 
 from sglscope.config.settings import Settings
+from sglscope.diagnosis.rules import RULES
 from sglscope.model.catalog import LOADS
-from sglscope.model.records import CannotTell, Finding, TargetInfo
+from sglscope.model.messages import code_of
+from sglscope.model.records import CannotTell, Finding, Service, TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.server.status import finding_record, status_of
 from sglscope.watching.collector import Collector
 from sglscope.watching.running import collecting
 
-USUAL_S, LONGEST_S = 3.0, 12.0
+USUAL_S, LONGEST_S, LONGEST_FOR_HARM_S = 3.0, 12.0, 25.0
 
-_INTERVAL_S = 0.5
+_INTERVAL_S, _METRICS_INTERVAL_S = 0.5, 1.0
+_SUSPECT_WAIT_S = 0.5
 _SUSPECT_AFTER_S = 2.0  # without a reply or a heartbeat
 
 
 def watch_briefly(settings: Settings, seconds: float | None) -> tuple[dict[str, Any], list[CannotTell]]:
     """Returns the status, and the rules that could not tell."""
     settings = replace(settings, interval_s=min(settings.interval_s, _INTERVAL_S), record=None)
+    if (seconds or 0) <= 60:
+        settings = replace(settings, metrics_interval_s=min(settings.metrics_interval_s, _METRICS_INTERVAL_S))
     with collecting(settings) as collector:
         store, began = collector.store, time.monotonic()
         time.sleep(seconds or USUAL_S)
-        while seconds is None and time.monotonic() - began < LONGEST_S and _in_doubt(collector):
+        while seconds is None and time.monotonic() - began < _worth_waiting_s(collector):
             time.sleep(0.1)
     _believe_timestamps(collector)
     collector.evaluate(store.now(), final=True)
@@ -36,6 +41,17 @@ def watch_briefly(settings: Settings, seconds: float | None) -> tuple[dict[str, 
     return report, store.table(CannotTell)
 
 
+def _worth_waiting_s(collector: Collector) -> float:
+    """A queue takes longest to judge: it has to stand for a while, and then a rule has to find its cause."""
+    explained = {found.target for found in collector.store.table(Finding) if RULES[found.rule].explains}
+    for row in collector.store.table(Service):
+        suspect = row.state in ("degraded", "failing") or (row.wait_s or 0) >= _SUSPECT_WAIT_S
+        if row.target not in explained and (suspect or code_of(row.detail) == "queue-unjudged"):
+            return LONGEST_FOR_HARM_S
+    too_early = any(code_of(row.detail) == "too-early" for row in collector.store.table(Service))
+    return LONGEST_S if too_early or _in_doubt(collector) else 0
+
+
 def _in_doubt(collector: Collector) -> bool:
     store = collector.store
     if not collector.settled():
@@ -43,7 +59,9 @@ def _in_doubt(collector: Collector) -> bool:
     if any(not log.status().caught_up for writer in collector.writers.values() for log in writer.logs):
         return True
     explained = {
-        found.target for found in store.table(Finding) if found.rule in ("unreachable", "rank-silent")
+        found.target
+        for found in store.table(Finding)
+        if found.rule in ("unreachable", "rank-silent", "paused", "starting")
     }
     for target in store.targets():
         if target.name in explained or target.state == "departed":

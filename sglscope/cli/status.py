@@ -14,7 +14,7 @@ def status(
     targets: Targets = None,
     duration: Annotated[
         str | None,
-        text("TIME", "Watch for exactly this long. Default: 3s, and up to 12s if in doubt.", "--for"),
+        text("TIME", "Watch for exactly this long. Default: 3s, and up to 25s if in doubt.", "--for"),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -35,5 +35,10 @@ def status(
         print_json(report)
     else:
         print_status(report, undecided)
-    if any(finding["severity"] == "critical" for finding in report["findings"]) or not report["targets"]:
+    failing = any(target["service"]["state"] == "failing" for target in report["targets"])
+    if (
+        failing
+        or any(finding["severity"] == "critical" for finding in report["findings"])
+        or not report["targets"]
+    ):
         raise Exit(1)

@@ -132,3 +132,8 @@ def choices(*actions: str | None) -> str:
 
 def sentence(words: str) -> str:
     return f"{words[0].upper()}{words[1:]}."
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """Such as "a, b, c and 61 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -12,7 +12,7 @@ from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.queues import Queue
 from sglscope.diagnosis.rule import SharedThresholds
 from sglscope.diagnosis.scrapes import FEWEST, RECENT_S, Scrapes
-from sglscope.model.messages import message
+from sglscope.model.messages import code_of, message
 from sglscope.model.records import Service, ServiceState
 from sglscope.model.samples import Sample
 
@@ -73,8 +73,12 @@ class ServiceJudge:
             return Service(server.name, state or "unknown", message("no-figures"))
         figures, detail = self._figures, None
         if not figures:
-            lacks_metrics = server.info.lacks_metrics
-            detail = message("wait-estimated" if lacks_metrics or server.watched_s > 30 else "too-early")
+            is_scraped = (
+                server.info.metrics_detail is None or code_of(server.info.metrics_detail) == "not-scraped"
+            )
+            detail = message(
+                "too-early" if is_scraped and not server.info.lacks_metrics else "wait-estimated"
+            )
         elif isnan(figures["failed"]):
             detail = message("failures-unseen")
         wait_s = max(server.waits.values(), default=0.0)

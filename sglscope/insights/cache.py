@@ -51,11 +51,14 @@ class Sizing:
         largest = max(curve)
         paid_twice = f"{self.restored_share:.0%} of the tokens stored had been evicted before"
         if not self.restored_tokens:
-            return "No recently evicted block was needed again, so more memory would have saved nothing."
+            return (
+                "No recently evicted block was needed again, so a larger cache would have saved no prefill."
+            )
         if curve[largest] < _WORTH_HAVING:
             saving = f"only {curve[largest]:.0%}" if curve[largest] >= 0.01 else "under 1%"
             return (
-                f"{paid_twice}. More memory would do little: {largest:g}× the capacity would save {saving}."
+                f"{paid_twice}. A larger cache would save little prefill: {largest:g}× the "
+                f"capacity would save {saving}."
             )
         enough = min(factor for factor, share in curve.items() if share >= _MOST_OF_THE_GAIN * curve[largest])
         beyond = f", and {largest:g}× about {curve[largest]:.0%}" if enough < largest else ""

@@ -23,7 +23,7 @@ def troubles(store, start, end):
 def test_the_stopped_rank_is_named_within_12_s_and_clears_when_it_resumes(name):
     store, facts = replayed(name)
     pause = facts["pause"]
-    (named_s, _, _, ranks), (ended_s, kind, _, _) = log(store, "rank-silent", start=pause["sigstop"])
+    (named_s, _, _, ranks), *_, (ended_s, kind, _, _) = log(store, "rank-silent", start=pause["sigstop"])
     assert ranks == (pause["rank"],)
     assert named_s <= 12
     assert kind == "finding-end"

@@ -132,7 +132,7 @@ def test_sizing_over_lost_batches_stays_partial_after_a_clear(harness):
 @pytest.mark.parametrize(
     ("restored", "saved", "words"),
     [
-        (0, (0, 0, 0), "would have saved nothing"),
+        (0, (0, 0, 0), "would have saved no prefill"),
         (4, (1, 2, 3), "4× the capacity would save only 3%"),
         (
             50,

@@ -1,0 +1,154 @@
+"""What the top of the Overview says about users, and the timeline of how it came to that."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import nan
+from typing import NamedTuple, Self
+
+from sglscope.common.words import counted, duration, some_of
+from sglscope.dashboard.scope import Scope
+from sglscope.model.records import Event, Service
+from sglscope.storage.findings import Incident, incidents_of
+
+_FLAP_S = 120  # Outages that follow each other this closely share a row.
+_MANY = 3
+_ENDINGS = {
+    "cleared": "cleared after",
+    "replaced": "replaced after",
+    "restarted": "restarted after",
+    "unseen": "lost from view after",
+}
+
+
+class Headline(NamedTuple):
+    """The verdict, where no finding tells of harm."""
+
+    tone: str
+    state: str
+    text: str
+    detail: str = ""
+
+
+class Users(NamedTuple):
+    """The service of the chosen servers, summed up. NaN is unknown."""
+
+    rows: list[Service]
+    requests_per_s: float
+    failed: float
+    tokens_per_s: float
+
+    @classmethod
+    def of(cls, scope: Scope) -> Self:
+        known = {row.target: row for row in scope.table(Service)}
+        rows = [known.get(t.name) or Service(t.name) for t in scope.targets if t.state != "departed"]
+
+        def total(values: list[float | None]) -> float:
+            return sum(filter(None, values)) if any(value is not None for value in values) else nan
+
+        rates = [
+            row.requests / row.window_s if row.window_s and row.requests is not None else None for row in rows
+        ]
+        failed, tokens = total([row.failed for row in rows]), total([row.output_tokens_per_s for row in rows])
+        return cls(rows, total(rates), failed, tokens)
+
+    def headline(self, incidents: list[Incident]) -> Headline | None:
+        told = {name for incident in incidents for name in incident.targets}
+        serious = {name for each in incidents if each.worst.severity != "info" for name in each.targets}
+        states = Counter(row.state for row in self.rows)
+
+        def rows_that(*wanted: str) -> list[Service]:
+            return [row for row in self.rows if row.state in wanted]
+
+        if harmed := rows_that("failing", "degraded"):
+            if not (names := [row.target for row in harmed if row.target not in serious]):
+                return None
+            tone, state = ("critical", "failing") if states["failing"] else ("warning", "degraded")
+            return Headline(
+                tone, state, f"Users of {some_of(names)} are not served well.", "The cause is being sought."
+            )
+        if unknown := rows_that("unknown"):
+            if all(row.target in serious for row in unknown):
+                return None
+            text = f"Cannot tell whether the users of {some_of([row.target for row in unknown])} are fine."
+            return Headline("", "unknown", text, str(unknown[0].detail or ""))
+        if not (serving := rows_that("ok")):
+            if states["idle"]:
+                return Headline("", "idle", "No requests in the last minute.")
+            untold = [row for row in self.rows if row.target not in told]
+            return (
+                Headline("", untold[0].state, f"{untold[0].target} is {untold[0].state}.") if untold else None
+            )
+        others = ", ".join(f"{count:,} {state}" for state, count in states.items() if state != "ok")
+        where = f" on {counted(len(serving), 'server')}; {others}" if others else ""
+        return Headline(
+            "good", "ok", f"Users are fine{where}.", str(next((r.detail for r in serving if r.detail), ""))
+        )
+
+
+class Entry(NamedTuple):
+    """A row of the timeline."""
+
+    time: float
+    tone: str
+    kind: str
+    text: str
+    more: str = ""
+    outcome: str = ""
+
+
+def timeline(scope: Scope) -> list[Entry]:
+    """Newest first."""
+    entries = [*map(_entry, incidents_of(scope.past_findings)), *_event_entries(scope.events)]
+    return sorted(entries, key=lambda entry: -entry.time)
+
+
+def _entry(incident: Incident) -> Entry:
+    found, until, targets = incident.worst, incident.until, incident.targets
+    many = f"On {counted(len(targets), 'server')}. " if len(targets) > 1 else ""
+    more = " ".join([found.message] * bool(found.impact) + [found.remedy] * bool(until))
+    ending = _ENDINGS.get(
+        max(incident.findings, key=lambda each: each.until or 0).ending or "", "ended after"
+    )
+    outcome = f"{ending} {duration(round(until - incident.since))}" if until else "ongoing"
+    return Entry(
+        incident.since, found.severity, found.rule, many + (found.impact or found.message), more, outcome
+    )
+
+
+def _event_entries(events: list[Event]) -> Iterator[Entry]:
+    """A connection that flaps is one row, and so is what happens to many servers at once."""
+    outages = _runs([event for event in events if event.kind in ("gap", "recovery")])
+    for run in [
+        *outages,
+        *_runs([e for e in events if e.kind == "restart"]),
+        *_runs([e for e in events if e.kind == "clear"]),
+    ]:
+        first, targets = run[0], list(dict.fromkeys(event.target for event in run))
+        times = Counter(event.target for event in run if event.kind != "recovery")
+        if len(targets) < _MANY and max(times.values(), default=0) < _MANY:
+            yield from (
+                Entry(event.time, "neutral", event.kind, f"{event.target}: {event.message}") for event in run
+            )
+            continue
+        last = {event.target: event.kind for event in run}
+        outcome = (
+            "ongoing" if "gap" in last.values() else f"over {duration(round(run[-1].time - first.time))}"
+        )
+        first = next((event for event in run if event.kind != "recovery"), first)
+        yield Entry(
+            run[0].time,
+            "neutral",
+            first.kind,
+            f"{some_of(targets)}: {first.message}",
+            f"{counted(times.total() or len(run), 'time')} in all.",
+            outcome,
+        )
+
+
+def _runs(events: list[Event]) -> list[list[Event]]:
+    runs: list[list[Event]] = []
+    for event in events:
+        if not runs or event.time - runs[-1][-1].time > _FLAP_S:
+            runs.append([])
+        runs[-1].append(event)
+    return runs
