@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from math import nan
 from typing import Any
@@ -48,11 +49,13 @@ _FRONTEND_COUNTERS = (
 class GrpcPoller(Poller):
     """A Poller that reads loads and settings over gRPC, and metrics over HTTP."""
 
-    def __init__(self, target: Target, settings: PollSettings, listener: Listener) -> None:
+    def __init__(
+        self, target: Target, settings: PollSettings, listener: Listener, is_listed: Callable[[str], bool]
+    ) -> None:
         key = (target.api_key or "").strip()
         if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it
             raise InputError("The key holds a character that gRPC cannot send. Copy it again.")
-        super().__init__(target, settings, listener)
+        super().__init__(target, settings, listener, is_listed)
         address = urlsplit(target.url)
         options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not target.is_local)))
         if address.scheme == "grpcs":

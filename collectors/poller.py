@@ -4,17 +4,24 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from sglscope.collectors.failures import PollError, StatusError, unreadable
 from sglscope.collectors.http import Connection
+from sglscope.collectors.loads.listeners import Layout, ListenerReader, plan_layout
 from sglscope.collectors.loads.reader import LoadReader
-from sglscope.collectors.protocol import server_info
 from sglscope.collectors.protocol.loads import LEGACY_ROUTE, Loads
 from sglscope.collectors.protocol.metrics import Scrape, decode_metrics
+from sglscope.collectors.protocol.releases import parse_release
 from sglscope.collectors.protocol.router import WORKER_LISTS, decode_workers
-from sglscope.collectors.protocol.server_info import INFO_ROUTE, LEGACY_INFO_ROUTE, ServerInfo
+from sglscope.collectors.protocol.server_info import (
+    INFO_ROUTE,
+    LEGACY_INFO_ROUTE,
+    ServerInfo,
+    decode_server_info,
+)
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.common.workers import Workers
@@ -25,6 +32,7 @@ T = TypeVar("T")
 
 OWN_CALL_QUERY = "?source=sglscope"
 _SLOW_TIMEOUT_S = 10.0
+_FIRST_INFO_WAIT_S = 0.5
 _LONGEST_BACK_OFF_S = 120.0
 _LOOK_EVERY_S = 0.1
 _GOLDEN_RATIO = 0.618034  # spreads any number of phases evenly, without knowing the number
@@ -51,14 +59,22 @@ class Listener(Protocol):
 class Poller:
     """Polls one target's loads, settings and metrics."""
 
-    def __init__(self, target: Target, settings: PollSettings, listener: Listener) -> None:
-        self._settings, self._listener = settings, listener
+    def __init__(
+        self, target: Target, settings: PollSettings, listener: Listener, is_listed: Callable[[str], bool]
+    ) -> None:
+        """`is_listed` tells whether a URL is a target of its own."""
+        self._target, self._settings, self._listener, self._is_listed = target, settings, listener, is_listed
         self._resources = AsyncExitStack()
         self._connection = self._connect(target)
         source = metrics_source(target)
         self._metrics_connection = self._connect(source) if source else self._connection
         self._metrics_place = message("elsewhere", url=source.url) if source else None
         self._is_router = False
+        self._info: ServerInfo | None = None
+        self._info_tried = asyncio.Event()
+        self._layout: Layout | None = None  # Only the Rust front end has one.
+        self._rank_connections = {target.url: self._connection}
+        self._rank_reader = ListenerReader(self._connect_to_rank, settings.timeout_s)
         self._reader = LoadReader(self._get_quickly, target.legacy_on_error)
         self._answering = asyncio.Event()
         self._info_wanted = asyncio.Event()
@@ -66,7 +82,7 @@ class Poller:
 
     async def run(self, phase: float) -> None:
         """Poll until cancelled. `phase`, from 0 to 1, spreads a fleet's polls over the interval."""
-        async with self._resources:
+        async with self._resources, aclosing(self._rank_reader):
             await asyncio.sleep(phase * min(self._settings.interval_s, 1))
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._poll_loads())
@@ -77,6 +93,11 @@ class Poller:
         connection = Connection(target)
         self._resources.push_async_callback(connection.close)
         return connection
+
+    def _connect_to_rank(self, url: str) -> Connection:
+        if url not in self._rank_connections:
+            self._rank_connections[url] = self._connect(replace(self._target, url=url))
+        return self._rank_connections[url]
 
     async def _poll_loads(self) -> None:
         interval, due = self._settings.interval_s, time.monotonic()
@@ -110,7 +131,33 @@ class Poller:
         return True
 
     async def _read_loads(self) -> Loads:
-        return await self._reader.read()
+        if self._layout is None:
+            loads = await self._reader.read()
+            if self._info_tried.is_set() or not _may_be_one_listener(loads):
+                return loads
+            self._answering.set()
+            await self._wait_for_first_info()
+            if self._layout is None:
+                return loads
+        if self._info and self._plan_layout(self._info) != self._layout:  # Targets have come or gone.
+            self._adopt(self._info)
+        return await self._rank_reader.read(self._layout, self._target.url)
+
+    async def _wait_for_first_info(self) -> None:
+        """Only /server_info tells which rank a Rust listener serves, so it gets one short head start."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_INFO_WAIT_S):
+                await self._info_tried.wait()
+        self._info_tried.set()
+
+    def _plan_layout(self, info: ServerInfo) -> Layout | None:
+        return plan_layout(self._target, info.node, self._is_listed) if info.node else None
+
+    def _adopt(self, info: ServerInfo) -> None:
+        self._info, self._layout = info, self._plan_layout(info)
+        self._listener.on_server_info(
+            replace(info, served=tuple(self._layout.urls)) if self._layout else info
+        )
 
     async def _fetch_server_info(self) -> None:
         back_off = 1.0
@@ -119,41 +166,58 @@ class Poller:
             await self._answering.wait()
             self._info_wanted.clear()
             try:
-                self._listener.on_server_info(await self._read_server_info())
+                self._adopt(await self._read_server_info())
+                self._info_tried.set()
                 back_off = 1.0
             except PollError as error:
                 self._listener.on_server_info_failure(error.detail)
+                self._info_tried.set()
                 self._info_wanted.set()
                 await asyncio.sleep(back_off)
                 back_off = min(back_off * 2, _LONGEST_BACK_OFF_S)
 
     async def _read_server_info(self) -> ServerInfo:
         try:
-            return await self._get_slowly(
-                INFO_ROUTE, limits.SERVER_INFO_BYTES, server_info.decode_server_info
-            )
+            return await self._get_slowly(INFO_ROUTE, limits.SERVER_INFO_BYTES, decode_server_info)
         except StatusError as error:
             if error.status != 404:
                 raise
-        return await self._get_slowly(
-            LEGACY_INFO_ROUTE, limits.SERVER_INFO_BYTES, server_info.decode_server_info
-        )
+        return await self._get_slowly(LEGACY_INFO_ROUTE, limits.SERVER_INFO_BYTES, decode_server_info)
 
     async def _scrape_metrics(self, phase: float) -> None:
         pause = self._settings.metrics_interval_s * (1 - phase / 2)  # the first round is bunched; spread it
         while True:
             await self._answering.wait()
-            try:
-                scrape = await self._get_slowly("/metrics", limits.METRICS_BYTES, self._decode_metrics)
-                self._listener.on_scrape(time.time(), scrape)
-            except PollError as error:
-                place = self._metrics_place
-                detail = place.followed_by(error.detail) if place else error.detail
-                if error.status == 404:
-                    detail = message("metrics-off")
+            await self._wait_for_first_info()
+            if detail := self._why_no_metrics() or await self._scrape_once():
                 self._listener.on_scrape_failure(time.time(), detail)
             await asyncio.sleep(pause)
             pause = self._settings.metrics_interval_s
+
+    def _why_no_metrics(self) -> Message | None:
+        if self._layout and self._layout.metrics_reader:
+            return message("metrics-of-other-target", url=self._layout.metrics_reader)
+        if self._layout and not self._layout.metrics_url and not self._metrics_place:
+            return message("metrics-on-first-listener")
+        return None
+
+    async def _scrape_once(self) -> Message | None:
+        """Returns why it failed, if it did."""
+        try:
+            scrape = await self._get_slowly("/metrics", limits.METRICS_BYTES, self._decode_metrics)
+        except PollError as error:
+            if error.status == 404:
+                return message("metrics-off")
+            return self._metrics_place.followed_by(error.detail) if self._metrics_place else error.detail
+        self._listener.on_scrape(time.time(), scrape)
+        return None
+
+    def _connection_for(self, route: str) -> Connection:
+        if route != "/metrics":
+            return self._connection
+        if self._layout and self._layout.metrics_url and not self._metrics_place:
+            return self._connect_to_rank(self._layout.metrics_url)
+        return self._metrics_connection
 
     def _decode_metrics(self, body: bytes) -> Scrape:
         return decode_metrics(body, self._settings.routes)
@@ -180,8 +244,7 @@ class Poller:
 
     async def _get(self, route: str, max_bytes: int, timeout_s: float) -> bytes:
         if route not in (LEGACY_ROUTE, LEGACY_INFO_ROUTE):
-            connection = self._metrics_connection if route == "/metrics" else self._connection
-            return await connection.get(route, timeout_s=timeout_s, max_bytes=max_bytes)
+            return await self._connection_for(route).get(route, timeout_s=timeout_s, max_bytes=max_bytes)
         # Count the call before sending it, or a scrape could report it as another client's.
         self._listener.on_own_call(route, 1)
         try:
@@ -192,6 +255,10 @@ class Poller:
             if error.state in ("unreachable", "unauthorized"):
                 self._listener.on_own_call(route, -1)
             raise
+
+
+def _may_be_one_listener(loads: Loads) -> bool:
+    return loads.ranks == (0,) and (parse_release(loads.version) or (0, 0, 0)) >= (1, 0, 0)
 
 
 def run_together(*loops: Coroutine[None, None, None]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -35,6 +36,7 @@ class Discovery:
         self.jobs: Mapping[str, Job] = {}  # It is replaced, never changed, since other threads read it.
         self.routers: set[str] = set()  # This and `_servers` hold URLs.
         self._servers: set[str] = set()
+        self._listed: set[str] = set()  # It holds the servers of every shard.
         self._settings, self._set_problem = settings, set_problem
         self._given: tuple[Target, ...] = ()
         self._files = {str(path): FileLookUp(path, settings.template) for path in settings.file_sd}
@@ -55,6 +57,10 @@ class Discovery:
         self.routers.add(target.url)
         self.changed = True
 
+    def is_listed(self, url: str) -> bool:
+        """Whether this process or another shard polls the URL as a target."""
+        return _same_place(url) in self._listed
+
     def settled(self) -> bool:
         return self._tried.issuperset(self.jobs) and not self.changed
 
@@ -63,6 +69,7 @@ class Discovery:
         self.changed = False
         servers, jobs = self._expand()
         self._replace_jobs(jobs)
+        self._listed = {_same_place(server.url) for server in servers}
 
         ours = list(filter(self._is_ours, _with_unique_names(servers)))
         too_many = f"Only {limits.TARGETS:,} of {len(ours):,} targets are watched. Split them with --shard."
@@ -144,6 +151,10 @@ class Discovery:
             return True
         index, count = self._settings.shard
         return int.from_bytes(hashlib.sha256(target.url.encode()).digest()[:8]) % count == index
+
+
+def _same_place(url: str) -> str:
+    return re.sub(r"://(localhost|0\.0\.0\.0|\[::1?]):", "://127.0.0.1:", url, count=1)
 
 
 def _with_unique_names(targets: Iterable[Target]) -> Iterator[Target]:

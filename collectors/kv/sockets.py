@@ -70,7 +70,7 @@ def plan_feeds(target: Target, info: ServerInfo | None) -> Plan:
 
     feeds = {}
     if info and publisher and publisher.port:
-        for rank in range(info.rank_count):
+        for rank in info.served or range(info.rank_count):
             bind = target.kv_bind and not publisher.binds
             events = f"tcp://{publisher.host if bind else target.host}:{publisher.port + rank}"
             hint = _not_connected(events, bind)
@@ -83,6 +83,9 @@ def plan_feeds(target: Target, info: ServerInfo | None) -> Plan:
         host = target.host if own_host else given.events.removeprefix("tcp://").rpartition(":")[0]
         hint = _not_connected(given.events, target.kv_bind)
         feeds[rank] = Feed(given.events, given.replay or replay(host, rank), topic, target.kv_bind, hint)
+    if info and info.served is not None:
+        # A Rust listener advertises the publishers of all ranks, also of those that are not this target's.
+        feeds = {rank: feed for rank, feed in feeds.items() if rank in info.served}
     if feeds:
         return Plan(feeds, None, target.kv_replay_on_join)
     return Plan(detail=message("no-server-info" if info is None else "kv-not-tcp" if publisher else "kv-off"))

@@ -35,6 +35,7 @@ class LoadsWriter:
     def __init__(self, store: Sink, target: str, on_restart: Callable[[], None]) -> None:
         self._store, self._target, self._on_restart = store, target, on_restart
         self._metrics_enabled: bool | None = None
+        self._served: tuple[int, ...] | None = None
         self._outages = Outages(store, target)
         self._forget_process()
 
@@ -56,6 +57,9 @@ class LoadsWriter:
         )
 
     def reply(self, now: float, reported: Loads) -> None:
+        if reported.served != self._served:  # Earlier replies were of other ranks, or numbered them wrongly.
+            self._served = reported.served
+            self._forget_process()
         if self._process.was_replaced(reported, self._store.target(self._target).version):
             version = reported.version
             what = message("restarted-as", version=version) if version else message("restarted")
@@ -71,7 +75,7 @@ class LoadsWriter:
         before = self._store.target(self._target)
         starting = not self._ranks or bool((sample["max_total_num_tokens"] == 0).all())
         state: TargetState = "starting" if starting else "up"
-        remark = message("on-legacy-route") if loads.route == LEGACY_ROUTE else None
+        remark = message("on-legacy-route") if loads.route == LEGACY_ROUTE else loads.remark
         if loads.impossible:
             remark = message("impossible-figures", fields=", ".join(loads.impossible))
         self._outages.end(now)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from itertools import compress
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +15,7 @@ from sglscope.collectors.protocol.releases import parse_release
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.catalog import LOADS
+from sglscope.model.messages import Message
 
 LOADS_ROUTE = "/v1/loads"
 LEGACY_ROUTE = "/get_load"
@@ -62,6 +64,8 @@ class Loads:
     has_aggregate: bool = False
     impossible: tuple[str, ...] = ()  # main fields that were negative or huge, and so are unknown
     body: bytes | None = None  # of /v1/loads, for the bridge to pass on
+    served: tuple[int, ...] | None = None  # These are the ranks whose Rust listeners were asked.
+    remark: Message | None = None  # It says which ranks could not be read, and why.
 
     def __getitem__(self, field: str) -> NDArray[np.float64]:
         row: NDArray[np.float64] = self.values[_ROW[field]]
@@ -89,6 +93,17 @@ def decode_loads(body: bytes) -> Loads:
         has_aggregate="aggregate" in reply,
         body=body,
     )
+
+
+def merge_loads(replies: Mapping[int, Loads]) -> Loads:
+    """Join the replies of Rust listeners, given by their true ranks, since each calls its own rank 0."""
+    bodies: dict[int, Any] = {rank: decode_reply(loads.body or b"") for rank, loads in replies.items()}
+    merged = dict(bodies[max(replies, key=lambda rank: replies[rank].sent_at or 0)])
+    merged.pop("aggregate", None)
+    merged["loads"] = [load | {"dp_rank": rank} for rank in sorted(bodies) for load in bodies[rank]["loads"]]
+    if starts := [loads.process_start_time for loads in replies.values() if loads.process_start_time]:
+        merged["process_start_time"] = min(starts)
+    return decode_loads(msgspec.json.encode(merged))
 
 
 def decode_get_load(body: bytes) -> Loads:

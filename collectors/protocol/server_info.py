@@ -40,6 +40,24 @@ class KvPublisher:
     binds: bool
 
 
+@dataclass(frozen=True, slots=True, order=True)
+class RankListener:
+    """The HTTP listener of one rank of the Rust front end."""
+
+    offset: int  # This is how far its port is from the node's first.
+    rank: int
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """The Rust listeners on one machine, in the order of their ports."""
+
+    listeners: tuple[RankListener, ...]
+    own: RankListener  # This is the one that answered.
+    server_ranks: int  # It counts the ranks on other nodes too.
+
+
 @dataclass(frozen=True, slots=True)
 class ServerInfo:
     """The parts of a `/server_info` reply that are safe to keep."""
@@ -49,6 +67,8 @@ class ServerInfo:
     rank_count: int
     settings: dict[str, Setting]  # a flag that the release lacks is absent
     kv_publisher: KvPublisher | None
+    node: Node | None = None  # Only the Rust front end has one.
+    served: tuple[int, ...] | None = None  # These are the target's ranks, where it does not stand for all.
 
 
 def decode_server_info(body: bytes) -> ServerInfo:
@@ -60,13 +80,36 @@ def decode_server_info(body: bytes) -> ServerInfo:
     ranks = _whole(advertised.get("dp_size")) or (
         (_whole(info.get("dp_size")) or 1) * (_whole(info.get("attn_dp_size")) or 1)
     )
+    node = _node(_object(info.get("deployment_info")))
     return ServerInfo(
         version=version,
         model=_model(info.get("served_model_name") or info.get("model_path")),
         rank_count=min(ranks, limits.RANKS_PER_TARGET),
         settings={name: _setting(info[name]) for name in ALLOWED_SETTINGS if name in info},
         kv_publisher=_publisher(advertised, _kv_config(info.get("kv_events_config")), version),
+        node=node,
+        served=tuple(each.rank for each in node.listeners) if node else None,
     )
+
+
+def _node(deployment: dict[str, Any]) -> Node | None:
+    """A table that contradicts itself is ignored, since it decides which ports are polled."""
+    entries = deployment.get("node_listeners")
+    if not isinstance(entries, list) or len(entries) > limits.RANKS_PER_TARGET:
+        return None
+    listeners = []
+    for entry in map(_object, entries):
+        offset, rank, port = entry.get("port_offset"), entry.get("dp_rank"), _whole(entry.get("http_port"))
+        if type(offset) is not int or type(rank) is not int or port is None:
+            return None
+        listeners.append(RankListener(offset, rank, port))
+    listeners.sort()
+    by_rank = {each.rank: each for each in listeners if 0 <= each.rank < limits.RANKS_PER_TARGET}
+    in_a_row = all((each.offset, each.port) == (n, listeners[0].port + n) for n, each in enumerate(listeners))
+    own = next((each for each in listeners if each.rank == deployment.get("dp_rank")), None)
+    if own is None or not in_a_row or len(by_rank) != len(listeners):
+        return None
+    return Node(tuple(listeners), own, max(len(listeners), _whole(deployment.get("dp_size")) or 1))
 
 
 def _publisher(advertised: dict[str, Any], config: dict[str, Any], version: str | None) -> KvPublisher | None:

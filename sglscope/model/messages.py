@@ -59,6 +59,15 @@ WORDS = {
     "It has no token usage, capacity or heartbeat; SGLang 0.5.16 and later report them all.",
     "impossible-figures": "The reply has a negative or huge number in {fields}. That is shown as unknown.",
     "metrics-off": "The server runs without --enable-metrics.",
+    "one-listener": "Only rank {rank} of {ranks} can be seen. Each rank of the Rust front end has its own "
+    "port, and this address goes through a proxy or a tunnel. Give its own address, or one for each rank.",
+    "listeners-apart": "Only rank {rank} is shown here, because other listeners of this server are targets "
+    "too. Give just one of them to see the server whole.",
+    "other-nodes": "Other nodes hold {ranks} of this server's ranks. Give one address on each node.",
+    "listener-failed": "Rank {rank} cannot be read at {url}.",
+    "metrics-on-first-listener": "Only the first listener of the Rust front end has /metrics. "
+    "Give its address as this target's metrics_url.",
+    "metrics-of-other-target": "The metrics of all this server's ranks are shown under {url}.",
     "departed": "It is no longer among the targets. Its history is kept until that ages out.",
     "not-recorded": "No longer watched.",
     "not-exported": "No collector exports it any more.",

@@ -262,7 +262,9 @@ class Collector:
 
     async def _poll(self, _: str, writer: TargetWriter, phase: float) -> None:
         try:
-            poller = _poller_type(writer.target)(writer.target, self.settings, writer)
+            poller = _poller_type(writer.target)(
+                writer.target, self.settings, writer, self._discovery.is_listed
+            )
         except InputError as error:  # one target's fault must not stop the others
             writer.on_poll_failure(
                 self.store.now(), PollError("unreachable", message("bad-options", reason=str(error)))

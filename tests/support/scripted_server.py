@@ -40,14 +40,18 @@ def tunnel_to(server):
 class ScriptedServer:
     """`routes` maps a path to a behaviour, and can be changed at any time. Other paths are a 404."""
 
-    def __init__(self, routes=None, tls=None):
+    def __init__(self, routes=None, tls=None, port=0):
         self.routes = dict(routes or {})
         self.requests = []
         self._tls = tls
         # Bound and never listening, this keeps the port ours while connections are refused.
         self._placeholder = socket.socket()
         self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        self._placeholder.bind(("127.0.0.1", 0))
+        try:
+            self._placeholder.bind(("127.0.0.1", port))
+        except OSError:
+            self._placeholder.close()
+            raise
         self.port = self._placeholder.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self._listener = None
