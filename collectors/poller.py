@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
+from sglscope.collectors.discovery.routers import get_worker_list
 from sglscope.collectors.failures import PollError, StatusError, unreadable
 from sglscope.collectors.http import Connection
 from sglscope.collectors.loads.listeners import Layout, ListenerReader, plan_layout
@@ -223,16 +224,12 @@ class Poller:
         return decode_metrics(body, self._settings.routes)
 
     async def _get_quickly(self, route: str, max_bytes: int) -> bytes:
-        try:
-            body = await self._get(route, max_bytes, self._settings.timeout_s)
-        except StatusError as error:
-            if route in WORKER_LISTS and error.status == 401:  # It is a router that needs a key.
-                raise PollError(error.state, error.detail) from None
-            raise
-        if route in WORKER_LISTS:  # asked for only where /v1/loads is missing
-            with suppress(DecodeError):
-                decode_workers(route, body)
-                self._is_router = True
+        if route not in WORKER_LISTS:  # Those are asked for only where /v1/loads is missing.
+            return await self._get(route, max_bytes, self._settings.timeout_s)
+        body = await get_worker_list(self._target, route, self._settings.timeout_s, known_router=False)
+        with suppress(DecodeError):
+            decode_workers(route, body)
+            self._is_router = True
         return body
 
     async def _get_slowly(self, route: str, max_bytes: int, decode: Callable[[bytes], T]) -> T:

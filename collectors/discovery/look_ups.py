@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 import yaml
 
+from sglscope.collectors.discovery.routers import get_worker_list
 from sglscope.collectors.failures import PollError, StatusError, unreadable
 from sglscope.collectors.http import Connection
 from sglscope.collectors.protocol.loads import LOADS_ROUTE
@@ -76,7 +77,7 @@ class RouterLookUp:
     router: Target
 
     async def find(self, timeout_s: float) -> list[Target]:
-        workers = await _read_workers(self.router, timeout_s)
+        workers = await _read_workers(self.router, timeout_s, known_router=True)
         if workers is None:
             raise SglscopeError("It no longer lists workers.")
         return list(map(self.target_of, workers))
@@ -87,7 +88,9 @@ class RouterLookUp:
             listed = parse_target(listed.url.replace(listed.host, self.router.host, 1))
         labels = {"router": self.router.name} | ({"role": worker.role} if worker.role else {})
         # The router's password is for a proxy in front of it. Sent to a worker, it would replace the API key.
-        return _inherit(replace(self.router, basic_auth=None), replace(listed, labels=labels))
+        return _inherit(
+            replace(self.router, basic_auth=None, router_key=None), replace(listed, labels=labels)
+        )
 
 
 LookUp = FileLookUp | DnsLookUp | RouterLookUp
@@ -100,7 +103,7 @@ async def is_router(target: Target, timeout_s: float) -> bool:
         await connection.get(LOADS_ROUTE, timeout_s=timeout_s, max_bytes=limits.LOADS_BYTES)
     except PollError as error:
         if isinstance(error, StatusError) and error.status == 404:
-            return await _read_workers(target, timeout_s) is not None
+            return await _read_workers(target, timeout_s, known_router=False) is not None
         if error.state != "bad-reply":
             raise
     finally:
@@ -108,20 +111,17 @@ async def is_router(target: Target, timeout_s: float) -> bool:
     return False
 
 
-async def _read_workers(router: Target, timeout_s: float) -> list[Worker] | None:
-    connection = Connection(router)
-    try:
-        for route in WORKER_LISTS:
-            try:
-                body = await connection.get(route, timeout_s=timeout_s, max_bytes=limits.SERVER_INFO_BYTES)
-                return decode_workers(route, body)
-            except DecodeError as error:
-                raise unreadable(route, error) from None
-            except StatusError as error:
-                if error.status not in (404, 405):
-                    raise
-    finally:
-        await connection.close()
+async def _read_workers(router: Target, timeout_s: float, *, known_router: bool) -> list[Worker] | None:
+    for route in WORKER_LISTS:
+        try:
+            return decode_workers(
+                route, await get_worker_list(router, route, timeout_s, known_router=known_router)
+            )
+        except DecodeError as error:
+            raise unreadable(route, error) from None
+        except StatusError as error:
+            if error.status not in (404, 405):
+                raise
     return None
 
 

@@ -57,6 +57,10 @@ class WatchFlags:
     ] = None
     api_key: Annotated[str | None, text("KEY", "The servers' key. Default: SGLANG_API_KEY.")] = None
     api_key_file: Annotated[str | None, text("FILE", "A file that holds the key.")] = None
+    router_key: Annotated[
+        str | None, text("KEY", "The key of a router's control plane. Default: SGLSCOPE_ROUTER_KEY.")
+    ] = None
+    router_key_file: Annotated[str | None, text("FILE", "A file that holds the router's key.")] = None
     ca_file: Annotated[str | None, text("FILE", "The authority of the servers' TLS certificates.")] = None
     file_sd: Annotated[list[str] | None, text("FILE", "A Prometheus file_sd file of more targets.")] = None
     legacy_on_error: Annotated[

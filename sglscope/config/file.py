@@ -17,7 +17,7 @@ VERSION = 1
 
 Duration = str | float
 Size = str | int
-_PATHS = ("api_key_file", "ca_file", "logs", "file_sd", "record")
+_PATHS = ("api_key_file", "router_key_file", "ca_file", "logs", "file_sd", "record")
 _TOML_WORDS = {"`object`": "a table", "`array`": "a list", "`str`": "text", "`$.": "`", " | null": ""}
 
 
@@ -28,6 +28,9 @@ class TargetOptions(Struct, frozen=True):
     api_key: str | None = None
     api_key_env: str | None = None
     api_key_file: str | None = None
+    router_key: str | None = None
+    router_key_env: str | None = None
+    router_key_file: str | None = None
     ca_file: str | None = None
     logs: list[str] | str | None = None
     legacy_on_error: bool | None = None

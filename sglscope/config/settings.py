@@ -33,7 +33,7 @@ from sglscope.model.targets import (
 from sglscope.storage.history import LONGEST_SCRAPE_INTERVAL_S
 
 KEY_VARIABLE = "SGLANG_API_KEY"
-_KEY_SOURCES = ("api_key", "api_key_env", "api_key_file")
+ROUTER_KEY_VARIABLE = "SGLSCOPE_ROUTER_KEY"
 # Each setting of the config: its name among the Settings, how it is read, and the least that makes sense.
 _AMOUNTS: dict[str, tuple[str, Callable[[Any], float], float]] = {
     "interval": ("interval_s", words.parse_duration, 0.05),
@@ -87,7 +87,10 @@ def settings_from(
         **{key: given.pop(key) for key in TargetOptions.__struct_fields__ if key in given}
     )
     config = structs.replace(config, **given)
-    shared = (for_all, config.defaults, TargetOptions(api_key=os.environ.get(KEY_VARIABLE) or None))
+    from_environment = TargetOptions(
+        api_key=os.environ.get(KEY_VARIABLE) or None, router_key=os.environ.get(ROUTER_KEY_VARIABLE) or None
+    )
+    shared = (for_all, config.defaults, from_environment)
     entries = [
         TargetEntry(url=entry) if isinstance(entry, str) else entry for entry in (*config.targets, *targets)
     ]
@@ -196,10 +199,10 @@ def _with_options(target: Target, layers: Sequence[TargetOptions]) -> Target:
     def said(key: str, default: Any = None) -> Any:
         return next((value for layer in layers if (value := getattr(layer, key)) is not None), default)
 
-    keyed = (layer for layer in layers if any(getattr(layer, source) is not None for source in _KEY_SOURCES))
     return replace(
         target,
-        api_key=_key(next(keyed, TargetOptions())),
+        api_key=_key(layers, "api_key", "API key"),
+        router_key=_key(layers, "router_key", "router key"),
         ca_file=Path(ca_file).expanduser() if (ca_file := said("ca_file")) else None,
         labels={
             name: str(value).strip() for layer in reversed(layers) for name, value in layer.labels.items()
@@ -212,19 +215,19 @@ def _with_options(target: Target, layers: Sequence[TargetOptions]) -> Target:
     )
 
 
-def _key(options: TargetOptions) -> str | None:
-    key = options.api_key
-    if options.api_key_file:
-        key = read_secret(Path(options.api_key_file), "key")
-    elif options.api_key_env and not (key := os.environ.get(options.api_key_env)):
+def _key(layers: Sequence[TargetOptions], option: str, what: str) -> str | None:
+    """The first layer that gives the key itself, its variable or its file decides."""
+    sources = ([getattr(layer, option + suffix) for suffix in ("", "_env", "_file")] for layer in layers)
+    key, variable, path = next((each for each in sources if each != [None] * 3), [None] * 3)
+    if path:
+        key = read_secret(Path(path), "key")
+    elif variable and not (key := os.environ.get(variable)):
         # Anything but a variable's name may be the key itself, in the wrong place.
-        name = (
-            options.api_key_env if re.fullmatch(r"[A-Z][A-Z0-9_]*", options.api_key_env) else "that it names"
-        )
-        raise InputError(f"api_key_env: the variable {name} is not set.")
+        name = variable if re.fullmatch(r"[A-Z][A-Z0-9_]*", variable) else "that it names"
+        raise InputError(f"{option}_env: the variable {name} is not set.")
     key = (key or "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise InputError("The API key has a character that an HTTP header cannot carry.")
+        raise InputError(f"The {what} has a character that an HTTP header cannot carry.")
     return key or None
 
 

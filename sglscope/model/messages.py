@@ -32,6 +32,10 @@ WORDS = {
     "Give the server's --api-key; its admin key does not work here.",
     "key-needed": "HTTP {status}. The server needs a key. "
     "Set SGLANG_API_KEY, or pass --api-key or --api-key-file.",
+    "router-key-needed": "{route} needs the key of the router's control plane. "
+    "Set SGLSCOPE_ROUTER_KEY, or pass --router-key or --router-key-file.",
+    "router-key-refused": "{route} did not accept the router key. "
+    "Give a key of the router's control plane that has the admin role.",
     "behind-proxy": "HTTP {status}: a proxy answered, and the server behind it is down or starting.",
     "redirect": "{route} redirects (HTTP {status}), which is not followed. Give the final URL.",
     "http-error": "{route} answered HTTP {status}. Check the server's log.",

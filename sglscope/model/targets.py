@@ -46,6 +46,7 @@ class Target:
     kv_bind: bool = False
     kv_endpoints: Mapping[int, KvEndpoint] = field(default_factory=dict)
     metrics_url: str | None = field(default=None, repr=False)  # by default `url`, or for gRPC the next port
+    router_key: str | None = field(default=None, repr=False)  # It opens a router's list of workers.
 
     @property
     def is_dns(self) -> bool:
