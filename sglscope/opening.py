@@ -1,5 +1,6 @@
 """Opens a snapshot, a recording or a Prometheus as a History."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from sglscope.common.errors import InputError
 from sglscope.diagnosis.rules import describe
 from sglscope.storage.formats import DamageError
 from sglscope.storage.history import History
-from sglscope.storage.prometheus.api import Api, PrometheusError
+from sglscope.storage.prometheus.api import TENANT_VARIABLE, Api, PrometheusError
 from sglscope.storage.prometheus.history import PrometheusHistory
 from sglscope.storage.recording.reader import MANIFEST_NAME, Recording, read_manifest
 from sglscope.storage.snapshot.archive import unpack
@@ -50,9 +51,13 @@ def open_prometheus(
     token: str | None = None,
     ca_file: Path | None = None,
     labels: Mapping[str, str] | None = None,
+    tenant: str | None = None,
 ) -> "PrometheusHistory":
-    """`labels` narrows it to series that have them, where one Prometheus holds several fleets."""
-    api = Api(url, token, ca_file, labels or {})
+    """`labels` narrows it to series that have them, where one Prometheus holds several fleets.
+
+    `tenant` is Mimir's, and defaults to SGLSCOPE_PROMETHEUS_TENANT.
+    """
+    api = Api(url, token, ca_file, labels or {}, tenant or os.environ.get(TENANT_VARIABLE))
     try:
         return PrometheusHistory(api, describe)
     except PrometheusError as error:

@@ -49,6 +49,9 @@ def serve(
     prometheus: Annotated[
         str | None, text("URL", "Show the fleet that this Prometheus scrapes from `collect`.")
     ] = None,
+    prometheus_tenant: Annotated[
+        str | None, text("ID", "Mimir's tenant, sent as X-Scope-OrgID. Default: SGLSCOPE_PROMETHEUS_TENANT.")
+    ] = None,
 ) -> None:
     """Show the live page."""
     from sglscope.cli import running
@@ -59,6 +62,8 @@ def serve(
     stored = flags.stored_source(targets or [])
     if prometheus and targets:
         raise InputError("Give either targets or --prometheus, not both.")
+    if prometheus_tenant and not prometheus:
+        raise InputError("--prometheus-tenant needs --prometheus.")
     if (stored or prometheus) and (
         keeping.record or watching.log or extras.snapshot_dir or extras.bridge_port is not None
     ):
@@ -70,7 +75,10 @@ def serve(
 
             ca_file = Path(watching.ca_file) if watching.ca_file else None
             opened = open_prometheus(
-                prometheus, token=os.environ.get(PROMETHEUS_TOKEN_VARIABLE), ca_file=ca_file
+                prometheus,
+                token=os.environ.get(PROMETHEUS_TOKEN_VARIABLE),
+                ca_file=ca_file,
+                tenant=prometheus_tenant,
             )
             running.prepare_process()
             running.serve_page(resources.enter_context(opened), listening.port, access, extras)

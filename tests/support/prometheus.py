@@ -57,6 +57,32 @@ def prometheus(ports=(), labels=None, past=None):
             process.wait()
 
 
+@contextmanager
+def victoria_metrics(port, held_back_s):
+    """Scrapes the port every second, and yields its URL."""
+    job = {
+        "job_name": "sglscope",
+        "honor_labels": True,
+        "static_configs": [{"targets": [f"127.0.0.1:{port}"]}],
+    }
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with tempfile.TemporaryDirectory(prefix="sglscope-victoria-") as folder:
+        config, log, data = (Path(folder, name) for name in ("config.yml", "log", "data"))
+        config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
+        options = [f"-promscrape.config={config}", f"-storageDataPath={data}", f"-httpListenAddr={address}"]
+        options.append(f"-search.latencyOffset={held_back_s}s")
+        with log.open("wb") as output:
+            process = subprocess.Popen([program("victoria-metrics"), *options], stdout=output, stderr=output)
+        try:
+            wait_patiently(lambda: process.poll() is not None or "added targets: 1" in log.read_text())
+            assert process.poll() is None, log.read_text()
+            yield f"http://{address}"
+        finally:
+            process.kill()
+            process.wait()
+
+
 def query(url, expression):
     return httpx.get(f"{url}/api/v1/query", params={"query": expression}, timeout=30).json()["data"]["result"]
 

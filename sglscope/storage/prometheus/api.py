@@ -5,6 +5,7 @@ import ssl
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
+from math import ceil, inf
 from pathlib import Path
 from types import NoneType
 from typing import TypeVar, cast, get_args, get_type_hints
@@ -17,6 +18,8 @@ from sglscope.common.errors import InputError, SglscopeError
 from sglscope.model.messages import from_words
 from sglscope.model.targets import parse_target, tls_context
 from sglscope.storage.prometheus.schema import Fields, Layout
+
+TENANT_VARIABLE = "SGLSCOPE_PROMETHEUS_TENANT"
 
 _TIMEOUT = httpx.Timeout(30, connect=3)
 _PAGE_OR_API = re.compile(r"/(api|graph|query)$")
@@ -51,13 +54,23 @@ class _Reply(msgspec.Struct):
 class Api:
     """A client for one Prometheus."""
 
-    def __init__(self, url: str, token: str | None, ca_file: Path | None, labels: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str | None,
+        ca_file: Path | None,
+        labels: Mapping[str, str],
+        tenant: str | None = None,
+    ) -> None:
         address = parse_target(url if "://" in url else f"http://{url}", "a Prometheus URL")
         if address.is_grpc or address.is_dns:
             raise InputError("A Prometheus URL starts with http:// or https://.")
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise InputError("The Prometheus token holds a character that cannot be sent. Copy it again.")
+        tenant = (tenant or "").strip()
+        if not (tenant.isascii() and tenant.isprintable()):
+            raise InputError("The Prometheus tenant holds a character that cannot be sent. Copy it again.")
         if token and address.basic_auth:
             raise InputError("Give Prometheus a password in the URL or a token, not both.")
         if wrong := [name for name in labels if not _LABEL_NAME.fullmatch(name)]:
@@ -67,9 +80,14 @@ class Api:
         self._secret = token or (address.basic_auth[1] if address.basic_auth else "")
         # JSON's strings are PromQL's too.
         self._matchers = "".join(f",{n}={msgspec.json.encode(v).decode()}" for n, v in labels.items())
+        headers = {
+            "User-Agent": "sglscope",
+            "Authorization": token and f"Bearer {token}",
+            "X-Scope-OrgID": tenant,
+        }
         self._client = httpx.Client(
             auth=address.basic_auth,
-            headers={"User-Agent": "sglscope"} | ({"Authorization": f"Bearer {token}"} if token else {}),
+            headers={name: value for name, value in headers.items() if value},
             verify=tls_context(ca_file),
             timeout=_TIMEOUT,
             trust_env=not address.is_local,
@@ -90,6 +108,14 @@ class Api:
         data = self._ask("series", {"match[]": selector, "start": start, "end": end})
         return data if isinstance(data, list) else []
 
+    def held_back_s(self, now: float) -> float:
+        """How old data must be to be read. VictoriaMetrics answers for an earlier time than it is asked for.
+
+        It can be told not to, but then a series whose labels have just changed is missing for some seconds.
+        """
+        answered_for = next((result.value[1] for result in self.instant("vector(time())", now)), now)
+        return ceil(now - answered_for) + 1 if 1 <= now - answered_for < inf else 0
+
     def close(self) -> None:
         self._client.close()
 
@@ -106,7 +132,10 @@ class Api:
         except httpx.HTTPError as error:
             raise self._error(_explain(error)) from None
         if status in (401, 403):
-            raise self._error(f"answered HTTP {status}. Check the password in its URL, or the token.")
+            raise self._error(
+                f"answered HTTP {status}. Check the password in its URL, or the token. "
+                f"Mimir also needs its tenant, in {TENANT_VARIABLE}."
+            )
         try:
             reply = msgspec.json.decode(body, type=_Reply, strict=False)  # its numbers come as strings
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -44,19 +44,24 @@ class PresentReader:
 
     def __init__(self, api: Api, describe: Describe) -> None:
         self._api, self._describe, self.catalog = api, describe, BUILT_IN
-        self.start, self.step_s = _start_and_step(api)
+        self.delay_s = api.held_back_s(time.time())
+        self.start, self.step_s = _start_and_step(api, self.now())
         self.event_log = EventLog(describe)
         self.targets: dict[str, TargetInfo] = {}
         self.simulated = False
         self._notices = Store()  # only for its list of problems
         self._caught_up = False
-        self._refresh(time.time())  # not on a step, as the last may lie before the first scrape
+        self._refresh(self.now())  # not on a step, as the last may lie before the first scrape
         self._workers = Workers(self._notices.set_problem)
         self._workers.repeat("Prometheus reader", min(1.0, self.step_s / 4), self._keep_up)
 
     @property
     def problems(self) -> list[str]:
         return [*self._notices.origin.problems, *self.present.problems]
+
+    def now(self) -> float:
+        """The newest time that can be read."""
+        return time.time() - self.delay_s
 
     def recent(self) -> tuple[Store, float]:
         """The latest samples, and since when they are complete. That time seldom moves, so caches hold."""
@@ -67,7 +72,7 @@ class PresentReader:
         self._workers.stop()
 
     def _keep_up(self) -> None:
-        step = floor(time.time() / self.step_s) * self.step_s
+        step = floor(self.now() / self.step_s) * self.step_s
         if step <= self._tried:
             return
         try:
@@ -110,9 +115,9 @@ class PresentReader:
         return Rows(self._api.instant(f"last_over_time({selector}[{LOOK_BACK_S}s])", now))
 
 
-def _start_and_step(api: Api) -> tuple[float, float]:
+def _start_and_step(api: Api, now: float) -> tuple[float, float]:
     """When the oldest data is from, and how often the collectors are scraped."""
-    now, clock = time.time(), api.select(CLOCK_SERIES)
+    clock = api.select(CLOCK_SERIES)
     oldest, newest = (
         api.instant(f"{edge}({edge}_over_time({clock}[{LOOK_BACK_S}s]))", now) for edge in ("min", "max")
     )
@@ -150,17 +155,19 @@ class PrometheusHistory(History):
     def origin(self) -> Origin:
         failed_at, failure = self._failure
         recent_failure = [failure] if self.now() < failed_at + 2 * _REST_AFTER_FAILURE_S else []
+        delay_s = self._reader.delay_s
+        behind = f" It holds back its newest data, so this runs {delay_s:g} s behind." if delay_s else ""
         return Origin(
             self._step_s,
             simulated=self._reader.simulated,
             title=self._api.url,
             note=f"From Prometheus, with a sample every {self._step_s:g} s; longer windows show peaks. "
-            "It holds latency quantiles, but no histograms.",
+            f"It holds latency quantiles, but no histograms.{behind}",
             problems=tuple(dict.fromkeys([*self._reader.problems, *recent_failure])),
         )
 
     def now(self) -> float:
-        return time.time()
+        return self._reader.now()
 
     def start(self) -> float:
         return self._reader.start

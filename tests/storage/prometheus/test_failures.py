@@ -38,7 +38,10 @@ class Relay(BaseHTTPRequestHandler):
     def do_POST(self):
         form, proxy = self.rfile.read(int(self.headers["Content-Length"])), self.server
         path = self.path.removeprefix("/prefix")
-        if self.headers["Authorization"] != proxy.authorization:
+        if (
+            self.headers["Authorization"] != proxy.authorization
+            or self.headers["X-Scope-OrgID"] != proxy.tenant
+        ):
             status, body = 401, b""
         elif answer := proxy.answer(path):
             status, body = answer
@@ -58,6 +61,7 @@ class Relay(BaseHTTPRequestHandler):
 def proxy(upstream):
     with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as proxy:
         proxy.upstream, proxy.authorization, proxy.answer = upstream, None, lambda path: None
+        proxy.tenant = None
         proxy.address = f"127.0.0.1:{proxy.server_port}/prefix"
         threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
         yield proxy
@@ -78,6 +82,19 @@ def test_a_password_or_a_token_is_sent_and_never_shown(proxy, login, token, head
         proxy.answer = lambda _: refusal("s3cr@t has expired")
         assert "has expired" in wait_for(lambda: history.origin.problems)[0]
         assert "s3cr" not in repr(history.origin)
+
+
+def test_a_tenant_is_sent_with_every_query(proxy, monkeypatch):
+    proxy.tenant, url = "team-a|team-b", f"http://{proxy.address}"
+    with pytest.raises(InputError, match="SGLSCOPE_PROMETHEUS_TENANT"):
+        open_prometheus(url)
+    with pytest.raises(InputError, match="cannot be sent"):
+        open_prometheus(url, tenant="a\nb")
+    for variable, given in ((proxy.tenant, None), ("another", proxy.tenant)):
+        monkeypatch.setenv("SGLSCOPE_PROMETHEUS_TENANT", variable)
+        with open_prometheus(url, tenant=given) as history:
+            assert 3 in history.series("a", ["num_running_reqs"])["num_running_reqs"]
+            assert (history.origin.problems, "behind" in history.origin.note) == ((), False)
 
 
 def test_a_wrong_password_is_refused_at_opening(proxy):
