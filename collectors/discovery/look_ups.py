@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from sglscope.collectors.protocol.router import WORKER_LISTS, Worker, decode_wor
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError, InputError, SglscopeError
 from sglscope.common.files import read_small_text
+from sglscope.model.messages import Message, message
 from sglscope.model.targets import DNS_PREFIX, Target, is_log_template, parse_target
 
 _LIKELY_MISTAKES = {
@@ -29,6 +31,14 @@ _LIKELY_MISTAKES = {
     "\t": " YAML takes spaces, not tabs.",
 }
 _SHAPE = 'Write a list, as in [{"targets": ["gpu-a:30000"], "labels": {"zone": "a"}}].'
+
+
+@dataclass(frozen=True)
+class Found:
+    """The servers that a look-up found, and a notice of any that it skipped."""
+
+    targets: list[Target]
+    skipped: Message | None = None
 
 
 @dataclass(frozen=True)
@@ -42,8 +52,8 @@ class FileLookUp:
         listed = read_file_sd(self.path)
         return [_inherit(self.template, target) if self.template else target for target in listed]
 
-    async def find(self, timeout_s: float) -> list[Target]:
-        return await asyncio.to_thread(self.read)
+    async def find(self, timeout_s: float) -> Found:
+        return Found(await asyncio.to_thread(self.read))
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class DnsLookUp:
 
     service: Target
 
-    async def find(self, timeout_s: float) -> list[Target]:
+    async def find(self, timeout_s: float) -> Found:
         url = urlsplit(self.service.url.removeprefix(DNS_PREFIX))
         try:
             async with asyncio.timeout(timeout_s):
@@ -67,7 +77,7 @@ class DnsLookUp:
         hosts = [host for host in addresses if ":" not in host] or [f"[{host}]" for host in addresses]
         port = "" if url.port is None else f":{url.port}"
         members = (parse_target(f"{url.scheme}://{host}{port}{url.path}") for host in sorted(hosts))
-        return [_inherit(self.service, replace(m, labels={"dns": self.service.name})) for m in members]
+        return Found([_inherit(self.service, replace(m, labels={"dns": self.service.name})) for m in members])
 
 
 @dataclass(frozen=True)
@@ -76,11 +86,24 @@ class RouterLookUp:
 
     router: Target
 
-    async def find(self, timeout_s: float) -> list[Target]:
+    async def find(self, timeout_s: float) -> Found:
         workers = await _read_workers(self.router, timeout_s, known_router=True)
         if workers is None:
             raise SglscopeError("It no longer lists workers.")
-        return list(map(self.target_of, workers))
+        targets = []
+        runtimes = [worker.other_runtime for worker in workers if worker.other_runtime]
+        for worker in workers:
+            if not worker.other_runtime:
+                with suppress(InputError):
+                    targets.append(self.target_of(worker))
+        skipped = None
+        if unusable := len(workers) - len(runtimes) - len(targets):
+            skipped = message("workers-without-address", url=self.router.url, count=unusable)
+        if runtimes:
+            names = ", ".join(sorted(set(runtimes)))[: limits.TEXT_CHARS]
+            others = message("workers-not-sglang", url=self.router.url, count=len(runtimes), runtimes=names)
+            skipped = others.followed_by(skipped)
+        return Found(targets, skipped)
 
     def target_of(self, worker: Worker) -> Target:
         listed = parse_target(worker.url)

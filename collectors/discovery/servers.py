@@ -93,10 +93,11 @@ class Discovery:
             kept = " Its last list is kept." if self._found.get(key) else ""
             self._set_problem(key, f"Looking up {key} failed. {error}{kept}")
         else:
-            self.changed |= found != self._found.get(key)
-            self._found[key] = found
+            self.changed |= found.targets != self._found.get(key)
+            self._found[key] = found.targets
             unshared = look_ups.not_inherited(look_up.router) if isinstance(look_up, RouterLookUp) else None
-            self._set_problem(key, unshared if found else f"{key} lists no servers.")
+            notices = (unshared if found.targets else f"{key} lists no servers.", found.skipped)
+            self._set_problem(key, " ".join(str(notice) for notice in notices if notice) or None)
         self._tried.add(key)
 
     async def _probe(self, key: str, target: Target) -> None:

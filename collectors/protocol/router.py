@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from sglscope.collectors.protocol.json_body import decode_json
+from sglscope.collectors.protocol.json_body import decode_json, short_text
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 
@@ -11,14 +11,16 @@ from sglscope.common.errors import DecodeError
 WORKER_LISTS = {"/workers": "workers", "/list_workers": "urls"}
 PD_ROLES = ("prefill", "decode")
 
+_MAY_BE_SGLANG = ("sglang", "unspecified")
 _RANK_SUFFIX = re.compile(r"@\d+$")
 
 
 class Worker(NamedTuple):
     """A server that a router lists."""
 
-    url: str
+    url: str  # It is empty if the entry has none.
     role: str | None
+    other_runtime: str | None = None  # This is what the router says it runs, if that is not SGLang.
 
 
 def decode_workers(route: str, body: bytes) -> list[Worker]:
@@ -34,9 +36,10 @@ def decode_workers(route: str, body: bytes) -> list[Worker]:
 def _worker(entry: object) -> Worker:
     fields = entry if isinstance(entry, dict) else {"url": entry}
     if not isinstance(url := fields.get("url"), str):
-        raise DecodeError("a worker without a URL")
+        return Worker("", None)
     url = _RANK_SUFFIX.sub("", url)
     if "://" not in url and str(fields.get("connection_mode")).lower().startswith("grpc"):
         url = f"grpc://{url}"
     role = str(fields.get("worker_type")).lower()
-    return Worker(url, role if role in PD_ROLES else None)
+    runtime = (short_text(fields.get("runtime_type")) or "sglang").lower()
+    return Worker(url, role if role in PD_ROLES else None, None if runtime in _MAY_BE_SGLANG else runtime)

@@ -50,6 +50,9 @@ WORDS = {
     "no-legacy-route": "This release has no /get_load to read instead.",
     "router": "This is a router, which has no /v1/loads. "
     "Give the addresses of its workers, listed at /workers.",
+    "workers-not-sglang": "Skipped {count} of the workers of {url} for running {runtimes}, not SGLang.",
+    "workers-without-address": "Skipped {count} of the workers of {url} for having no HTTP or gRPC address, "
+    "as with ipc://.",
     "loads-500": "/v1/loads keeps answering HTTP 500. The known cause is SGLang before 0.5.16 with "
     "--enable-metrics and a newer FastAPI: install 'fastapi<0.137' there, or upgrade SGLang. "
     "Until then, --legacy-on-error reads /get_load instead.",

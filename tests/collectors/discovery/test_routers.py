@@ -29,10 +29,10 @@ def router(enter):
 @pytest.mark.parametrize("setting", ["default", "dp_aware"])
 def test_a_recorded_list_gives_each_worker_once(setting):
     workers = decode_workers("/workers", ROUTER.bytes(f"workers-{setting}.json"))
-    assert sorted(workers) == [("http://127.0.0.1:31700", None), ("http://127.0.0.1:31750", None)]
+    assert sorted(workers) == [Worker("http://127.0.0.1:31700", None), Worker("http://127.0.0.1:31750", None)]
 
 
-@pytest.mark.parametrize("body", [b"[]", b'{"workers": 4}', b'{"workers": [{}]}', b"<html>"])
+@pytest.mark.parametrize("body", [b"[]", b'{"workers": 4}', b"<html>"])
 def test_what_is_no_worker_list_is_refused(body):
     with pytest.raises(DecodeError):
         decode_workers("/workers", body)
@@ -47,6 +47,28 @@ def test_a_router_gives_way_to_its_workers_and_is_asked_only_for_its_list(collec
     assert {request.target for request in front.requests} == {"/v1/loads", "/workers"}
     assert collector.store.events() == []
     assert collector.store.origin.problems == ()
+
+
+@pytest.mark.parametrize(
+    "odd", [{"url": "ipc:///run/planted.sock"}, {"url": "http://me:planted@[::1"}, {"url": ""}, {}, 7, None]
+)
+def test_a_worker_that_cannot_be_polled_is_skipped_with_a_notice(collect, router, worker, odd):
+    usual, undetected, other = worker(), worker(), worker()
+    entries = [
+        odd,
+        {"url": other.url, "runtime_type": "vllm"},
+        {"url": usual.url, "runtime_type": "sglang"},
+        {"url": undetected.url, "runtime_type": "unspecified"},
+    ]
+    front = router()
+    front.routes["/workers"] = reply(json.dumps({"workers": entries}).encode())
+    collector = collect(front.url)
+    wait_for_states(collector, up=[usual, undetected])
+    notice = problem(collector)
+    assert (notice.count("Skipped 1 "), "vllm" in notice, "planted" in notice) == (2, True, False)
+    assert other.requests == []
+    front.routes["/workers"] = listing(usual, undetected)
+    wait_for(lambda: not collector.store.origin.problems)
 
 
 def test_an_old_router_is_read_through_list_workers(collect, enter, worker):
