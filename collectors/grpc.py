@@ -22,6 +22,7 @@ from sglscope.collectors.protocol.metrics import Scrape
 from sglscope.collectors.protocol.server_info import ServerInfo, decode_server_info
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError, InputError
+from sglscope.common.proxies import goes_direct
 from sglscope.model.messages import message
 from sglscope.model.targets import PollSettings, Target
 
@@ -57,7 +58,10 @@ class GrpcPoller(Poller):
             raise InputError("The key holds a character that gRPC cannot send. Copy it again.")
         super().__init__(target, settings, listener, is_listed)
         address = urlsplit(target.url)
-        options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not target.is_local)))
+        options = (
+            *_OPTIONS,
+            ("grpc.enable_http_proxy", int(not (target.is_local or goes_direct(target.url)))),
+        )
         if address.scheme == "grpcs":
             trusted = grpc.ssl_channel_credentials(target.ca_file.read_bytes() if target.ca_file else None)
             self._channel = grpc.aio.secure_channel(f"dns:///{address.netloc}", trusted, options)

@@ -5,7 +5,6 @@ import re
 import ssl
 import zlib
 from contextlib import closing
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx
@@ -14,6 +13,7 @@ from yarl import URL
 from sglscope.collectors import failures
 from sglscope.common.errors import DecodeError
 from sglscope.common.limits import MIB
+from sglscope.common.proxies import proxy_for
 from sglscope.model.targets import Target, tls_context
 
 # OpenMetrics is not accepted, because some releases rename their series in that format.
@@ -156,16 +156,6 @@ async def _read_body(reply: aiohttp.ClientResponse, max_bytes: int) -> bytes:
     if not inflater.eof:
         raise DecodeError("a truncated body")
     return inflated
-
-
-def proxy_for(url: str) -> str | None:
-    """The proxy that HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY choose for a URL."""
-    scheme, _, rest = url.partition("://")
-    proxies = getproxies()
-    proxy = proxies.get(scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(rest.partition("/")[0]):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _is_http_proxy(proxy: str) -> bool:

@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, TimeRemainingColumn
 from sglscope.cli.flags import TOKEN_VARIABLE
 from sglscope.cli.printing import console
 from sglscope.common.errors import InputError
+from sglscope.common.proxies import proxy_for
 from sglscope.config.settings import Settings
 from sglscope.model.targets import Target, parse_target, tls_context
 from sglscope.server.routes import HEALTH_ROUTE, HEALTHY
@@ -105,7 +106,8 @@ def _client(url: str, ca_file: Path | None, timeout_s: float) -> httpx.Client:
         auth=server.basic_auth,
         verify=tls_context(ca_file),
         timeout=timeout_s,
-        trust_env=not server.is_local,
+        proxy=None if server.is_local else proxy_for(server.url),
+        trust_env=False,
     )
 
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 import trustme
 
-from sglscope.collectors.http import proxy_for
 from sglscope.common.errors import InputError
+from sglscope.common.proxies import proxy_for
 from sglscope.config.settings import Settings
 from sglscope.model.targets import parse_target
 from sglscope.watching.collector import Collector

@@ -123,7 +123,7 @@ class Peer(BaseHTTPRequestHandler):
 
     def handle(self):
         with suppress(OSError):  # clients are meant to give up on us
-            if self.rfile.peek(1).startswith((b"G", b"C")):
+            if self.rfile.peek(1).startswith((b"G", b"C", b"P")):
                 super().handle()
             else:  # a TLS handshake, say, which uvicorn also refuses at once
                 self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
@@ -134,6 +134,10 @@ class Peer(BaseHTTPRequestHandler):
         script.routes.get(self.path.partition("?")[0], reply(b'{"detail":"Not Found"}', 404))(self)
 
     do_CONNECT = do_GET
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.do_GET()
 
     def log_message(self, *_):
         pass

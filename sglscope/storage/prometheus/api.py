@@ -15,6 +15,7 @@ import msgspec
 
 from sglscope.common import limits
 from sglscope.common.errors import InputError, SglscopeError
+from sglscope.common.proxies import proxy_for
 from sglscope.model.messages import from_words
 from sglscope.model.targets import parse_target, tls_context
 from sglscope.storage.prometheus.schema import Fields, Layout
@@ -90,7 +91,8 @@ class Api:
             headers={name: value for name, value in headers.items() if value},
             verify=tls_context(ca_file),
             timeout=_TIMEOUT,
-            trust_env=not address.is_local,
+            proxy=None if address.is_local else proxy_for(address.url),
+            trust_env=False,
         )
 
     def select(self, *names: str) -> str:
