@@ -72,7 +72,7 @@ class Poller:
         self._metrics_place = message("elsewhere", url=source.url) if source else None
         self._is_router = False
         self._info: ServerInfo | None = None
-        self._info_tried = asyncio.Event()
+        self._identified = asyncio.Event()  # It is set once nothing need wait for /server_info.
         self._layout: Layout | None = None  # Only the Rust front end has one.
         self._rank_connections = {target.url: self._connection}
         self._rank_reader = ListenerReader(self._connect_to_rank, settings.timeout_s)
@@ -134,7 +134,8 @@ class Poller:
     async def _read_loads(self) -> Loads:
         if self._layout is None:
             loads = await self._reader.read()
-            if self._info_tried.is_set() or not _may_be_one_listener(loads):
+            if self._identified.is_set() or not _may_be_one_listener(loads):
+                self._identified.set()
                 return loads
             self._answering.set()
             await self._wait_for_first_info()
@@ -148,8 +149,8 @@ class Poller:
         """Only /server_info tells which rank a Rust listener serves, so it gets one short head start."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_INFO_WAIT_S):
-                await self._info_tried.wait()
-        self._info_tried.set()
+                await self._identified.wait()
+        self._identified.set()
 
     def _plan_layout(self, info: ServerInfo) -> Layout | None:
         return plan_layout(self._target, info.node, self._is_listed) if info.node else None
@@ -168,11 +169,11 @@ class Poller:
             self._info_wanted.clear()
             try:
                 self._adopt(await self._read_server_info())
-                self._info_tried.set()
+                self._identified.set()
                 back_off = 1.0
             except PollError as error:
                 self._listener.on_server_info_failure(error.detail)
-                self._info_tried.set()
+                self._identified.set()
                 self._info_wanted.set()
                 await asyncio.sleep(back_off)
                 back_off = min(back_off * 2, _LONGEST_BACK_OFF_S)
