@@ -10,6 +10,7 @@ from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.insights.latency import Basis, basis
 from sglscope.model.catalog import LATENCIES, PERCENTILES, SERVER
+from sglscope.model.records import Service
 from sglscope.storage.history import Steps
 
 _NO_REQUEST = "No request has finished in this window."
@@ -33,24 +34,20 @@ _WHERE_REPORTED = [
     Chart("Speculative accept rate", ("spec_accept_rate",), note="per rank"),
     Chart("LoRA slots in use", ("lora_slots_used",), note="per rank"),
 ]
-_FROM_METRICS = [
-    Chart(
-        "Requests",
-        ("requests_per_s", "failures_per_s", "aborts_per_s"),
-        "combined",
-        ("finished", "failed", "aborted"),
-        "per second",
-        colours=(COLOURS[0], SEVERITY_COLOURS["critical"], SEVERITY_COLOURS["warning"]),
-    ),
-    Chart(
-        "Prefix-cache hit rate",
-        ("token_hit_rate", "prompt_tokens_per_s"),
-        "weighted",
-        ("cached / prompt tokens",),
-        "over a minute",
-        _NO_REQUEST,
-    ),
-]
+_HIT_RATE = Chart(
+    "Prefix-cache hit rate",
+    ("token_hit_rate", "prompt_tokens_per_s"),
+    "weighted",
+    ("cached / prompt tokens",),
+    "over a minute",
+    _NO_REQUEST,
+)
+
+
+def _requests_chart(failures: str, label: str) -> Chart:
+    colours = (COLOURS[0], SEVERITY_COLOURS["critical"], SEVERITY_COLOURS["warning"])
+    metrics, labels = ("requests_per_s", failures, "aborts_per_s"), ("finished", label, "aborted")
+    return Chart("Requests", metrics, "combined", labels, "per second", colours=colours)
 
 
 def throughput_chart(scope: Scope) -> Chart:
@@ -80,7 +77,10 @@ class Latency(View):
         for prefix, title in LATENCIES.values():
             metrics = tuple(f"{prefix}_{label}" for label in labels)
             latencies.append(Chart(title, metrics, "combined", labels, note, _NO_REQUEST, _LINE_COLOURS))
-        return [*latencies, *_FROM_METRICS, _OUTPUT, _RETRACTIONS, *reported]
+        served = [_requests_chart("failures_per_s", "failed"), _HIT_RATE, _OUTPUT]
+        if not scope.table(Service):  # Files of version 0.1 lack these figures.
+            served = [_requests_chart("errors_per_s", "5xx"), _HIT_RATE, throughput_chart(scope)]
+        return [*latencies, *served, _RETRACTIONS, *reported]
 
     def _lately_reported(self) -> list[Chart]:
         """The charts that had data in the last 15 minutes, so that a quiet moment does not hide them."""

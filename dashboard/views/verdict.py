@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from sglscope.common.words import counted, duration, some_of
 from sglscope.dashboard.scope import Scope
+from sglscope.model.messages import message
 from sglscope.model.records import Event, Service
 from sglscope.storage.findings import Incident, incidents_of
 
@@ -40,7 +41,11 @@ class Users(NamedTuple):
     @classmethod
     def of(cls, scope: Scope) -> Self:
         known = {row.target: row for row in scope.table(Service)}
-        rows = [known.get(t.name) or Service(t.name) for t in scope.targets if t.state != "departed"]
+        rows = [
+            known.get(t.name) or Service(t.name, detail=message("not-judged"))
+            for t in scope.targets
+            if t.state != "departed"
+        ]
 
         def total(values: list[float | None]) -> float:
             return sum(filter(None, values)) if any(value is not None for value in values) else nan

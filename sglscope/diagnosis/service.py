@@ -93,7 +93,10 @@ class ServiceJudge:
             elif not server.is_live and not server.is_idle_by_design:
                 state, detail = "unknown", message("no-figures")
             elif server.longest_queue and self._is_undecided(server):
-                state, detail = "unknown", message("queue-unjudged")
+                state, detail = (
+                    "unknown",
+                    message("queue-unjudged" if server.waits_are_known else "wait-unknown"),
+                )
             elif detail == message("too-early"):
                 state = "unknown"
         known = {name: value for name, value in {**figures, "wait_s": wait_s}.items() if value < inf}
@@ -105,8 +108,9 @@ class ServiceJudge:
 
     def _is_undecided(self, server: Observation) -> bool:
         """Whether a queue is too new to judge because we have only just come, or its wait cannot be known."""
-        just_came = server.watched_s < 2 * self._limits.harm_s and server.queued_s >= server.watched_s - 2
-        return just_came or (server.queued_s >= self._limits.harm_s and not server.waits_are_known)
+        if not server.waits_are_known:
+            return server.longest_queue >= FEWEST
+        return server.watched_s < 2 * self._limits.harm_s and server.queued_s >= server.watched_s - 2
 
     def _read_scrape(self, server: Observation) -> None:
         self._scraped = sample = server.scraped

@@ -80,9 +80,11 @@ WORDS = {
     "not-exported": "No collector exports it any more.",
     "no-collector": "Prometheus gets nothing from the collector of this server, so its state is unknown.",
     # The limits of a verdict on what users get.
+    "not-judged": "No verdict was recorded for this time.",
     "no-figures": "There are no fresh figures from this server.",
     "too-early": "It has not been watched for long enough to tell.",
     "queue-unjudged": "Requests are waiting, and it is not yet known for how long.",
+    "wait-unknown": "Requests are waiting. To tell for how long takes --enable-metrics or SGLang 0.5.17.",
     "wait-estimated": "The wait is estimated from /v1/loads. "
     "Failures and real latencies can be seen only with --enable-metrics.",
     "failures-unseen": "This server does not count its HTTP responses, so failures cannot be seen.",

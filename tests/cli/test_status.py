@@ -38,7 +38,16 @@ def test_json_has_the_documented_shape(cli, fleet):
     outcome = cli("status", f"{name}={url}", "--log", log, "--json")
     report = outcome.json
     (target,) = report["targets"]
-    assert (outcome.code, outcome.err) == (0, "")
+    assert (outcome.code, outcome.err) == (target["service"]["state"] == "failing", "")
+    assert target["service"].keys() >= {
+        "state",
+        "window_s",
+        "requests",
+        "failed",
+        "in_flight",
+        "ttft_p90_s",
+        "output_tokens_per_s",
+    }
     expected = {
         "name": name,
         "url": url,
@@ -75,6 +84,8 @@ def test_json_has_the_documented_shape(cli, fleet):
         "since",
         "message",
         "remedy",
+        "impact",
+        "evidence",
     }
     assert report["cannot_tell"][0].keys() == {"rule", "target", "needs"}
     caller = {
@@ -158,10 +169,46 @@ def test_rules_that_cannot_tell_are_listed_under_what_they_need(cli):
     with serving_loads(healthy()) as server:
         said = " ".join(cli("status", server.url, "--for", "0.5s").out.split())
     assert "Cannot tell without watching for longer (--for): backlog, imbalance," in said
-    assert "Cannot tell without --enable-metrics: cache-cold." in said
+    assert "Cannot tell without --enable-metrics: cache-cold, requests-fail." in said
 
 
 def test_a_file_is_not_looked_up_as_a_host(cli, tmp_path):
     outcome = cli("status", tmp_path / "incident.html")
     assert outcome.code == 2
     assert "is not a server" in " ".join(outcome.err.split())
+
+
+def queueing():
+    """Nineteen requests wait for two slots, and two are admitted each second."""
+    began = time.time()
+
+    def body():
+        work = 100 + time.time() - began
+        figures = {"num_running_reqs": 2, "max_running_requests": 2, "num_waiting_reqs": 19}
+        figures |= {"num_waiting_uncached_tokens": 1900, "total_prefill_uncached_tokens": round(200 * work)}
+        figures |= {"total_prefill_busy_us": round(1e5 * work), "decode_moments": [round(40 * work)] * 6}
+        return loads_body(rank(timestamp=time.time(), **figures), sent_at=time.time())
+
+    return serving_loads(reply(body))
+
+
+def test_a_queue_is_watched_until_it_is_judged_and_its_cause_is_known(cli, tmp_path):
+    (config := tmp_path / "quick.toml").write_text("[thresholds]\nharm_s = 3\nslots_full_s = 4")
+    with queueing() as server:
+        report = cli("status", server.url, "--config", config, "--json").json
+    assert [finding["rule"] for finding in report["findings"]] == ["slots-full"]
+    assert "19 are waiting" in report["findings"][0]["impact"]
+    assert report["targets"][0]["service"]["state"] in ("degraded", "failing")
+
+
+def test_a_look_that_is_too_short_for_a_queue_says_so(cli):
+    with queueing() as server:
+        said = cli("status", f"a={server.url}", "--for", "1s").out
+    assert said.startswith("Cannot tell whether the users of a are fine. Requests are waiting")
+
+
+def test_one_cause_on_many_servers_is_printed_once(cli):
+    with serving_loads(reply(b"null")) as server:
+        out = cli("status", *(f"{server.url}/{number}" for number in range(64)), "--for", "1s").out
+    assert out.startswith("critical On 64 servers.")
+    assert len(out.splitlines()) < 30

@@ -136,7 +136,8 @@ def test_the_hit_rate_is_weighted_by_tokens():
 
 
 def test_one_scrape_gives_no_rate():
-    assert np.isnan(scraped(["num_requests_total 5000"]).latest("a", SERVER).values).all()
+    sample = scraped(["num_requests_total 5000"]).latest("a", SERVER)
+    assert [name for name in SERVER.names if not np.isnan(sample[name])] == ["paused"]
 
 
 def test_a_rate_survives_a_reset():

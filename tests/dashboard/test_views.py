@@ -37,7 +37,7 @@ def test_every_view_of_every_recording_shows_unknowns_as_a_dash(recording):
 @pytest.mark.parametrize("targets", [(), (Target("a", "http://a.invalid"),)], ids=["no server", "no reply"])
 def test_before_any_reply_no_view_claims_that_all_is_well(targets):
     for text in every_view(Collector(Settings(targets)).store):
-        assert "No findings" not in text
+        assert "Users are fine" not in text
         assert "Safe" not in text
         assert "no reply yet" in text
 
@@ -48,18 +48,18 @@ def test_markup_from_a_server_stays_text_in_every_view():
 
 def test_the_incident_leads_and_its_rank_is_the_first_row(incident):
     page = page_of(incident)
-    assert words(page, "lead").startswith("warning gpu-b rank 1 has")
+    assert re.match(r"\w+ Users of gpu-b wait .* gpu-b rank 1 has", words(page, "lead"))
     assert rank_rows(page)[0].startswith("gpu-b · 1 imbalance")
 
 
 def test_the_tiles_add_up_the_ranks():
     body = loads_body(rank(0), rank(1, num_running_reqs=5, num_waiting_reqs=9, token_usage=0.75))
-    text = words(page_of(played([Exchange(DEFAULT_START, "a", "loads", body)]).store), "lead")
+    text = words(page_of(played([Exchange(DEFAULT_START, "a", "loads", body)]).store))
     assert "Running 8" in text
     assert "Waiting 10 longest queue 9" in text
     assert "KV usage 50% worst rank 75%" in text
-    assert "0.37× 3k of 8.19k tokens" in text
-    assert "Throughput –" in text
+    assert "demand is 0.37× the capacity of 8.19k tokens" in text
+    assert "Output –" in text
 
 
 def test_a_frozen_ranks_figures_are_marked_as_stale():
@@ -86,7 +86,7 @@ def test_a_cleared_finding_stays_in_the_timeline_and_leads_again_when_we_look_ba
     store = played(recorded_exchanges(recording)).store
     now, then = page_of(store), page_of(store, f"end={recording.facts['pause']['sigcont'] - 1}")
     assert "silent" not in words(now, "lead")
-    assert "rank-silent a rank 1 has been silent" in words(now, "details")
+    assert "got stuck, with no answer. a rank 1 has been silent" in words(now, "details")
     assert "a rank 1 has been silent" in words(then, "lead")
 
 

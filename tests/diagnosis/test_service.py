@@ -126,7 +126,7 @@ def test_a_finding_is_remembered_by_its_worst_moment():
     found = only(incident(lambda t: Second(running=48, waiting=max(0, 100 - 2 * abs(t - 50))), 130))
     assert (found.severity, found.evidence["latency_s"], found.ending) == (
         "critical",
-        pytest.approx(17, abs=1),
+        25,
         "cleared",
     )
     assert found.since < START + 605 < found.until

@@ -17,6 +17,7 @@ from sglscope.diagnosis.rule import (
     Verdict,
 )
 from sglscope.model.catalog import LOADS
+from sglscope.model.messages import code_of
 from sglscope.model.records import Finding
 from sglscope.model.samples import with_keys
 from sglscope.storage.history import validity_s
@@ -68,5 +69,7 @@ def _never_seen(server: Observation) -> set[int]:
     sizes = (server.info.settings.get(name) for name in ("dp_size", "attn_dp_size"))
     size = prod(each for each in sizes if isinstance(each, int))
     if len(server.states) == 1 or server.info.state != "up":
+        return set()
+    if code_of(server.info.detail) in ("other-nodes", "listener-failed"):  # Rust listeners of one node.
         return set()
     return set(range(min(size, limits.RANKS_PER_TARGET))) - server.states.keys()
