@@ -15,7 +15,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.model.catalog import Group
 from sglscope.model.samples import Floats
-from sglscope.storage.history import SILENT_S, STARTING_S, History, Origin
+from sglscope.storage.history import SILENT_S, History, Origin
 
 VERSION = 1
 
@@ -54,7 +54,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     interval_s: Annotated[float, msgspec.Meta(gt=0)]
     simulated: bool
     silent_s: Annotated[float, msgspec.Meta(gt=0)] = SILENT_S
-    starting_s: Annotated[float, msgspec.Meta(ge=0)] = STARTING_S
+    starting_s: Annotated[float, msgspec.Meta(ge=0)] = 300  # Version 1 leaves this value out.
     groups: tuple[Group, ...] = ()  # Those of the catalog that are not built in.
     end: float | None = None  # this and the rest are a snapshot's
     note: str | None = None
