@@ -128,6 +128,7 @@ SESSIONS = (
     _mode(
         "pd-decode",
         *("--dp-size", "1", "--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"),
+        *("--disaggregation-decode-retraction-backup", "cpu_tensor"),  # The default needs CUDA.
         load=steady(2, extra=_fake_transfer),
     ),
     _mode(

@@ -84,6 +84,7 @@ def _score(span, recording, history, usual):
     first = min((event.time for event in warned.values()), default=None)
     ours = history.series(TARGET, list(_COUNTS.values()), span.start, span.end).values.reshape(3, -1)
     theirs = (len(sent), sum(each.outcome != "ok" for each in sent), sum(each.tokens for each in sent))
+    counts = {name: (_total(row, n), n) for name, row, n in zip(_COUNTS, ours, theirs, strict=True)}
     return Score(
         span.name,
         span.causes,
@@ -91,7 +92,7 @@ def _score(span, recording, history, usual):
         None if first is None or began is None else first - began,
         [event.finding for event in warned.values()],
         {row.state for at in np.arange(span.start, span.end) for row in history.table(Service, at=at)},
-        {name: (_total(row, n), n) for name, row, n in zip(_COUNTS, ours, theirs, strict=True)},
+        {} if span.name == "start-up" else counts,  # SGLang warms up with a request of its own.
     )
 
 
