@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
@@ -32,6 +33,7 @@ class Recording:
     replies: list = field(default_factory=list)  # Each has a time, a kind and a body.
     requests: list[Request] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    log: str = ""  # The server's own.
 
     def save(self, path):
         path.write_bytes(lzma.compress(json.dumps(asdict(self), separators=(",", ":")).encode()))
@@ -39,9 +41,11 @@ class Recording:
     @classmethod
     def load(cls, path):
         data = json.loads(lzma.decompress(path.read_bytes()))
-        return cls(
-            data["replies"], [Request(**r) for r in data["requests"]], [Span(**s) for s in data["spans"]]
-        )
+        requests, spans = [Request(**each) for each in data["requests"]], [Span(**s) for s in data["spans"]]
+        return cls(data["replies"], requests, spans, data.get("log", ""))
+
+    def keep_log(self, text):
+        self.log = re.sub(r"/[\w/.-]*real-sglang/[\d.]+|/[\w/.-]*/tests/real", "/opt/sglang", text)
 
     def play(self, kinds=("server_info", "loads", "metrics", "timeout"), **settings):
         """The store of a collector that has seen these kinds of reply."""

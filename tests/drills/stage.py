@@ -65,6 +65,7 @@ def run(session, seed):
             began = time.time()
             wait_until(server, server.is_ready)
             asyncio.run(_drill(session, server, collector.store, recording, began, random.Random(seed)))
+        recording.keep_log(server.log_path.read_text(errors="replace"))
     collector.store.stop()
     return recording, collector.store
 
