@@ -117,7 +117,12 @@ def demo(
     Scenarios: default, healthy, pd, speculative,
       unreachable, rank-silent, rank-missing, no-progress, kv-exhausted,
       slots-full, backlog, imbalance, pd-stuck, kv-leak, cache-cold,
-      cache-thrash, kv-events-unreliable, legacy-caller.
+      cache-thrash, kv-events-unreliable, legacy-caller, paused, starting,
+      long-step, cuda-graphs, slow-steps, prefill-starves-decode,
+      speculation-wasted, slow-transfer, mamba-full, adapters-full,
+      requests-fail, clients-give-up, unexplained, orphaned-work.
+
+    The last one always speaks as SGLang 1.0.1 or later.
     """
     from sglscope.cli import running
     from sglscope.config.settings import settings_from

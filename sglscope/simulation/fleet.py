@@ -8,11 +8,12 @@ from functools import partial
 from string import ascii_lowercase
 
 from sglscope.simulation.exchange import Exchange
+from sglscope.simulation.incidents import LegacyCaller
 from sglscope.simulation.rank import Rank
 from sglscope.simulation.routes import answer, trusted_call
-from sglscope.simulation.scenarios import SCENARIOS, FleetSpec, LegacyCaller
+from sglscope.simulation.scenarios import SCENARIOS, FleetSpec
 from sglscope.simulation.server import Server
-from sglscope.simulation.settings import Role, Settings
+from sglscope.simulation.settings import Role, Settings, parse_release
 from sglscope.simulation.workload import Demand, Workload
 
 WARM_UP_S = 120.0  # long enough to fill the batches and the caches
@@ -40,13 +41,13 @@ class Fleet:
         self.affected = self.servers[affected]
         self.affected_rank_number = min(1, spec.ranks - 1)
         for server in self.servers:
-            server.boot(spec.release, -WARM_UP_S)
+            server.boot(max(spec.release, self._scenario.oldest_release, key=parse_release), -WARM_UP_S)
             for time in (-10.0, 0.0):  # Two readings, so that the rates leave out the warm-up.
                 server.advance(time)
         for caller in self._scenario.callers:
             self.add_caller(caller)
         if self._scenario.incident:
-            self._schedule(spec.onset_s, partial(self._scenario.incident, self))
+            self.schedule(spec.onset_s, partial(self._scenario.incident, self))
 
     @property
     def affected_rank(self) -> Rank:
@@ -68,17 +69,17 @@ class Fleet:
         for server in self.servers:
             yield from server.publish()
 
+    def schedule(self, time: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._scheduled, (time, next(self._scheduled_order), action))
+
     def add_caller(self, caller: LegacyCaller) -> None:
-        self._schedule(self.now, partial(self._call, caller))
+        self.schedule(self.now, partial(self._call, caller))
 
     def _call(self, caller: LegacyCaller) -> None:
         server = self.servers[caller.server_index]
         source_port = 40_000 + int(self.now * 7) % 20_000
         answer(server, trusted_call(server, f"{caller.address}:{source_port}", caller.route))
-        self._schedule(self.now + caller.every_s, partial(self._call, caller))
-
-    def _schedule(self, time: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._scheduled, (time, next(self._scheduled_order), action))
+        self.schedule(self.now + caller.every_s, partial(self._call, caller))
 
     def _advance_servers(self, until: float) -> None:
         self.now = max(self.now, until)
@@ -104,11 +105,14 @@ class Fleet:
             kv_events=spec.kv_events,
             replay_batches=min(REPLAY_BATCHES_PER_RANK, replay_share) if has_replay else 0,
             speculative=self._scenario.speculative,
+            lora=self._scenario.lora,
+            graph_batch=self._scenario.graph_batch,
+            mamba_slots=self._scenario.mamba_slots,
             api_key=spec.api_key,
         )
         # Every request passes through both a prefill and a decode server, so they share their demand.
         share = roles.count("decode") / roles.count("prefill") if role == "prefill" else 1
-        workload = Workload(requests_per_s=Workload().requests_per_s * share)
+        workload = Workload(requests_per_s=self._scenario.requests_per_s * share)
         demand = Demand(spec.seed, name if role == "null" else "shared")
         return Server(name, settings, workload, demand, spec.seed, self.epoch)
 

@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any
 
 from sglscope.simulation import settings
+from sglscope.simulation.linked_ranks import LinkedRank
 from sglscope.simulation.metrics import RankCounters
-from sglscope.simulation.rank import LinkedRank, Rank
+from sglscope.simulation.rank import Rank
 from sglscope.simulation.server import Server
 from sglscope.simulation.settings import KV_CAPACITY, MAX_RUNNING, Release
 
@@ -213,11 +214,12 @@ def _sections(server: Server, rank: Rank) -> dict[str, Fields]:
         },
     }
     if flags.speculative and counters.decode_steps:
-        adapters = rank.adapters_in_use
         sections["spec"] = {
             "accept_length": round(counters.generated_tokens / counters.batch_sum, 4),
             "accept_rate": round(rank.accept_rate, 4) if flags.metrics else 0.0,
         }
+    if flags.lora and counters.decode_steps:
+        adapters = len(rank.adapters)
         sections["lora"] = {
             "slots_used": adapters if flags.metrics else 0,
             "slots_total": settings.LORA_SLOTS if flags.metrics else 0,

@@ -46,21 +46,6 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class FrontendCounters:
-    """A server's counts over all its ranks. The token counts grow when a request finishes."""
-
-    received: int = 0
-    refused: int = 0
-    finished: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    first_token: Histogram = field(default_factory=lambda: Histogram(FIRST_TOKEN_BOUNDS))
-    inter_token: Histogram = field(default_factory=lambda: Histogram(INTER_TOKEN_BOUNDS))
-    end_to_end: Histogram = field(default_factory=lambda: Histogram(END_TO_END_BOUNDS))
-
-
-@dataclass(slots=True)
 class RankCounters:
     """The work that one rank has done since it started."""
 
@@ -76,6 +61,7 @@ class RankCounters:
     batch_seconds: float = 0.0
     generated_tokens: int = 0
     retractions: int = 0
+    in_cuda_graph: bool = False
     queue_time: Histogram = field(default_factory=lambda: Histogram(QUEUE_BOUNDS))
 
     def count_prefill(self, computed: int, cached: int, seconds: float) -> None:
@@ -176,13 +162,19 @@ def _add_http(page: Exposition, server: Server) -> None:
     frontend = server.frontend
     requests = server.http_requests + Counter({COMPLETIONS: frontend.received})
     responses = server.http_responses + Counter(
-        {(*COMPLETIONS, 200): frontend.finished, (*COMPLETIONS, 503): frontend.refused}
+        {(*COMPLETIONS, 200): frontend.closed_streams, (*COMPLETIONS, 500): frontend.failed}
     )
     for (endpoint, method), count in requests.items():
         page.counter("http_requests_total", {"endpoint": endpoint, "method": method}, count)
     for (endpoint, method, status), count in responses.items():
         labels: Labels = {"endpoint": endpoint, "method": method, "status_code": status}
         page.counter("http_responses_total", labels, count)
+    # Older releases have this gauge too, but how they count a stream in it is not known.
+    if server.release >= (1, 0, 0) and frontend.received:
+        endpoint, method = COMPLETIONS
+        page.gauges(
+            {"endpoint": endpoint, "method": method}, {"http_requests_active": frontend.open_requests}
+        )
 
 
 def _add_frontend(page: Exposition, server: Server) -> None:
@@ -193,6 +185,7 @@ def _add_frontend(page: Exposition, server: Server) -> None:
     by_streaming = labels | {"is_streaming": "true"} if server.release >= (0, 5, 17) else labels
     by_source = labels | {"cache_source": "device"} if server.release >= (0, 5, 9) else labels
     page.counter("num_requests_total", by_streaming, frontend.finished)
+    page.counter("num_aborted_requests_total", labels, frontend.aborted)
     page.counter("prompt_tokens_total", by_streaming, frontend.prompt_tokens)
     page.counter("generation_tokens_total", by_streaming, frontend.generated_tokens)
     page.counter("cached_tokens_total", by_source, frontend.cached_tokens)
@@ -221,7 +214,7 @@ def _add_scheduler(page: Exposition, server: Server, number: int, rank: Rank) ->
 
 
 def _scheduler_gauges(server: Server, rank: Rank) -> dict[str, float]:
-    pool = rank.pool
+    pool, mamba_slots = rank.pool, server.settings.mamba_slots
     gauges = {
         "num_running_reqs": rank.running,
         "num_queue_reqs": 0 if server.settings.role == "decode" else len(rank.waiting),
@@ -230,6 +223,8 @@ def _scheduler_gauges(server: Server, rank: Rank) -> dict[str, float]:
         "token_usage": round(pool.used_tokens / KV_CAPACITY, 2),
         "gen_throughput": rank.rates.throughput,
         "cache_hit_rate": rank.counters.latest_hit_rate,
+        "is_cuda_graph": rank.counters.in_cuda_graph,
+        "mamba_usage": rank.running / mamba_slots if mamba_slots else 0,
     }
     if server.release >= (0, 5, 11):
         gauges["kv_used_tokens"] = pool.used_tokens

@@ -7,25 +7,25 @@ from collections import deque
 from collections.abc import Iterable
 
 from sglscope.simulation import settings
+from sglscope.simulation.frontend import Frontend
 from sglscope.simulation.kv_cache import KvPool
-from sglscope.simulation.metrics import FrontendCounters, RankCounters, RecentRates
-from sglscope.simulation.workload import Arrivals, Request
+from sglscope.simulation.metrics import RankCounters, RecentRates
+from sglscope.simulation.workload import Arrivals, Request, Segment
 
 PREFILL_TOKENS_PER_S = 14_000
 DECODE_STEP_S = 0.018
 DECODE_STEP_PER_REQUEST_S = 0.00015
+KERNEL_LAUNCHES_S = 0.09  # what a decode step costs besides, outside a CUDA graph
 SPECULATIVE_STEP_COST = 2.2
 DECODE_TURN_S = 0.18  # how long decoding goes on between two prefill batches
 HEADROOM_PER_REQUEST = 100  # tokens kept free for its output; longer outputs can force a retraction
-LINK_GB_PER_S = 22.0
-HANDSHAKE_S = 0.012
 
 
 class Rank:
     """One scheduler. Its clock jumps from event to event, so idle time costs nothing to simulate."""
 
     def __init__(
-        self, arrivals: Arrivals, pool: KvPool, frontend: FrontendCounters, speculative: bool, now: float
+        self, arrivals: Arrivals, pool: KvPool, frontend: Frontend, flags: settings.Settings, now: float
     ) -> None:
         self.arrivals = arrivals
         self.pool = pool
@@ -37,8 +37,13 @@ class Rank:
         self.frozen = False
         self.stalled = False
         self.reported = True
+        self.step_slowdown = 1.0
+        self.encoder_s = 0.0  # what images or video add to each prefill batch
+        self.drafts_fit = True
+        self.client_timeout_s: float | None = None
         self._frontend = frontend
-        self._speculative = speculative
+        self._flags = flags
+        self._slots = min(settings.MAX_RUNNING, flags.mamba_slots or settings.MAX_RUNNING)
         self._clock = now
         self._retrying: deque[Request] = deque(maxlen=8)
         self._next_prefill_at = now
@@ -73,16 +78,18 @@ class Rank:
     @property
     def accept_length(self) -> float:
         """Tokens that a request gains in one decode step."""
-        return 2.8 + 0.25 * math.sin(self._clock / 45) if self._speculative else 1.0
+        if self._flags.speculative and self.drafts_fit:
+            return 2.8 + 0.25 * math.sin(self._clock / 45)
+        return 1.0
 
     @property
     def accept_rate(self) -> float:
         return self.accept_length / settings.DRAFT_TOKENS
 
     @property
-    def adapters_in_use(self) -> int:
+    def adapters(self) -> set[Segment]:
         """Each system prompt belongs to a product with its own LoRA adapter."""
-        return len({request.prefix[0] for _, _, request in self._running})
+        return {request.prefix[0] for _, _, request in self._running}
 
     def advance(self, until: float) -> None:
         if self.frozen:
@@ -95,8 +102,19 @@ class Rank:
             else:
                 self._work(horizon)
         self._receive(until)
+        if self.client_timeout_s:
+            self._abort_older_than(until - self.client_timeout_s)
         self.rates.update(self._clock, self.counters)
         self.heartbeat = until
+
+    def submit(self, request: Request) -> None:
+        if not self._frontend.accept():
+            return
+        if len(self.waiting) < settings.MAX_QUEUED:
+            self.waiting.append(request)
+        else:
+            self._frontend.end_stream(self._clock)
+            self._retrying.append(request)
 
     def freeze(self) -> None:
         self.frozen = True
@@ -113,25 +131,34 @@ class Rank:
             self._finish(self._leave_batch(self._running.pop()))
         while self.transfers:
             self._finish(self.transfers.pop()[1])
-        self._frontend.refused += len(self.waiting)
-        self.waiting.clear()
+        while self.waiting:
+            self.waiting.pop()
+            self._frontend.end_stream(self._clock)
         self._retrying.clear()
         self.rates.throughput = 0.0
 
+    def orphan(self, count: int, output_tokens: int) -> None:
+        """The clients of some requests leave, but their aborts are lost and the requests run on."""
+        for _ in range(min(count, len(self._running))):
+            request = self._leave_batch(heapq.heappop(self._running))
+            request.output_tokens, request.is_orphan = output_tokens, True
+            self._run(request)
+            self._frontend.aborted += 1
+            self._frontend.end_stream(self._clock)
+
+    def _abort_older_than(self, time: float) -> None:
+        for entry in [entry for entry in self._running if entry[2].arrived_at < time]:
+            self._running.remove(entry)
+            self._frontend.aborted += 1
+            self._finish(self._leave_batch(entry))
+        heapq.heapify(self._running)
+
     def _receive(self, now: float) -> None:
         while self._retrying and len(self.waiting) < settings.MAX_QUEUED:
-            self._enqueue(self._retrying.pop())
+            self.submit(self._retrying.pop())
         while self.arrivals.next_at <= now:
             if request := self.arrivals.take(len(self.waiting) + len(self.transfers)):
-                self._enqueue(request)
-
-    def _enqueue(self, request: Request) -> None:
-        self._frontend.received += 1
-        if len(self.waiting) < settings.MAX_QUEUED:
-            self.waiting.append(request)
-        else:
-            self._frontend.refused += 1
-            self._retrying.append(request)
+                self.submit(request)
 
     def _work(self, horizon: float) -> None:
         """Do the next piece of work. It may run a little past the horizon."""
@@ -149,23 +176,33 @@ class Rank:
         batch: list[Request] = []
         budget = settings.PREFILL_BATCH_TOKENS
         admitted = len(self._running) + len(self.transfers)
-        while self.waiting and admitted < settings.MAX_RUNNING:
-            request = self.waiting[0]
+        while self.waiting and admitted < self._slots:
+            place = self._first_with_adapter_slot(batch) if self._flags.lora else 0
+            if place is None:
+                break
+            request = self.waiting[place]
             needed = request.prompt_tokens + request.generated_tokens + HEADROOM_PER_REQUEST * (admitted + 1)
             budget -= request.private_tokens
             if needed > self.pool.spare_tokens or (batch and budget < 0):
                 break
-            self.pool.allocate(self.waiting.popleft(), self._clock)
+            del self.waiting[place]
+            self.pool.allocate(request, self._clock)
             if not request.was_retracted:
                 self.counters.queue_time.observe(self._clock - request.arrived_at)
             batch.append(request)
             admitted += 1
         return batch
 
+    def _first_with_adapter_slot(self, batch: list[Request]) -> int | None:
+        loaded = self.adapters | {request.prefix[0] for request in batch}
+        if len(loaded) < settings.LORA_SLOTS:
+            return 0
+        return next((place for place, each in enumerate(self.waiting) if each.prefix[0] in loaded), None)
+
     def _prefill(self, batch: list[Request]) -> None:
         cached = sum([request.cached_tokens for request in batch])
         computed = _full_length(batch) - cached
-        seconds = computed / PREFILL_TOKENS_PER_S
+        seconds = computed / PREFILL_TOKENS_PER_S + self.encoder_s
         self.counters.count_prefill(computed, cached, seconds)
         self._clock += seconds
         if self._running:
@@ -173,7 +210,10 @@ class Rank:
 
     def _join_batch(self, request: Request) -> None:
         if not request.was_retracted:
-            self._frontend.first_token.observe(self._clock - request.arrived_at)
+            self._frontend.send_first_token(request, self._clock)
+        self._run(request)
+
+    def _run(self, request: Request) -> None:
         ends_at = self._tokens_decoded + request.output_tokens - request.generated_tokens
         heapq.heappush(self._running, (ends_at, next(self._admission_order), request))
 
@@ -192,8 +232,11 @@ class Rank:
         if limit == 0:
             self._retract()
             return
-        step_s, per_step = DECODE_STEP_S + DECODE_STEP_PER_REQUEST_S * batch, 1.0
-        if self._speculative:
+        step_s, per_step = (DECODE_STEP_S + DECODE_STEP_PER_REQUEST_S * batch) * self.step_slowdown, 1.0
+        self.counters.in_cuda_graph = in_graph = batch <= self._flags.graph_batch
+        if not in_graph:
+            step_s += KERNEL_LAUNCHES_S
+        if self._flags.speculative:
             step_s, per_step = step_s * SPECULATIVE_STEP_COST, self.accept_length
         steps = math.ceil(min((horizon - self._clock) / step_s, limit / per_step))
         gained = min(limit, round(steps * per_step))
@@ -224,76 +267,9 @@ class Rank:
 
     def _finish(self, request: Request) -> None:
         self.pool.retire(request, self._clock)
-        frontend = self._frontend
-        frontend.finished += 1
-        frontend.prompt_tokens += request.prompt_tokens
-        frontend.cached_tokens += request.cached_tokens
-        frontend.generated_tokens += request.generated_tokens
-        frontend.end_to_end.observe(self._clock - request.arrived_at)
+        if not request.is_orphan:
+            self._frontend.finish(request, self._clock)
 
 
 def _full_length(requests: Iterable[Request]) -> int:
     return sum([request.prompt_tokens + request.generated_tokens for request in requests])
-
-
-class LinkedRank(Rank):
-    """One side of a prefill-decode pair. Each side draws its own requests, so only their rates agree."""
-
-    link_is_up = True
-    transfer_s = 0.0
-    transfer_gb_per_s = 0.0
-
-    def _begin_transfer(self, request: Request, delay_s: float = 0.0) -> None:
-        gigabytes = request.prompt_tokens * settings.KV_BYTES_PER_TOKEN / 1e9
-        seconds = HANDSHAKE_S + gigabytes / LINK_GB_PER_S
-        if self.link_is_up:
-            self.transfer_s, self.transfer_gb_per_s = seconds, gigabytes / seconds
-        self.transfers.append((self._clock + delay_s + seconds, request))
-
-    def _arrived(self) -> list[Request]:
-        arrived = []
-        while self.link_is_up and self.transfers and self.transfers[0][0] <= self._clock:
-            arrived.append(self.transfers.popleft()[1])
-        return arrived
-
-    def _next_arrival(self, horizon: float) -> float:
-        return min(horizon, self.transfers[0][0]) if self.link_is_up and self.transfers else horizon
-
-
-class PrefillRank(LinkedRank):
-    """A rank that prefills requests and sends their KV to a decode server."""
-
-    def _work(self, horizon: float) -> None:
-        for request in self._arrived():
-            self._frontend.first_token.observe(self._clock - request.arrived_at)
-            self._finish(request)
-        if batch := self._admit():
-            self._prefill(batch)
-            for request in batch:
-                self._begin_transfer(request)
-        else:
-            self._clock = self._next_arrival(horizon)
-
-
-class DecodeRank(LinkedRank):
-    """A rank that only decodes. Its `waiting` queue is SGLang's prealloc queue."""
-
-    @property
-    def queued(self) -> int:
-        return len(self.waiting) + len(self.transfers)
-
-    @property
-    def arriving_tokens(self) -> int:
-        return self.queued_tokens + sum(request.private_tokens for _, request in self.transfers)
-
-    @property
-    def queued_uncached_tokens(self) -> int:
-        return 0
-
-    def _work(self, horizon: float) -> None:
-        for request in self._arrived():
-            self._join_batch(request)
-        while batch := self._admit():
-            for request in batch:
-                self._begin_transfer(request, delay_s=request.own_tokens / PREFILL_TOKENS_PER_S)
-        self._decode(self._next_arrival(horizon))

@@ -100,7 +100,13 @@ def _arguments(server: Server) -> Fields:
         "disaggregation_transfer_backend": "mooncake",
         "speculative_algorithm": "EAGLE" if flags.speculative else None,
         "speculative_num_draft_tokens": settings.DRAFT_TOKENS if flags.speculative else None,
-        "enable_lora": flags.speculative or None,
+        "enable_lora": flags.lora or None,
+        "max_device_loras" if server.release >= (1, 0, 0) else "max_loras_per_batch": settings.LORA_SLOTS,
+        "cuda_graph_max_bs_decode"
+        if server.release >= (0, 5, 20)
+        else "cuda_graph_max_bs": flags.graph_batch,
+        "max_mamba_cache_size": flags.mamba_slots,
+        "enable_mixed_chunk": False,
         "enable_metrics": flags.metrics,
         "kv_events_config": _kv_events_config(server),
         "decode_log_interval": 40,

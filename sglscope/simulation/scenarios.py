@@ -1,56 +1,18 @@
 """Declares what to simulate: the size of a fleet, and the scenario that happens to it."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
-from sglscope.simulation.rank import LinkedRank
-from sglscope.simulation.settings import parse_release
-from sglscope.simulation.workload import SYSTEM_PROMPTS, Segment, Workload
-
-if TYPE_CHECKING:
-    from sglscope.simulation.fleet import Fleet
-
-Incident = Callable[["Fleet"], None]
+from sglscope.simulation import incidents
+from sglscope.simulation.incidents import Incident, LegacyCaller
+from sglscope.simulation.settings import MAX_RUNNING, parse_release
+from sglscope.simulation.workload import Workload
 
 INCIDENT_AGE_S = 180.0
 INCIDENT_DELAY_S = 5.0
-# Long outputs outgrow the room that was kept for them, which is what forces retractions.
-LONG_PROMPTS = Workload(
-    requests_per_s=4.0, own_tokens=(4500, 8500), output_tokens=(2000, 9000), queue_limit=(8, 24)
-)
-MANY_SHORT_PROMPTS = Workload(requests_per_s=5.0, own_tokens=(300, 900), queue_limit=(10, 30))
-BATCH_JOB = Workload(requests_per_s=5.0, output_tokens=(20, 100))
-STICKY_TENANT = Workload(
-    requests_per_s=5.0, own_tokens=(2000, 5000), output_tokens=(40, 180), queue_limit=(14, 40)
-)
-DATED_PROMPTS = Workload(prefixes=((Segment(1 << 24, 512),),), own_tokens=(2500, 6000))
-# Cycling through slightly more documents than the cache holds is the worst case for LRU eviction.
-CYCLING_DOCUMENTS = Workload(
-    requests_per_s=0.75,
-    prefixes=tuple(
-        (prompt, Segment((1 << 28) + (number << 16), 4096, prompt.end))
-        for number, (prompt,) in enumerate(SYSTEM_PROMPTS * 9)
-    ),
-    prefixes_take_turns=True,
-    own_tokens=(200, 600),
-    output_tokens=(100, 500),
-)
-
-
-class LegacyCaller(NamedTuple):
-    """A client that calls a legacy route at a fixed interval."""
-
-    address: str
-    route: str
-    every_s: float
-    server_index: int
+LIGHT_TRAFFIC = 0.4  # requests a second, at which even a burst hardly takes a batch to 40
 
 
 @dataclass(frozen=True)
@@ -62,102 +24,104 @@ class Scenario:
     callers: tuple[LegacyCaller, ...] = ()  # these call from the start, and an incident can add more
     disaggregated: bool = False
     speculative: bool = False
+    lora: bool = False
+    requests_per_s: float = Workload().requests_per_s  # for each rank, until the incident
+    graph_batch: int = MAX_RUNNING
+    mamba_slots: int | None = None
     affected_has_replay: bool = True
-
-
-OLD_ROUTER = LegacyCaller("10.0.3.17", "/get_load", every_s=30, server_index=0)
-OLD_INVENTORY_JOB = LegacyCaller("10.0.8.4", "/get_server_info", every_s=60, server_index=-1)
-
-
-def _switch_all(workload: Workload) -> Incident:
-    def switch(fleet: Fleet) -> None:
-        for server in fleet.servers:
-            server.switch(workload)
-
-    return switch
-
-
-def _crash(fleet: Fleet) -> None:
-    fleet.affected.stop()
-
-
-def _freeze(fleet: Fleet) -> None:
-    fleet.affected_rank.freeze()
-
-
-def _hide(fleet: Fleet) -> None:
-    fleet.affected_rank.reported = False
-
-
-def _stall(fleet: Fleet) -> None:
-    for server in fleet.servers:
-        server.switch(replace(server.workload, queue_limit=(16, 16)))
-        for rank in server.ranks:
-            rank.stalled = True
-
-
-def _stick_to_one_rank(fleet: Fleet) -> None:
-    fleet.affected_rank.arrivals.switch(STICKY_TENANT, fleet.now)
-
-
-def _stop_transfers(fleet: Fleet) -> None:
-    for server in fleet.servers:
-        server.switch(replace(server.workload, queue_limit=(9, 9)))
-        for rank in server.ranks:
-            if isinstance(rank, LinkedRank):
-                rank.link_is_up = False
-
-
-def _leak(fleet: Fleet) -> None:
-    rank = fleet.affected_rank
-    leaked = rank.pool.used_tokens
-    rank.arrivals.switch(Workload(requests_per_s=0), fleet.now)
-    rank.drain()
-    rank.pool.grow(leaked, fleet.now)
-
-
-def _lose_batches(fleet: Fleet) -> None:
-    if fleet.affected.kv_streams:
-        fleet.affected.kv_streams[fleet.affected_rank_number].drop_one_in = 8
-
-
-def _start_old_router(fleet: Fleet) -> None:
-    fleet.add_caller(OLD_ROUTER)
+    oldest_release: str = "0.5.7"  # it takes the place of an older one, which could not show the incident
 
 
 SCENARIOS: dict[str, Scenario] = {
     "default": Scenario(
         "One rank is swamped while the others have room, and two old clients call legacy routes.",
-        _stick_to_one_rank,
-        callers=(OLD_ROUTER, OLD_INVENTORY_JOB),
+        incidents.stick_to_one_rank,
+        callers=(incidents.OLD_ROUTER, incidents.OLD_INVENTORY_JOB),
     ),
     "healthy": Scenario("Waves and bursts of traffic, and nothing wrong."),
     "pd": Scenario("Healthy prefill and decode servers.", disaggregated=True),
-    "speculative": Scenario("Healthy servers with speculative decoding and LoRA adapters.", speculative=True),
-    "unreachable": Scenario("One server dies and refuses connections.", _crash),
-    "rank-silent": Scenario("One scheduler hangs while its server goes on answering.", _freeze),
-    "rank-missing": Scenario("One rank drops out of its server's replies.", _hide),
-    "no-progress": Scenario("Every scheduler is alive and has work, but none takes a step.", _stall),
-    "kv-exhausted": Scenario(
-        "Long prompts fill the KV memory and force retractions.", _switch_all(LONG_PROMPTS)
+    "speculative": Scenario(
+        "Healthy servers with speculative decoding and LoRA adapters.", speculative=True, lora=True
     ),
-    "slots-full": Scenario("Short prompts take every request slot.", _switch_all(MANY_SHORT_PROMPTS)),
-    "backlog": Scenario("A batch job outruns prefill until requests are refused.", _switch_all(BATCH_JOB)),
-    "imbalance": Scenario("A busy tenant sticks to one rank while the others have room.", _stick_to_one_rank),
-    "pd-stuck": Scenario("KV transfers from prefill to decode stop.", _stop_transfers, disaggregated=True),
-    "kv-leak": Scenario("One rank loses its requests but keeps their memory.", _leak),
+    "unreachable": Scenario("One server dies and refuses connections.", incidents.crash),
+    "rank-silent": Scenario("One scheduler hangs while its server goes on answering.", incidents.freeze),
+    "rank-missing": Scenario("One rank drops out of its server's replies.", incidents.hide),
+    "no-progress": Scenario("Every scheduler is alive and has work, but none takes a step.", incidents.stall),
+    "kv-exhausted": Scenario(
+        "Long prompts fill the KV memory and force retractions.", incidents.switch_all(incidents.LONG_PROMPTS)
+    ),
+    "slots-full": Scenario(
+        "Short prompts take every request slot.", incidents.switch_all(incidents.MANY_SHORT_PROMPTS)
+    ),
+    "backlog": Scenario(
+        "A batch job outruns prefill until requests are refused.", incidents.switch_all(incidents.BATCH_JOB)
+    ),
+    "imbalance": Scenario(
+        "A busy tenant sticks to one rank while the others have room.", incidents.stick_to_one_rank
+    ),
+    "pd-stuck": Scenario(
+        "KV transfers from prefill to decode stop.", incidents.stop_transfers, disaggregated=True
+    ),
+    "kv-leak": Scenario("One rank loses its requests but keeps their memory.", incidents.leak),
     "cache-cold": Scenario(
-        "A date in the system prompt defeats the prefix cache.", _switch_all(DATED_PROMPTS)
+        "A date in the system prompt defeats the prefix cache.", incidents.switch_all(incidents.DATED_PROMPTS)
     ),
     "cache-thrash": Scenario(
-        "Documents are evicted just before they are needed again.", _switch_all(CYCLING_DOCUMENTS)
+        "Documents are evicted just before they are needed again.",
+        incidents.switch_all(incidents.CYCLING_DOCUMENTS),
     ),
     "kv-events-unreliable": Scenario(
         "One rank loses KV event batches, and its server has no replay socket.",
-        _lose_batches,
+        incidents.lose_batches,
         affected_has_replay=False,
     ),
-    "legacy-caller": Scenario("An old router starts to poll /get_load.", _start_old_router),
+    "legacy-caller": Scenario("An old router starts to poll /get_load.", incidents.start_old_router),
+    "paused": Scenario("One server is paused for a weight update.", incidents.pause),
+    "starting": Scenario("One server restarts and compiles its kernels.", incidents.restart_and_compile),
+    "long-step": Scenario(
+        "One server gets videos, each a prefill step of over a minute.", incidents.encode_videos
+    ),
+    "cuda-graphs": Scenario(
+        "One server's batches outgrow its CUDA graphs.",
+        incidents.outgrow_graphs,
+        requests_per_s=LIGHT_TRAFFIC,
+        graph_batch=48,
+    ),
+    "slow-steps": Scenario("The GPUs of one rank are throttled.", incidents.throttle),
+    "prefill-starves-decode": Scenario(
+        "Prompts with images leave one server little time to decode.", incidents.encode_images
+    ),
+    "speculation-wasted": Scenario(
+        "One server gets traffic that its draft model cannot predict.",
+        incidents.reject_drafts,
+        speculative=True,
+    ),
+    "slow-transfer": Scenario(
+        "KV transfers fall back from RDMA to TCP.", incidents.slow_links, disaggregated=True
+    ),
+    "mamba-full": Scenario(
+        "Short prompts take every state slot of a hybrid model.",
+        incidents.switch_all(incidents.MANY_SHORT_PROMPTS),
+        requests_per_s=LIGHT_TRAFFIC,
+        mamba_slots=40,
+    ),
+    "adapters-full": Scenario(
+        "Requests ask for three times as many LoRA adapters as fit.",
+        incidents.switch_all(incidents.MANY_ADAPTERS),
+        lora=True,
+    ),
+    "requests-fail": Scenario("One server answers every other request with 500.", incidents.fail_requests),
+    "clients-give-up": Scenario(
+        "A proxy cuts one server's answers off after 15 seconds.", incidents.shorten_timeout
+    ),
+    "unexplained": Scenario(
+        "One server's detokenizer lags, which no figure shows.", incidents.delay_detokenizer
+    ),
+    "orphaned-work": Scenario(
+        "A server's traffic ends, but two requests whose clients left run on.",
+        incidents.lose_aborts,
+        oldest_release="1.0.1",
+    ),
 }
 
 

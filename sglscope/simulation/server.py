@@ -8,9 +8,10 @@ from random import Random
 from typing import TextIO
 
 from sglscope.simulation.exchange import Exchange
+from sglscope.simulation.frontend import Frontend
 from sglscope.simulation.kv_cache import KvPool, KvStream
-from sglscope.simulation.metrics import FrontendCounters
-from sglscope.simulation.rank import DecodeRank, PrefillRank, Rank
+from sglscope.simulation.linked_ranks import DecodeRank, PrefillRank
+from sglscope.simulation.rank import Rank
 from sglscope.simulation.settings import Ports, Role, Settings, parse_release
 from sglscope.simulation.workload import Arrivals, Demand, Workload
 
@@ -59,14 +60,15 @@ class Server:
     @property
     def is_hung(self) -> bool:
         """Whether a question put to every scheduler would go unanswered."""
-        return any(rank.frozen for rank in self.ranks)
+        return not self.is_paused and any(rank.frozen for rank in self.ranks)
 
     def boot(self, version: str, now: float) -> None:
         """Start as a new process, with empty caches and all counts at zero."""
         self.release = parse_release(version)
         self.version = version
         self.now = self.started_at = now
-        self.frontend = FrontendCounters()
+        self.is_paused = False
+        self.frontend = Frontend()
         self.http_requests: Counter[tuple[str, str]] = Counter()
         self.http_responses: Counter[tuple[str, str, int]] = Counter()
         self.ranks = [self._new_rank(number) for number in range(self.settings.ranks)]
@@ -80,11 +82,20 @@ class Server:
     def stop(self) -> None:
         self.is_up = False
 
+    def pause(self) -> None:
+        """As after a call of /pause_generation: the schedulers answer, but neither work nor report."""
+        self.http_requests["/pause_generation", "POST"] += 1
+        self.http_responses["/pause_generation", "POST", 200] += 1
+        self.is_paused = True
+        for rank in self.ranks:
+            rank.freeze()
+
     def advance(self, until: float) -> None:
         self.now = max(self.now, until)
         if self.is_up:
             for rank in self.ranks:
                 rank.advance(self.now)
+            self.frontend.advance(self.now)
 
     def switch(self, workload: Workload) -> None:
         self.workload = workload
@@ -103,4 +114,4 @@ class Server:
         # A random position keeps this rank's block hashes apart from those of other ranks.
         pool = KvPool(self.settings.page_size, first_position=Random(seed).randrange(1 << 40, 1 << 62))
         rank_type = RANK_TYPES[self.settings.role]
-        return rank_type(arrivals, pool, self.frontend, self.settings.speculative, self.now)
+        return rank_type(arrivals, pool, self.frontend, self.settings, self.now)

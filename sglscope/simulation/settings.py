@@ -54,4 +54,7 @@ class Settings(msgspec.Struct, frozen=True):
     kv_events: bool
     replay_batches: int  # zero means that there is no replay socket
     speculative: bool
+    lora: bool
+    graph_batch: int  # the largest batch that has a CUDA graph
+    mamba_slots: int | None  # only a hybrid model has them
     api_key: str | None

@@ -47,6 +47,7 @@ class Request(msgspec.Struct, gc=False):
     generated_tokens: int = 0
     cached_tokens: int = 0
     was_retracted: bool = False
+    is_orphan: bool = False
 
     @property
     def prompt_tokens(self) -> int:

@@ -9,9 +9,9 @@ from sglscope.simulation.scenarios import SCENARIOS, FleetSpec
 from tests.simulation.wire import Blocks, replies, samples, total
 
 
-@pytest.fixture(scope="module", params=SCENARIOS)
+@pytest.fixture(scope="module", params=[name for name in SCENARIOS if name != "starting"])
 def exchanges(request):
-    """The first server's traffic, through the scenario's incident."""
+    """The first server's traffic, through the scenario's incident. A restart would reset its counts."""
     played = list(offline.play(FleetSpec(servers=1, ranks=2, scenario=request.param), 60))
     return [exchange for exchange in played if exchange.server == played[0].server and exchange.body]
 
@@ -50,6 +50,29 @@ def test_metrics_agree_with_loads_and_kv_events(exchanges):
             assert total(scrape, "e2e_request_latency_seconds_count") == total(scrape, "num_requests_total")
             assert total(scrape, "cached_tokens_total") <= total(scrape, "prompt_tokens_total")
     assert blocks.tokens > 0
+
+
+def test_every_request_is_open_or_answered(exchanges):
+    route = {"endpoint": "/v1/chat/completions"}
+    for scrape in (samples(exchange.body) for exchange in exchanges if exchange.kind == "metrics"):
+        received, still_open, answered = (
+            total(scrape, f"http_{name}", **route)
+            for name in ("requests_total", "requests_active", "responses_total")
+        )
+        assert received == still_open + answered
+        held = total(scrape, "num_running_reqs") + total(scrape, "num_queue_reqs")
+        ended = total(scrape, "num_requests_total")
+        assert held + ended <= received
+        assert held <= still_open + total(scrape, "num_aborted_requests_total")
+
+
+def test_a_full_queue_refuses_a_stream_after_its_200():
+    spec = FleetSpec(servers=1, ranks=1, scenario="backlog", kv_events=False)
+    scrape = samples([each.body for each in offline.play(spec, 180) if each.kind == "metrics"][-1])
+    route = {"endpoint": "/v1/chat/completions"}
+    answered = total(scrape, "http_responses_total", **route)
+    assert answered == total(scrape, "http_responses_total", status_code="200", **route)
+    assert answered > total(scrape, "num_requests_total")
 
 
 def test_a_seed_decides_every_byte():
