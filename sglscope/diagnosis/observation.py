@@ -102,7 +102,9 @@ class Observation:
         """How many requests the live schedulers have."""
         pairs = zip(self.latest.running.tolist(), self.latest.waiting.tolist(), strict=True)
         stages = pipeline_stages(self.info.settings)
-        return sum([count for running, waiting in pairs if (count := running * stages + waiting) > 0])
+        held: float = sum([count for running, waiting in pairs if (count := running * stages + waiting) > 0])
+        # A request that is sending its KV is neither running nor waiting.
+        return held + float(np.nansum(self.latest.stages[1])) if self.info.role == "prefill" else held
 
     @property
     def has_frozen_rank(self) -> bool:

@@ -96,7 +96,7 @@ def test_a_three_second_peak_is_still_there_in_long_windows(window):
 
 def test_retractions_are_marked_on_the_throughput_chart():
     store = played(recorded_exchanges(Recording("1.0.1"))).store
-    (pins,) = glyphs(plot_of(page_of(store, "tab=latency"), "Generated tokens per second"), "Scatter")
+    (pins,) = glyphs(plot_of(page_of(store, "tab=latency"), "Output tokens per second"), "Scatter")
     retracted_at = [event.time * 1000 for event in store.events() if event.kind == "retraction"]
     assert retracted_at
     assert [x for x in pins.data_source.data["pin_x"] if x] == retracted_at
