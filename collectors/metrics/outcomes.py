@@ -88,7 +88,7 @@ def _requests(before: Scrape, after: Scrape, cut_off: float) -> dict[str, float]
 
 
 def _tokens(before: Scrape, after: Scrape) -> dict[str, float]:
-    figures = {"new_output_tokens": _grown(before, after, "generation_tokens_total")}
+    figures = {"new_output_tokens": _sent_tokens(after) - _sent_tokens(before)}
     for histogram, count, mean in (
         (FIRST_TOKEN, "new_first_tokens", "ttft_mean_s"),
         (LATER_TOKEN, "new_later_tokens", "itl_mean_s"),
@@ -96,6 +96,15 @@ def _tokens(before: Scrape, after: Scrape) -> dict[str, float]:
         figures[count] = tokens = _grown(before, after, f"{histogram}_count")
         figures[mean] = round(_grown(before, after, f"{histogram}_sum") / tokens, 4) if tokens > 0 else nan
     return figures
+
+
+def _sent_tokens(scrape: Scrape) -> float:
+    """SGLang counts a request's tokens when it finishes, which a hung one never does.
+
+    The latency histograms count them as they are sent, but take a first chunk of several tokens for one.
+    """
+    timed = sum(scrape.totals.get(f"{histogram}_count", 0) for histogram in (FIRST_TOKEN, LATER_TOKEN))
+    return max(timed, scrape.totals.get("generation_tokens_total", 0))
 
 
 def _grown(before: Scrape, after: Scrape, name: str) -> float:

@@ -22,7 +22,7 @@ _OUTPUT = Chart(
     ("output_tokens_per_s",),
     "combined",
     ("output",),
-    "of finished requests",
+    "sent to clients",
     _NO_REQUEST,
     marks_retractions=True,
 )

@@ -88,7 +88,7 @@ def _advance(totals, now):
     )
     for name, count, seconds in (
         ("time_to_first_token", finished, now.ttft_s),
-        ("inter_token_latency", tokens, now.running / tokens),
+        ("inter_token_latency", tokens - finished, now.running / tokens),
     ):
         totals.update({f"{name}_seconds_count": count, f"{name}_seconds_sum": count * seconds})
         totals.update(
