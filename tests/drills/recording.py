@@ -34,6 +34,7 @@ class Recording:
     requests: list[Request] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     log: str = ""  # The server's own.
+    counters: str = ""  # What /metrics said at the end about the work that the log tells of.
 
     def save(self, path):
         path.write_bytes(lzma.compress(json.dumps(asdict(self), separators=(",", ":")).encode()))
@@ -42,9 +43,12 @@ class Recording:
     def load(cls, path):
         data = json.loads(lzma.decompress(path.read_bytes()))
         requests, spans = [Request(**each) for each in data["requests"]], [Span(**s) for s in data["spans"]]
-        return cls(data["replies"], requests, spans, data.get("log", ""))
+        return cls(data["replies"], requests, spans, data.get("log", ""), data.get("counters", ""))
 
-    def keep_log(self, text):
+    def keep_log(self, text, metrics):
+        self.counters = "".join(
+            re.findall(r"(?m)^sglang:(?:realtime_tokens|num_retracted_requests)_total.*\n", metrics)
+        )
         self.log = re.sub(r"/[\w/.-]*real-sglang/[\d.]+|/[\w/.-]*/tests/real", "/opt/sglang", text)
 
     def play(self, kinds=("server_info", "loads", "metrics", "timeout"), **settings):

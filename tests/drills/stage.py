@@ -15,6 +15,7 @@ from tests.drills.client import Client, steady
 from tests.drills.plan import STEP_S
 from tests.drills.recording import TARGET, Recording, Span
 from tests.real.servers import launched, wait_until
+from tests.real.traffic import call
 
 _KEY = "drills"
 _LEAD_IN_S = 10
@@ -65,7 +66,7 @@ def run(session, seed):
             began = time.time()
             wait_until(server, server.is_ready)
             asyncio.run(_drill(session, server, collector.store, recording, began, random.Random(seed)))
-        recording.keep_log(server.log_path.read_text(errors="replace"))
+        recording.keep_log(server.log_path.read_text(errors="replace"), call(server.port, "/metrics").text)
     collector.store.stop()
     return recording, collector.store
 
