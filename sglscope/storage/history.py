@@ -16,7 +16,7 @@ from sglscope.model.records import Event, RowT, TargetInfo
 from sglscope.model.samples import Floats, Key, Sample, Series, aggregate, with_keys
 
 LONGEST_SCRAPE_INTERVAL_S = 60.0
-SILENT_S, STARTING_S = 10, 1800
+SILENT_S, STARTING_S = 10, 1800.0
 MOST_STEPS = 480
 _FEW_STEPS = 3
 _ROUND_STEPS = (0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 300, 600)

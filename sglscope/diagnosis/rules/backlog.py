@@ -49,7 +49,9 @@ class Backlog(QueueRule, frozen=True):
         hurts = server.worst_harm(("waiting",)) is not None
         # Beside a rank with no queue it may be `imbalance`, which counts from a longer queue.
         seconds = self.backlog_s + _IMBALANCE_LEAD_S * (0 in server.latest.queue.tolist())
-        long = self.lasting(server, lambda then: then.queue >= (1 if hurts else self.long_queue_reqs), seconds)
+        long = self.lasting(
+            server, lambda then: then.queue >= (1 if hurts else self.long_queue_reqs), seconds
+        )
         waits = _waits(server, long, with_draining=hurts) if isinstance(long, Sustained) else {}
         slow = {column for column, wait in waits.items() if wait > self.backlog_wait_s or hurts}
         if isinstance(long, Sustained) and slow:
