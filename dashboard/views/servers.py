@@ -50,12 +50,16 @@ class Servers(View):
         ]
 
     @property
-    def undecided(self) -> list[tuple[str, str, str]]:
-        """Each rule that cannot tell, where, and what it needs."""
+    def undecided(self) -> list[tuple[str, str, list[str]]]:
+        """Where rules cannot tell, what they need, and which they are."""
         needs: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
         for row in self.scope.table(CannotTell):
             needs[row.rule][row.target] = row.needs
-        return [(rule, *pair) for rule, by_target in needs.items() for pair in by_reason(by_target)]
+        rules = defaultdict(list)
+        for rule, by_target in needs.items():
+            for pair in by_reason(by_target):
+                rules[pair].append(rule)
+        return [(*pair, own) for pair, own in rules.items()]
 
     def _sources(self, info: TargetInfo) -> list[Source]:
         health = self.scope.history.latest(info.name, HEALTH, self.scope.at)

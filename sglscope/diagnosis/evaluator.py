@@ -30,6 +30,7 @@ class _OpenFinding:
     worst: Finding  # As it was at its worst moment, which is how it is remembered.
     eased_at: float | None = None  # Since when the rule has said less than the finding does.
     cleared_at: float | None = None  # Since when the rule has not fired at all.
+    harmed_at: float = 0  # The last time after that at which its harm went on.
 
 
 class Evaluator:
@@ -161,6 +162,7 @@ class Evaluator:
             hold_s, ending = 0, "replaced"
         elif rule.needs_harm and verdict is None and server.worst_harm(rule.explains):
             hold_s *= 3  # While the harm goes on, one incident must not pass from rule to rule.
+            current.harmed_at = now
         elif isinstance(verdict, Needs):  # The finding must outlast one failed poll, at any interval.
             hold_s = max(hold_s, validity_s(server.history, LOADS))
         if not isinstance(verdict, Finding):
@@ -182,7 +184,9 @@ class Evaluator:
 
     def _end(self, now: float, target: str, rule: str, ending: Ending) -> Finding:
         current = self._open[target].pop(rule)
-        until = self._ended_at[target][rule] = max(current.cleared_at or now, current.finding.since)
+        until = self._ended_at[target][rule] = max(
+            current.cleared_at or now, current.harmed_at, current.finding.since
+        )
         if ending == "cleared" and current.worst.impact:
             self._judges[target].excuse(until)
         lately = self._store.events(until - 2 * validity_s(self._store, LOADS))

@@ -130,3 +130,8 @@ def test_a_finding_is_remembered_by_its_worst_moment():
         "cleared",
     )
     assert found.since < START + 605 < found.until
+
+
+def test_a_finding_lasts_for_as_long_as_its_harm_though_its_cause_fades_first():
+    found = only(incident(lambda t: Second(running=48 if t < 50 else 20, waiting=60 * (t < 65)), 100))
+    assert (found.rule, found.until) == ("slots-full", pytest.approx(START + 665, abs=1))
