@@ -92,6 +92,7 @@ class Observation:
         self.slow_ranks: dict[int, Pace] = {}
         self.waits: dict[int, float] = {}  # By rank, for those with a queue.
         self.queued_s = 0.0  # For how long the oldest queue has stood.
+        self.may_be_imbalance = False  # Whether it is too early to say that a queue is not one.
         self._explained: set[Kind] = set()
         self._hidden: set[int] = set()
         self._mostly: dict[tuple[Condition, float, float], list[int]] = {}

@@ -112,6 +112,8 @@ class QueueRule(Rule, frozen=True):
         from_start: bool = True,
     ) -> Sustained | Needs | None:
         """As the server's, without the ranks that took no step, of which an earlier rule will tell."""
+        if server.may_be_imbalance:
+            return None
         ranks = server.lasting(condition, seconds, share, from_start)
         return ranks.only(~server.no_step_since(server.latest)) if isinstance(ranks, Sustained) else ranks
 

@@ -36,7 +36,7 @@ def test_the_tiles_have_the_clients_figures_and_what_the_percentile_rests_on():
     text = words(page_of(incident({}, 10, healthy_s=60)))
     assert "Requests 4/s 0 failed in the last minute" in text
     assert "requests; 200 ms to 400 ms" in text
-    assert "Output 576 tokens/s" in text
+    assert "Output 580 tokens/s" in text
 
 
 def test_one_cause_on_many_servers_is_one_card_and_one_row():

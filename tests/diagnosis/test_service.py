@@ -135,3 +135,9 @@ def test_a_finding_is_remembered_by_its_worst_moment():
 def test_a_finding_lasts_for_as_long_as_its_harm_though_its_cause_fades_first():
     found = only(incident(lambda t: Second(running=48 if t < 50 else 20, waiting=60 * (t < 65)), 100))
     assert (found.rule, found.until) == ("slots-full", pytest.approx(START + 665, abs=1))
+
+
+@pytest.mark.parametrize(("running", "usage"), [(32, 0.3), (8, 0.95), (8, 0.3)])
+def test_a_queue_that_grows_slowly_beside_an_idle_rank_is_never_blamed_on_its_own_rank(running, usage):
+    store = watch(script(lambda t: [rank(t, running, max(0, min(round(t) - 30, 40)), usage), rank(t)], 70))
+    assert ever(store) == [("imbalance", (0,))]

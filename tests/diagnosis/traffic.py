@@ -84,11 +84,13 @@ def _advance(totals, now):
     totals.update(dict(enumerate(work)))
     finished = now.requests * (now.status == 200)
     totals.update(
-        num_requests_total=finished, generation_tokens_total=tokens, prompt_tokens_total=1000 * finished
+        num_requests_total=finished,
+        generation_tokens_total=tokens + finished,
+        prompt_tokens_total=1000 * finished,
     )
     for name, count, seconds in (
         ("time_to_first_token", finished, now.ttft_s),
-        ("inter_token_latency", tokens - finished, now.running / tokens),
+        ("inter_token_latency", tokens, now.running / tokens),
     ):
         totals.update({f"{name}_seconds_count": count, f"{name}_seconds_sum": count * seconds})
         totals.update(

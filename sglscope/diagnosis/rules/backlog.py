@@ -19,7 +19,6 @@ _LIMITS = {
     "prefill": "It is short of compute for prefill.",
     "decode": "It is short of compute for decode, so more request slots would not help.",
 }
-_IMBALANCE_LEAD_S = 5
 _STEADY_QUEUE = 0.9  # A queue that is still this share of what it was has not begun to drain.
 
 
@@ -47,10 +46,8 @@ class Backlog(QueueRule, frozen=True):
         )
         full = full if isinstance(full, Sustained) else None
         hurts = server.worst_harm(("waiting",)) is not None
-        # Beside a rank with no queue it may be `imbalance`, which counts from a longer queue.
-        seconds = self.backlog_s + _IMBALANCE_LEAD_S * (0 in server.latest.queue.tolist())
         long = self.lasting(
-            server, lambda then: then.queue >= (1 if hurts else self.long_queue_reqs), seconds
+            server, lambda then: then.queue >= (1 if hurts else self.long_queue_reqs), self.backlog_s
         )
         waits = _waits(server, long, with_draining=hurts) if isinstance(long, Sustained) else {}
         slow = {column for column, wait in waits.items() if wait > self.backlog_wait_s or hurts}
@@ -65,7 +62,7 @@ class Backlog(QueueRule, frozen=True):
                 waiting_before=before,
                 wait_s=wait_s,
                 limit=_limit(server, long),
-                window_s=seconds,
+                window_s=self.backlog_s,
             )
         if full:
             return self.firing(server, full, limit=_limit(server, full))

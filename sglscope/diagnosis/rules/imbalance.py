@@ -17,6 +17,7 @@ from sglscope.diagnosis.rule import (
 from sglscope.model.records import Finding
 
 _LEAST_ROOM = 0.2  # With fewer ranks with room than this for each that queues, moving requests is no cure.
+_GRACE_S = 5  # A queue may take this long to become a long one.
 
 
 class Imbalance(QueueRule, frozen=True):
@@ -39,6 +40,12 @@ class Imbalance(QueueRule, frozen=True):
         if server.longest_queue < self.long_queue_reqs:
             return None
         if not isinstance(ranks := self.lasting(server, self.has_long_queue, self.imbalance_s), Sustained):
+            # The later rules need less time, and would blame the rank's own limit first.
+            if 0 < server.queued_s < self.imbalance_s + _GRACE_S and len(server.states) > 1:
+                has_room = server.mostly(
+                    self._has_room, server.queued_s // _GRACE_S * _GRACE_S, self.steady_share
+                )
+                server.may_be_imbalance = bool(has_room)
             return ranks
         if self._lacks_capacity(server, ranks):
             return None

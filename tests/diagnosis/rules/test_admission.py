@@ -170,7 +170,9 @@ def test_a_queue_at_its_limit_says_that_requests_are_refused(running, rule):
 
 
 def test_an_earlier_rule_takes_a_rank_over_at_once():
-    store = watch(script(lambda t: [rank(t, waiting=5, usage=1.0), rank(t)], 20))
+    store = watch(
+        script(lambda t: [rank(t, waiting=5, usage=1.0), rank(t, usage=0.85 if t < 30 else 0.3)], 50)
+    )
     assert ever(store) == [("kv-exhausted", (0,)), ("imbalance", (0,))]
     assert active(store) == [("imbalance", (0,))]
 
