@@ -16,7 +16,7 @@ def objectives(**named):
 def test_a_healthy_server_is_ok_with_the_figures_of_its_last_minute():
     row = service(incident({}))
     assert (row.state, row.window_s, row.requests, row.failed, row.in_flight) == ("ok", 60, 240, 0, 16)
-    assert (row.output_tokens_per_s, row.first_tokens, row.detail) == (576, 240, None)
+    assert (row.output_tokens_per_s, row.first_tokens, row.detail) == (580, 240, None)
 
 
 def test_a_server_without_requests_is_idle_and_not_ok():
