@@ -15,7 +15,7 @@ from sglscope.diagnosis.ranks import states_in
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import code_of
 from sglscope.model.rates import increase
-from sglscope.model.records import KvStream, Setting, TargetInfo
+from sglscope.model.records import INDIRECT_SOURCES, KvStream, Setting, TargetInfo
 from sglscope.model.samples import Floats, Sample, Series, with_keys
 from sglscope.storage.history import History, validity_s
 
@@ -97,6 +97,11 @@ class Observation:
         self._hidden: set[int] = set()
         self._mostly: dict[tuple[Condition, float, float], list[int]] = {}
         self._windows: dict[float, Window | None] = {}
+
+    @property
+    def is_polled(self) -> bool:
+        """Whether its figures come from a load route, which lists every rank whether or not it has work."""
+        return self.info.source not in INDIRECT_SOURCES
 
     @property
     def held(self) -> float:
@@ -207,7 +212,7 @@ class Observation:
         """Prefill's share of busy time is known only after a recent step, which spares reading a window."""
         now = self.latest
         same: Bools = (then.steps == now.steps) & (then.prefilled == now.prefilled)
-        return same & np.isnan(now.prefill_share)
+        return same & np.isnan(now.prefill_share) & ~np.isnan(now.prefill_us)
 
     def recent(self, metrics: Sequence[str], seconds: float) -> Series:
         return self.history.series(self.name, metrics, self.now - seconds, nextafter(self.now, inf))

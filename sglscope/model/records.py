@@ -19,6 +19,9 @@ ServiceState = Literal["ok", "degraded", "failing", "idle", "paused", "starting"
 Ending = Literal["cleared", "replaced", "restarted", "unseen"]
 Severity = Literal["info", "warning", "critical"]
 
+# The values of `TargetInfo.source` other than a load route.
+LOG_SOURCE, METRICS_SOURCE = INDIRECT_SOURCES = ("log", "/metrics")
+
 EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
 
 

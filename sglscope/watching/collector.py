@@ -23,8 +23,6 @@ from sglscope.common.errors import InputError
 from sglscope.common.workers import Workers
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
-from sglscope.diagnosis.evaluator import Evaluator
-from sglscope.diagnosis.rules import RULES
 from sglscope.model.catalog import KV, ROUTES
 from sglscope.model.messages import Message, message
 from sglscope.model.records import Caller, Event, TargetInfo, Visibility
@@ -32,6 +30,7 @@ from sglscope.model.samples import Sample
 from sglscope.model.targets import Target, metrics_source, tls_context
 from sglscope.storage.history import Origin
 from sglscope.storage.memory import Store
+from sglscope.watching.replay import evaluator_for
 
 _LOG_DELAY_S = 2.0  # how much later than its counter a call's log line may reach us
 EVALUATE_EVERY_S = 1.0
@@ -163,12 +162,7 @@ class Collector:
         self.subscriber = Subscriber(self.store, settings.kv_memory_bytes)
         self.workers = Workers(self.store.set_problem)
         self.writers: Mapping[str, TargetWriter] = {}  # Replaced whole, so that any thread can read it.
-        self._evaluator = Evaluator(
-            self.store,
-            [rule.with_thresholds(settings.thresholds) for rule in RULES.values()],
-            settings.thresholds,
-            settings.objectives,
-        )
+        self._evaluator = evaluator_for(self.store, settings)
         self._evaluating = threading.Lock()  # also held while targets join and leave
         self._discovery = Discovery(settings, self.store.set_problem)
         self._departed: dict[str, float] = {}  # when each left, in that order

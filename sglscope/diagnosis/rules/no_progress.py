@@ -26,7 +26,7 @@ class NoProgress(Rule, frozen=True):
     no_progress_s: Seconds = 30
 
     def detect(self, server: Observation) -> Verdict:
-        if not server.reports(server.latest.steps):
+        if not server.reports(server.latest.prefill_us):
             return Needs("the step counters of /v1/loads (SGLang 0.5.17)")
         if not server.longest_queue:
             return None

@@ -37,6 +37,8 @@ class RankMissing(Rule, frozen=True):
     missing_replies: Count = 3
 
     def detect(self, server: Observation) -> Verdict:
+        if not server.is_polled:
+            return Needs("polls of /v1/loads, which lists every rank")
         absent = [rank for rank, state in server.states.items() if state == "missing"]
         if not (ranks := tuple(sorted([*absent, *_never_seen(server)]))):
             return None
