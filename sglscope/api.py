@@ -8,7 +8,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from sglscope.common.errors import InputError
-from sglscope.config.settings import Settings, settings_from
+from sglscope.config.settings import Settings, audit_settings, settings_from
 from sglscope.fleet import Fleet
 from sglscope.watching.collector import Collector
 from sglscope.watching.running import collecting, demo_spec, simulating
@@ -73,8 +73,17 @@ def demo(
     return _live(spec, simulating(Settings(), spec))
 
 
-def read(source: Path | str) -> Fleet:
-    """Open a snapshot, a recording's folder, or the URL of a Prometheus that scrapes sglscope.
+def read(
+    source: Path | str | Sequence[Path | str],
+    *,
+    tz: str | None = None,
+    config: Path | str | None = None,
+    slo: Mapping[str, str | float] | None = None,
+) -> Fleet:
+    """Open servers' logs, a snapshot, a recording's folder, or the URL of a Prometheus.
+
+    A log is `[name=]path`, where the path may be a glob, and `tz` is the zone of its times. Its findings
+    follow the thresholds in `config`, and `slo` as for `watch`.
 
     Nothing in a file is run. Prometheus's bearer token, if any, comes from SGLSCOPE_PROMETHEUS_TOKEN.
     """
@@ -84,9 +93,13 @@ def read(source: Path | str) -> Fleet:
 
         token = os.environ.get(PROMETHEUS_TOKEN_VARIABLE)
         return Fleet(resources.enter_context(open_prometheus(str(source), token=token)), resources)
-    from sglscope.opening import open_history
+    from sglscope.opening import open_files
 
-    return Fleet(open_history(source), resources)
+    sources = [str(each) for each in ([source] if isinstance(source, str | Path) else source)]
+    objectives = [f"{name}={value}" for name, value in (slo or {}).items()]
+    return Fleet(
+        open_files(sources, audit_settings(Path(config) if config else None, tz, objectives)), resources
+    )
 
 
 def _addresses(given: object) -> list[str]:

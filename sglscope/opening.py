@@ -1,10 +1,13 @@
-"""Opens a snapshot, a recording or a Prometheus as a History."""
+"""Opens a snapshot, a recording, logs or a Prometheus as a History."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from sglscope.collectors.logs.whole import Progress, by_server
 from sglscope.common.errors import InputError
+from sglscope.config.settings import Settings
 from sglscope.diagnosis.rules import describe
 from sglscope.storage.formats import DamageError
 from sglscope.storage.history import History
@@ -12,7 +15,37 @@ from sglscope.storage.prometheus.api import TENANT_VARIABLE, Api, PrometheusErro
 from sglscope.storage.prometheus.history import PrometheusHistory
 from sglscope.storage.recording.reader import MANIFEST_NAME, Recording, read_manifest
 from sglscope.storage.snapshot.archive import unpack
-from sglscope.storage.snapshot.embedding import extract
+from sglscope.storage.snapshot.embedding import extract, is_page
+from sglscope.watching.past_logs import open_logs
+
+
+def open_files(
+    sources: Sequence[str],
+    settings: Settings,
+    start: float | None = None,
+    end: float | None = None,
+    on_progress: Progress = lambda _: None,
+) -> History:
+    """Logs are judged by `settings`, and read from `start` to `end`. Other files open whole, as they are."""
+    stored = [source for source in sources if _is_stored(Path(source).expanduser())]
+    if not stored:
+        return open_logs(sources, settings, start, end, on_progress)
+    if len(sources) > 1:
+        raise InputError(f"{stored[0]} is a snapshot or a folder, and has to be given alone.")
+    return open_history(stored[0])
+
+
+def log_paths(sources: Sequence[str]) -> list[str]:
+    logs = [source for source in sources if not _is_stored(Path(source).expanduser())]
+    return [path for paths in by_server(logs).values() for path in paths]
+
+
+def _is_stored(path: Path) -> bool:
+    """Whether it is meant to be a file of sglscope's own, and so not a log."""
+    with suppress(OSError):
+        is_named_so = path.name == MANIFEST_NAME or {".html", ".htm", ".parquet"} & set(path.suffixes[-2:])
+        return bool(is_named_so) or path.is_dir() or (path.is_file() and is_page(path))
+    return False
 
 
 def open_history(path: Path | str) -> History:
@@ -38,7 +71,10 @@ def _open_recording(folder: Path) -> Recording:
             f"{folder} is damaged: {error}. Recording into it again writes a new {MANIFEST_NAME}."
         ) from None
     if manifest is None:
-        raise InputError(f"{folder} is not a recording: it has no {MANIFEST_NAME}.")
+        raise InputError(
+            f"{folder} is not a recording: it has no {MANIFEST_NAME}. For the logs in it, give "
+            f"{folder / '*.log'}."
+        )
     recording = Recording(folder, manifest)
     if not recording.targets():
         raise InputError(" ".join([f"{folder} holds no recorded target.", *recording.origin.problems]))

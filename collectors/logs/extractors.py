@@ -72,10 +72,13 @@ class ServerRelease(Struct, frozen=True):
 
 def extractors(routes: Iterable[str]) -> tuple[Extractor, ...]:
     """Every extractor that a log is read with. Calls are extracted for the given routes only."""
+    return (Extractor(rb" HTTP\\?/", extract_request, ends_only=True), *call_extractors(routes))
+
+
+def call_extractors(routes: Iterable[str]) -> tuple[Extractor, ...]:
     by_path = {route.rstrip("/"): route for route in routes}
     names = b"|".join(re.escape(path.rpartition("/")[2].encode()) for path in by_path)
     return (
-        Extractor(rb" HTTP\\?/", extract_request, ends_only=True),
         Extractor(rb"/(?:%b)(?![\w'-])" % names, partial(_extract_call, by_path)),
         Extractor(rb"Endpoint ", partial(_extract_warning, by_path)),
         Extractor(rb"SGLang [Vv]ersion", _extract_release),

@@ -158,6 +158,7 @@ class Line(msgspec.Struct, frozen=True, gc=False):
     rank: int | None
     text: str
     """It still begins with whatever Docker, journald, Ray or a progress bar put before the message."""
+    written_time: str = ""
 
     def search(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         """Find a message, unless another message, such as a logged prompt, only quotes it."""
@@ -206,11 +207,11 @@ def _line(text: str, zone: tzinfo | None) -> Line:
             written = found[0]
             if found[1]:
                 break
-    return Line(_unix_time(written, zone), int(rank) if rank else None, text)
+    return Line(unix_time(written, zone), int(rank) if rank else None, text, written)
 
 
 @lru_cache(CACHE_SIZE)
-def _unix_time(text: str, zone: tzinfo | None) -> float | None:
+def unix_time(text: str, zone: tzinfo | None) -> float | None:
     try:
         moment = datetime.fromisoformat(text)
         return (moment if moment.tzinfo or zone is None else moment.replace(tzinfo=zone)).timestamp()
@@ -243,16 +244,16 @@ class LogReader:
 
     def feed(self, chunk: bytes) -> Iterator[list[object]]:
         """The records come in lists of bounded length, since gzip can hide a million in a small chunk."""
-        return map(self._records, self.buffer.feed(chunk))
+        return map(self.records, self.buffer.feed(chunk))
 
     def flush(self, is_whole: Callable[[Line], object]) -> list[object]:
         """Read a last line that lacks its line break, if `is_whole` accepts it. The log may still grow."""
-        return self._records(self.buffer.flush()) if self._accepts(is_whole, self.buffer.unfinished) else []
+        return self.records(self.buffer.flush()) if self._accepts(is_whole, self.buffer.unfinished) else []
 
     def finish(self) -> list[object]:
-        return self._records(self.buffer.finish())
+        return self.records(self.buffer.finish())
 
-    def _records(self, block: bytes) -> list[object]:
+    def records(self, block: bytes) -> list[object]:
         selected = defaultdict(list)
         for extractor in self._extractors:
             for span in self._select(extractor, block):

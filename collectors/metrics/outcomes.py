@@ -19,11 +19,11 @@ class Outcomes:
     def __init__(self) -> None:
         self._last: tuple[float, Scrape] | None = None
         self._explained: float | None = None
-        self._paused: dict[int, bool] = {}
+        self._pauses = Pauses()
 
     def restart(self) -> None:
         if self._last:
-            self._last, self._explained, self._paused = (self._last[0], Scrape()), 0, {}
+            self._last, self._explained, self._pauses = (self._last[0], Scrape()), 0, Pauses()
 
     def add(self, sample: Sample, scrape: Scrape, held: float, sees_streams: bool) -> None:
         """Fill in the sample. `held` is how many requests the schedulers have."""
@@ -33,7 +33,7 @@ class Outcomes:
             self.restart()
         last, self._last = self._last, (sample.time, scrape)
         before = last[1] if last else Scrape()
-        sample["paused"] = self._pause(scrape.pause_calls - before.pause_calls)
+        sample["paused"] = self._pauses.after(scrape.pause_calls - before.pause_calls)
         cut_off = 0.0
         if sees_streams and scrape.open_requests is not None:
             cut_off, lingering = self._reconcile(scrape, scrape.open_requests)
@@ -59,7 +59,15 @@ class Outcomes:
         self._explained = max(explained, surplus)
         return self._explained - explained, self._explained - surplus
 
-    def _pause(self, calls: Counter[str]) -> int:
+
+class Pauses:
+    """Follows the calls that pause a server and let it go on."""
+
+    def __init__(self) -> None:
+        self._paused: dict[int, bool] = {}
+
+    def after(self, calls: Counter[str]) -> int:
+        """The value of the metric `paused` after these further calls."""
         for kind, (begin, end) in PAUSES.items():
             if calls[begin] != calls[end]:  # If both were called, they have left things as they were.
                 self._paused[kind] = calls[begin] > calls[end]
@@ -71,7 +79,10 @@ def _requests(before: Scrape, after: Scrape, cut_off: float) -> dict[str, float]
     finished = _grown(before, after, _FINISHED)
     if after.routes is None or (finished > 0 and not after.answers and after.open_requests is None):
         return {"new_requests": finished, "new_abandoned": abandoned}  # They did not come by counted HTTP.
-    answers = after.answers - before.answers
+    return outcomes_by_status(after.answers - before.answers, abandoned, cut_off)
+
+
+def outcomes_by_status(answers: Counter[int], abandoned: float = 0, cut_off: float = 0) -> dict[str, float]:
     errors = Counter({status: count for status, count in answers.items() if status >= 400})
     client_errors = sum(count for status, count in errors.items() if status < 500)
     server_errors = errors.total() - client_errors
@@ -89,6 +100,7 @@ def _requests(before: Scrape, after: Scrape, cut_off: float) -> dict[str, float]
 
 def _tokens(before: Scrape, after: Scrape) -> dict[str, float]:
     figures = {"new_output_tokens": _sent_tokens(after) - _sent_tokens(before)}
+    figures |= {f"new_{kind}_tokens": _grown(before, after, f"{kind}_tokens_total") for kind in ("prompt", "cached")}
     for histogram, count, mean in (
         (FIRST_TOKEN, "new_first_tokens", "ttft_mean_s"),
         (LATER_TOKEN, "new_later_tokens", "itl_mean_s"),

@@ -13,6 +13,7 @@ from sglscope.storage.findings import Incident, incidents_of
 
 _FLAP_S = 120  # Outages that follow each other this closely share a row.
 _MANY = 3
+_FOLDED = (("gap", "recovery"), ("restart",), ("start",), ("stop",), ("stall",), ("clear",))
 _ENDINGS = {
     "cleared": "cleared after",
     "replaced": "replaced after",
@@ -122,12 +123,11 @@ def _entry(incident: Incident) -> Entry:
 
 def _event_entries(events: list[Event]) -> Iterator[Entry]:
     """A connection that flaps is one row, and so is what happens to many servers at once."""
-    outages = _runs([event for event in events if event.kind in ("gap", "recovery")])
-    for run in [
-        *outages,
-        *_runs([e for e in events if e.kind == "restart"]),
-        *_runs([e for e in events if e.kind == "clear"]),
-    ]:
+    for event in events:
+        if event.kind in ("crash", "settings"):  # Each has words of its own, which folding would lose.
+            tone = "critical" if event.kind == "crash" else "neutral"
+            yield Entry(event.time, tone, event.kind, f"{event.target}: {event.message}")
+    for run in (run for kinds in _FOLDED for run in _runs([e for e in events if e.kind in kinds])):
         first, targets = run[0], list(dict.fromkeys(event.target for event in run))
         times = Counter(event.target for event in run if event.kind != "recovery")
         if len(targets) < _MANY and max(times.values(), default=0) < _MANY:

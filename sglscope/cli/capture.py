@@ -43,10 +43,7 @@ def check_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: its folder does not exist, or is not ours to write in.")
 
 
-def from_file(path: Path, request: Request) -> str:
-    from sglscope.opening import open_history
-
-    history = open_history(path)
+def from_history(history: History, request: Request) -> str:
     return _report(history, request._replace(note=request.note or history.origin.note))
 
 

@@ -78,6 +78,12 @@ class WatchFlags:
         text("RANK=URL", "Where one rank publishes KV events: [TARGET/]RANK=URL[,REPLAY_URL]."),
     ] = None
 
+    def judging(self) -> "Settings":
+        """Only what it takes to judge a past, so that the config's keys need not be at hand."""
+        from sglscope.config.settings import audit_settings
+
+        return audit_settings(self.config, self.log_timezone, self.slo or ())
+
     def settings(self, targets: Sequence[str] | None, **more: Any) -> "Settings":
         from sglscope.config.settings import settings_from
 
@@ -197,18 +203,3 @@ class LoginFlags:
         if missing := [name for name in _OAUTH_VARIABLES if not os.environ.get(name)]:
             raise InputError(f"--oauth-provider needs these to be set: {', '.join(missing)}.")
         return OAuth(provider, tuple(self.oauth_user), os.environ["PANEL_OAUTH_SECRET"])
-
-
-def stored_source(sources: Sequence[str]) -> Path | None:
-    """The snapshot or recording that is named, or None if the sources are servers."""
-    stored = [source for source in sources if _is_path(source)]
-    if stored and len(sources) > 1:
-        raise InputError(f"{stored[0]} is a file or a folder, and has to be given alone.")
-    return Path(stored[0]) if stored else None
-
-
-def _is_path(source: str) -> bool:
-    if "://" in source:
-        return False
-    looks_like_one = source.startswith(("/", "./", "../", "~")) or source.lower().endswith((".html", ".gz"))
-    return looks_like_one or os.path.exists(source)  # noqa: PTH110 - Path.exists raises on a very long name

@@ -1,26 +1,22 @@
 """Reads whole logs into caller rows, with a progress bar."""
 
-import os
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-from sglscope.cli.printing import console
+from sglscope.cli.sources import reading_progress
 from sglscope.collectors.logs.extractors import LogDecoder
-from sglscope.collectors.logs.follower import expand, read_log
+from sglscope.collectors.logs.follower import read_log
 from sglscope.collectors.logs.tails import KnownLogs, NewCallDecoder
+from sglscope.collectors.logs.whole import by_server
 from sglscope.common import words
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
 from sglscope.model.messages import message
 from sglscope.model.records import Caller
-
-_ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.gz)?$")
 
 
 @dataclass
@@ -42,41 +38,22 @@ class Reading:
 
 
 def read_logs(arguments: Sequence[str], settings: Settings) -> Reading:
-    servers, names = _by_server(arguments), AddressBook(settings.caller_names)
+    servers, names = by_server(arguments), AddressBook(settings.caller_names)
     paths = [path for files in servers.values() for path in files]
-    size = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
-    reading, errors = Reading(len(servers)), console(stderr=True)
-    columns = ("Reading", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        task = progress.add_task("", total=size)
+    reading = Reading(len(servers))
+    with reading_progress(paths) as on_progress:
         for server, files in servers.items():
             call_counter = CallCounter(server, settings.routes, names, time.time())
             known_logs, release = KnownLogs(settings.routes, settings.log_zone), None
             for path in sorted(files, key=_modified):  # so that the last release and status are the newest
                 decoder = NewCallDecoder(path, known_logs)
-                calls = read_log(path, decoder, lambda read: progress.advance(task, read))
+                calls = read_log(path, decoder, on_progress)
                 call_counter.logged(calls, backlog=True, now=0)
                 release = decoder.release or release
                 _note_contents(reading, path, decoder)
             reading.rows += [replace(row, calls_before=0) for row in call_counter.rows(release)]
             reading.blind += [] if known_logs.saw_access_line else [server]
     return reading
-
-
-def _by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
-    """Group the files by server. A log without `NAME=` is a server of its own, with its rotations."""
-    files: dict[str, tuple[str | None, str]] = {}
-    for argument in arguments:
-        named = None if os.path.lexists(argument) else re.fullmatch(r"([^=/\\*]+)=(.+)", argument)
-        for path in expand(named[2] if named else argument):
-            files.setdefault(os.path.realpath(path), (named and named[1], path))
-    unnamed = {path for name, path in files.values() if name is None}
-    servers: dict[str, list[str]] = {}
-    for name, path in files.values():
-        current = _ROTATION.sub("", path, count=1)
-        server = name or ("stdin" if path == "-" else current if current in unnamed else path)
-        servers.setdefault(server, []).append(path)
-    return servers
 
 
 def _modified(path: str) -> float:

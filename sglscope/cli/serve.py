@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sglscope.cli import flags
+from sglscope.cli import sources
 from sglscope.cli.flags import ListenFlags, LoginFlags, RetentionFlags, Targets, WatchFlags, text
 from sglscope.common.errors import InputError
 
@@ -42,7 +42,8 @@ def serve(
         list[str] | None,
         Argument(
             metavar="TARGET...",
-            help="host:port or a URL, with an optional name= in front; or one snapshot or recording.",
+            help="host:port or a URL, with an optional name= in front; or logs; or one snapshot or "
+            "recording.",
             show_default=False,
         ),
     ] = None,
@@ -59,7 +60,7 @@ def serve(
 
     access = listening.access(login)
     running.check_ports(listening, extras)
-    stored = flags.stored_source(targets or [])
+    stored = sources.are_files(targets or [])
     if prometheus and targets:
         raise InputError("Give either targets or --prometheus, not both.")
     if prometheus_tenant and not prometheus:
@@ -83,9 +84,7 @@ def serve(
             running.prepare_process()
             running.serve_page(resources.enter_context(opened), listening.port, access, extras)
         elif stored:
-            from sglscope.opening import open_history
-
-            history = open_history(stored)
+            history = sources.open_files(targets or [], watching)
             running.prepare_process()
             running.serve_page(history, listening.port, access, extras)
         else:

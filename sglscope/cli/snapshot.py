@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sglscope.cli.flags import TOKEN_VARIABLE, WatchFlags, secret, stored_source, text
+from sglscope.cli.flags import TOKEN_VARIABLE, WatchFlags, secret, text
+from sglscope.cli.sources import are_files, open_files
 from sglscope.common.errors import InputError
 
 
@@ -16,7 +17,8 @@ def snapshot(
         list[str] | None,
         Argument(
             metavar="SOURCE...",
-            help="Servers to watch; or one running sglscope's URL, one recording or one snapshot.",
+            help="Servers to watch, or their logs; or one running sglscope's URL, one recording or "
+            "one snapshot.",
             show_default=False,
         ),
     ] = None,
@@ -48,10 +50,10 @@ def snapshot(
     capture.check_writable(output)
     request = capture.Request(parse_duration(last) if last else None, note, redact)
     ca_file = Path(watching.ca_file) if watching.ca_file else None
-    if stored := stored_source(sources):
+    if are_files(sources):
         if duration:
-            raise InputError(f"{stored} is not live, so --for does not apply. --last takes its end.")
-        html = capture.from_file(stored, request)
+            raise InputError(f"{sources[0]} is not live, so --for does not apply. --last takes its end.")
+        html = capture.from_history(open_files(sources, watching), request)
     elif len(sources) == 1 and capture.is_sglscope(sources[0], ca_file):
         if duration:
             raise InputError("That is a running sglscope, so --for does not apply. --last takes its past.")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Exit
 
-from sglscope.cli.flags import Json, Targets, WatchFlags, stored_source, text
+from sglscope.cli.flags import Json, Targets, WatchFlags, text
+from sglscope.cli.sources import are_files
 from sglscope.common.errors import InputError
 
 
@@ -24,7 +25,8 @@ def status(
     from sglscope.common.words import parse_duration
 
     logging.getLogger("sglscope").setLevel(logging.ERROR)  # the report says it all
-    if stored := stored_source(targets or []):
+    if targets and are_files(targets):
+        stored = targets[0]
         raise InputError(
             f"{stored} is not a server. To open a snapshot or a recording: sglscope serve {stored}"
         )

@@ -114,10 +114,11 @@ def settings_from(
     )
 
 
-def audit_settings(config_path: Path | None, log_timezone: str | None) -> Settings:
+def audit_settings(config_path: Path | None, log_timezone: str | None, slo: Sequence[str] = ()) -> Settings:
     """Only what reading logs and code takes, so that the config's keys need not be at hand."""
     config = read_config(config_path) if config_path else Config()
-    return _audit_settings(structs.replace(config, log_timezone=log_timezone or config.log_timezone))
+    settings = _audit_settings(structs.replace(config, log_timezone=log_timezone or config.log_timezone))
+    return replace(settings, thresholds=config.thresholds, objectives=_objectives(config, slo))
 
 
 def read_secret(path: Path, what: str) -> str:

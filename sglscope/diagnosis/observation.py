@@ -15,7 +15,7 @@ from sglscope.diagnosis.ranks import states_in
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import code_of
 from sglscope.model.rates import increase
-from sglscope.model.records import INDIRECT_SOURCES, KvStream, Setting, TargetInfo
+from sglscope.model.records import INDIRECT_SOURCES, LOG_SOURCE, KvStream, Setting, TargetInfo
 from sglscope.model.samples import Floats, Sample, Series, with_keys
 from sglscope.storage.history import History, validity_s
 
@@ -114,7 +114,11 @@ class Observation:
 
     @property
     def has_frozen_rank(self) -> bool:
-        return any(map(isnan, self.latest.running.tolist())) and not self.is_idle_by_design
+        pairs = zip(self.latest.running.tolist(), self.states.values(), strict=True)
+        return (
+            any(isnan(running) and state != "quiet" for running, state in pairs)
+            and not self.is_idle_by_design
+        )
 
     @property
     def waits_are_known(self) -> bool:
@@ -126,9 +130,14 @@ class Observation:
 
         Where loads travel by ZeroMQ, a balancer that goes by load takes them in only when it has a request.
         """
-        if self.is_live or self.info.settings.get("load_balance_method") not in (
-            "total_tokens",
-            "total_requests",
+        if (
+            self.is_live
+            or not self.is_polled
+            or self.info.settings.get("load_balance_method")
+            not in (
+                "total_tokens",
+                "total_requests",
+            )
         ):
             return False
         if self.scraped and not isnan(in_flight := self.scraped["in_flight_reqs"].item()):
@@ -196,8 +205,14 @@ class Observation:
             name: as_launched(name, settings) for name in names if has_flag(name, settings, self.info.version)
         }
 
+    def has_recent(self, metric: str) -> bool:
+        """Whether the latest scrape, or what a log gives in its place, has this figure."""
+        return self.scraped is not None and not isnan(self.scraped[metric].item())
+
     @property
     def needs_metrics(self) -> Needs:
+        if self.info.source == LOG_SOURCE:
+            return Needs("the server's /metrics, live or in a Prometheus")
         return Needs("--enable-metrics" if self.info.lacks_metrics else "a reply from /metrics")
 
     @property
@@ -206,7 +221,7 @@ class Observation:
             return Needs("a connection to the KV event publishers")
         if code_of(self.info.kv_detail) == "kv-off":
             return Needs("--kv-events-config")
-        return Needs("KV events" if self.info.settings else "a reply from /server_info")
+        return Needs("KV events" if self.info.settings or not self.is_polled else "a reply from /server_info")
 
     def no_step_since(self, then: Figures) -> Bools:
         """Prefill's share of busy time is known only after a recent step, which spares reading a window."""

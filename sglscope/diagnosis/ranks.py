@@ -8,7 +8,7 @@ from sglscope.storage.history import History, Origin
 
 
 def rank_states(history: History, target: str, at: float | None = None) -> dict[int, str]:
-    """Each rank is ok, starting, silent, missing, or unknown while its target does not answer."""
+    """Each rank is ok, starting, silent, missing, quiet in its log, or unknown while it is down."""
     sample = history.latest(target, LOADS, at)
     if sample is None:
         return {}
@@ -24,7 +24,8 @@ def states_in(reply: Sample, origin: Origin) -> dict[int, str]:
     figures = (reply[name].tolist() for name in ("num_running_reqs", "heartbeat_age_s"))
     for column, (rank, running, age) in enumerate(zip(reply.keys, *figures, strict=True)):
         if isnan(running):
-            states[rank] = "starting" if reply["max_total_num_tokens"][column] == 0 else "missing"
+            absent = "missing" if isnan(age) else "quiet"  # Only a log knows how long it has said nothing.
+            states[rank] = "starting" if reply["max_total_num_tokens"][column] == 0 else absent
         elif age >= origin.silent_s:
             work_done = reply["decode_steps"][column] + reply["total_prefill_uncached_tokens"][column]
             states[rank] = "starting" if work_done == 0 and age < origin.starting_s else "silent"

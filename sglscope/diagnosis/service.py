@@ -13,7 +13,7 @@ from sglscope.diagnosis.queues import Queue
 from sglscope.diagnosis.rule import SharedThresholds
 from sglscope.diagnosis.scrapes import FEWEST, RECENT_S, Scrapes
 from sglscope.model.messages import code_of, message
-from sglscope.model.records import Service, ServiceState
+from sglscope.model.records import LOG_SOURCE, Service, ServiceState
 from sglscope.model.samples import Sample
 
 _PACE_EVERY_S = 4.5
@@ -72,7 +72,10 @@ class ServiceJudge:
         if not server.answers:
             return Service(server.name, state or "unknown", message("no-figures"))
         figures, detail = self._figures, None
-        if not figures:
+        is_logged = server.info.source == LOG_SOURCE
+        if is_logged:
+            detail = message("judged-from-log")
+        elif not figures:
             is_scraped = (
                 server.info.metrics_detail is None or code_of(server.info.metrics_detail) == "not-scraped"
             )
@@ -91,7 +94,7 @@ class ServiceJudge:
             if server.info.state == "starting":
                 state = "starting"
             elif not server.is_live and not server.is_idle_by_design:
-                state, detail = "unknown", message("no-figures")
+                state, detail = "unknown", message("log-quiet" if is_logged else "no-figures")
             elif server.longest_queue and self._is_undecided(server):
                 state, detail = (
                     "unknown",
@@ -203,7 +206,13 @@ class ServiceJudge:
             }
             critical = wait_s >= max(2 * limit_s, 0 if goal_s else limits.critical_wait_s)
             since = min(queue.since for queue in long)
-            yield Harm("waiting", since, critical, wait_s, facts | {"estimated": not self._figures})
+            yield Harm(
+                "waiting",
+                since,
+                critical,
+                wait_s,
+                facts | {"estimated": not self._figures.get("first_tokens", nan) >= 0},
+            )
 
     def _measure_paces(self, server: Observation) -> None:
         now, latest, limits = server.now, server.latest, self._limits

@@ -136,7 +136,29 @@ WORDS = {
     "(by default, --log-level) is warning or above, none with --enable-http2, and none for paths in "
     "--uvicorn-access-log-exclude-prefixes. The Rust frontend's format is not known. "
     "The log of an nginx in front of the server will also do.",
+    # What a server that is read from its log lacks.
+    "from-log": "Read from its log.",
+    "log-zone-assumed": "Its times name no zone, and were taken to be in {zone}; --log-timezone "
+    "changes that.",
+    "log-steps": "It has one point in {seconds:g} s; a shorter range, with --from and --to, has more.",
+    "log-garbled": "Lines that were cut or garbled, and so left out: {lines:,}.",
+    "log-damaged": "Compressed files that were damaged, and so read only in part: {files}.",
+    "not-in-log": "A log does not have this. Watching the server does.",
+    "judged-from-log": "A log shows queues and HTTP errors, but no latency and no stream that was cut off.",
+    "log-quiet": "It logs no batch, so it is idle or has stopped.",
+    # Why a server went down.
+    "crash-exception": "The {process} raised an exception.",
+    "crash-raised": "The {process} raised {raised}.",
+    "crash-memory": "The {process} ran out of memory: {raised}.",
+    "crash-watchdog": "The watchdog ended the server, since a scheduler took no step for {seconds:g} s.",
+    "crash-killed": "A process was killed by SIGKILL, as the kernel does when the host runs out of memory.",
+    "crash-exit": "A process ended with status {status}.",
+    "crash-child": "A child process failed, and the server ended itself.",
     # Events.
+    "started": "Started",
+    "stopped": "Told to stop",
+    "watchdog-soft": "The soft watchdog found no step for {seconds:g} s",
+    "settings-changed": "with {changes}",
     "recovered": "Answers again",
     "restarted": "Restarted",
     "restarted-as": "Restarted as {version}",

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Struct
 
-from sglscope.model.messages import Text, code_of, message
+from sglscope.model.messages import Message, Text, code_of, message
 
 TargetState = Literal["up", "starting", "unreachable", "timeout", "unauthorized", "bad-reply", "departed"]
 # exact: every event was seen and every block tracked. sampled: every event was seen, and the figure is scaled
@@ -54,6 +54,15 @@ class TargetInfo(Struct, frozen=True):
         """Whether the server is known to run without --enable-metrics."""
         enabled = self.settings.get("enable_metrics")
         return code_of(self.metrics_detail) == "metrics-off" if enabled is None else not enabled
+
+
+def changed_settings(before: dict[str, Setting], after: dict[str, Setting]) -> Message | None:
+    changes = [
+        f"{name} {before[name]} → {value}".replace("None", "unset")
+        for name, value in after.items()
+        if before.get(name, value) != value
+    ]
+    return message("settings-changed", changes=", ".join(changes)) if changes else None
 
 
 class Row(Struct, frozen=True):
@@ -106,7 +115,7 @@ class Event(Struct, frozen=True):
 
     time: float
     target: str
-    kind: str  # One of gap, recovery, restart, clear, retraction, finding and finding-end.
+    kind: str  # docs/formats.md lists the kinds.
     message: Text
     dp_ranks: tuple[int, ...] = ()
     finding: Finding | None = None

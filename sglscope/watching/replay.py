@@ -13,9 +13,13 @@ INTERVALS_S = (1, 5, 15, 30, 60, 300, 900, 3600)  # Each divides the next, so th
 _FEWEST_MOMENTS = 500
 
 
+def most_moments(servers: int) -> int:
+    return max(_FEWEST_MOMENTS, MOST_MOMENTS // servers)
+
+
 def interval_for(span_s: float, servers: int) -> float:
     """The shortest round interval at which so long a past can be judged within a few seconds."""
-    wanted_s = span_s / max(_FEWEST_MOMENTS, MOST_MOMENTS / servers)
+    wanted_s = span_s / most_moments(servers)
     return next((interval_s for interval_s in INTERVALS_S if interval_s >= wanted_s), round(wanted_s))
 
 

@@ -34,7 +34,7 @@ class CacheCold(Rule, frozen=True):
     cold_min_tokens_per_s: Amount = 100
 
     def detect(self, server: Observation) -> Verdict:
-        if server.info.metrics_detail is not None:
+        if server.info.metrics_detail is not None and not server.has_recent("prompt_tokens_per_s"):
             return server.needs_metrics
         if server.now - server.history.raw_start(server.name, SERVER) < self.cold_min_baseline_s:
             return Needs.samples(self.cold_min_baseline_s)

@@ -18,6 +18,8 @@ class ClientsGiveUp(Rule, frozen=True):
     needs, explains = "a reply", ("gave-up",)
 
     def detect(self, server: Observation) -> Verdict:
+        if server.info.metrics_detail is not None:
+            return server.needs_metrics
         if not (harm := server.worst_harm(self.explains)) or server.may_soon_be_explained(harm):
             return None
         return Firing("warning", (), harm.since)

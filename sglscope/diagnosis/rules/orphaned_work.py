@@ -19,6 +19,8 @@ class OrphanedWork(Rule, frozen=True):
     orphaned_s: Seconds = 20
 
     def detect(self, server: Observation) -> Verdict:
+        if server.info.metrics_detail is not None:
+            return server.needs_metrics
         if not server.scraped or server.scraped["in_flight_reqs"].item() != 0 or not server.held:
             return None
         if not isinstance(ranks := server.lasting(lambda then: then.running > 0, self.orphaned_s), Sustained):

@@ -58,7 +58,7 @@ class PdStuck(Rule, frozen=True):
         def stuck(then: Figures) -> Bools:
             depth, depth_now = np.nansum(then.stages, axis=0), np.nansum(latest.stages, axis=0)
             still = (then.used == latest.used) & (then.running == latest.running)
-            still = server.no_step_since(then) if server.reports(latest.steps) else still
+            still = server.no_step_since(then) if server.reports(latest.prefill_us) else still
             return np.asarray(still & (depth > 0) & (depth <= depth_now))
 
         if not isinstance(ranks := server.lasting(stuck, self.pd_stuck_s), Sustained):

@@ -9,7 +9,7 @@ from sglscope.model.records import Finding
 
 class RequestsFail(Rule, frozen=True):
     """Requests fail or are refused, as [What counts as harm](#what-counts-as-harm) has it, and no earlier
-    rule explains that. Needs `--enable-metrics`.
+    rule explains that. Needs `--enable-metrics`, or a log with access lines.
 
     For a 5xx status, read the server's log. For a 4xx status, look at what the clients send.
     """
@@ -18,7 +18,7 @@ class RequestsFail(Rule, frozen=True):
     needs, explains = "a reply", ("errors", "refused")
 
     def detect(self, server: Observation) -> Verdict:
-        if server.info.metrics_detail is not None:
+        if server.info.metrics_detail is not None and not server.has_recent("new_failures"):
             return server.needs_metrics
         harm = server.worst_harm(self.explains)
         if not harm or (harm.kind == "refused" and server.may_soon_be_explained(harm)):

@@ -1,11 +1,12 @@
 """Finds a server that does not answer."""
 
+from math import inf, nextafter
 from typing import Any
 
 from msgspec import convert, to_builtins
 
 from sglscope.collectors.protocol.releases import polls_wait_for_schedulers
-from sglscope.common.words import counted, duration
+from sglscope.common.words import choices, counted, duration
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (
@@ -13,16 +14,20 @@ from sglscope.diagnosis.rule import (
     Firing,
     Rule,
     Verdict,
+    advise,
     advise_restart,
+    flag,
 )
 from sglscope.model.messages import Message, code_of
 from sglscope.model.records import Finding
 
+_DYING_S = 60  # A server can go on answering for a while after a crash.
 _FAILING = {"unauthorized": "has refused our requests", "bad-reply": "has sent no usable reply"}
 
 
 class Unreachable(Rule, frozen=True):
-    """**Critical.** `failed_polls` polls in a row have failed, or one, if the target has never answered.
+    """**Critical.** `failed_polls` polls in a row have failed, or one, if the target has never answered or
+    its log tells of a crash. The finding then has the crash's cause.
 
     Check the process, the address or the key; the remedy says which. Up to SGLang 0.5.12 a poll waits for
     every scheduler, so timeouts on an open port suggest a hang. Treat that as `rank-silent`.
@@ -37,6 +42,17 @@ class Unreachable(Rule, frozen=True):
         info = server.info
         if info.last_reply is None and not info.failed_polls:
             return Needs("a first reply")
+        if not info.failed_polls:
+            return None
+        lately = server.history.events((info.last_reply or server.now) - _DYING_S, nextafter(server.now, inf))
+        own = [
+            each
+            for each in lately
+            if each.target == server.name and each.kind in ("crash", "start", "restart")
+        ]
+        if own and (crash := own[-1]).kind == "crash":
+            flags = server.flags("mem_fraction_static", "chunked_prefill_size", "soft_watchdog_timeout")
+            return Firing("critical", (), crash.time, crash=to_builtins(crash.message), flags=flags)
         # Without any reply, one failure is all that a short look may ever see.
         if info.last_reply is not None and info.failed_polls < self.failed_polls:
             return None
@@ -47,6 +63,9 @@ class Unreachable(Rule, frozen=True):
         return Firing("critical", (), since, flags=server.flags("soft_watchdog_timeout"), **facts)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        if "crash" in facts:
+            crash = convert(facts["crash"], Message)
+            return f"{found.target} crashed. {crash}", _against(crash.code, found)
         span = "since we began to watch" if facts["down_s"] is None else f"for {duration(facts['down_s'])}"
         what = _FAILING.get(facts["state"], "has not answered")
         words = f"{found.target} {what} {span} ({counted(facts['polls'], 'poll')})."
@@ -55,3 +74,16 @@ class Unreachable(Rule, frozen=True):
             return f"{words} {hint}", advise_restart(found)
         cause = convert(facts["cause"], Message | str | None)
         return words, str(cause or "Check the process, the address and the key.")
+
+
+def _against(crash: str, found: Finding) -> str:
+    if crash == "crash-memory":
+        lower = (advise(found, "lower", name) for name in ("mem_fraction_static", "chunked_prefill_size"))
+        return choices(*lower, "send shorter requests") + " If it ran out while it started, raise the first."
+    if crash == "crash-watchdog":
+        soft = flag(found, "soft_watchdog_timeout")
+        hint = f" With {soft}, SGLang logs where it is stuck before it ends." if soft else ""
+        return f"Check the GPUs and links of every rank: the one that logs it may only have waited.{hint}"
+    if crash == "crash-killed":
+        return "Look in the kernel's log and at the container's memory limit."
+    return "Read the traceback at that time in the server's log, and restart it."

@@ -36,11 +36,22 @@ def extract(path: Path | str) -> bytes:
         raise InputError(f"{path} is damaged: its data was cut short or edited.") from None
 
 
+def is_page(path: Path) -> bool:
+    """Whether the file begins as HTML does, whatever its name."""
+    try:
+        return decode_text(_unpacked(path, 4096)).lstrip().lower().startswith(("<!", "<html"))
+    except (gzip.BadGzipFile, EOFError, zlib.error, InputError):
+        return False
+
+
+def _unpacked(path: Path, most_bytes: int) -> bytes:
+    with path.open("rb") as file:
+        return (gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file).read(most_bytes)
+
+
 def _read(path: Path) -> bytes:
     try:
-        with path.open("rb") as file:
-            source = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file
-            page = source.read(SNAPSHOT_BYTES + 1)
+        page = _unpacked(path, SNAPSHOT_BYTES + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InputError(f"{path} is damaged: its gzip stream was cut short or changed.") from None
     except OSError as error:

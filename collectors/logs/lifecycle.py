@@ -1,0 +1,214 @@
+"""Extracts a server's starts, stops, crashes and retractions from its log.
+
+These lines can hold keys and prompts. So only allowed settings, numbers, names of code and phrases that are
+listed here are taken from them, and nothing is evaluated.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sglscope.collectors.logs.forms import writer_of
+from sglscope.collectors.logs.reader import Extractor, Line
+from sglscope.collectors.protocol.server_info import ALLOWED_SETTINGS, ServerInfo, decode_server_info
+from sglscope.model.messages import Message, message
+
+_START = re.compile(r"server_args=(?:ServerArgs\(|\{)")
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# Every value is matched whole, so that a name within another setting's text is not taken for a setting.
+_SETTING = re.compile(rf"(?:'(\w+)': |(\w+)=)({_STRING}|[-\w.]+)?|{_STRING}")
+_WANTED = {*ALLOWED_SETTINGS, "decode_log_interval", "served_model_name", "model_path"}
+_CONSTANTS = {"None": None, "True": True, "False": False}
+_LIMITS = re.compile(r"max_total_num_tokens=(\d{1,12}), .*max_running_requests=(\d{1,9})")
+_RETRACTION = re.compile(r"(?:Retract requests|Decode out of memory happened)\. #retracted_reqs: (\d{1,9})")
+_TENSOR_RANK = re.compile(r"\[[^\]]* TP(\d{1,4})\b")
+_LATER_STAGE = re.compile(r"\[[^\]]* PP[1-9]")
+_EXCEPTION = re.compile(r"(Scheduler|DataParallelController|(?:Det|T)okenizerManager) hit an exception")
+_WATCHDOG = re.compile(r"[Ww]atchdog timeout \(self.watchdog_timeout=([\d.]{1,12})(, self.soft=True)?")
+_EXIT = re.compile(
+    r"(?:\(pid=\d+\) crashed with exit code|DataParallelController \d+ terminated with) (-?\d+)"
+)
+_CHILD_FAILED = re.compile(r"Received sigquit from a child process|SIGQUIT received")
+_STOP = re.compile(r"SIGTERM received|INFO: +Shutting down")
+_CLEAR = re.compile("Cache flushed successfully")
+_FRAME = re.compile(r'File "[^"]*?(\w{1,60}\.py)", line (\d{1,6}), in ([\w<>]{1,80})')
+_RAISED = re.compile(r"(?:^|\s)(?:[a-z_][\w.]*\.)?([A-Z]\w{0,60}(?:Error|Exception)|Exception)(?::|$)")
+_OUT_OF_MEMORY = re.compile(
+    r"(?:CUDA|HIP|NPU|Prefill|Decode) out of memory(?:\. Tried to allocate [\d.]{1,9} [KMG]iB)?"
+    r"|Not enough memory|[Oo]ut of memory"
+)
+_KNOWN_FAULT = re.compile(
+    "an illegal memory access|device-side assert triggered|unspecified launch failure|uncorrectable ECC error"
+    "|NCCL error|memory leak detected|Connection (?:closed|reset) by peer|Address already in use"
+    "|No space left on device"
+)
+
+
+class Record(Struct, frozen=True):
+    """One line about a server's life."""
+
+    time: float
+    writer: str
+    rank: int | None
+
+
+class Start(Record, frozen=True):
+    """The server was launched."""
+
+    info: ServerInfo
+    steps_per_line: int
+
+
+class Limits(Record, frozen=True):
+    """A scheduler has its KV pool."""
+
+    capacity: int
+    slots: int
+
+
+class Retraction(Record, frozen=True):
+    """Requests were put back in the queue. Every tensor-parallel rank writes this line."""
+
+    requests: int
+    tensor_rank: int
+
+
+class Occurrence(Record, frozen=True):
+    """Something that belongs on the timeline as it is."""
+
+    kind: Literal["crash", "stall", "stop", "clear"]
+    what: Message
+
+
+class _TracebackLine(Struct, frozen=True):
+    writer: str
+    where: str = ""
+    raised: str = ""
+    fault: str = ""
+    is_memory: bool = False
+
+
+def _start(line: Line) -> Start | None:
+    if line.time is None or not (found := line.search(_START)):
+        return None
+    fields: dict[str, object] = {}
+    for quoted, bare, text in _SETTING.findall(line.text, found.end()):
+        if (name := quoted or bare) in _WANTED and text:
+            with suppress(ValueError):
+                value = (
+                    text[1:-1]
+                    if text[0] in "'\""
+                    else _CONSTANTS[text]
+                    if text in _CONSTANTS
+                    else json.loads(text)
+                )
+                fields.setdefault(name, value)
+    steps = fields.get("decode_log_interval")
+    info = decode_server_info(json.dumps(fields).encode())
+    return Start(line.time, writer_of(line.text), None, info, steps if isinstance(steps, int) else 40)
+
+
+def _limits(line: Line) -> Limits | None:
+    if line.time is None or not (found := line.search(_LIMITS)):
+        return None
+    return Limits(line.time, writer_of(line.text), line.rank, int(found[1]), int(found[2]))
+
+
+def _retraction(line: Line) -> Retraction | None:
+    if line.time is None or not (found := line.search(_RETRACTION)) or _LATER_STAGE.search(line.text):
+        return None
+    tensor = _TENSOR_RANK.search(line.text)
+    return Retraction(
+        line.time, writer_of(line.text), line.rank, int(found[1]), int(tensor[1]) if tensor else 0
+    )
+
+
+def _occurrence(line: Line) -> Occurrence | None:
+    if (time := line.time) is None:
+        return None
+    writer = writer_of(line.text)
+    if found := line.search(_EXCEPTION):
+        return Occurrence(time, writer, line.rank, "crash", message("crash-exception", process=found[1]))
+    if found := line.search(_WATCHDOG):
+        # The rank that writes the line may only have waited for another, so it is not named.
+        what = message("watchdog-soft" if found[2] else "crash-watchdog", seconds=float(found[1]))
+        return Occurrence(time, writer, None, "stall" if found[2] else "crash", what)
+    if found := line.search(_EXIT):
+        what = message("crash-killed") if found[1] == "-9" else message("crash-exit", status=int(found[1]))
+        return Occurrence(time, writer, None, "crash", what)
+    if line.search(_CHILD_FAILED):
+        return Occurrence(time, writer, None, "crash", message("crash-child"))
+    if line.search(_STOP):
+        return Occurrence(time, writer, None, "stop", message("stopped"))
+    if line.search(_CLEAR):
+        return Occurrence(time, writer, line.rank, "clear", message("cache-cleared"))
+    return None
+
+
+def _traceback_line(line: Line) -> _TracebackLine | None:
+    if found := line.search(_FRAME):
+        return _TracebackLine(writer_of(line.text), where=f"{found[3]} ({found[1]}:{found[2]})")
+    if not (found := line.search(_RAISED)) or line.text[: found.start()].rstrip().endswith(
+        ("raise", "except")
+    ):
+        return None
+    memory = _OUT_OF_MEMORY.search(line.text)
+    fault = memory or _KNOWN_FAULT.search(line.text)
+    return _TracebackLine(writer_of(line.text), "", found[1], fault[0] if fault else "", memory is not None)
+
+
+EXTRACTORS = (
+    Extractor(rb"server_args=", _start),
+    Extractor(rb"max_total_num_tokens=", _limits),
+    Extractor(rb"#retracted_reqs", _retraction),
+    Extractor(
+        rb"hit an exception|atchdog timeout|crashed with|terminated with|sigquit|SIGQUIT|SIGTERM"
+        rb"|Shutting down|Cache flushed",
+        _occurrence,
+    ),
+    Extractor(rb'File \\?"|Error|Exception', _traceback_line),
+)
+
+
+class Lifecycle:
+    """Joins each crash to the end of its traceback, and tells each crash once, whatever follows from it."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, tuple[Occurrence, str]] = {}  # By writer, with the last frame so far.
+        self._ended_at: dict[str, float] = {}
+
+    def add(self, records: Iterable[object]) -> Iterator[Record]:
+        for record in records:
+            if isinstance(record, _TracebackLine) and record.writer in self._open:
+                yield from self._follow_traceback(record)
+            elif isinstance(record, Occurrence) and record.kind in ("crash", "stop"):
+                is_new = abs(record.time - self._ended_at.get(record.writer, 0)) > 60
+                self._ended_at[record.writer] = record.time
+                if is_new and record.what.code == "crash-exception":
+                    yield from self.finish(record.writer)
+                    self._open[record.writer] = record, ""
+                elif is_new:
+                    yield record
+            elif isinstance(record, Record):
+                if isinstance(record, Start):
+                    yield from self.finish(record.writer)
+                    self._ended_at.pop(record.writer, None)
+                yield record
+
+    def finish(self, writer: str | None = None) -> list[Occurrence]:
+        """The crashes whose tracebacks were cut off."""
+        return [self._open.pop(name)[0] for name in list(self._open) if writer in (None, name)]
+
+    def _follow_traceback(self, line: _TracebackLine) -> Iterator[Occurrence]:
+        crash, where = self._open.pop(line.writer)
+        if not line.raised:
+            self._open[line.writer] = crash, line.where
+            return
+        raised = f"{line.raised} ({line.fault})" if line.fault else line.raised
+        values = crash.what.values | {"raised": f"{raised} in {where}" if where else raised}
+        yield replace(crash, what=Message("crash-memory" if line.is_memory else "crash-raised", values))

@@ -1,0 +1,255 @@
+"""Writes what a server's log says to the store, as the samples and events that polling would have given."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from math import inf, nan
+
+import numpy as np
+
+from sglscope.collectors.logs.forms import ROUTES
+from sglscope.collectors.logs.lifecycle import Limits, Occurrence, Record, Retraction, Start
+from sglscope.collectors.logs.summary import Step
+from sglscope.collectors.metrics.outcomes import Pauses, outcomes_by_status
+from sglscope.collectors.protocol.metrics import GENERATION_ROUTES
+from sglscope.model.catalog import LOADS, POOL, SERVER
+from sglscope.model.messages import Message, message
+from sglscope.model.rates import TrailingWindow
+from sglscope.model.records import Event, changed_settings
+from sglscope.model.samples import Sample, aggregate
+from sglscope.model.sink import Sink
+
+_AS_LOGGED = {
+    "num_running_reqs": "running",
+    "queues_waiting": "queue",
+    "token_usage": "usage",
+    "gen_throughput": "throughput",
+    "spec_accept_length": "accept_length",
+    "spec_accept_rate": "accept_rate",
+    "disagg_prefill_bootstrap_queue_reqs": "bootstrap",
+    "disagg_prefill_inflight_queue_reqs": "inflight",
+    "disagg_decode_prealloc_queue_reqs": "prealloc",
+    "disagg_decode_transfer_queue_reqs": "transfer",
+    "disagg_decode_retracted_queue_reqs": "retracted",
+}
+_WAITING = ("queue", "bootstrap", "prealloc", "transfer", "retracted")
+_SHORTEST_HOLD_S, _LONGEST_IDLE_HOLD_S, _LONGEST_HOLD_S = 2, 10, 60
+_LIGHT_PREFILL_TOKENS = 128  # For each decode step. With more, a step's time cannot be told from prefill's.
+_DYING_S = 10  # After a crash, other ranks may go on for this long.
+
+
+@dataclass
+class _Rank:
+    """What one scheduler has logged so far."""
+
+    last: Step = field(default_factory=dict)
+    counters: Counter[str] = field(default_factory=Counter)
+    since_decode: Counter[str] = field(default_factory=Counter)
+
+    def add(self, step: Step, steps_per_line: int) -> None:
+        counters, since = self.counters, self.since_decode
+        for name in ("prefills", "new_tokens", "wakes"):
+            since[name] += round(step.get(name, 0))
+        if "prefills" in step:
+            counters["total_prefill_steps"] += round(step["prefills"])
+            counters["total_prefill_uncached_tokens"] += round(step["new_tokens"])
+        if "decodes" in step:
+            steps = round(step["decodes"]) * steps_per_line
+            # The time between two lines is that of their steps only if the rank never stood idle.
+            if (
+                "decoded_at" in self.last
+                and not since["wakes"]
+                and since["new_tokens"] < _LIGHT_PREFILL_TOKENS * steps
+            ):
+                busy_s = (step["decoded_at"] - self.last["decoded_at"]) * steps / (steps + since["prefills"])
+                batch_sum = round(step["batch_sum"]) * steps_per_line
+                counters["decode_steps"] += steps
+                counters["decode_batch_sum"] += batch_sum
+                counters["decode_busy_us"] += round(busy_s * 1e6)
+                counters["decode_generated_tokens"] += round(batch_sum * step.get("accept_length", 1))
+            since.clear()
+            since["wakes"] = round(
+                step.get("wakes", 0)
+            )  # It may have come after the step's last decode line.
+        self.last.pop("used", None)
+        self.last |= step
+
+    def figures(
+        self, now: float, interval_s: float, capacity: float, steps_per_line: int
+    ) -> dict[str, float]:
+        """A rank with no work logs nothing. So its silence is a gap, unless it had a queue."""
+        last = self.last
+        if not last:
+            return {"heartbeat_age_s": 0}
+        silent_s, throughput = now - last["time"], last.get("throughput", 0)
+        line_s = (
+            steps_per_line * last["running"] * last.get("accept_length", 1) / throughput
+            if throughput
+            else inf
+        )
+        longest_s = _LONGEST_HOLD_S if last["queue"] else _LONGEST_IDLE_HOLD_S
+        is_due = silent_s > interval_s + min(
+            longest_s, _SHORTEST_HOLD_S + line_s * (3 if last["queue"] else 1)
+        )
+        figures = {"heartbeat_age_s": silent_s * is_due, **self.counters}
+        if is_due and not last["queue"]:
+            return figures
+        figures |= {metric: last[name] for metric, name in _AS_LOGGED.items() if name in last}
+        figures["num_waiting_reqs"] = sum(last.get(name, 0) for name in _WAITING)
+        figures["num_used_tokens"] = used = last.get("used", last.get("usage", nan) * capacity // 1)
+        pending = last["queue"] and last["queue"] * last.get("tokens_per_waiting", nan) // 1
+        return figures | {"num_waiting_uncached_tokens": pending, "num_total_tokens": used + pending}
+
+
+class LogWriter:
+    """Writes one server. Give it the records and steps up to a time, and then call `write`."""
+
+    def __init__(
+        self, store: Sink, target: str, interval_s: float, remark: Message, has_answers: bool
+    ) -> None:
+        self._store, self._target, self._interval_s = store, target, interval_s
+        self._remark, self._has_answers = remark, has_answers
+        self._ranks: dict[int, _Rank] = {}
+        self._limits: Limits | None = None
+        self._steps_per_line = 40
+        self._is_starting = self._has_run = False
+        self._end: Occurrence | None = None  # The crash or stop after which it has not run again.
+        self._tensor_ranks: dict[int, int] = {}
+        self._retracted, self._new_retracted = Counter[int](), Counter[int]()
+        self._answers, self._pause_calls, self._tokens = Counter[int](), Counter[str](), Counter[str]()
+        self._pauses, self._hits = Pauses(), TrailingWindow(60)
+        self._hit_totals = np.zeros(2)
+        self._counted_at: float | None = None
+
+    def add_record(self, record: Record) -> None:
+        rank = record.rank or 0
+        if isinstance(record, Start):
+            self._start(record)
+        elif isinstance(record, Limits):
+            self._limits, self._is_starting = record, False
+            self._ranks.setdefault(rank, _Rank())
+            settings = self._store.target(self._target).settings
+            if settings:
+                self._store.update_target(
+                    self._target, settings=settings | {"max_total_num_tokens": record.capacity}
+                )
+        elif isinstance(record, Retraction):
+            if self._tensor_ranks.setdefault(rank, record.tensor_rank) == record.tensor_rank:
+                self._new_retracted[rank] += record.requests
+        elif isinstance(record, Occurrence):
+            ranks = () if record.rank is None else (record.rank,)
+            self._store.add_event(Event(record.time, self._target, record.kind, record.what, ranks))
+            self._end = record if record.kind in ("crash", "stop") else self._end
+
+    def add_step(self, rank: int, step: Step) -> None:
+        if "answers" in step:
+            route = ROUTES[int(step["route"])] if "route" in step else None
+            if route in GENERATION_ROUTES:
+                self._answers[int(step["status"])] += int(step["answers"])
+            elif route and step["status"] == 200:
+                self._pause_calls[route] += int(step["answers"])
+            return
+        if self._end and step["time"] > self._end.time + _DYING_S and self._end.kind == "crash":
+            self._end = None
+        self._is_starting, self._has_run = False, True
+        (self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())).add(step, self._steps_per_line)
+        for name in ("new_tokens", "cached_tokens"):
+            self._tokens[name] += round(step.get(name, 0))
+        self._tokens["longest_queue"] = max(self._tokens["longest_queue"], round(step["longest_queue"]))
+        if role := "prefill" if "inflight" in step else "decode" if "transfer" in step else None:
+            self._store.update_target(self._target, role=role)
+
+    def write(self, now: float, is_last: bool = False) -> None:
+        """`is_last` says that a long silence or the end follows, so that no count may be held back."""
+        if self._counted_at is None:
+            self._counted_at = now - self._interval_s
+        self._write_loads(now)
+        if is_last or self._pause_calls or now - self._counted_at >= (SERVER.period_s or 0):
+            span_s = now - self._counted_at
+            self._write_counts(now, span_s)
+            self._write_pool(now, span_s)
+            self._counted_at = None if is_last else now
+
+    def _start(self, start: Start) -> None:
+        before, info = self._store.target(self._target).settings, start.info
+        if before or self._has_run:
+            what = message("restarted").followed_by(changed_settings(before, info.settings))
+            self._store.add_event(Event(start.time, self._target, "restart", what))
+        else:
+            self._store.add_event(Event(start.time, self._target, "start", message("started")))
+        mode = info.settings.get("disaggregation_mode")
+        role = mode if mode in ("prefill", "decode") else None
+        self._store.update_target(self._target, settings=info.settings, model=info.model, role=role)
+        self._ranks, self._tensor_ranks = {rank: _Rank() for rank in range(info.rank_count)}, {}
+        self._limits, self._end, self._is_starting, self._pauses = None, None, True, Pauses()
+        self._steps_per_line = start.steps_per_line
+
+    def _write_loads(self, now: float) -> None:
+        sample, end = Sample.unknown(LOADS, now, sorted(self._ranks)), self._end
+        if end and end.kind == "crash":
+            self._store.append(self._target, sample)
+            self._store.update_target(
+                self._target,
+                state="unreachable",
+                detail=end.what,
+                failed_polls=1,
+                last_reply=end.time,
+                aggregate={},
+            )
+            return
+        capacity, slots = (self._limits.capacity, self._limits.slots) if self._limits else (nan, nan)
+        limits = (
+            {"max_total_num_tokens": 0}
+            if self._is_starting
+            else {"max_total_num_tokens": capacity, "max_running_requests": slots}
+        )
+        for column, key in enumerate(sample.keys):
+            rank = self._ranks[key]
+            if end and rank.last and now - rank.last["time"] > self._interval_s:  # Its queue went with it.
+                rank.last["queue"] = 0
+            figures = rank.figures(now, self._interval_s, capacity, self._steps_per_line) | limits
+            sample.values[[LOADS.rows[name] for name in figures], column] = list(figures.values())
+        self._store.append(self._target, sample)
+        state = "starting" if self._is_starting else "up"
+        self._store.update_target(
+            self._target,
+            state=state,
+            detail=self._remark,
+            failed_polls=0,
+            last_reply=now,
+            aggregate=aggregate(sample),
+        )
+
+    def _write_counts(self, now: float, span_s: float) -> None:
+        cached = self._tokens["cached_tokens"]
+        prompt = self._tokens["new_tokens"] + cached
+        figures = {"scrape_span_s": span_s, "paused": self._pauses.after(self._pause_calls)}
+        figures["longest_queue_reqs"] = self._tokens["longest_queue"]
+        if self._store.target(self._target).role != "decode":
+            self._hit_totals += (cached, prompt)
+            (hits, prompts), _ = self._hits.add(now, self._hit_totals)
+            figures |= {"new_prompt_tokens": prompt, "new_cached_tokens": cached}
+            figures["prompt_tokens_per_s"] = round(prompt / span_s, 1)
+            figures["token_hit_rate"] = round(hits / prompts, 4) if prompts > 0 else nan
+        if self._has_answers:
+            figures |= outcomes_by_status(self._answers)
+            figures["requests_per_s"] = round(figures["new_requests"] / span_s, 3)
+            figures["failures_per_s"] = round(figures["new_failures"] / span_s, 3)
+        sample = Sample.unknown(SERVER, now)
+        sample.values[[SERVER.rows[name] for name in figures], 0] = list(figures.values())
+        self._store.append(self._target, sample)
+        for counts in (self._answers, self._pause_calls, self._tokens):
+            counts.clear()
+
+    def _write_pool(self, now: float, span_s: float) -> None:
+        new, self._new_retracted = self._new_retracted, Counter()
+        self._retracted += new
+        pool = Sample.unknown(POOL, now, sorted({*self._ranks, *self._retracted}))
+        pool["num_retracted_requests_total"] = [self._retracted[rank] for rank in pool.keys]
+        pool["retractions_per_s"] = [round(new[rank] / span_s, 3) for rank in pool.keys]
+        lasts = [self._ranks[rank].last if rank in self._ranks else {} for rank in pool.keys]
+        pool["mamba_usage"] = [last.get("mamba_usage", nan) for last in lasts]
+        pool["is_cuda_graph"] = [last.get("cuda_graph", nan) for last in lasts]
+        self._store.append(self._target, pool)
+        if new:
+            what = message("retracted", requests=new.total())
+            self._store.add_event(Event(now, self._target, "retraction", what, tuple(sorted(new))))

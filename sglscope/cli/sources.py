@@ -1,0 +1,63 @@
+"""Tells what kind of source the user has named, and opens those that are not live servers."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from sglscope.cli.flags import WatchFlags
+from sglscope.common.errors import InputError
+
+if TYPE_CHECKING:
+    from sglscope.collectors.logs.whole import Progress
+    from sglscope.storage.history import History
+
+_FILE_SUFFIXES = (".html", ".log", ".txt", ".gz", ".xz", ".bz2", ".zst")
+
+
+def are_files(sources: Sequence[str]) -> bool:
+    files = [source for source in sources if _is_path(source)]
+    if files and len(files) < len(sources):
+        raise InputError(
+            f"{files[0]} is a file or a folder, and cannot be given beside live servers. "
+            "To follow a server's log, use --log."
+        )
+    return bool(files)
+
+
+def open_files(sources: Sequence[str], watching: WatchFlags) -> "History":
+    """One snapshot, one recording, or any number of logs."""
+    from sglscope import opening
+
+    with reading_progress(opening.log_paths(sources)) as on_progress:
+        return opening.open_files(sources, watching.judging(), on_progress=on_progress)
+
+
+@contextmanager
+def reading_progress(paths: Sequence[str]) -> Iterator["Progress"]:
+    from rich import progress
+
+    from sglscope.cli.printing import console
+
+    size = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
+    columns = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
+    errors = console(stderr=True)
+    is_shown = errors.is_terminal and bool(paths)
+    with progress.Progress(
+        "Reading", progress.BarColumn(), *columns, console=errors, transient=True, disable=not is_shown
+    ) as bar:
+        task = bar.add_task("", total=size)
+        yield lambda read: bar.advance(task, read)
+
+
+def _is_path(source: str) -> bool:
+    if "://" in source:
+        return False
+    if os.path.exists(source):  # noqa: PTH110 - Path.exists raises on a very long name
+        return True
+    path = re.sub(r"^[^=/\\*]+=", "", source)
+    looks_like_one = (
+        path == "-" or path.startswith(("/", "./", "../", "~")) or path.lower().endswith(_FILE_SUFFIXES)
+    )
+    return looks_like_one or "*" in path or (path != source and os.path.isfile(path))  # noqa: PTH113

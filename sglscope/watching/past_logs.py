@@ -1,0 +1,191 @@
+"""Opens servers' logs as a History, with the findings that watching them would have given."""
+
+import heapq
+import os
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from functools import partial
+from itertools import groupby
+from math import inf
+from operator import itemgetter
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sglscope.collectors.logs.lifecycle import Limits, Record, Start
+from sglscope.collectors.logs.summary import Step, Summary
+from sglscope.collectors.logs.whole import Progress, ServerLog, by_server
+from sglscope.collectors.logs.writer import LogWriter
+from sglscope.common import limits, words
+from sglscope.common.errors import InputError
+from sglscope.config.settings import Settings
+from sglscope.deprecations.callers import AddressBook, CallCounter
+from sglscope.model.messages import Message, message
+from sglscope.model.records import LOG_SOURCE, Caller, TargetInfo, Visibility
+from sglscope.storage.memory import Store
+from sglscope.watching.replay import INTERVALS_S, MOST_MOMENTS, Replay, most_moments
+
+_LEAD_IN_S = 900  # So much is read before the range, to learn what is usual.
+_SILENCE_S = 90  # So much of a silence is judged. The rest is a gap.
+_Entry = tuple[float, str, int, Record | Step]  # Its step of time, its server, its rank and itself.
+
+
+def open_logs(
+    arguments: Sequence[str],
+    settings: Settings,
+    start: float | None = None,
+    end: float | None = None,
+    on_progress: Progress = lambda _: None,
+) -> Store:
+    """Each argument is `[NAME=]PATH`, where the path may be a glob or `-`."""
+    files = by_server(arguments)
+    span = (start - _LEAD_IN_S if start else -inf, end or time.time() + 366 * 86_400)
+    logs, callers, book = {}, {}, AddressBook(settings.caller_names)
+    for name, paths in zip(_short_names(list(files)), files.values(), strict=True):
+        counter = callers[name] = CallCounter(name, settings.routes, book, time.time())
+        on_calls = partial(counter.logged, backlog=True, now=0)
+        log = logs[name] = ServerLog(
+            settings.routes, settings.log_zone, Summary(INTERVALS_S, MOST_MOMENTS), on_calls
+        )
+        for path in paths:
+            log.read(path, span, on_progress)
+        if not (log.bulk.processes or log.records):
+            raise InputError(_nothing_found(paths, log))
+    servers = {name: _servers_in(name, log) for name, log in logs.items()}
+    if (count := sum(len(set(each.values())) for each in servers.values())) > limits.TARGETS:
+        raise InputError(f"The logs have {count:,} servers, which is over the limit of {limits.TARGETS:,}.")
+    for _ in range(2):  # The second round brings all logs to the longest interval of the first.
+        interval_s = max(log.summary.interval_s for log in logs.values())
+        for log in logs.values():
+            log.summary.merge(most_moments(count), interval_s)
+
+    replay = Replay(words.some_of([Path(path).name for path in files]), interval_s, settings)
+    entries = [each for name, log in logs.items() for each in _entries(log, servers[name], span)]
+    log_of = {server: logs[name] for name, each in servers.items() for server in each.values()}
+    _play(replay, heapq.merge(*entries, key=itemgetter(0)), log_of, settings)
+    if not replay.store.targets():
+        raise InputError(f"{replay.store.origin.title} has no line of SGLang in that range of time.")
+    for name, log in logs.items():
+        _put_callers(replay.store, list(servers[name].values()), callers[name].rows(log.release), log)
+    return replay.store
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """Each path's file name without its suffix, or with its folders where those tell servers apart."""
+    bare = [path.removesuffix(".log").removesuffix(".out").removesuffix(".txt") for path in paths]
+    bare = bare if len(set(bare)) == len(bare) else paths
+    for names in ([Path(each).name for each in bare], [Path(each).absolute().parent.name for each in bare]):
+        if len(set(names)) == len(names):
+            return names
+    shared = os.path.commonpath(list(map(os.path.abspath, bare)))
+    return [os.path.relpath(each, shared) for each in bare]
+
+
+def _servers_in(name: str, log: ServerLog) -> dict[str, str]:
+    """The server of each writer. A log is that of one server, unless several writers ran batches."""
+    writers = {process.writer for process in log.bulk.processes} | log.records.keys()
+    named = sorted(writers - {""})
+    if len(named) < 2:
+        return dict.fromkeys(writers, name)
+    return {writer: writer.replace("pid=", f"{name}-").replace(", ip=", "@") or name for writer in writers}
+
+
+def _entries(log: ServerLog, servers: dict[str, str], span: tuple[float, float]) -> list[Iterator[_Entry]]:
+    interval_s, processes = log.summary.interval_s, list(log.bulk.processes)
+    records = sorted((each for own in log.records.values() for each in own), key=lambda each: each.time)
+    # The settings and limits from before the range still hold in it.
+    records = [
+        r for r in records if r.time < span[1] and (r.time >= span[0] or isinstance(r, Start | Limits))
+    ]
+    steps = ((step, processes[int(step["process"])]) for step in log.summary.steps())
+    return [
+        ((each.time // interval_s, servers[each.writer], 0, each) for each in records),
+        ((step["step"], servers[by.writer], by.rank, step) for step, by in steps if by.stage == 0),
+    ]
+
+
+def _play(
+    replay: Replay, entries: Iterator[_Entry], log_of: dict[str, ServerLog], settings: Settings
+) -> None:
+    store, interval_s = replay.store, replay.store.origin.interval_s
+    writers: dict[str, LogWriter] = {}
+
+    def finish_step(step: float, is_last: bool) -> None:
+        replay.now = (step + 1) * interval_s
+        for writer in writers.values():
+            writer.write(replay.now, is_last)
+        replay.judge()
+
+    last = None
+    for step, group in groupby(entries, key=itemgetter(0)):
+        if last is not None:
+            stop = min(step, last + 1 + _SILENCE_S // interval_s + 2)
+            for each in range(int(last), int(stop)):
+                finish_step(each, is_last=each + 1 == stop < step)
+        last, replay.now = step, (step + 1) * interval_s
+        # A start in the middle of a step must come between the lines around it.
+        for _, name, rank, entry in sorted(
+            group, key=lambda e: e[3]["time"] if isinstance(e[3], dict) else e[3].time
+        ):
+            if name not in writers:
+                log = log_of[name]
+                store.put_target(_target(name, log))
+                remark = _remark(log, replay.now, interval_s, settings)
+                writers[name] = LogWriter(store, name, interval_s, remark, log.bulk.saw_access_line)
+            if isinstance(entry, Record):
+                writers[name].add_record(entry)
+            else:
+                writers[name].add_step(rank, entry)
+    if last is not None:
+        finish_step(last, is_last=True)
+
+
+def _target(name: str, log: ServerLog) -> TargetInfo:
+    absent = message("not-in-log")
+    return TargetInfo(
+        name, "", version=log.release, source=LOG_SOURCE, metrics_detail=absent, kv_detail=absent
+    )
+
+
+def _remark(log: ServerLog, now: float, interval_s: float, settings: Settings) -> Message:
+    zone = settings.log_zone or datetime.fromtimestamp(now).astimezone().tzname()
+    remarks = [
+        message("log-zone-assumed", zone=str(zone))
+        if log.bulk.assumed_zone or not log.bulk.processes
+        else None,
+        message("log-steps", seconds=interval_s) if interval_s > 1 else None,
+        message("log-garbled", lines=log.bulk.garbled_lines) if log.bulk.garbled_lines else None,
+        message("log-damaged", files=log.damaged_files) if log.damaged_files else None,
+    ]
+    remark = None
+    for each in reversed([message("from-log"), *filter(None, remarks)]):
+        remark = each.followed_by(remark)
+    assert remark
+    return remark
+
+
+def _put_callers(store: Store, servers: list[str], rows: list[Caller], log: ServerLog) -> None:
+    """Calls are counted for a whole log, and go to the first of its servers."""
+    known = [name for name in servers if any(info.name == name for info in store.targets())]
+    for name in known:
+        seen = Visibility(name, logged_since=store.start())
+        blind = Visibility(name, log_detail=message("log-no-access-line"))
+        store.put_rows(Visibility, name, [seen if log.bulk.saw_access_line else blind])
+    for name in known[:1]:
+        store.put_rows(Caller, name, [replace(row, target=name, calls_before=0) for row in rows])
+
+
+def _nothing_found(paths: list[str], log: ServerLog) -> str:
+    name = "Standard input" if paths == ["-"] else words.some_of(paths)
+    if log.bulk.garbled_lines:
+        return (
+            f"{name} has batch lines of SGLang, but none is whole and has its time, as in "
+            f"[2026-01-05 10:00:04]."
+        )
+    return (
+        f"{name} has no line of SGLang. Looked for: 'Prefill batch' and 'Decode batch' lines, "
+        f"'server_args=', "
+        "crashes, and access lines of generation routes, each with its time. SGLang writes them to standard "
+        "error and standard output, at --log-level info."
+    )
