@@ -13,6 +13,7 @@ QUICK = (
     "snapshot",
     "kv_events",
     "logs",
+    "past_logs",
     "exporter",
 )
 LONG = ("collect", "soak", "watched")

@@ -17,6 +17,7 @@ from sglscope.config.settings import named_release
 from sglscope.deprecations.verdict import verdict, worst_first
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import TABLES, Caller, Event, Finding
+from sglscope.server.report import Report
 from sglscope.server.status import status_of
 from sglscope.storage.findings import active_findings, findings_between
 from sglscope.storage.history import History
@@ -146,6 +147,17 @@ class Fleet:
     def status(self) -> dict[str, Any]:
         """The present state, as `sglscope status --json` prints it."""
         return status_of(self._history)
+
+    def report(self, last: Duration | None = None, redact: bool = False) -> Report:
+        """A post-mortem. It shows as Markdown, `str` gives its text, and `.as_dict()` its data."""
+        history, start, end = self._history, self._start(last), self._history.now()
+        if redact:
+            from sglscope.diagnosis.rules import describe
+            from sglscope.storage.snapshot.archive import pack, unpack
+            from sglscope.storage.snapshot.redaction import Redactor
+
+            history = unpack(pack(history, start, end, redactor=Redactor(history, describe)), "")
+        return Report(history, start, end)
 
     def dashboard(self, query: str = "") -> Any:
         """The page, as a Panel object to show in a notebook. `query` is that of its URL, such as "tab=kv".

@@ -14,6 +14,7 @@ from math import nan
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from sglscope.collectors.logs.extractors import extract_request
 from sglscope.collectors.logs.reader import CACHE_SIZE, Line, unix_time, unwrap
@@ -143,7 +144,7 @@ class BulkReader:
             columns = {name: values[whole] for name, values in columns.items()}
             texts = {name: tuple(compress(values, whole)) for name, values in texts.items()}
         for name, values in texts.items():
-            columns[name] = _floats(_route_number if name == "route" else float, values)
+            columns[name] = _floats(_route_number, values) if name == "route" else _numbers(values)
         count = len(columns["time"])
         return Rows(form.kind, columns | {name: np.full(count, n) for name, n in form.constants.items()})
 
@@ -167,12 +168,18 @@ _ROUTE_SHAPES = {route.translate(None, _DIGITS) for route in _ROUTE_NUMBERS}
 _Spans = dict[str, tuple[tuple[int, int], bytes]]  # Where each wanted part is in a line, and its regex.
 
 
+@lru_cache(CACHE_SIZE)
 def _route_number(path: bytes) -> float:
     return _ROUTE_NUMBERS.get(path.rstrip(b"/"), nan)
 
 
 def _floats(convert: Callable[..., float], *texts: tuple[bytes, ...]) -> Floats:
     return np.fromiter(map(convert, *texts), np.float64, len(texts[0]))
+
+
+def _numbers(texts: tuple[bytes, ...]) -> Floats:
+    """Arrow takes a third of the time of `float`."""
+    return np.asarray(pa.array(texts, pa.binary()).cast(pa.float64()))
 
 
 def _is_batch(raw: bytes) -> bool:

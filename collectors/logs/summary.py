@@ -27,7 +27,7 @@ _AGGREGATES = [
     (name, how) for how, names in (("sum", _SUMS), ("max", _HIGHEST), ("last", _LAST)) for name in names
 ]
 _NAMES = (*_KEYS, *_SUMS, *_HIGHEST, *_LAST, "place")
-_MERGE_AFTER_ROWS = 100_000
+_MERGE_AFTER_ROWS = 150_000
 _BLOCK_LINES = 1 << 20
 
 

@@ -31,6 +31,17 @@ _AS_LOGGED = {
     "disagg_decode_transfer_queue_reqs": "transfer",
     "disagg_decode_retracted_queue_reqs": "retracted",
 }
+_WRITTEN = [
+    *_AS_LOGGED,
+    "heartbeat_age_s",
+    "max_total_num_tokens",
+    "max_running_requests",
+    "num_waiting_reqs",
+]
+_WRITTEN += ["num_used_tokens", "num_total_tokens", "num_waiting_uncached_tokens", "total_prefill_steps"]
+_WRITTEN += ["total_prefill_uncached_tokens", "decode_steps", "decode_batch_sum", "decode_busy_us"]
+_WRITTEN += ["decode_generated_tokens"]
+_WRITTEN_ROWS = np.array([LOADS.rows[name] for name in _WRITTEN])
 _WAITING = ("queue", "bootstrap", "prealloc", "transfer", "retracted")
 _SHORTEST_HOLD_S, _LONGEST_IDLE_HOLD_S, _LONGEST_HOLD_S = 2, 10, 60
 _LIGHT_PREFILL_TOKENS = 128  # For each decode step. With more, a step's time cannot be told from prefill's.
@@ -163,6 +174,8 @@ class LogWriter:
         if self._counted_at is None:
             self._counted_at = now - self._interval_s
         self._write_loads(now)
+        if is_last and (sample := self._store.latest(self._target, LOADS)):
+            self._store.update_target(self._target, aggregate=aggregate(sample))
         if is_last or self._pause_calls or now - self._counted_at >= (SERVER.period_s or 0):
             span_s = now - self._counted_at
             self._write_counts(now, span_s)
@@ -202,21 +215,17 @@ class LogWriter:
             if self._is_starting
             else {"max_total_num_tokens": capacity, "max_running_requests": slots}
         )
-        for column, key in enumerate(sample.keys):
-            rank = self._ranks[key]
+        columns = []
+        for rank in map(self._ranks.__getitem__, sample.keys):
             if end and rank.last and now - rank.last["time"] > self._interval_s:  # Its queue went with it.
                 rank.last["queue"] = 0
             figures = rank.figures(now, self._interval_s, capacity, self._steps_per_line) | limits
-            sample.values[[LOADS.rows[name] for name in figures], column] = list(figures.values())
+            columns.append([figures.get(name, nan) for name in _WRITTEN])
+        sample.values[_WRITTEN_ROWS] = np.reshape(columns, (-1, len(_WRITTEN))).T
         self._store.append(self._target, sample)
         state = "starting" if self._is_starting else "up"
         self._store.update_target(
-            self._target,
-            state=state,
-            detail=self._remark,
-            failed_polls=0,
-            last_reply=now,
-            aggregate=aggregate(sample),
+            self._target, state=state, detail=self._remark, failed_polls=0, last_reply=now
         )
 
     def _write_counts(self, now: float, span_s: float) -> None:

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import sglscope
-from sglscope.cli import audit, serve, snapshot, status
+from sglscope.cli import audit, report, serve, snapshot, status
 from sglscope.cli.command import add_command, exit_regardless
 from sglscope.common.words import printable
 
@@ -32,6 +32,7 @@ for command in (
     serve.serve,
     serve.demo,
     status.status,
+    report.report,
     snapshot.snapshot,
     audit.callers,
     audit.scan,

@@ -48,6 +48,10 @@ def from_history(history: History, request: Request) -> str:
 
 
 def from_servers(settings: Settings, seconds: float, request: Request) -> str:
+    return _report(watched(settings, seconds), request)
+
+
+def watched(settings: Settings, seconds: float) -> History:
     errors = console(stderr=True)
     columns = ("Watching; Ctrl-C writes what there is", BarColumn(), TimeRemainingColumn())
     with collecting(
@@ -60,7 +64,7 @@ def from_servers(settings: Settings, seconds: float, request: Request) -> str:
                 time.sleep(min(left, 0.2))
                 bar.update(task, completed=seconds - left)
         collector.evaluate(collector.store.now(), final=True)
-    return _report(collector.store, request)
+    return collector.store
 
 
 def is_sglscope(url: str, ca_file: Path | None) -> bool:

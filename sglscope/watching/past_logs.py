@@ -67,7 +67,7 @@ def open_logs(
     if not replay.store.targets():
         raise InputError(f"{replay.store.origin.title} has no line of SGLang in that range of time.")
     for name, log in logs.items():
-        _put_callers(replay.store, list(servers[name].values()), callers[name].rows(log.release), log)
+        _put_callers(replay.store, list(servers[name].values()), callers[name].rows(log.release))
     return replay.store
 
 
@@ -115,7 +115,7 @@ def _play(
         replay.now = (step + 1) * interval_s
         for writer in writers.values():
             writer.write(replay.now, is_last)
-        replay.judge()
+        replay.judge(is_last)
 
     last = None
     for step, group in groupby(entries, key=itemgetter(0)):
@@ -131,6 +131,9 @@ def _play(
             if name not in writers:
                 log = log_of[name]
                 store.put_target(_target(name, log))
+                blind = Visibility(name, log_detail=message("log-no-access-line"))
+                seen = Visibility(name, logged_since=replay.now) if log.bulk.saw_access_line else blind
+                store.put_rows(Visibility, name, [seen])
                 remark = _remark(log, replay.now, interval_s, settings)
                 writers[name] = LogWriter(store, name, interval_s, remark, log.bulk.saw_access_line)
             if isinstance(entry, Record):
@@ -165,14 +168,9 @@ def _remark(log: ServerLog, now: float, interval_s: float, settings: Settings) -
     return remark
 
 
-def _put_callers(store: Store, servers: list[str], rows: list[Caller], log: ServerLog) -> None:
+def _put_callers(store: Store, servers: list[str], rows: list[Caller]) -> None:
     """Calls are counted for a whole log, and go to the first of its servers."""
-    known = [name for name in servers if any(info.name == name for info in store.targets())]
-    for name in known:
-        seen = Visibility(name, logged_since=store.start())
-        blind = Visibility(name, log_detail=message("log-no-access-line"))
-        store.put_rows(Visibility, name, [seen if log.bulk.saw_access_line else blind])
-    for name in known[:1]:
+    for name in [info.name for info in store.targets() if info.name in servers][:1]:
         store.put_rows(Caller, name, [replace(row, target=name, calls_before=0) for row in rows])
 
 

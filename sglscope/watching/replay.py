@@ -5,12 +5,16 @@ from math import inf
 from sglscope.config.settings import Settings
 from sglscope.diagnosis.evaluator import Evaluator
 from sglscope.diagnosis.rules import RULES
+from sglscope.diagnosis.scrapes import FEWEST
+from sglscope.model.catalog import LOADS, SERVER
+from sglscope.model.records import Finding
 from sglscope.storage.history import Origin
 from sglscope.storage.memory import Store
 
-MOST_MOMENTS = 6000  # For all servers together. Each takes about half a millisecond to judge.
+MOST_MOMENTS = 6000  # For all servers together.
 INTERVALS_S = (1, 5, 15, 30, 60, 300, 900, 3600)  # Each divides the next, so that steps can be merged.
 _FEWEST_MOMENTS = 500
+_STEADY_STEPS = 8
 
 
 def most_moments(servers: int) -> int:
@@ -34,9 +38,31 @@ class Replay:
     def __init__(self, title: str, interval_s: float, settings: Settings) -> None:
         silent_s, starting_s = settings.thresholds.silent_s, settings.thresholds.starting_s
         origin = Origin(interval_s, live=False, title=title, silent_s=silent_s, starting_s=starting_s)
-        self.now = 0.0
+        self.now, self._skipped = 0.0, _STEADY_STEPS
         self.store = Store(origin, inf, inf, clock=lambda: self.now)
         self._evaluator = evaluator_for(self.store, settings)
 
-    def judge(self) -> None:
-        self._evaluator.evaluate(self.now)
+    def judge(self, is_last: bool = False) -> None:
+        """A long past is judged at every step only where a finding may begin or end, to save time."""
+        self._skipped += 1
+        is_long = self.store.origin.interval_s > 1
+        if is_last or not is_long or self._skipped >= _STEADY_STEPS or self._may_change():
+            self._skipped = 0
+            self._evaluator.evaluate(self.now)
+
+    def _may_change(self) -> bool:
+        store = self.store
+        if any(
+            each.kind != "retraction" and not each.finding
+            for each in store.events(self.now - 3 * store.origin.interval_s)
+        ):
+            return True
+        found = {each.target for each in store.table(Finding) if RULES[each.rule].explains}
+        return any(self._looks_troubled(info.name) != (info.name in found) for info in store.targets())
+
+    def _looks_troubled(self, target: str) -> bool:
+        loads, counts = self.store.latest(target, LOADS), self.store.latest(target, SERVER)
+        return bool(
+            (loads and (loads["num_waiting_reqs"] >= FEWEST).any())
+            or (counts and counts["new_failures"][0] >= FEWEST)
+        )

@@ -24,7 +24,11 @@ def embed(data: bytes) -> str:
 
 def extract(path: Path | str) -> bytes:
     """The data that `embed` was given, even if the page has since been saved again or gzipped."""
-    bodies = _ELEMENT.findall(decode_text(_read(Path(path))))
+    return extract_from(decode_text(_read(Path(path))), path)
+
+
+def extract_from(page: str, path: Path | str) -> bytes:
+    bodies = _ELEMENT.findall(page)
     if not bodies:
         raise InputError(
             f"{path} is not an sglscope snapshot: it holds no data. If it was one, a program has removed "

@@ -1,0 +1,297 @@
+"""Sums up a range of time as a post-mortem: as data, and as Markdown to paste into a ticket."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, tzinfo
+from functools import cached_property
+from math import inf, nextafter
+from typing import Any
+
+import numpy as np
+
+from sglscope.common import words
+from sglscope.model.catalog import LOADS, POOL, SERVER
+from sglscope.model.messages import Message, code_of
+from sglscope.model.records import CannotTell, Event, Finding, Service, TargetInfo
+from sglscope.server.status import finding_record
+from sglscope.storage.findings import SEVERITIES, Incident, findings_between, incidents_of
+from sglscope.storage.history import History
+
+_COUNTS = {
+    "requests": "new_requests",
+    "failed": "new_failures",
+    "prompt_tokens": "new_prompt_tokens",
+    "cached_tokens": "new_cached_tokens",
+}
+_TITLES = {
+    "requests": "Requests",
+    "failed": "Failed",
+    "prompt_tokens": "Prompt tokens",
+    "cached_tokens": "From the cache",
+    "retractions": "Retractions",
+    "peak_waiting": "Most waiting on a server",
+}
+_MOMENTS, _MOST_ROWS = 48, 40
+# An underscore within a word is no markup, and settings are easier to read without a backslash.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+_MENTION = re.compile(r"(?<!\w)(?:@[\w/-]+|#\d+)")
+
+
+class Report:
+    """What happened to some servers from `start` to `end`, both included."""
+
+    def __init__(self, history: History, start: float, end: float, zone: tzinfo = UTC) -> None:
+        self._history, self._start, self._end, self._zone = history, start, end, zone
+        self._after_end = nextafter(end, inf)
+        self._targets = history.targets(end)
+        self._findings = findings_between(history, start, end)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._markdown())
+
+    def _repr_markdown_(self) -> str:
+        return repr(self)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `sglscope report --json` prints."""
+        return {
+            "from": words.iso(self._start),
+            "to": words.iso(self._end),
+            "verdict": dict(zip(("state", "text"), self._verdict, strict=True)),
+            "targets": [_target_record(info) for info in self._targets],
+            "findings": [
+                finding_record(found) | {"until": words.iso(found.until), "ending": found.ending}
+                for found in self._findings
+            ],
+            "events": [_event_record(event) for event in self._events],
+            "totals": self._totals,
+            "cannot_tell": [
+                {"rule": r.rule, "target": r.target, "needs": r.needs} for r in self._never_judged
+            ],
+        }
+
+    @cached_property
+    def _events(self) -> list[Event]:
+        # A log's first lines come up to one step before its first sample.
+        start = -inf if self._start <= self._history.start() else self._start
+        return [event for event in self._history.events(start, self._after_end) if not event.finding]
+
+    @cached_property
+    def _serious(self) -> list[Incident]:
+        """The worst comes first, and of equally bad ones the longest."""
+        incidents = incidents_of(found for found in self._findings if found.severity != "info")
+        return sorted(
+            incidents, key=lambda each: (SEVERITIES.index(each.worst.severity), -self._lasted_s(each))
+        )
+
+    @cached_property
+    def _services(self) -> list[tuple[float, list[Service]]]:
+        moments = np.linspace(self._start, self._end, _MOMENTS).tolist()
+        return [(at, rows) for at in moments if (rows := self._history.table(Service, at=at))]
+
+    @cached_property
+    def _never_judged(self) -> list[CannotTell]:
+        """For each server, the rules that could not tell even when the most was known."""
+        rows: list[CannotTell] = []
+        for info in self._targets:
+            times = [
+                at for at, all_rows in self._services if any(row.target == info.name for row in all_rows)
+            ]
+            rows += sorted(
+                (self._history.table(CannotTell, info.name, at) for at in times or [self._end]), key=len
+            )[0]
+        return rows
+
+    @cached_property
+    def _verdict(self) -> tuple[str, str]:
+        if self._serious:
+            worst = self._serious[0].worst
+            return "failing" if worst.severity == "critical" else "degraded", worst.impact or worst.message
+        states = defaultdict(set)
+        for row in (row for _, rows in self._services for row in rows):
+            states[row.target].add(row.state)
+        if unjudged := [info.name for info in self._targets if not states[info.name] & {"ok", "idle"}]:
+            return (
+                "unknown",
+                f"No harm was found, but too little was seen of {words.some_of(unjudged)} to tell.",
+            )
+        if any("ok" in own for own in states.values()):
+            return "ok", "No harm to users was seen."
+        return "idle", "There were no requests."
+
+    @cached_property
+    def _totals(self) -> dict[str, int | None]:
+        known: dict[str, list[float]] = {name: [] for name in _TITLES}
+        for info in self._targets:
+            names = (*_COUNTS.values(), "longest_queue_reqs")
+            counts = self._history.series(info.name, names, self._start, self._after_end)
+            for total, metric in _COUNTS.items():
+                known[total] += _known(counts[metric])
+            waiting = self._history.series(
+                info.name, ("num_waiting_reqs",), self._start, self._after_end
+            ).values[0]
+            known["peak_waiting"] += _known(counts["longest_queue_reqs"])
+            known["peak_waiting"] += np.nansum(waiting[~np.isnan(waiting).all(axis=1)], axis=1).tolist()
+            known["retractions"] += [0] * (self._history.raw_start(info.name, POOL) <= self._end)
+        retracted = [event.message for event in self._events if event.kind == "retraction"]
+        known["retractions"] += [
+            float(each.values["requests"]) for each in retracted if isinstance(each, Message)
+        ]
+        if not all(isinstance(each, Message) for each in retracted):  # Files of version 0.1 have only words.
+            known["retractions"] = []
+        return {
+            name: round(max(values) if name == "peak_waiting" else sum(values)) if values else None
+            for name, values in known.items()
+        }
+
+    def _markdown(self) -> Iterator[str]:
+        state, verdict = self._verdict
+        yield f"# {_text(words.some_of([info.name for info in self._targets]))}: {state}\n"
+        yield f"{self._clock(self._start, dated=True)} to {self._clock(self._end)} {self._zone}\n"
+        yield f"**{_text(verdict)}**\n"
+        yield "## Impact\n"
+        if self._serious:
+            trouble_s = words.duration(_covered_s(self._span(each) for each in self._serious))
+            yield f"There was trouble for {trouble_s} of {words.duration(self._end - self._start)}.\n"
+        yield from _table(_TITLES.values(), [[words.whole(self._totals[name]) for name in _TITLES]])
+        if self._serious:
+            yield "## Cause and remedy\n"
+            yield from self._causes()
+        if rows := self._timeline():
+            yield "## Timeline\n"
+            yield from _table(("Time", "What", "Lasted"), rows)
+        yield "## Release and settings\n"
+        yield from self._setups()
+        if limits := list(self._limits()):
+            yield "## What could not be seen\n"
+            yield from (f"- {_text(limit)}" for limit in limits)
+
+    def _causes(self) -> Iterator[str]:
+        by_rule = defaultdict(list)
+        for incident in self._serious:
+            by_rule[incident.worst.rule].append(incident)
+        for rule, (first, *others) in by_rule.items():
+            worst, again = first.worst, f"; {words.counted(len(others), 'more time')}" if others else ""
+            where = f", on {words.some_of(first.targets)}" if len(first.targets) > 1 else ""
+            when = f"from {self._clock(first.since)}, for {words.duration(self._lasted_s(first))}"
+            yield f"### {_text(f'{rule}: {worst.severity}, {when}{where}{again}')}\n"
+            yield f"{_text(' '.join(filter(None, [worst.impact, worst.message])))}\n"
+            yield f"**Remedy.** {_text(worst.remedy)}\n"
+
+    def _timeline(self) -> list[list[str]]:
+        """Past the limit, the findings with harm and the crashes are the last to be left out."""
+        rows = [
+            (
+                each.worst.severity == "info",
+                each.since,
+                f"{each.worst.rule}: {_summary(each)}",
+                self._lasted(each),
+            )
+            for each in incidents_of(self._findings)
+        ]
+        rows += dict.fromkeys(
+            (event.kind != "crash", event.time, f"{event.target}: {event.message}", "")
+            for event in self._events
+            if event.kind != "retraction"
+        )
+        shown = sorted(sorted(rows)[:_MOST_ROWS], key=lambda row: row[1])
+        more = [["", f"{len(rows) - len(shown):,} more are in --json.", ""]] * (len(rows) > len(shown))
+        return [[self._clock(time), what, lasted] for _, time, what, lasted in shown] + more
+
+    def _setups(self) -> Iterator[str]:
+        names = defaultdict(list)
+        for info in self._targets:
+            chosen = ", ".join(
+                f"{k}={v}" for k, v in info.settings.items() if v is not None and v is not False
+            )
+            release = f"SGLang {info.version}" if info.version else "An unknown release of SGLang"
+            names[f"{release}, serving {info.model or 'an unknown model'}.", chosen].append(info.name)
+        for (release, chosen), own in list(names.items())[:_MOST_ROWS]:
+            yield (
+                f"**{_text(words.some_of(own))}.** {_text(release)} "
+                f"{_text(chosen) or 'Its settings were not seen.'}\n"
+            )
+
+    def _limits(self) -> Iterator[str]:
+        history = self._history
+        details = [
+            info.detail for at, _ in self._services for info in history.targets(at) if _is_remark(info)
+        ]
+        details += [row.detail for _, rows in self._services for row in rows if row.state == "ok"]
+        yield from dict.fromkeys(str(detail) for detail in details if detail)
+        rules = defaultdict(set)
+        for row in self._never_judged:
+            rules[row.needs].add(row.rule)
+        for needs, own in rules.items():
+            yield f"Cannot tell {words.listed(sorted(own), 'or')} without {needs}."
+        if unknown := [_TITLES[name].lower() for name, total in self._totals.items() if total is None]:
+            yield f"Not counted: {words.listed(unknown, 'and')}."
+        kept_from = min((history.raw_start(info.name, LOADS) for info in self._targets), default=inf)
+        counted_from = min((history.raw_start(info.name, SERVER) for info in self._targets), default=inf)
+        if self._start + 120 < (first := min(kept_from, counted_from)) < inf:
+            yield (
+                f"The totals begin at {self._clock(first)}, since only summaries are kept of the time before."
+            )
+        yield from history.origin.problems
+
+    def _span(self, incident: Incident) -> tuple[float, float]:
+        return max(incident.since, self._start), min(incident.until or inf, self._end)
+
+    def _lasted_s(self, incident: Incident) -> float:
+        return max(0, round(min(incident.until or inf, self._end) - incident.since))
+
+    def _lasted(self, incident: Incident) -> str:
+        is_open = incident.until is None or incident.until > self._end
+        return words.duration(self._lasted_s(incident)) + ", and not over at the end" * is_open
+
+    def _clock(self, time: float, dated: bool = False) -> str:
+        first, moment = (datetime.fromtimestamp(each, self._zone) for each in (self._start, time))
+        return moment.strftime("%Y-%m-%d %H:%M:%S" if dated or moment.date() != first.date() else "%H:%M:%S")
+
+
+def _is_remark(info: TargetInfo) -> bool:
+    return info.state == "up" and code_of(info.detail) is not None
+
+
+def _summary(incident: Incident) -> str:
+    worst: Finding = incident.worst
+    many = f"On {words.counted(len(incident.targets), 'server')}. " if len(incident.targets) > 1 else ""
+    return many + (worst.impact or worst.message)
+
+
+def _target_record(info: TargetInfo) -> dict[str, Any]:
+    fields = {
+        name: getattr(info, name) for name in ("name", "source", "version", "model", "state", "settings")
+    }
+    return fields | {"url": info.url or None, "detail": info.detail and str(info.detail)}
+
+
+def _event_record(event: Event) -> dict[str, Any]:
+    place = {"time": words.iso(event.time), "target": event.target, "dp_ranks": list(event.dp_ranks)}
+    return place | {"kind": event.kind, "code": code_of(event.message), "message": str(event.message)}
+
+
+def _known(values: Any) -> list[float]:
+    return list(values[~np.isnan(values)].tolist())
+
+
+def _covered_s(spans: Iterable[tuple[float, float]]) -> float:
+    total, reached = 0.0, -inf
+    for start, end in sorted(spans):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return round(total)
+
+
+def _table(titles: Iterable[str], rows: Iterable[list[str]]) -> Iterator[str]:
+    titles = list(titles)
+    for cells in (titles, ["---"] * len(titles), *rows):
+        yield f"| {' | '.join(map(_text, cells))} |"
+    yield ""
+
+
+def _text(text: str) -> str:
+    """Words from a server or a user, as one line that adds no markup and mentions no one."""
+    escaped = _MARKUP.sub(r"\\\g<0>", words.printable(" ".join(text.split())))
+    return _MENTION.sub(r"`\g<0>`", escaped)
