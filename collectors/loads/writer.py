@@ -13,7 +13,7 @@ from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow, ratio
-from sglscope.model.records import Event, TargetState
+from sglscope.model.records import Event, TargetState, changed_settings
 from sglscope.model.samples import Sample, aggregate, with_keys
 from sglscope.model.sink import Sink
 
@@ -45,7 +45,11 @@ class LoadsWriter:
         self._heartbeats = Heartbeats()
         self._counters = TrailingWindow(_ESTIMATE_WINDOW_S)
 
-    def server_info(self, info: ServerInfo) -> None:
+    def server_info(self, now: float, info: ServerInfo) -> None:
+        if changes := changed_settings(self._store.target(self._target).settings, info.settings):
+            self._store.add_event(
+                Event(now, self._target, "settings", message("running").followed_by(changes))
+            )
         enabled = info.settings.get("enable_metrics")
         self._metrics_enabled = enabled if isinstance(enabled, bool) else None
         self._store.update_target(

@@ -150,7 +150,9 @@ def _address(host: str) -> str:
 class LogDecoder:
     """Decodes the calls in one log, chunk by chunk. Its methods follow those of LogReader."""
 
-    def __init__(self, routes: Iterable[str], zone: tzinfo | None = None) -> None:
+    def __init__(
+        self, routes: Iterable[str], zone: tzinfo | None = None, more: Iterable[Extractor] = ()
+    ) -> None:
         self.warnings: Counter[str] = Counter()
         """SGLang's deprecation warnings by route. Each stands beside an access line, so none is a call."""
         self.release: str | None = None
@@ -160,7 +162,7 @@ class LogDecoder:
         self.last_time: float | None = None
         self._span: list[float] = []
         self._closing_time: float | None = None
-        self._reader = LogReader(extractors(routes), zone)
+        self._reader = LogReader((*extractors(routes), *more), zone)
         self.buffer = self._reader.buffer
 
     @property

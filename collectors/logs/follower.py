@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sglscope.collectors.logs import tails
 from sglscope.collectors.logs.extractors import Call, LogDecoder
+from sglscope.collectors.logs.lifecycle import OnRecord
 from sglscope.collectors.logs.tails import CHUNK_BYTES, STDIN, PipeTail, Tail, explain, wait_for_input
 from sglscope.common.errors import InputError
 from sglscope.model.messages import Message, message
@@ -76,10 +77,11 @@ class LogFollower:
         routes: Iterable[str],
         on_calls: Callable[[list[Call], bool], None],
         zone: tzinfo | None = None,
+        on_record: OnRecord | None = None,
     ) -> None:
         self._pattern = pattern
         self._on_calls = on_calls
-        self._known_logs = tails.KnownLogs(routes, zone)
+        self._known_logs = tails.KnownLogs(routes, zone, on_record)
         self._tails: dict[tuple[int, int], Tail] = {}  # By device and inode, which survive a rename.
         self._problems: list[Message] = []
         self._crash: Message | None = None

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from sglscope.collectors.logs.extractors import extract_request
-from sglscope.collectors.logs.reader import CACHE_SIZE, Line, unix_time, unwrap
+from sglscope.collectors.logs.reader import CACHE_SIZE, WRITER, Line, unix_time, unwrap
 from sglscope.collectors.protocol.metrics import GENERATION_ROUTES, PAUSES
 from sglscope.model.samples import Floats
 
@@ -51,9 +51,6 @@ _BATCH = re.compile(r"(Prefill|Decode) batch(?: \[\d+\])?[.,] ")
 _PAIR = re.compile(rb"[.,] ([^,:]{1,40}): (%b)(?![\d.])" % _NUMBER)
 _TAGS = re.compile(rb"\[\d{4}-\d\d-\d\d [\d:.,]+( [^\]]{1,80})\] +[A-Z]")
 _TARGET = re.compile(rb'"[A-Z]+ ([^ ?]+)\S* HTTP\\?/[\d.]+\\?" (\d{3})')
-_WRITER = re.compile(
-    rb"(?:\x1b\[[\d;]*m)*(?:\(\w+ (pid=\d+(?:, ip=[\w.:]+)?)\)|\[pod/([\w.-]+)/|([\w.-]+) +\| )"
-)
 _MOST_FORMS, _MOST_TRIES, _LONGEST_FORM = 4096, 20, 2000
 
 
@@ -158,11 +155,6 @@ class BulkReader:
         return self.processes.setdefault(process, len(self.processes))
 
 
-def writer_of(text: str) -> str:
-    found = _WRITER.match(text.encode())
-    return found[found.lastindex or 0].decode() if found else ""
-
-
 _ROUTE_NUMBERS = {route.encode(): number for number, route in enumerate(ROUTES)}
 _ROUTE_SHAPES = {route.translate(None, _DIGITS) for route in _ROUTE_NUMBERS}
 _Spans = dict[str, tuple[tuple[int, int], bytes]]  # Where each wanted part is in a line, and its regex.
@@ -209,7 +201,7 @@ def _form(kind: str, raw: bytes, line: Line, spans: _Spans, constants: dict[str,
     spans["time"] = (at, at + 19), rb"\d{4}-\d\d-\d\d.\d\d:\d\d:\d\d"
     if time[2]:
         spans["zone"] = (at + time.start(2), at + time.end(2)), rb"Z|[+-][\d:]+"
-    if (writer := _WRITER.match(raw)) and writer.lastindex:
+    if (writer := WRITER.match(raw)) and writer.lastindex:
         spans["writer"] = writer.span(writer.lastindex), _any_digits(writer[writer.lastindex])
     names, pattern, end = sorted(spans, key=spans.__getitem__), b"", 0
     for name in names:

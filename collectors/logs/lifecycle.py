@@ -6,15 +6,14 @@ listed here are taken from them, and nothing is evaluated.
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sglscope.collectors.logs.forms import writer_of
-from sglscope.collectors.logs.reader import Extractor, Line
+from sglscope.collectors.logs.reader import Extractor, Line, writer_of
 from sglscope.collectors.protocol.server_info import ALLOWED_SETTINGS, ServerInfo, decode_server_info
 from sglscope.model.messages import Message, message
 
@@ -55,6 +54,9 @@ class Record(Struct, frozen=True):
     time: float
     writer: str
     rank: int | None
+
+
+OnRecord = Callable[[Record], None]
 
 
 class Start(Record, frozen=True):

@@ -36,6 +36,9 @@ _CRI = re.compile(rb"\S+ (?P<stream>stdout|stderr) (?P<tag>[PF]) (?P<text>(?:.*[
 _DOCKER = re.compile(rb'(?:\xef\xbb\xbf)?\{"log": ?"(?P<text>.*)", ?"stream": ?"(?P<stream>stdout|stderr)"')
 _CRI_PIECE = re.compile(rb"P (?<=std(?:out|err) P )")
 _DOCKER_PIECE = re.compile(rb'",(?<!\\n",) ?"stream"')
+WRITER = re.compile(
+    rb"(?:\x1b\[[\d;]*m)*(?:\(\w+ (pid=\d+(?:, ip=[\w.:]+)?)\)|\[pod/([\w.-]+)/|([\w.-]+) +\| )"
+)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(Z|[+-]\d\d:?\d\d)?")
 _STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d [\d:.,]{8,})(?: DP(\d{1,9}))?(?: [^\]]*)?\] +(?=[A-Za-z])")
@@ -217,6 +220,12 @@ def unix_time(text: str, zone: tzinfo | None) -> float | None:
         return (moment if moment.tzinfo or zone is None else moment.replace(tzinfo=zone)).timestamp()
     except (ValueError, OverflowError, OSError):
         return None
+
+
+def writer_of(text: str) -> str:
+    """The name that Ray, Compose or kubectl put before a line, where they join several logs."""
+    found = WRITER.match(text.encode())
+    return found[found.lastindex or 0].decode() if found else ""
 
 
 def is_quoting(prefix: str) -> bool:

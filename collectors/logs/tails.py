@@ -16,6 +16,7 @@ from io import FileIO
 from pathlib import Path
 
 from sglscope.collectors.logs.extractors import Call, LogDecoder
+from sglscope.collectors.logs.lifecycle import EXTRACTORS, Lifecycle, OnRecord
 from sglscope.common.errors import InputError
 from sglscope.model.messages import Message, message
 
@@ -42,8 +43,9 @@ class KnownLogs:
     A log is known by its first access line, because every run of SGLang begins with the same warnings.
     """
 
-    def __init__(self, routes: Iterable[str], zone: tzinfo | None) -> None:
-        self.routes, self.zone = tuple(routes), zone
+    def __init__(self, routes: Iterable[str], zone: tzinfo | None, on_record: OnRecord | None = None) -> None:
+        """`on_record` is told of starts and crashes, and again if a copy of a log repeats them."""
+        self.routes, self.zone, self.on_record = tuple(routes), zone, on_record
         self.saw_access_line = False
         self.first_time: float | None = None
         self._logs: dict[tuple[Path, str, int], _KnownLog] = {}
@@ -66,12 +68,16 @@ class NewCallDecoder(LogDecoder):
     """A decoder that leaves out the calls already delivered from a copy of the same log."""
 
     def __init__(self, path: str, known_logs: KnownLogs) -> None:
-        super().__init__(known_logs.routes, known_logs.zone)
+        super().__init__(known_logs.routes, known_logs.zone, EXTRACTORS if known_logs.on_record else ())
+        self._lifecycle = Lifecycle()
         self._path, self._known_logs = path, known_logs
         self._log: _KnownLog | None = None
         self._decoded = 0
 
     def _take(self, records: list[object]) -> list[Call]:
+        if on_record := self._known_logs.on_record:
+            for record in self._lifecycle.add(records):
+                on_record(record)
         calls = super()._take(records)
         if self.first_access_line is None:
             return calls

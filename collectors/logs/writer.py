@@ -191,7 +191,9 @@ class LogWriter:
             self._store.add_event(Event(start.time, self._target, "start", message("started")))
         mode = info.settings.get("disaggregation_mode")
         role = mode if mode in ("prefill", "decode") else None
-        self._store.update_target(self._target, settings=info.settings, model=info.model, role=role)
+        self._store.update_target(
+            self._target, settings=info.settings, model=info.model, role=role, info_detail=message("from-log")
+        )
         self._ranks, self._tensor_ranks = {rank: _Rank() for rank in range(info.rank_count)}, {}
         self._limits, self._end, self._is_starting, self._pauses = None, None, True, Pauses()
         self._steps_per_line = start.steps_per_line

@@ -10,7 +10,7 @@ from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.insights.latency import Basis, basis
 from sglscope.model.catalog import LATENCIES, PERCENTILES, SERVER
-from sglscope.model.records import Service
+from sglscope.model.records import LOG_SOURCE, Service
 from sglscope.storage.history import Steps
 
 _NO_REQUEST = "No request has finished in this window."
@@ -44,10 +44,12 @@ _HIT_RATE = Chart(
 )
 
 
-def _requests_chart(failures: str, label: str) -> Chart:
+def _requests_chart(failures: str, label: str, aborts: bool = True) -> Chart:
     colours = (COLOURS[0], SEVERITY_COLOURS["critical"], SEVERITY_COLOURS["warning"])
     metrics, labels = ("requests_per_s", failures, "aborts_per_s"), ("finished", label, "aborted")
-    return Chart("Requests", metrics, "combined", labels, "per second", colours=colours)
+    return Chart(
+        "Requests", metrics[: 2 + aborts], "combined", labels[: 2 + aborts], "per second", colours=colours
+    )
 
 
 def throughput_chart(scope: Scope) -> Chart:
@@ -69,6 +71,9 @@ class Latency(View):
     def charts(self) -> list[Chart]:
         scope = self.scope
         reported = self.cached("reported", self._lately_reported)
+        if self.logged:
+            requests = _requests_chart("failures_per_s", "failed", aborts=False)
+            return [requests, _HIT_RATE, throughput_chart(scope), _RETRACTIONS, *reported]
         if not self.scraped:
             return [throughput_chart(scope), *reported]
         note = "over a minute" + (", of the worst server" if len(scope.names) > 1 else "")
@@ -92,6 +97,10 @@ class Latency(View):
             for chart, values in zip(_WHERE_REPORTED, past, strict=True)
             if scope.knows(chart.metrics[0]) or not np.isnan(values).all()
         ]
+
+    @property
+    def logged(self) -> bool:
+        return {target.source for target in self.scope.targets} == {LOG_SOURCE}
 
     @property
     def scraped(self) -> bool:

@@ -19,7 +19,7 @@ from sglscope.insights.cache import kv_metrics
 from sglscope.insights.latency import Basis, basis
 from sglscope.insights.trend import Trend, usage_trend
 from sglscope.model.catalog import POOL, SERVER, Metric
-from sglscope.model.records import CannotTell
+from sglscope.model.records import LOG_SOURCE, CannotTell
 from sglscope.model.samples import Floats, Sample
 from sglscope.storage.findings import Incident, incidents_of
 from sglscope.storage.history import Steps
@@ -228,6 +228,8 @@ class Overview(View):
     def why_no_latency(self) -> str:
         if not (unread := [target for target in self.scope.targets if target.metrics_detail]):
             return "no recent request"
+        if unread[0].source == LOG_SOURCE:
+            return "not in a log"
         return "needs --enable-metrics" if unread[0].lacks_metrics else "/metrics is not read"
 
     @property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.model.catalog import HEALTH
 from sglscope.model.messages import Text
-from sglscope.model.records import CannotTell, KvStream, TargetInfo, Visibility
+from sglscope.model.records import LOG_SOURCE, CannotTell, KvStream, TargetInfo, Visibility
 
 _MAIN_SETTINGS = (
     *("dp_size", "tp_size", "load_balance_method"),
@@ -84,6 +84,10 @@ class Servers(View):
                 "Access log",
                 logged,
                 visibility.log_detail
-                or ("Followed" if logged else "Give one with --log to name legacy callers."),
+                or (
+                    ("Read" if info.source == LOG_SOURCE else "Followed")
+                    if logged
+                    else "Give one with --log to name legacy callers."
+                ),
             ),
         ]

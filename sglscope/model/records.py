@@ -60,7 +60,8 @@ def changed_settings(before: dict[str, Setting], after: dict[str, Setting]) -> M
     changes = [
         f"{name} {before[name]} → {value}".replace("None", "unset")
         for name, value in after.items()
-        if before.get(name, value) != value
+        # The pool's size is an outcome, which varies with the memory that was free.
+        if before.get(name, value) != value and name != "max_total_num_tokens"
     ]
     return message("settings-changed", changes=", ".join(changes)) if changes else None
 

@@ -12,6 +12,7 @@ from sglscope.collectors.kv.subscriber import Subscriber
 from sglscope.collectors.loads.writer import LoadsWriter
 from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.logs.follower import LogFollower
+from sglscope.collectors.logs.lifecycle import Occurrence, Record, Start
 from sglscope.collectors.metrics.writer import MetricsWriter
 from sglscope.collectors.poller import Poller, keep_polling, run_together
 from sglscope.collectors.protocol.loads import Loads
@@ -55,7 +56,8 @@ class TargetWriter:
             target.name, settings.routes, AddressBook(settings.caller_names), started
         )
         self.logs = [
-            LogFollower(log, settings.routes, self._on_logged, settings.log_zone) for log in target.logs
+            LogFollower(log, settings.routes, self._on_logged, settings.log_zone, self._on_log_record)
+            for log in target.logs
         ]
         self._store, self._follow_kv, self._started = store, follow_kv, started
         self._saw_router = saw_router
@@ -84,7 +86,7 @@ class TargetWriter:
         self._loads.health(now, up, duration_s, lateness_s)
 
     def on_server_info(self, info: ServerInfo) -> None:
-        self._loads.server_info(info)
+        self._loads.server_info(self._store.now(), info)
         self._follow_kv(self.target.name, plan_feeds(self.target, info))
 
     def on_server_info_failure(self, detail: Message) -> None:
@@ -139,6 +141,22 @@ class TargetWriter:
 
     def _on_logged(self, calls: list[Call], backlog: bool) -> None:
         self.call_counter.logged(calls, backlog, self._store.now())
+
+    def _on_log_record(self, record: Record) -> None:
+        name, now = self.target.name, self._store.now()
+        if isinstance(record, Start):
+            event = Event(record.time, name, "start", message("started"))
+        elif isinstance(record, Occurrence) and record.kind != "clear":  # KV events tell of those.
+            event = Event(
+                record.time, name, record.kind, record.what, () if record.rank is None else (record.rank,)
+            )
+        else:
+            return
+        # A rotated copy, or an earlier run's recording, may have brought it already.
+        if now - self._store.minutes_s < event.time < now + 60 and event not in self._store.events(
+            event.time - 1, event.time + 1
+        ):
+            self._store.add_event(event)
 
     def _on_restart(self) -> None:
         self._restarted = True

@@ -147,7 +147,13 @@ def _play(
 def _target(name: str, log: ServerLog) -> TargetInfo:
     absent = message("not-in-log")
     return TargetInfo(
-        name, "", version=log.release, source=LOG_SOURCE, metrics_detail=absent, kv_detail=absent
+        name,
+        "",
+        version=log.release,
+        source=LOG_SOURCE,
+        info_detail=message("log-no-start"),
+        metrics_detail=absent,
+        kv_detail=absent,
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sglscope.collectors.protocol.releases import best_balance_method
+from sglscope.common.words import duration
 from sglscope.diagnosis.figures import Bools, Figures
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import (
@@ -24,7 +25,8 @@ class Imbalance(QueueRule, frozen=True):
     """A rank has had a long queue for `imbalance_s` seconds, while another mostly had room: no queue, and
     both usage and slots under `room_share`. The other rank is on the same server, or on one of the same
     model and PD role. If the ranks with room could not take even half of what the queues grow by, or are
-    fewer than a fifth of those that queue, the fleet is short of capacity and a later rule says so.
+    fewer than a fifth of those that queue, the fleet is short of capacity and a later rule says so. In a
+    log, a rank that writes nothing counts as one with room.
 
     Within a server, use `--load-balance-method total_tokens` (`shortest_queue` before 0.5.8), unless a
     router or a client pins requests to a rank. Between servers, check the router's policy and sticky
@@ -47,6 +49,9 @@ class Imbalance(QueueRule, frozen=True):
                 )
                 server.may_be_imbalance = bool(has_room)
             return ranks
+        for (rank, state), age_s in zip(server.states.items(), server.sample["heartbeat_age_s"], strict=True):
+            if state == "quiet" and age_s >= self.imbalance_s:
+                return self.firing(server, ranks, other_rank=rank, quiet_s=age_s)
         if self._lacks_capacity(server, ranks):
             return None
         for other in (server, *server.peers):
@@ -77,6 +82,14 @@ class Imbalance(QueueRule, frozen=True):
         return np.asarray((then.queue == 0) & ~busy)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        if "quiet_s" in facts:
+            why = (
+                f"while rank {facts['other_rank']:.0f} has logged no batch for {duration(facts['quiet_s'])}."
+            )
+            remedy = (
+                "Check whether a router or a client pins requests to a rank, and that the other still runs."
+            )
+            return self.queueing(found, why), remedy
         where, best = f"rank {facts['other_rank']:.0f}", facts["best_method"]
         remedy = "Check whether a router or a client pins requests to one rank."
         if facts["other_target"] != found.target:
