@@ -50,7 +50,7 @@ _NUMBER = rb"\d{1,12}(?:\.\d{1,9})?"
 _BATCH = re.compile(r"(Prefill|Decode) batch(?: \[\d+\])?[.,] ")
 _PAIR = re.compile(rb"[.,] ([^,:]{1,40}): (%b)(?![\d.])" % _NUMBER)
 _TAGS = re.compile(rb"\[\d{4}-\d\d-\d\d [\d:.,]+( [^\]]{1,80})\] +[A-Z]")
-_TARGET = re.compile(rb'"[A-Z]+ ([^ ?]+)\S* HTTP\\?/[\d.]+\\?" (\d{3})')
+_TARGET = re.compile(rb"[A-Z] (/[^ ?]*)\S* HTTP\S+ (?:\S{1,12}m)?(\d{3})")
 _MOST_FORMS, _MOST_TRIES, _LONGEST_FORM = 4096, 20, 2000
 
 

@@ -24,13 +24,18 @@ _SETTING = re.compile(rf"(?:'(\w+)': |(\w+)=)({_STRING}|[-\w.]+)?|{_STRING}")
 _WANTED = {*ALLOWED_SETTINGS, "decode_log_interval", "served_model_name", "model_path"}
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _LIMITS = re.compile(r"max_total_num_tokens=(\d{1,12}), .*max_running_requests=(\d{1,9})")
-_RETRACTION = re.compile(r"(?:Retract requests|Decode out of memory happened)\. #retracted_reqs: (\d{1,9})")
+_RETRACTION = re.compile(
+    r"(?:KV cache pool is full\. Retract requests|Decode out of memory happened)\. #retracted_reqs: (\d{1,9})"
+)
 _TENSOR_RANK = re.compile(r"\[[^\]]* TP(\d{1,4})\b")
 _LATER_STAGE = re.compile(r"\[[^\]]* PP[1-9]")
-_EXCEPTION = re.compile(r"(Scheduler|DataParallelController|(?:Det|T)okenizerManager) hit an exception")
-_WATCHDOG = re.compile(r"[Ww]atchdog timeout \(self.watchdog_timeout=([\d.]{1,12})(, self.soft=True)?")
+_EXCEPTION = re.compile(r"\b([A-Z]\w{1,40}) hit an exception")
+_WATCHDOG = re.compile(
+    r"(?:\w+ w|W)atchdog timeout \(self.watchdog_timeout=(\d{1,9}(?:\.\d+)?)(, self.soft=True)?"
+)
 _EXIT = re.compile(
-    r"(?:\(pid=\d+\) crashed with exit code|DataParallelController \d+ terminated with) (-?\d+)"
+    r"(?:Subprocess \S+ \(pid=\d+\) crashed with exit code"
+    r"|Scheduler or DataParallelController \d+ terminated with) (-?\d{1,4})"
 )
 _CHILD_FAILED = re.compile(r"Received sigquit from a child process|SIGQUIT received")
 _STOP = re.compile(r"SIGTERM received|INFO: +Shutting down")

@@ -100,7 +100,9 @@ def outcomes_by_status(answers: Counter[int], abandoned: float = 0, cut_off: flo
 
 def _tokens(before: Scrape, after: Scrape) -> dict[str, float]:
     figures = {"new_output_tokens": _sent_tokens(after) - _sent_tokens(before)}
-    figures |= {f"new_{kind}_tokens": _grown(before, after, f"{kind}_tokens_total") for kind in ("prompt", "cached")}
+    figures |= {
+        f"new_{kind}_tokens": _grown(before, after, f"{kind}_tokens_total") for kind in ("prompt", "cached")
+    }
     for histogram, count, mean in (
         (FIRST_TOKEN, "new_first_tokens", "ttft_mean_s"),
         (LATER_TOKEN, "new_later_tokens", "itl_mean_s"),
