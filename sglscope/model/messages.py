@@ -144,7 +144,9 @@ WORDS = {
     "log-garbled": "Lines that were cut or garbled, and so left out: {lines:,}.",
     "log-damaged": "Compressed files that were damaged, and so read only in part: {files}.",
     "log-no-start": "The log does not reach back to the server's start.",
-    "not-in-log": "A log does not have this. Watching the server does.",
+    "log-no-metrics": "A log has no latencies. They come from /metrics: "
+    "watch the server, or open a Prometheus that scrapes it.",
+    "log-no-kv": "A log has no KV events. To see the cache, watch the server.",
     "judged-from-log": "A log shows queues and HTTP errors, but no latency and no stream that was cut off.",
     "log-quiet": "It logs no batch, so it is idle or has stopped.",
     # Why a server went down.

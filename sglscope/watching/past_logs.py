@@ -145,15 +145,14 @@ def _play(
 
 
 def _target(name: str, log: ServerLog) -> TargetInfo:
-    absent = message("not-in-log")
     return TargetInfo(
         name,
         "",
         version=log.release,
         source=LOG_SOURCE,
         info_detail=message("log-no-start"),
-        metrics_detail=absent,
-        kv_detail=absent,
+        metrics_detail=message("log-no-metrics"),
+        kv_detail=message("log-no-kv"),
     )
 
 
