@@ -97,6 +97,7 @@ class BulkReader:
 
     def read(self, block: bytes) -> tuple[list[Rows], bytes]:
         block = block.replace(b"\r[", b"\n[")  # Some logs end their lines with a carriage return alone.
+        block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # Web pages and chats put those in.
         lines, places = block.split(b"\n"), defaultdict(list)
         for place, shape in enumerate(block.translate(None, _DIGITS).split(b"\n")):
             places[shape].append(place)

@@ -54,6 +54,11 @@ def test_a_log_reads_the_same_however_it_is_wrapped(form, tmp_path):
         assert wrapped["totals"] | {"peak_waiting": 0} == plain["totals"] | {"peak_waiting": 0}
 
 
+def test_a_log_that_was_pasted_from_a_web_page_reads_the_same(tmp_path):
+    pasted = f"It hangs:\n```\n{OVERLOAD}```\n".replace(" ", "\N{NO-BREAK SPACE}")
+    assert summary(read(tmp_path, pasted)) == summary(read(tmp_path, OVERLOAD))
+
+
 def test_a_wrappers_time_has_a_zone_and_so_none_is_assumed(tmp_path):
     stamped = re.sub(r"(?m)^\[(\S+) ([\d:]+)", r"\1T\2.123456789+01:00 stderr F [\1 \2", OVERLOAD)
     report = summary(read(tmp_path, stamped, tz="Asia/Tokyo"))
