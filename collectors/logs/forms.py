@@ -22,6 +22,7 @@ from sglscope.collectors.protocol.metrics import GENERATION_ROUTES, PAUSES
 from sglscope.model.samples import Floats
 
 ROUTES = sorted(GENERATION_ROUTES) + [route for pair in PAUSES.values() for route in pair]
+ERROR_LINE = 0  # The status that stands for a line about a request's error.
 Columns = dict[str, Floats]
 
 _FIGURES = {
@@ -48,6 +49,7 @@ _REQUIRED = {"prefill": {"new_requests", "new_tokens", "cached_tokens"}, "decode
 _DIGITS = b"0123456789"
 _NUMBER = rb"\d{1,12}(?:\.\d{1,9})?"
 _BATCH = re.compile(r"(Prefill|Decode) batch(?: \[\d+\])?[.,] ")
+_ERROR = re.compile(r"\[http_server\] Error: ")
 _PAIR = re.compile(rb"[.,] ([^,:]{1,40}): (%b)(?![\d.])" % _NUMBER)
 _TAGS = re.compile(rb"\[\d{4}-\d\d-\d\d [\d:.,]+( [^\]]{1,80})\] +[A-Z]")
 _TARGET = re.compile(rb"[A-Z] (/[^ ?]*)\S* HTTP\S+ (?:\S{1,12}m)?(\d{3})")
@@ -111,7 +113,9 @@ class BulkReader:
         return rows, b"\n".join([lines[each] for each in sorted(rest)])
 
     def _learn(self, shape: bytes, samples: Iterator[bytes]) -> bool:
-        if len(shape) > _LONGEST_FORM or not (b" batch" in shape or b" HTTP" in shape):
+        if len(shape) > _LONGEST_FORM or not (
+            b" batch" in shape or b" HTTP" in shape or b"] Error: " in shape
+        ):
             return False
         if len(self._forms) >= _MOST_FORMS:
             self._forms.clear()
@@ -119,6 +123,9 @@ class BulkReader:
             for line in unwrap(raw, self._zone):
                 if form := _batch_form(raw, line):
                     self._forms[shape] = form
+                    return True
+                if line.search(_ERROR):
+                    self._forms[shape] = _form("answer", raw, line, {}, {"status": ERROR_LINE})
                     return True
                 if extract_request(line) and (target := _TARGET.search(raw)):
                     self.saw_access_line = True
@@ -132,7 +139,9 @@ class BulkReader:
         return False
 
     def _rows(self, form: _Form, places: list[int], text: bytes) -> Rows:
-        texts = dict(zip(form.names, zip(*form.pattern.findall(text + b"\n"), strict=True), strict=True))
+        found = form.pattern.findall(text + b"\n")
+        groups = zip(*found, strict=True) if len(form.names) > 1 else [tuple(found)]
+        texts = dict(zip(form.names, groups, strict=True))
         blank = (b"",) * len(places)
         times = np.array(list(map(self._time, texts.pop("time"), texts.pop("zone", blank))))
         columns = {"time": times, "place": np.array(places, dtype=np.float64)}

@@ -6,7 +6,7 @@ from math import inf, nan
 
 import numpy as np
 
-from sglscope.collectors.logs.forms import ROUTES
+from sglscope.collectors.logs.forms import ERROR_LINE, ROUTES
 from sglscope.collectors.logs.lifecycle import Limits, Occurrence, Record, Retraction, Start
 from sglscope.collectors.logs.summary import Step
 from sglscope.collectors.metrics.outcomes import Pauses, outcomes_by_status
@@ -56,8 +56,12 @@ class _Rank:
     counters: Counter[str] = field(default_factory=Counter)
     since_decode: Counter[str] = field(default_factory=Counter)
 
-    def add(self, step: Step, steps_per_line: int) -> None:
+    def add(self, step: Step, interval_s: float, steps_per_line: int) -> None:
         counters, since = self.counters, self.since_decode
+        if self.last and step["time"] - self.last["time"] > max(
+            interval_s + 10, 10 * self._line_s(steps_per_line)
+        ):
+            since["wakes"] += 1  # It stood still, which says nothing about the time of a step.
         for name in ("prefills", "new_tokens", "wakes"):
             since[name] += round(step.get(name, 0))
         if "prefills" in step:
@@ -91,12 +95,7 @@ class _Rank:
         last = self.last
         if not last:
             return {"heartbeat_age_s": 0}
-        silent_s, throughput = now - last["time"], last.get("throughput", 0)
-        line_s = (
-            steps_per_line * last["running"] * last.get("accept_length", 1) / throughput
-            if throughput
-            else inf
-        )
+        silent_s, line_s = now - last["time"], self._line_s(steps_per_line)
         longest_s = _LONGEST_HOLD_S if last["queue"] else _LONGEST_IDLE_HOLD_S
         is_due = silent_s > interval_s + min(
             longest_s, _SHORTEST_HOLD_S + line_s * (3 if last["queue"] else 1)
@@ -109,6 +108,11 @@ class _Rank:
         figures["num_used_tokens"] = used = last.get("used", last.get("usage", nan) * capacity // 1)
         pending = last["queue"] and last["queue"] * last.get("tokens_per_waiting", nan) // 1
         return figures | {"num_waiting_uncached_tokens": pending, "num_total_tokens": used + pending}
+
+    def _line_s(self, steps_per_line: int) -> float:
+        """How long it takes from one decode line to the next, at the latest pace."""
+        tokens = steps_per_line * self.last["running"] * self.last.get("accept_length", 1)
+        return tokens / self.last["throughput"] if self.last.get("throughput") else inf
 
 
 class LogWriter:
@@ -154,7 +158,7 @@ class LogWriter:
     def add_step(self, rank: int, step: Step) -> None:
         if "answers" in step:
             route = ROUTES[int(step["route"])] if "route" in step else None
-            if route in GENERATION_ROUTES:
+            if route in GENERATION_ROUTES or step["status"] == ERROR_LINE:
                 self._answers[int(step["status"])] += int(step["answers"])
             elif route and step["status"] == 200:
                 self._pause_calls[route] += int(step["answers"])
@@ -162,7 +166,9 @@ class LogWriter:
         if self._end and step["time"] > self._end.time + _DYING_S and self._end.kind == "crash":
             self._end = None
         self._is_starting, self._has_run = False, True
-        (self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())).add(step, self._steps_per_line)
+        (self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())).add(
+            step, self._interval_s, self._steps_per_line
+        )
         for name in ("new_tokens", "cached_tokens"):
             self._tokens[name] += round(step.get(name, 0))
         self._tokens["longest_queue"] = max(self._tokens["longest_queue"], round(step["longest_queue"]))
@@ -242,7 +248,10 @@ class LogWriter:
             figures["prompt_tokens_per_s"] = round(prompt / span_s, 1)
             figures["token_hit_rate"] = round(hits / prompts, 4) if prompts > 0 else nan
         if self._has_answers:
-            figures |= outcomes_by_status(self._answers)
+            # A stream that fails has sent 200 already. Any other error has a status as well as a line.
+            errors = self._answers.pop(ERROR_LINE, 0)
+            with_status = sum(count for status, count in self._answers.items() if status >= 400)
+            figures |= outcomes_by_status(self._answers, cut_off=max(0, errors - with_status))
             figures["requests_per_s"] = round(figures["new_requests"] / span_s, 3)
             figures["failures_per_s"] = round(figures["new_failures"] / span_s, 3)
         sample = Sample.unknown(SERVER, now)

@@ -147,7 +147,8 @@ WORDS = {
     "log-no-metrics": "A log has no latencies. They come from /metrics: "
     "watch the server, or open a Prometheus that scrapes it.",
     "log-no-kv": "A log has no KV events. To see the cache, watch the server.",
-    "judged-from-log": "A log shows queues and HTTP errors, but no latency and no stream that was cut off.",
+    "judged-from-log": "A log shows queues and errors, but no latency, and not every stream that "
+    "was cut off.",
     "log-quiet": "It logs no batch, so it is idle or has stopped.",
     # Why a server went down.
     "crash-exception": "The {process} raised an exception.",

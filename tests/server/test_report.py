@@ -34,7 +34,7 @@ def test_it_has_what_a_ticket_needs(tmp_path):
 def test_a_calm_log_says_what_its_verdict_rests_on(tmp_path):
     text = str(read(tmp_path, launch(0) + busy(2, 60)).report())
     assert "**No harm to users was seen.**" in text
-    assert "but no latency and no stream that was cut off" in text
+    assert "but no latency, and not every stream that was cut off" in text
     assert summary(read(tmp_path, launch(0)))["verdict"]["state"] == "unknown"
 
 

@@ -50,7 +50,7 @@ class Imbalance(QueueRule, frozen=True):
                 server.may_be_imbalance = bool(has_room)
             return ranks
         for (rank, state), age_s in zip(server.states.items(), server.sample["heartbeat_age_s"], strict=True):
-            if state == "quiet" and age_s >= self.imbalance_s:
+            if state == "quiet" and age_s >= self.steady_share * self.imbalance_s:
                 return self.firing(server, ranks, other_rank=rank, quiet_s=age_s)
         if self._lacks_capacity(server, ranks):
             return None
