@@ -20,6 +20,7 @@ dependencies:
   - param >=2.1,<2.7
   - prometheus_client >=0.22
   - pyarrow >=17
+  - python-dateutil >=2.9
   - pyyaml >=6
   - pyzmq >=26
   - rich >=13.8

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sglscope.collectors.logs.whole import Progress, by_server
 from sglscope.common.errors import InputError
+from sglscope.common.times import Range, Span
 from sglscope.config.settings import Settings
 from sglscope.diagnosis.rules import describe
 from sglscope.storage.formats import DamageError
@@ -33,6 +34,32 @@ def open_files(
     if len(sources) > 1:
         raise InputError(f"{stored[0]} is a snapshot or a folder, and has to be given alone.")
     return open_history(stored[0])
+
+
+def open_range(
+    sources: Sequence[str], settings: Settings, asked: Range, on_progress: Progress = lambda _: None
+) -> tuple[History, Span]:
+    """Open files, and find the range in them. A log is read in steps as fine as the range allows."""
+    paths = log_paths(sources)
+    can_read_again = bool(paths) and all(path != "-" and Path(path).is_file() for path in paths)
+    if asked and paths and (fixed := asked.fixed()):
+        try:
+            history = open_files(sources, settings, *fixed, on_progress)
+            return history, asked.within(history)
+        except InputError:
+            # Only the whole log can tell what it covers, which the error has to say.
+            if not can_read_again:
+                raise
+        history = open_files(sources, settings, on_progress=on_progress)
+        return history, asked.within(history)
+    history = open_files(sources, settings, on_progress=on_progress)
+    span = asked.within(history)
+    if asked and can_read_again and history.origin.interval_s > 1:
+        with suppress(InputError):  # The range may lie in a silence, which the first reading shows as such.
+            end = None if asked.end is None else span.end
+            finer = open_files(sources, settings, span.start, end, on_progress)
+            return finer, Range(*span).within(finer)
+    return history, span
 
 
 def log_paths(sources: Sequence[str]) -> list[str]:

@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from sglscope.common.errors import InputError
+from sglscope.common.times import Range, parse_zone
 
 if TYPE_CHECKING:
     from sglscope.config.settings import Settings
@@ -32,9 +34,47 @@ Targets = Annotated[
 ]
 ConfigFile = Annotated[Path | None, text("FILE", "A TOML file of targets and settings.")]
 LogZone = Annotated[
-    str | None, text("ZONE", "The time zone of log lines that name none. Default: this machine's.")
+    str | None, text("ZONE", "The time zone of log lines that name none. Default: --tz, or this machine's.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass
+class TimeFlags:
+    """Which time. A bad zone is refused at once, before anything slow is read."""
+
+    start: Annotated[
+        str | None, text("WHEN", "The start, as in 02:10, 'yesterday 23:00', -2h or an ISO time.", "--from")
+    ] = None
+    end: Annotated[str | None, text("WHEN", "The end. Default: now, or the end of a file.", "--to")] = None
+    tz: Annotated[
+        str | None, text("ZONE", "The zone of times typed and shown, as in Europe/Paris. Default: UTC.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.tz is not None:
+            parse_zone(self.tz)
+
+    @property
+    def zone(self) -> tzinfo | None:
+        return None if self.tz is None else parse_zone(self.tz)
+
+    @property
+    def range(self) -> Range:
+        return Range(self.start, self.end, self.zone or UTC)
+
+    def applied_to(self, settings: "Settings") -> "Settings":
+        from sglscope.config.settings import assuming_zone
+
+        return assuming_zone(settings, self.zone)
+
+    def refuse_range(self) -> None:
+        """For a command that is about to watch servers, which have no past to choose from."""
+        if self.range:
+            raise InputError(
+                "--from and --to need a past, such as a log, a recording or a snapshot. To watch "
+                "servers, use --for."
+            )
 
 
 @dataclass

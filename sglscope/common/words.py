@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from math import isfinite
 
 from sglscope.common.errors import InputError
@@ -96,12 +96,19 @@ def counted(number: float, noun: str, plural: str | None = None) -> str:
     return f"1 {noun}" if round(number) == 1 else f"{number:,.0f} {plural or noun + 's'}"
 
 
-def clock(time: float | None, now: float | None = None) -> str:
-    """A time in UTC, with its date unless that is the date of `now`."""
+def clock(time: float | None, now: float | None = None, zone: tzinfo = UTC) -> str:
+    """A time, with its date unless that is the date of `now`."""
     if time is None:
         return UNKNOWN
-    same_day = now is not None and now // 86_400 == time // 86_400
-    return datetime.fromtimestamp(time, UTC).strftime("%H:%M:%S" if same_day else "%Y-%m-%d %H:%M:%S")
+    moment = datetime.fromtimestamp(time, zone)
+    same_day = now is not None and datetime.fromtimestamp(now, zone).date() == moment.date()
+    return moment.strftime("%H:%M:%S" if same_day else "%Y-%m-%d %H:%M:%S")
+
+
+def zone_at(time: float, zone: tzinfo) -> str:
+    """The short name that a zone has at a time, such as CET or UTC+04."""
+    name = datetime.fromtimestamp(time, zone).tzname() or str(zone)
+    return name if name[0].isalpha() else f"UTC{name}"
 
 
 def iso(time: float | None) -> str | None:

@@ -3,12 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, tzinfo
+from datetime import tzinfo
 from pathlib import Path
 from typing import Any
-from zoneinfo import ZoneInfo, available_timezones
 
 from msgspec import structs
 
@@ -16,6 +14,7 @@ from sglscope.collectors.protocol.releases import Release, parse_release
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
+from sglscope.common.times import parse_zone
 from sglscope.config.file import Config, RouteEntry, TargetEntry, TargetOptions, read_config
 from sglscope.deprecations.callers import AddressBook
 from sglscope.deprecations.table import ROUTES, Legacy
@@ -114,6 +113,11 @@ def settings_from(
     )
 
 
+def assuming_zone(settings: Settings, zone: tzinfo | None) -> Settings:
+    """A log is taken to be in the reader's zone, unless the settings name the zone of logs."""
+    return replace(settings, log_zone=settings.log_zone or zone)
+
+
 def audit_settings(config_path: Path | None, log_timezone: str | None, slo: Sequence[str] = ()) -> Settings:
     """Only what reading logs and code takes, so that the config's keys need not be at hand."""
     config = read_config(config_path) if config_path else Config()
@@ -126,16 +130,6 @@ def read_secret(path: Path, what: str) -> str:
     if not secret or "\n" in secret:
         raise InputError(f"The {what} file {path} must hold the {what} alone, on one line.")
     return secret
-
-
-def parse_zone(text: str) -> tzinfo:
-    """A name such as Europe/Paris, or an offset such as +02:00."""
-    with suppress(ValueError):
-        return datetime.strptime(text.strip().upper().removeprefix("UTC") or "Z", "%z").tzinfo or UTC
-    names = {name.lower(): name for name in available_timezones()}
-    if name := names.get(text.strip().lower()):
-        return ZoneInfo(name)
-    raise InputError(f"{text!r} is not a time zone. Write one such as Europe/Paris or +02:00.")
 
 
 def named_release(text: str) -> Release:

@@ -8,7 +8,13 @@ import pytest
 from tests.support.source import ROOT, imported_names, syntax_trees
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-DISTRIBUTIONS = {"google": "protobuf", "grpc": "grpcio", "yaml": "pyyaml", "zmq": "pyzmq"}
+DISTRIBUTIONS = {
+    "dateutil": "python-dateutil",
+    "google": "protobuf",
+    "grpc": "grpcio",
+    "yaml": "pyyaml",
+    "zmq": "pyzmq",
+}
 
 
 def by_name(requirements):
