@@ -1,0 +1,194 @@
+"""Finds the series that moved most in a range of time, against the time before it."""
+
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from sglscope.common.times import Span
+from sglscope.model.catalog import BUILT_IN, LATENCIES, Group, Metric
+from sglscope.model.samples import NO_KEY, Floats
+from sglscope.storage.history import History, Steps
+
+MOST_CHANGES = 6
+
+Measure = Literal["median", "p80", "p20"]
+
+_LEAST_BEFORE_S, _USUAL_BEFORE_S = 10, 300
+_LEAST_STEPS, _USUAL_STEPS = 3, 120
+_LEAST_SHARE = 0.25  # A move is at least this share of the larger of its two levels.
+_LEAST_SPREADS = 3  # It is also so many times the spread of the time before.
+_SAME_WIGGLE = 0.95
+# The outer quantiles catch a move that fills only a part of the range, and count for less.
+_MEASURES: dict[Measure, tuple[float, float]] = {"median": (0.5, 1), "p80": (0.8, 0.7), "p20": (0.2, 0.7)}
+# Any move from zero is large in proportion, so each unit has a size below which a move is of no interest.
+_SMALLEST = {"requests": 2, "tokens": 64, "ratio": 0.05, "s": 0.005, "ms": 1, "tokens/s": 5, "/s": 0.05}
+_SMALLEST_BY_NAME = {"heartbeat_age_s": 5}
+_UNCHARTED = {"max_running_requests", "recent_cache_hit_rate", "queues_grammar", "queues_paused"}
+_UNCHARTED |= {"mamba_usage", "is_cuda_graph", "paused", "up"}
+_LEFT_OUT = {"kv_available_tokens", "kv_evictable_tokens"}  # They only mirror the used tokens.
+_LEFT_OUT |= {f"{prefix}_p99" for prefix, _ in LATENCIES.values()}  # One request can move these.
+# The metrics of a family tell one story. The first that moved about as much as any stands for them all.
+_FAMILIES: tuple[tuple[str, ...], ...] = (
+    ("token_usage", "num_used_tokens", "kv_used_tokens"),
+    ("num_waiting_reqs", "num_total_tokens", "in_flight_reqs"),
+    ("gen_throughput", "output_tokens_per_s", "est_throughput"),
+    ("failures_per_s", "errors_per_s", "aborts_per_s"),
+    ("token_hit_rate", "recent_cache_hit_rate"),
+    ("spec_accept_rate", "spec_accept_length"),
+    ("kv_evicted_per_s", "kv_stored_per_s"),
+    ("kv_thrash_share", "kv_restored_share"),
+    ("ttft_p90", "ttft_p50", "queue_time_p90", "queue_time_p50"),
+    ("itl_p90", "itl_p50"),
+    ("e2e_p90", "e2e_p50"),
+)
+_FAMILY_OF = {name: family for family in _FAMILIES for name in family}
+
+
+class Change(Struct, frozen=True):
+    """One series that moved."""
+
+    metric: str
+    target: str
+    dp_rank: int | None
+    before: float
+    during: float
+    unit: str
+    measure: Measure
+    score: float  # From 0 to 1: the move's share of the larger level, less what noise could explain.
+    others: int  # On how many further ranks or servers the metric moved the same way, at least half as far.
+    values: tuple[float, ...]  # A value for each step, of the time before and then of the range.
+
+
+class Changes(NamedTuple):
+    """What moved. `before` is the time that it was compared with, and None if there is too little of it."""
+
+    before: Span | None
+    rows: list[Change]
+    split: int = 0  # How many of each row's values are of the time before.
+
+
+def changes(history: History, start: float, end: float, targets: Collection[str] | None = None) -> Changes:
+    """The time before is as long as the range, and at least five minutes, as far as there is data."""
+    interval_s, end = history.origin.interval_s, min(end, history.now())
+    before = Span(max(history.start(), start - max(end - start, _USUAL_BEFORE_S)), start)
+    if start - before.start < max(_LEAST_BEFORE_S, _LEAST_STEPS * interval_s):
+        return Changes(None, [])
+    shorter_s = min(end - start, start - before.start)
+    step_s = min((end - before.start) / _USUAL_STEPS, shorter_s / (3 * _LEAST_STEPS))
+    steps = Steps.covering(before.start, end, max(interval_s, step_s))
+    split = int(start // steps.seconds) - steps.first
+    names = [info.name for info in history.targets(end) if targets is None or info.name in targets]
+    moved: list[Change] = []
+    is_comparable = False
+    for metric, columns, values in _read(history, names, steps):
+        is_comparable |= bool((_known(values[:split]) >= _LEAST_STEPS).any())
+        moved += _moves(metric, columns, values, split)
+    return Changes(before, _distinct(moved, split), split) if is_comparable else Changes(None, [])
+
+
+_Column = tuple[str, int | None]
+
+
+def _read(history: History, names: list[str], steps: Steps) -> Iterator[tuple[Metric, list[_Column], Floats]]:
+    start, end = float(steps.edges[0]), min(float(steps.edges[-1]), history.now())
+    for group in history.catalog.groups.values():
+        if group.key not in (None, "dp_rank"):
+            continue
+        keys = {name: history.keys(name, group, start, end) if group.key else NO_KEY for name in names}
+        # Charted metrics are read apart, since only they can come from the minutes' summaries.
+        for charted in (True, False):
+            metrics = [
+                each for each in group.metrics if each.charted == charted and _is_compared(each, group)
+            ]
+            if metrics and any(keys.values()):
+                series = history.fleet_series(tuple(each.name for each in metrics), steps, keys)
+                columns = [(name, key if group.key else None) for name, key in series.keys]
+                yield from ((each, columns, part) for each, part in zip(metrics, series.values, strict=True))
+
+
+def _is_compared(metric: Metric, group: Group) -> bool:
+    if group.name not in BUILT_IN.groups:
+        return metric.kind == "gauge"
+    return (metric.charted or metric.name in _UNCHARTED) and metric.name not in _LEFT_OUT
+
+
+def _moves(metric: Metric, columns: list[_Column], values: Floats, split: int) -> Iterator[Change]:
+    """The column that rose most, and the one that fell most. What is unknown on either side did not move."""
+    usable = np.flatnonzero((_known(values[:split]) >= _LEAST_STEPS) & (_known(values[split:]) > 0))
+    if not len(usable):
+        return
+    shares = [share for share, _ in _MEASURES.values()]
+    *levels, low, high = _quantiles(values[:split, usable], [*shares, 0.1, 0.9])
+    before, during = np.array(levels), _quantiles(values[split:, usable], shares)
+    spread = (
+        high - low
+    ) / 2.56  # This is the standard deviation of normal noise, and outliers leave it alone.
+    size, level = np.abs(during - before), np.maximum(np.abs(before), np.abs(during))
+    smallest = _SMALLEST_BY_NAME.get(metric.name, _SMALLEST.get(metric.unit, 0))
+    is_move = (
+        (size > 0) & (size >= smallest) & (size >= _LEAST_SHARE * level) & (size >= _LEAST_SPREADS * spread)
+    )
+    weights = np.array([[weight] for _, weight in _MEASURES.values()])
+    with np.errstate(invalid="ignore", divide="ignore"):
+        scores = weights * np.minimum(size / (level + smallest), 1) * size / (size + spread)
+    for direction in (during > before, during < before):
+        own = np.where(is_move & direction, scores, 0)
+        if own.any():
+            measure, place = np.unravel_index(own.argmax(), own.shape)
+            alike = (own > 0) & (size >= size[measure, place] / 2)
+            target, dp_rank = columns[usable[place]]
+            yield Change(
+                metric.name,
+                target,
+                dp_rank,
+                before=float(before[measure, place]),
+                during=float(during[measure, place]),
+                unit=metric.unit,
+                measure=list(_MEASURES)[measure],
+                score=round(float(own.max()), 3),
+                others=int(alike.any(axis=0).sum()) - 1,
+                values=tuple(values[:, usable[place]].tolist()),
+            )
+
+
+def _known(values: Floats) -> Floats:
+    counts: Floats = np.isfinite(values).sum(axis=0)
+    return counts
+
+
+def _quantiles(values: Floats, shares: list[float]) -> Floats:
+    """Of each column's known values. `nanquantile` would loop over the columns in Python."""
+    ordered = np.sort(np.where(np.isfinite(values), values, np.nan), axis=0)
+    places = np.round(np.outer(shares, _known(values) - 1)).astype(int)
+    return np.take_along_axis(ordered, places, axis=0)
+
+
+def _distinct(moved: list[Change], split: int) -> list[Change]:
+    families: dict[tuple[tuple[str, ...], bool], list[Change]] = {}
+    for change in moved:
+        family = _FAMILY_OF.get(change.metric, (change.metric,))
+        families.setdefault((family, change.during > change.before), []).append(change)
+    chosen = []
+    for (family, _), members in families.items():
+        best = max(change.score for change in members)
+        close = {change.metric: change for change in members if change.score >= 0.7 * best}
+        chosen.append(next(close[name] for name in family if name in close))
+    kept: list[Change] = []
+    for change in sorted(chosen, key=lambda change: -change.score):
+        if len(kept) < MOST_CHANGES and not any(_are_twins(change, other, split) for other in kept):
+            kept.append(change)
+    return kept
+
+
+def _are_twins(one: Change, other: Change, split: int) -> bool:
+    """Whether two series wiggle alike on both sides. Over the whole time, any two steps would correlate."""
+    pair = np.array([one.values, other.values])
+    for side in (pair[:, :split], pair[:, split:]):
+        known = side[:, np.isfinite(side).all(axis=0)]
+        if known.shape[1] < 2 * _LEAST_STEPS or not np.ptp(known, axis=1).all():
+            return False
+        if abs(np.corrcoef(known)[0, 1]) < _SAME_WIGGLE:
+            return False
+    return True
