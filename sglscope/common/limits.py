@@ -20,4 +20,6 @@ HISTOGRAM_BUCKETS = 512
 CALLERS_PER_TARGET = 1000
 STATES = 4096  # Past states of one table of one target.
 EVENTS = 20_000
+NOTES = 1000
+TIMELINE_NOTE_CHARS = 500
 TEXT_CHARS = 200  # a model name, a release or a User-Agent

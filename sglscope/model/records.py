@@ -22,6 +22,8 @@ Severity = Literal["info", "warning", "critical"]
 # The values of `TargetInfo.source` other than a load route.
 LOG_SOURCE, METRICS_SOURCE = INDIRECT_SOURCES = ("log", "/metrics")
 
+WHOLE_FLEET = ""  # The target of a note that is about no one server.
+
 EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
 
 
@@ -112,7 +114,7 @@ Describe = Callable[[Finding], Finding | None]
 
 
 class Event(Struct, frozen=True):
-    """Something that happened to a target at one time."""
+    """Something that happened to a target at one time, or a user's note."""
 
     time: float
     target: str

@@ -17,6 +17,7 @@ from sglscope.model.messages import in_words
 from sglscope.model.records import Event, Finding, KvStream, TargetInfo
 from sglscope.model.samples import Floats, Sample, with_keys
 from sglscope.storage.history import History
+from sglscope.storage.notes import NOTE
 from sglscope.storage.prometheus import schema
 from sglscope.storage.prometheus.history import PrometheusHistory
 from sglscope.storage.prometheus.schema import Exported, Fields, Layout, exported
@@ -26,6 +27,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _DEAD = ("departed", "unreachable")
 _EVENT_KINDS = ("restart", "gap", "recovery", "clear")
 _EVENT_SHOWN_S = 300.0
+_MOST_NOTES = 20
 _PROCESS = ProcessCollector(registry=None)
 
 Labels = dict[str, str]
@@ -88,6 +90,8 @@ class _Collector:
             for event in events
             if event.kind in _EVENT_KINDS and event.time > self._now - _EVENT_SHOWN_S
         }
+        # A note can be dated back, so its age does not tell whether Prometheus has seen it.
+        notes = [{**in_words(event), "at": event.time} for event in events if event.kind == NOTE]
         return {
             schema.COLLECTOR: [{"simulated": origin.simulated, "now": self._now}],
             schema.GROUPS: [{"declaration": group} for group in history.catalog.added],
@@ -95,7 +99,7 @@ class _Collector:
             schema.TARGETS: list(map(self._target_row, targets)),
             schema.ACTIVE_FINDINGS: list(map(in_words, findings)),
             **_finding_rows(findings, events, self._now),
-            schema.EVENTS: list(latest_events.values()),
+            schema.EVENTS: [*latest_events.values(), *notes[-_MOST_NOTES:]],
             schema.KV_TIERS: [
                 {"target": stream.target, "dp_rank": stream.dp_rank, "tier": name, **in_words(tier)}
                 for stream in streams

@@ -1,17 +1,21 @@
 """Reads back what the rules found. Nothing is derived again, so a file shows what was found at the time."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from math import inf
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
+from sglscope.model.catalog import LOADS
 from sglscope.model.records import Finding
-from sglscope.storage.history import History
+from sglscope.model.samples import Series
+from sglscope.storage.history import History, Steps
 
 SEVERITIES = ("critical", "warning", "info")
 
 MANY_SERVERS = 3
+_MOST_COMPARED = 16  # Of equally severe findings, so many of the longest are searched for their queues.
 
 
 class Incident(NamedTuple):
@@ -74,6 +78,84 @@ def findings_between(history: History, start: float = -inf, end: float = inf) ->
     latest = {found.identity: found for found in recorded + history.table(Finding)}
     overlapping = [found for found in latest.values() if found.since <= end and (found.until or inf) >= start]
     return sorted(overlapping, key=lambda finding: finding.since)
+
+
+class Moment(NamedTuple):
+    """A time, and the finding that makes it the worst."""
+
+    time: float
+    finding: Finding
+
+
+def worst_moment(
+    history: History, start: float, end: float, targets: Collection[str] | None = None
+) -> Moment | None:
+    """When the worst finding of a range was at its worst. None if nothing troubled the servers in it.
+
+    The worst finding is the most severe, then one that harmed users, then by its length times its longest
+    queue. Its moment is that of this queue, and `end` if it lasts until then and was never worse.
+    """
+    start, end = max(start, history.start()), min(end, history.now())
+    spells = [
+        (max(first, start), min(last, end), found)
+        for first, last, found in _spells(history)
+        if first <= end and last > start and (targets is None or found.target in targets)
+        if found.severity != "info" and found.rule != "legacy-caller"
+    ]
+    if not spells:
+        return None
+    grade = min(_urgency(found)[:2] for _, _, found in spells)
+    spells = sorted((each for each in spells if _urgency(each[2])[:2] == grade), key=lambda e: e[0] - e[1])
+    weighed = []
+    for first, last, found in spells[:_MOST_COMPARED]:
+        lasts = last == end and (found.until or inf) > end
+        peak = _longest_queue(history, found.target, first, last)
+        time, queue = peak or (end if lasts else (first + last) / 2, 0)
+        is_at_end = lasts and end - time <= 2 * max(history.origin.interval_s, 1)
+        weighed.append(((last - first) * (1 + queue), Moment(end if is_at_end else round(time, 6), found)))
+    return max(weighed, key=lambda each: each[0])[1]
+
+
+def _spells(history: History) -> list[tuple[float, float, Finding]]:
+    """The times for which each finding was reported with one severity and harm, and its last words."""
+    grades: dict[tuple[str, str, float], list[tuple[float, Finding]]] = {}
+    for event in history.events():
+        if (found := event.finding) and found.until is None:
+            own = grades.setdefault(found.identity, [])
+            if not own or _urgency(own[-1][1]) != _urgency(found):
+                # Harm is counted from when it was seen, since the verdict before then did not show it.
+                own.append((event.time if own or found.impact else found.since, found))
+    spells = []
+    for found in findings_between(history):
+        until, own = found.until or inf, grades.get(found.identity, [])
+        # A short finding may be reported only after the time to which its end is dated back.
+        own = [(time, said) for time, said in own if time < until] or [(found.since, found)]
+        for (first, said), (last, _) in zip(own, [*own[1:], (until, found)], strict=True):
+            spells.append((first, last, replace(found, severity=said.severity, impact=said.impact)))
+    return spells
+
+
+def _longest_queue(history: History, target: str, start: float, end: float) -> tuple[float, float] | None:
+    """The last time at which a server's longest queue was at its peak, and that peak; None if none waited."""
+    metric, steps = ("num_waiting_reqs",), Steps.covering(start, end, history.origin.interval_s)
+    if steps.seconds < 60 and len(raw := history.series(target, metric, start, end)):
+        return _last_peak(raw)
+    # The samples of a long range are too many to read, or have expired, so its steps are searched first.
+    keys = {target: history.keys(target, LOADS, start, end)}
+    if (peak := _last_peak(history.fleet_series(metric, steps, keys))) is None:
+        return None
+    first = max(start, peak[0])
+    return _last_peak(history.series(target, metric, first, min(end, peak[0] + steps.seconds))) or (
+        first,
+        peak[1],
+    )
+
+
+def _last_peak(series: Series) -> tuple[float, float] | None:
+    queues = np.nan_to_num(series.values[0]).max(axis=1, initial=0)
+    if not queues.any():
+        return None
+    return float(series.times[np.flatnonzero(queues == queues.max())[-1]]), float(queues.max())
 
 
 def _urgency(finding: Finding) -> tuple[int, bool, bool, float]:

@@ -11,7 +11,17 @@ from msgspec.structs import replace
 from sglscope.common import limits
 from sglscope.model.catalog import BUILT_IN, KV, LOADS, Catalog, Group
 from sglscope.model.messages import from_words, message
-from sglscope.model.records import Describe, Event, Finding, KvSharing, KvStream, Row, TargetInfo, Tier
+from sglscope.model.records import (
+    WHOLE_FLEET,
+    Describe,
+    Event,
+    Finding,
+    KvSharing,
+    KvStream,
+    Row,
+    TargetInfo,
+    Tier,
+)
 from sglscope.model.samples import Sample, aggregate, with_keys
 from sglscope.storage.prometheus import schema
 from sglscope.storage.prometheus.api import Api, Rows, fields_of, record
@@ -142,13 +152,13 @@ class EventLog:
         self.events: list[Event] = []  # by time; replaced, never changed
         self._onsets: dict[_Key, Finding] = {}
         self._last_words: dict[_Key, Finding] = {}  # `until` is when it was last seen
-        self._others: dict[tuple[str, str, float], Event] = {}
+        self._others: dict[tuple[str, str, float, str], Event] = {}
 
     def note(self, rows: Rows) -> list[Finding]:
         """Take in series of the past or the present. Returns their findings."""
         for row in rows.of(schema.EVENTS):
-            event = record(Event, row)
-            self._others[event.target, event.kind, event.time] = event
+            event = record(Event, {**row, "target": row.get("target") or WHOLE_FLEET})
+            self._others[event.target, event.kind, event.time, str(event.message)] = event
         for row in sorted(rows.of(schema.FINDINGS), key=lambda row: row["seen"]):
             self._onsets.setdefault(_identity(row), record(Finding, row))
         found = findings_in(rows, self._describe)
@@ -167,7 +177,7 @@ class EventLog:
         events.sort(key=attrgetter("time"))
         for event in events[: -limits.EVENTS]:
             if event.finding is None:
-                del self._others[event.target, event.kind, event.time]
+                del self._others[event.target, event.kind, event.time, str(event.message)]
             elif event.kind == "finding-end":
                 key = event.finding.identity
                 del self._onsets[key], self._last_words[key]

@@ -144,7 +144,7 @@ FINDING_FIGURES = Layout(
 )
 EVENTS = Layout(
     ("target", "kind", "time", "message", "dp_ranks"),
-    {"at": _gauge("event_timestamp_seconds", "The latest restart, gap, recovery or cache clear, if recent")},
+    {"at": _gauge("event_timestamp_seconds", "A note, or a recent restart, gap, recovery or clear")},
     codes=_codes("event"),
 )
 

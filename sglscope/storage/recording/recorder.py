@@ -17,7 +17,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
 from sglscope.model.catalog import LOADS, Catalog
 from sglscope.model.messages import message
-from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
+from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.storage import formats, tables
 from sglscope.storage.formats import DamageError, Manifest
@@ -141,7 +141,9 @@ class Recorder:
             restore_states(store, reader, min(stopped, store.now()))
             names, now = {info.name for info in store.targets()}, store.now()
             for event in events + self._endings:
-                if event.target in names and now - store.minutes_s <= event.time <= now:
+                if (
+                    event.target in names or event.target == WHOLE_FLEET
+                ) and now - store.minutes_s <= event.time <= now:
                     store.add_event(event)
 
     def _write(self) -> None:

@@ -20,9 +20,9 @@ from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.model.catalog import BUILT_IN
 from sglscope.model.messages import from_words, in_words
-from sglscope.model.records import TABLES, Event, Finding, Row, TargetInfo
+from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
 from sglscope.storage import formats, tables
-from sglscope.storage.findings import active_findings
+from sglscope.storage.findings import active_findings, worst_moment
 from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
@@ -66,7 +66,7 @@ class Excerpt:
             rows[Finding] = [
                 replace(f, until=None, ending=None) for f in active_findings(history, at) if f.target in names
             ]
-        events = [event for event in history.events() if event.target in names]
+        events = [event for event in history.events() if event.target in names or event.target == WHOLE_FLEET]
         return cls(start, end, now, infos, _events_for(events, start, end, now), rows)
 
 
@@ -133,7 +133,13 @@ def pack(
 def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[_PastState]:
     before: dict[tuple[str, str], list[Any]] = {}
     names = [info.name for info in excerpt.targets]
-    for at in np.linspace(max(excerpt.start, history.start()), excerpt.now, _PAST_MOMENTS, False).round(6):
+    times = (
+        np.linspace(max(excerpt.start, history.start()), excerpt.now, _PAST_MOMENTS, False).round(6).tolist()
+    )
+    # The file opens on its worst moment, so the tables have to be those of that very time.
+    if (worst := worst_moment(history, excerpt.start, excerpt.now, names)) and worst.time < excerpt.now:
+        times = sorted({*times, round(worst.time, 6)})
+    for at in times:
         state: dict[tuple[str, str], list[Any]] = {
             (formats.TARGETS_TABLE, i.name): [i] for i in history.targets(at)
         }

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sglscope.model.records import Caller, Describe, Event, Finding, TargetInfo
+from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo
 from sglscope.storage.history import History
 
 RecordT = TypeVar("RecordT", bound=Struct)
@@ -122,7 +122,7 @@ class Redactor:
         if not isinstance(value, str):
             return value
         if name.endswith("target"):
-            return self.target(value)
+            return value if value == WHOLE_FLEET else self.target(value)
         if name in ("client", "clients", "path"):
             return self._names.get(value.lower()) or self._alias(name.removesuffix("s"), value)
         return self.text(value)
