@@ -49,6 +49,7 @@ _templates.filters |= {
     "quantity": words.quantity,
     "counted": words.counted,
     "clock": words.clock,
+    "zone_at": words.zone_at,
     "some_of": words.some_of,
     "width": _width,
     "whole_flags": _whole_flags,

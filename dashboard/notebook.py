@@ -9,11 +9,12 @@ from typing import Any
 import holoviews as hv
 
 from sglscope.common.errors import InputError, did_you_mean
+from sglscope.common.times import Range
 from sglscope.dashboard import compat
 from sglscope.dashboard.app.page import Page, PageComponent
 from sglscope.dashboard.charts.chart import chart_of
 from sglscope.dashboard.charts.holoviews import overlay
-from sglscope.dashboard.scope import Scope, Selection
+from sglscope.dashboard.scope import Scope, Selection, opening_selection
 from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.overview import TOTAL_VS_USED, Overview
 from sglscope.dashboard.views.view import Session
@@ -36,9 +37,9 @@ def plot(history: History, name: str, selection: Selection) -> Any:
     return overlay(CHARTS.get(name) or chart_of(name, history.catalog), view.scope, view.session.palette)
 
 
-def inline_page(history: History, query: str) -> PageComponent:
+def inline_page(history: History, query: str, asked: Range) -> PageComponent:
     _load_scripts()
-    page = Page(history, "notebook", query)
+    page = Page(history, "notebook", query, opening_selection(history, asked))
     if history.origin.live:
         with suppress(RuntimeError):  # a script has no event loop, and nobody to show updates to
             asyncio.get_running_loop().call_soon(_keep_ticking, weakref.ref(page), history)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, starmap
 from math import ceil, nextafter
@@ -12,15 +12,16 @@ from urllib.parse import parse_qsl, urlencode
 import numpy as np
 
 from sglscope.common import limits, words
+from sglscope.common.times import LATEST_TIME, Range, Span, parse_zone
 from sglscope.model.catalog import LOADS, Group
-from sglscope.model.records import Event, Finding, RowT, Severity, TargetInfo
+from sglscope.model.records import WHOLE_FLEET, Event, Finding, RowT, Severity, TargetInfo
 from sglscope.model.samples import NO_KEY, Sample
-from sglscope.storage.findings import active_findings, findings_between
+from sglscope.storage.findings import Moment, active_findings, findings_between, worst_moment
 from sglscope.storage.history import History
 
 SHORTEST_WINDOW_S = 5
 _LONGEST_WINDOW_S = 400 * 86_400
-_LATEST_TIME = 2**32
+WORST = "worst"
 
 
 class Rank(NamedTuple):
@@ -46,17 +47,55 @@ class Selection:
     heat: str = "token_usage"
     upgrade_to: str = ""
     all_rows: bool = False
+    tz: str = ""  # The zone in which times are typed and shown. Empty is UTC.
+    at: str = ""  # WORST if the Overview tells of the window's worst moment, and not of its end.
+    moved: bool = False  # Whether the window is compared with the time before it.
+
+    @property
+    def zone(self) -> tzinfo:
+        return parse_zone(self.tz) if self.tz else UTC
+
+    def in_zone(self, zone: tzinfo) -> Self:
+        return replace(self, tz=_zone_name(zone))
 
     @property
     def query(self) -> str:
-        usual = asdict(Selection())
-        chosen = {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
+        return self.query_beside(Selection())
+
+    def query_beside(self, opening: "Selection") -> str:
+        """The query that gives this selection on a page that would otherwise open with `opening`."""
+        usual = Selection()
+        chosen = {
+            name: value
+            for name in asdict(usual)
+            if (value := getattr(self, name)) != getattr(usual, name) or value != getattr(opening, name)
+        }
         return urlencode({name: _text(value) for name, value in chosen.items()}, safe=":/")
+
+    def showing(self, asked: Range, history: History) -> Self:
+        """A range that reaches the present of live data follows it. Any other shows its worst moment."""
+        covered = Span(history.start(), history.now())
+        start, end = asked.around(covered) if history.origin.live else asked.within(covered)
+        # The picker shows whole seconds, so its idea of the end can be a little early.
+        paused_at = None if end > covered.end - 1 else end
+        length_s = round((paused_at or covered.end) - start, 3)
+        window = _window(ceil(length_s) if start == covered.start else length_s)
+        at = "" if history.origin.live and paused_at is None else WORST
+        return replace(self, window=window, end=paused_at, at=at, moved=False)
+
+    def chosen(self, query: str, history: History) -> Self:
+        """As `changed`, with `from` and `to` as people type them. Those raise InputError if they are bad."""
+        selection, given = self.changed(query, history.now()), dict(parse_qsl(query[:4096], True))
+        if "from" not in given and "to" not in given:
+            return selection
+        start, end = (given.get(name, "").strip() or None for name in ("from", "to"))
+        return selection.showing(Range(start, end, selection.zone), history)
 
     def changed(self, query: str, now: float) -> Self:
         """Apply a URL's query. Empty and unreadable values mean the default, so a broken link opens."""
         given = dict(parse_qsl(query[:4096], keep_blank_values=True))
-        changes: dict[str, Any] = {}
+        # A link that names an end means the state at that end, unless it says otherwise.
+        changes: dict[str, Any] = {"at": "", "moved": False} if "end" in given else {}
         for name, usual in asdict(Selection()).items():
             if name in given:
                 try:
@@ -71,7 +110,13 @@ class Selection:
         return replace(selection, end=max(start, end), window=_window(abs(end - start)))
 
 
+def _zone_name(zone: tzinfo) -> str:
+    return "" if str(zone) == "UTC" else str(zone)
+
+
 def _text(value: object) -> str:
+    if value is None:
+        return ""
     return f"{value:.3f}".rstrip("0").rstrip(".") if isinstance(value, int | float) else str(value)
 
 
@@ -84,8 +129,12 @@ def _value(name: str, text: str, now: float) -> object:
         case "rank":
             target, _, dp_rank = text.rpartition("/")
             return Rank(target, int(dp_rank))
-        case "all_rows":
+        case "all_rows" | "moved":
             return text != "0"
+        case "tz":
+            return _zone_name(parse_zone(text))
+        case "at":
+            return WORST if text == WORST else ""
     return text
 
 
@@ -101,7 +150,7 @@ def _time(text: str, now: float) -> float:
         time = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     else:
         time = float(text)
-    if not 0 < time < _LATEST_TIME:
+    if not 0 < time < LATEST_TIME:
         raise ValueError(text)
     return min(time, now)
 
@@ -112,11 +161,11 @@ def facets_of(target: TargetInfo) -> dict[str, str]:
     return target.labels | {name: value for name, value in facets.items() if value} | {"server": target.name}
 
 
-def opening_selection(history: History) -> Selection:
-    """The last 15 minutes of live data, and the whole of a file."""
-    if history.origin.live:
-        return Selection()
-    return Selection(window=max(ceil(history.now() - history.start()), SHORTEST_WINDOW_S))
+def opening_selection(history: History, asked: Range | None = None) -> Selection:
+    """The range that was asked for; or else the last 15 minutes of live data, and the whole of a file."""
+    asked = Range() if asked is None else asked
+    selection = Selection().in_zone(asked.zone)
+    return selection.showing(asked, history) if asked or not history.origin.live else selection
 
 
 class Scope:
@@ -128,12 +177,39 @@ class Scope:
         self.at = selection.end  # None means the latest
         self.end = self.now if selection.end is None else selection.end
         self.start = self.end - selection.window
+        self.zone = selection.zone
         self.ranks_of = cache(partial(history.keys, group=LOADS, start=self.start, end=self.end))
         self._latest: dict[Group, Sample] = {}
 
     @property
     def moving(self) -> bool:
         return self.history.origin.live and self.at is None
+
+    @cached_property
+    def worst(self) -> Moment | None:
+        """A window that follows the present has none, since it would cost a search at every update."""
+        return None if self.moving else worst_moment(self.history, self.start, self.end, self.names)
+
+    @property
+    def was_worse(self) -> bool:
+        return self.worst is not None and self.worst.time < self.end
+
+    @cached_property
+    def worse(self) -> "Scope | None":
+        """The window up to its worst moment, if that is what the viewer looks at and it is not the end."""
+        if self.selection.at != WORST or not self.worst or not self.was_worse:
+            return None
+        time = self.worst.time
+        return Scope(
+            self.history, replace(self.selection, end=time, window=_window(time - self.start), at="")
+        )
+
+    def clock(self, time: float | None) -> str:
+        """A time in the viewer's zone, with its date unless that is the date of the window's end."""
+        return words.clock(time, self.end, self.zone)
+
+    def clock_and_zone(self, time: float) -> str:
+        return f"{self.clock(time)} {words.zone_at(time, self.zone)}"
 
     @cached_property
     def fleet(self) -> list[TargetInfo]:
@@ -176,7 +252,11 @@ class Scope:
     @cached_property
     def events(self) -> list[Event]:
         in_window = self.history.events(self.start, nextafter(self.end, np.inf))
-        return [event for event in in_window if self.covers(event.target, event.dp_ranks)]
+        return [
+            event
+            for event in in_window
+            if event.target == WHOLE_FLEET or self.covers(event.target, event.dp_ranks)
+        ]
 
     @cached_property
     def past_findings(self) -> list[Finding]:

@@ -41,7 +41,7 @@ def snapshot_html(
     redact: bool = False,
     look: Selection | None = None,
 ) -> str:
-    """`look` is a viewer's choice, of which the report takes the heat map, the grouping and the release."""
+    """`look` is a viewer's choice, of which the report takes the zone, heat map, grouping and release."""
     is_busy = history.origin.live and len(history.targets()) > MOST_TARGETS_IN_PROCESS
     draw = report_html_apart if is_busy else report_html
     redactor = Redactor(history, describe) if redact else None
@@ -56,7 +56,7 @@ def report_html(data: bytes, redacted: bool, look: Selection) -> str:
     """Drawn from the packed data alone, so that it can show nothing that redaction has taken out."""
     excerpt = unpack(data, "")
     selection = replace(opening_selection(excerpt), all_rows=True, heat=look.heat, upgrade_to=look.upgrade_to)
-    scope, session = Scope(excerpt, replace(selection, group=look.group)), Session("snapshot")
+    scope, session = Scope(excerpt, replace(selection, group=look.group, tz=look.tz)), Session("snapshot")
     views = [view(scope, session) for view in TABS.values()]
     views[0].assign_colours()
     groups = {

@@ -4,12 +4,15 @@ import os
 import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from datetime import UTC, tzinfo
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from sglscope.common.errors import InputError
-from sglscope.config.settings import Settings, audit_settings, settings_from
+from sglscope.common.times import Range, When, parse_zone
+from sglscope.config.settings import Settings, assuming_zone, audit_settings, settings_from
 from sglscope.fleet import Fleet
+from sglscope.storage.history import History
 from sglscope.watching.collector import Collector
 from sglscope.watching.running import collecting, demo_spec, simulating
 
@@ -31,12 +34,14 @@ def watch(
     record: Path | str | None = None,
     config: Path | str | None = None,
     slo: Mapping[str, str | float] | None = None,
+    tz: str | tzinfo | None = None,
 ) -> Fleet:
     """Start watching servers in the background, and return at once.
 
     A target is `host:port` or a URL, with an optional `name=` in front. The key defaults to SGLANG_API_KEY.
     `log` takes `[name=]path`, to name the callers of legacy routes. `config` is a TOML file for the rest.
     `slo` says what users should get, as in `{"ttft_p90": "2s", "errors": "1%"}`.
+    `tz`, such as "Europe/Paris", is the zone in which times are given and shown.
 
     Watching ends with `.close()`, at the end of a `with` block, or when the Fleet is no longer referred to.
     In a notebook it also ends when the same targets are watched again, so a cell can be run over again.
@@ -53,7 +58,8 @@ def watch(
         ca_file=ca_file and str(ca_file),
         record=record and str(record),
     )
-    return _live((*(target.url for target in settings.targets), *settings.file_sd), collecting(settings))
+    identity, zone = (*(target.url for target in settings.targets), *settings.file_sd), _zone(tz)
+    return _live(identity, collecting(assuming_zone(settings, zone)), zone)
 
 
 def demo(
@@ -64,42 +70,55 @@ def demo(
     release: str = "0.5.20",
     seed: int = 1,
     history: str | float = "15m",
+    tz: str | tzinfo | None = None,
 ) -> Fleet:
     """Watch a simulated fleet of `servers` with `ranks` each. `sglscope demo --help` lists the scenarios.
 
     It comes with a past as long as `history`, which takes some seconds per five minutes to make.
     """
     spec = demo_spec(servers, ranks, scenario, release, seed, history)
-    return _live(spec, simulating(Settings(), spec))
+    return _live(spec, simulating(Settings(), spec), _zone(tz))
 
 
 def read(
     source: Path | str | Sequence[Path | str],
     *,
-    tz: str | None = None,
+    start: When | None = None,
+    end: When | None = None,
+    tz: str | tzinfo | None = None,
     config: Path | str | None = None,
     slo: Mapping[str, str | float] | None = None,
 ) -> Fleet:
     """Open servers' logs, a snapshot, a recording's folder, or the URL of a Prometheus.
 
-    A log is `[name=]path`, where the path may be a glob, and `tz` is the zone of its times. Its findings
-    follow the thresholds in `config`, and `slo` as for `watch`.
+    A log is `[name=]path`, where the path may be a glob. Its findings follow the thresholds in `config`, and
+    `slo` as for `watch`. `tz` is the zone in which times are given and shown, and that of a log's times.
+
+    `start` and `end` become the defaults of the Fleet's methods. A long log is read in finer steps with them.
 
     Nothing in a file is run. Prometheus's bearer token, if any, comes from SGLSCOPE_PROMETHEUS_TOKEN.
     """
-    resources = ExitStack()
+    resources, zone = ExitStack(), _zone(tz)
+    asked = Range(start, end, zone or UTC)
     if str(source).lower().startswith(("http://", "https://")):
         from sglscope.opening import open_prometheus
 
         token = os.environ.get(PROMETHEUS_TOKEN_VARIABLE)
-        return Fleet(resources.enter_context(open_prometheus(str(source), token=token)), resources)
-    from sglscope.opening import open_files
+        with resources:
+            history: History = resources.enter_context(open_prometheus(str(source), token=token))
+            span = asked.within(history) if asked else None
+            return Fleet(history, resources.pop_all(), zone, span)
+    from sglscope.opening import open_range
 
     sources = [str(each) for each in ([source] if isinstance(source, str | Path) else source)]
     objectives = [f"{name}={value}" for name, value in (slo or {}).items()]
-    return Fleet(
-        open_files(sources, audit_settings(Path(config) if config else None, tz, objectives)), resources
-    )
+    settings = assuming_zone(audit_settings(Path(config) if config else None, None, objectives), zone)
+    history, span = open_range(sources, settings, asked)
+    return Fleet(history, resources, zone, span if asked else None)
+
+
+def _zone(tz: str | tzinfo | None) -> tzinfo | None:
+    return None if tz is None else parse_zone(tz)
 
 
 def _addresses(given: object) -> list[str]:
@@ -110,12 +129,12 @@ def _addresses(given: object) -> list[str]:
     return list(map(str, addresses))
 
 
-def _live(identity: Hashable, running: AbstractContextManager[Collector]) -> Fleet:
+def _live(identity: Hashable, running: AbstractContextManager[Collector], zone: tzinfo | None) -> Fleet:
     # A notebook keeps old outputs alive, so there the earlier Fleet would never be let go.
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     if shell and (earlier := _in_notebook.get(identity)):
         earlier.close()
     resources = ExitStack()
     collector = resources.enter_context(running)
-    _in_notebook[identity] = fleet = Fleet(collector.store, resources)
+    _in_notebook[identity] = fleet = Fleet(collector.store, resources, zone)
     return fleet

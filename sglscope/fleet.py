@@ -7,12 +7,14 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from datetime import UTC, tzinfo
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
+from sglscope.common.times import Range, Span, When, time_within
 from sglscope.config.settings import named_release
 from sglscope.deprecations.verdict import verdict, worst_first
 from sglscope.model.catalog import LOADS
@@ -21,6 +23,7 @@ from sglscope.server.report import Report
 from sglscope.server.status import status_of
 from sglscope.storage.findings import active_findings, findings_between
 from sglscope.storage.history import History
+from sglscope.storage.notes import add_note
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,11 +38,16 @@ class Fleet:
     """Servers over time, live or from a file. `sglscope.watch`, `read` and `demo` make one.
 
     Wherever a method takes `last`, it is a duration such as "5m" or a number of seconds, counted back from
-    now or from the end of a file. Without it, everything that is kept is used. All times are UTC.
+    now or from the end of a file. `start` and `end` are text such as "02:10", "yesterday 23:00", "-2h" or an
+    ISO time, or a datetime, or Unix seconds. Without any of them, everything that is kept is used. Times are
+    in the zone that was given as `tz`, and otherwise UTC.
     """
 
-    def __init__(self, history: History, resources: ExitStack) -> None:
+    def __init__(
+        self, history: History, resources: ExitStack, zone: tzinfo | None = None, span: Span | None = None
+    ) -> None:
         self._history, self._resources = history, resources
+        self._zone, self._default_span = zone or UTC, span
         weakref.finalize(self, _close_resources, resources)
 
     def __enter__(self) -> Self:
@@ -57,13 +65,13 @@ class Fleet:
         )
         lines = [
             f"<Fleet ({kind}): {words.counted(len(targets), 'server')}, {words.counted(ranks, 'rank')}, "
-            f"{words.clock(history.start())} to {words.clock(history.now(), history.start())} UTC>",
+            f"{self._span().in_words(self._zone)}>",
             *(
                 f"  {target.name} is {target.state}: {target.detail}"
                 for target in targets
                 if target.state != "up"
             ),
-            *(f"  {finding.severity}: {finding.message}" for finding in active_findings(history)),
+            *(f"  {finding.severity}: {finding.message}" for finding in active_findings(history, self._at)),
             *(f"  problem: {problem}" for problem in origin.problems),
         ]
         if len(lines) > _MOST_REPR_LINES:
@@ -82,7 +90,13 @@ class Fleet:
         return self
 
     def frame(
-        self, last: Duration | None = None, group: str | None = None, minutes: bool = False
+        self,
+        last: Duration | None = None,
+        group: str | None = None,
+        minutes: bool = False,
+        *,
+        start: When | None = None,
+        end: When | None = None,
     ) -> pd.DataFrame:
         """A row per poll and rank: `time`, `target`, `dp_rank` and a column per metric. Unknown is NA.
 
@@ -95,12 +109,21 @@ class Fleet:
         groups = self._history.catalog.groups
         if group is not None and group not in groups:
             raise InputError(f"There is no group {group!r}. The groups are {', '.join(groups)}.")
-        start = self._since(last)
+        bounds = self._bounds(last, start, end)
         if group is None and not minutes:
-            return frames.rank_frame(self._history, start)
-        return frames.group_frame(self._history, groups[group or LOADS.name], start, minutes)
+            return frames.in_zone(frames.rank_frame(self._history, *bounds), self._zone)
+        samples = frames.group_frame(self._history, groups[group or LOADS.name], *bounds, minutes)
+        return frames.in_zone(samples, self._zone)
 
-    def plot(self, metric: str, last: Duration | None = None, target: str | None = None) -> Any:
+    def plot(
+        self,
+        metric: str,
+        last: Duration | None = None,
+        target: str | None = None,
+        *,
+        start: When | None = None,
+        end: When | None = None,
+    ) -> Any:
         """A HoloViews overlay of any metric, of "total_vs_used" or of "kv_pool". Each step shows its peak.
 
         Findings are shaded. Above 16 ranks it has their range, their median and the worst four.
@@ -108,22 +131,58 @@ class Fleet:
         from sglscope.dashboard import notebook
         from sglscope.dashboard.scope import SHORTEST_WINDOW_S, Selection
 
-        window = max(SHORTEST_WINDOW_S, self._history.now() - self._start(last))
+        until = self._bounds(last, start, end)[1]
+        first, final = self._span(last, start, end)
         only = "" if target is None else f"server:{self._named(target)}"
-        return notebook.plot(self._history, metric, Selection(window=window, only=only))
+        window = max(SHORTEST_WINDOW_S, final - first)
+        selection = Selection(window=window, end=None if until == inf else final, only=only)
+        return notebook.plot(self._history, metric, selection.in_zone(self._zone))
 
-    def findings(self, last: Duration | None = None) -> pd.DataFrame:
+    def findings(
+        self, last: Duration | None = None, *, start: When | None = None, end: When | None = None
+    ) -> pd.DataFrame:
         """What the rules found, by onset. `until` is NaT while a finding lasts."""
-        return _records(Finding, findings_between(self._history, self._since(last)))
+        return self._records(Finding, findings_between(self._history, *self._bounds(last, start, end)))
 
-    def events(self, last: Duration | None = None) -> pd.DataFrame:
-        """Restarts, gaps and recoveries, cache clears, retractions, and findings as they began and ended."""
-        return _records(Event, self._history.events(self._since(last)))
+    def events(
+        self, last: Duration | None = None, *, start: When | None = None, end: When | None = None
+    ) -> pd.DataFrame:
+        """Restarts, gaps and recoveries, cache clears, retractions, notes, and findings' onsets and ends."""
+        return self._records(Event, self._history.events(*self._bounds(last, start, end)))
+
+    def note(self, text: str, time: When | None = None, target: str | None = None) -> None:
+        """Put a line of up to 500 characters on the timeline, now or at `time`, for one server or for all.
+
+        It is recorded along with other events. On an opened file it lasts in memory, and goes into a
+        snapshot.
+        """
+        at = self._span().end if time is None else time_within(time, self._history, self._zone)
+        add_note(self._history, text, at, target)
+
+    def changes(self, start: When, end: When | None = None, target: str | None = None) -> pd.DataFrame:
+        """The few series that moved most in a range, against the time before it. The largest move comes
+        first.
+
+        `before` and `during` are the `measure` of each time. `others` counts the further ranks or servers
+        on which the series moved the same way. With no time before the range, it raises InputError.
+        """
+        from sglscope.insights.changes import Change, changes
+
+        names = None if target is None else [self._named(target)]
+        span = self._span(None, start, end)
+        found = changes(self._history, *span, names)
+        if found.before is None:
+            covered = Span(self._history.start(), self._history.now()).in_words(self._zone)
+            raise InputError(
+                f"There is too little data before {words.clock(span.start, None, self._zone)} to compare "
+                f"with. The data covers {covered}."
+            )
+        return self._records(Change, found.rows).drop(columns="values")
 
     def callers(self) -> pd.DataFrame:
         """Who calls legacy routes. `caller` is NA for calls that only a counter shows; ours are left out."""
         rows = worst_first(row for row in self._history.table(Caller) if not row.own)
-        return _records(Caller, rows).drop(columns="own")
+        return self._records(Caller, rows).drop(columns="own")
 
     def upgrade_verdict(self, release: str) -> str:
         """What upgrading to that release would break, in words, or why that cannot be seen."""
@@ -131,22 +190,30 @@ class Fleet:
         found = verdict(self._history, names, named_release(release))
         return f"{found.headline}. {found.detail}"
 
-    def cache_sizing(self, last: Duration | None = None, target: str | None = None) -> pd.DataFrame:
+    def cache_sizing(
+        self,
+        last: Duration | None = None,
+        target: str | None = None,
+        *,
+        start: When | None = None,
+        end: When | None = None,
+    ) -> pd.DataFrame:
         """The prefill that 1.5, 2 and 4 times the KV capacity would have saved; empty without stores."""
         from sglscope import frames
 
         names = self._names() if target is None else [self._named(target)]
-        return frames.sizing_frame(self._history, names, None if last is None else self._since(last))
+        first, final = (None if abs(each) == inf else each for each in self._bounds(last, start, end))
+        return frames.sizing_frame(self._history, names, first, final)
 
     def table(self, name: str) -> pd.DataFrame:
         """The present state of kv_streams, kv_sharing, kv_overlap, cannot_tell or sight."""
         if name not in TABLES:
             raise InputError(f"There is no table {name!r}. The tables are {', '.join(TABLES)}.")
-        return _records(TABLES[name], self._history.table(TABLES[name]))
+        return self._records(TABLES[name], self._history.table(TABLES[name], at=self._at))
 
     def status(self) -> dict[str, Any]:
         """The present state, as `sglscope status --json` prints it."""
-        return status_of(self._history)
+        return status_of(self._history, self._at)
 
     def report(self, last: Duration | None = None, redact: bool = False) -> Report:
         """A post-mortem. It shows as Markdown, `str` gives its text, and `.as_dict()` its data."""
@@ -166,30 +233,69 @@ class Fleet:
         """
         from sglscope.dashboard import notebook
 
-        page = notebook.inline_page(self._history, query)
+        first, final = self._default_span or (None, None)
+        page = notebook.inline_page(self._history, query, Range(first, final, self._zone))
         page.owner = self  # so that collecting goes on for as long as the page is in use
         return page
 
     def snapshot(
-        self, path: Path | str, last: Duration | None = None, note: str | None = None, redact: bool = False
+        self,
+        path: Path | str,
+        last: Duration | None = None,
+        note: str | None = None,
+        redact: bool = False,
+        *,
+        start: When | None = None,
+        end: When | None = None,
     ) -> Path:
         """Write one HTML file that opens offline and that `sglscope.read` reads back.
 
         `redact` replaces hosts and callers' addresses by aliases.
         """
         from sglscope.common.files import write_atomically
+        from sglscope.dashboard.scope import Selection
         from sglscope.dashboard.snapshot import snapshot_html
 
-        path, history = Path(path).expanduser(), self._history
-        write_atomically(path, snapshot_html(history, self._start(last), history.now(), None, note, redact))
+        path, span, look = (
+            Path(path).expanduser(),
+            self._span(last, start, end),
+            Selection().in_zone(self._zone),
+        )
+        write_atomically(path, snapshot_html(self._history, *span, None, note, redact, look))
         return path
 
-    def _since(self, last: Duration | None) -> float:
-        return -inf if last is None else self._history.now() - words.parse_duration(last)
+    @property
+    def _at(self) -> float | None:
+        return self._default_span.end if self._default_span else None
+
+    def _bounds(self, last: Duration | None, start: When | None, end: When | None) -> Span:
+        """The range to read. A side that nothing limits is infinite, so that a live read misses no sample."""
+        if last is not None and start is not None:
+            raise InputError("Give either last or start, not both.")
+        now, (first, final) = self._history.now(), self._default_span or (-inf, inf)
+        if asked := Range(start, end, self._zone):
+            found = asked.around(Span(self._history.start(), now))
+            first, final = first if start is None else found.start, final if end is None else found.end
+        if last is not None:
+            first = min(final, now) - words.parse_duration(last)
+        if first > final:
+            raise InputError(
+                f"That lies outside the range that was read, {self._span().in_words(self._zone)}."
+            )
+        return Span(first, inf if final >= now else final)
+
+    def _span(self, last: Duration | None = None, start: When | None = None, end: When | None = None) -> Span:
+        """As `_bounds`, but within the data."""
+        first, final = self._bounds(last, start, end)
+        return Span(max(first, self._history.start()), min(final, self._history.now()))
 
     def _start(self, last: Duration | None) -> float:
-        """As `_since`, but not before the data."""
-        return max(self._history.start(), self._since(last))
+        return self._span(last).start
+
+    def _records(self, shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
+        from sglscope import frames
+
+        return frames.in_zone(frames.record_frame(shape, rows), self._zone)
 
     def _names(self) -> list[str]:
         return [target.name for target in self._history.targets()]
@@ -206,9 +312,3 @@ def _close_resources(resources: ExitStack) -> None:
         resources.close()
     else:
         threading.Thread(target=resources.close, name="sglscope closing").start()
-
-
-def _records(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
-    from sglscope import frames
-
-    return frames.record_frame(shape, rows)

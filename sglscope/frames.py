@@ -1,6 +1,7 @@
 """Builds the DataFrames of the Python API."""
 
 from collections.abc import Sequence
+from datetime import tzinfo
 from math import inf
 from typing import get_args
 
@@ -30,28 +31,30 @@ class _Size(Struct):
     accuracy: str
 
 
-def sample_frame(history: History, layout: Layout, start: float = -inf) -> pd.DataFrame:
+def sample_frame(history: History, layout: Layout, start: float = -inf, end: float = inf) -> pd.DataFrame:
     """Samples sorted by `time`, `target` and the group's key. A gap is a row of missing values."""
     names = [info.name for info in history.targets()]
-    runs = ((name, run) for name in names for run in layout.runs(history, name, start, inf))
+    runs = ((name, run) for name in names for run in layout.runs(history, name, start, end))
     table = samples_to_table(layout, runs).sort_by([(column, "ascending") for column in layout.index])
     result: pd.DataFrame = table.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
     return result
 
 
-def group_frame(history: History, group: Group, start: float, minutes: bool = False) -> pd.DataFrame:
-    samples = sample_frame(history, Layout(group, minutes), start)
+def group_frame(
+    history: History, group: Group, start: float, end: float, minutes: bool = False
+) -> pd.DataFrame:
+    samples = sample_frame(history, Layout(group, minutes), start, end)
     # By way of objects, as pandas cannot join on a column that comes from an empty Arrow table.
     texts = [name for name in ("target", "route") if name in samples]
     return samples.astype(dict.fromkeys(texts, object)).astype(dict.fromkeys(texts, "string"))
 
 
-def rank_frame(history: History, start: float) -> pd.DataFrame:
+def rank_frame(history: History, start: float, end: float) -> pd.DataFrame:
     """The loads, beside the KV and pool figures in force at each poll, and SGLang's KvMetrics."""
-    ranks = _by_rank(group_frame(history, LOADS, start))
+    ranks = _by_rank(group_frame(history, LOADS, start, end))
     for group in (KV, POOL):
         valid_s = validity_s(history, group)
-        beside = _by_rank(group_frame(history, group, start - valid_s))
+        beside = _by_rank(group_frame(history, group, start - valid_s, end))
         ranks = pd.merge_asof(
             ranks, beside, on="time", by=["target", "dp_rank"], tolerance=pd.Timedelta(seconds=valid_s)
         )
@@ -78,8 +81,10 @@ def record_frame(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def sizing_frame(history: History, targets: Sequence[str], start: float | None) -> pd.DataFrame:
-    found = sizing(history, targets, start)
+def sizing_frame(
+    history: History, targets: Sequence[str], start: float | None, end: float | None
+) -> pd.DataFrame:
+    found = sizing(history, targets, start, end)
     if found is None:
         return record_frame(_Size, [])
     totals = (found.computed_tokens, found.restored_tokens, found.accuracy)
@@ -87,6 +92,11 @@ def sizing_frame(history: History, targets: Sequence[str], start: float | None) 
         _Size(size, share, found.saved_tokens.get(size, 0), *totals) for size, share in found.curve.items()
     ]
     return record_frame(_Size, sizes)
+
+
+def in_zone(frame: pd.DataFrame, zone: tzinfo) -> pd.DataFrame:
+    times = frame.select_dtypes("datetimetz")
+    return frame.assign(**{str(name): times[name].dt.tz_convert(zone) for name in times})
 
 
 def _by_rank(samples: pd.DataFrame) -> pd.DataFrame:

@@ -3,12 +3,14 @@
 import logging
 import re
 from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
 from math import inf
 from pathlib import Path
 
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
 from sglscope.common.words import counted
+from sglscope.dashboard.scope import Selection
 from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.model.records import Finding
 from sglscope.storage.findings import active_findings
@@ -37,7 +39,8 @@ class IncidentSnapshots:
     Findings that follow soon after join the same file, so a flapping one cannot push older files out.
     """
 
-    def __init__(self, store: Store, folder: Path) -> None:
+    def __init__(self, store: Store, folder: Path, zone: tzinfo = UTC) -> None:
+        self._look = Selection().in_zone(zone)
         self._store, self._folder = store, folder.expanduser()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -69,7 +72,9 @@ class IncidentSnapshots:
         note = "\n".join(lines + [finding.message for finding in findings[:_MOST_IN_NOTE]])
         path = self._folder / f"auto-{file_name(began)}"
         try:
-            write_atomically(path, snapshot_html(self._store, began - BEFORE_S, now, note=note))
+            write_atomically(
+                path, snapshot_html(self._store, began - BEFORE_S, now, note=note, look=self._look)
+            )
             log.info("Wrote %s", path)
             self._prune()
             self._store.set_problem("snapshots", None)

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
+from urllib.parse import parse_qsl
 from weakref import WeakSet
 
 import panel as pn
 import param
 from panel.viewable import Children
 
+from sglscope.common.errors import InputError
+from sglscope.common.times import time_within
 from sglscope.dashboard import markup
 from sglscope.dashboard.charts.group import ChartGroup, Layout
 from sglscope.dashboard.compat import ScriptedComponent
@@ -18,6 +21,7 @@ from sglscope.dashboard.scope import Rank, Scope, Selection, opening_selection
 from sglscope.dashboard.views.tabs import Bar, view_of
 from sglscope.dashboard.views.view import Session, View, worst_first
 from sglscope.storage.history import History
+from sglscope.storage.notes import add_note
 
 _SHARE_OF_A_CORE = 0.12
 _LONGEST_WAIT_S = 5.0
@@ -79,11 +83,17 @@ class Throttle:
 class Page:
     """One viewer's selection, and the component that shows it."""
 
-    def __init__(self, history: History, medium: Literal["server", "notebook"], query: str = "") -> None:
+    def __init__(
+        self,
+        history: History,
+        medium: Literal["server", "notebook"],
+        query: str = "",
+        opening: Selection | None = None,
+    ) -> None:
         self.component = PageComponent(self._on_message, live=history.origin.live)
         self._content: Any = self.component.content
-        self._history, self._session = history, Session(medium)
-        self._selection = self._selection_in(query)
+        self._history, self._session = history, Session(medium, opening or opening_selection(history))
+        self._selection = self._with(query, self._session.opening)
         self._group: ChartGroup | None = None
         self._ranks: list[Rank] = []
         # Nothing is sent until the browser's first message, since earlier updates break a notebook's page.
@@ -115,7 +125,7 @@ class Page:
         self._choose(self._selection)
 
     def change(self, query: str) -> None:
-        self._choose(self._selection.changed(query, self._history.now()))
+        self._choose(self._with(query, self._selection))
 
     def _choose(self, selection: Selection) -> None:
         self._selection = selection
@@ -123,8 +133,27 @@ class Page:
             self._draw(anew=True)
         self._push()
 
-    def _selection_in(self, query: str) -> Selection:
-        return opening_selection(self._history).changed(query, self._history.now())
+    def _with(self, query: str, selection: Selection) -> Selection:
+        """A range that is refused leaves the window as it was."""
+        with self._refusing(dict(parse_qsl(query, keep_blank_values=True))):
+            return selection.chosen(query, self._history)
+        return selection.changed(query, self._history.now())
+
+    def _add_note(self, fields: dict[str, str]) -> None:
+        history = self._history
+        with self._refusing(fields):
+            at = time_within(fields.get("time", "now"), history, self._selection.zone)
+            add_note(history, fields.get("text", ""), at, fields.get("target"))
+        self._choose(self._selection)
+
+    @contextmanager
+    def _refusing(self, fields: dict[str, str]) -> Iterator[None]:
+        """Show bad input on the page until the viewer's next choice."""
+        self._session.refusal, self._session.typed = "", {}
+        try:
+            yield
+        except InputError as error:
+            self._session.refusal, self._session.typed = str(error), fields
 
     def _on_message(self, message: object) -> None:
         match message:
@@ -133,7 +162,9 @@ class Page:
             case {"change": str(query)}:
                 self.change(query)
             case {"query": str(query)}:
-                self._choose(self._selection_in(query))
+                self._choose(self._with(query, self._session.opening))
+            case {"note": str(fields)}:
+                self._add_note(dict(parse_qsl(fields)))
 
     def _draw(self, anew: bool) -> None:
         scope = Scope(self._history, self._selection)
@@ -152,8 +183,8 @@ class Page:
         if slow or (text_turn and not scope.selection.all_rows):
             parts |= {"lead": view.html("lead"), "tables": view.html("tables")}
         if slow:
-            self._slow_parts_at = scope.now
-            parts |= {"bar": bar.html("bar"), "details": view.html("details"), "query": scope.selection.query}
+            self._slow_parts_at, query = scope.now, scope.selection.query_beside(self._session.opening)
+            parts |= {"bar": bar.html("bar"), "details": view.html("details"), "query": query}
             parts["cards"] = markup.render_macro("cards.html", "cards", view, group.cards)
         changed = {name: str(html) for name, html in parts.items() if html != getattr(self._content, name)}
         self._content.param.update(**changed)
@@ -191,11 +222,12 @@ class Page:
         return group, None
 
     def _zoomed(self, start: float, end: float) -> None:
-        self.change(f"end={end}&start={start}")
+        self.change(f"end={end}&start={start}&moved=1")
 
     def _picked(self, ranks: list[Rank]) -> None:
         """A row of the heat map shows the worst of its ranks, so a click on it means that one."""
         scope = Scope(self._history, self._selection)
+        scope = scope.worse or scope
         in_order = (scope.ranks[place] for place in worst_first(scope))
         self._choose(
             replace(self._selection, rank=next((rank for rank in in_order if rank in ranks), ranks[0]))

@@ -23,12 +23,12 @@ from sglscope.common.errors import InputError, did_you_mean
 from sglscope.dashboard import compat, markup
 from sglscope.dashboard.app.page import Page
 from sglscope.dashboard.compat import OAuthFlow
-from sglscope.dashboard.scope import Scope, opening_selection
+from sglscope.dashboard.scope import Scope, Selection, opening_selection
 from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.deprecations.verdict import callers_csv
 from sglscope.model.records import Caller
 from sglscope.server.access import Access, LoginRoute, admit, guard, matches
-from sglscope.server.routes import REQUEST_BYTES, Handler, HistoryHandler, plain_routes
+from sglscope.server.routes import REQUEST_BYTES, Handler, plain_routes
 from sglscope.storage.history import History
 
 _SESSION_CHECK_MS = 5000
@@ -38,17 +38,20 @@ _GUESS_DELAY_S = 0.5
 _PROVIDERS = sorted(AUTH_PROVIDERS.keys() - {"password", "pam", "auth_code"})
 
 
-def start_page_server(history: History, port: int, access: Access) -> Server:
+def start_page_server(
+    history: History, port: int, access: Access, opening: Selection | None = None
+) -> Server:
     """Start serving on the running event loop. Raises OSError if the port cannot be bound."""
     # Bokeh would warn that any origin is allowed, though `guard` checks that. Tornado would log every 404.
     for name in ("bokeh.server", "tornado.access"):
         logging.getLogger(name).setLevel(logging.ERROR)
     asyncio.get_running_loop().set_exception_handler(_ignore_closed_pages)
-    reading = {"history": history}
+    opening = opening or opening_selection(history)
+    reading = {"history": history, "opening": opening}
     downloads = [("/api/snapshot", _Snapshot, reading), (r"/api/callers\.csv", _Callers, reading)]
     on_interrupt = signal.getsignal(signal.SIGINT)
     server = get_server(
-        lambda: _open_page(history),
+        lambda: _open_page(history, opening),
         port=port,
         address=access.host,
         prefix=access.prefix,
@@ -70,9 +73,11 @@ def start_page_server(history: History, port: int, access: Access) -> Server:
     return server
 
 
-def _open_page(history: History) -> pn.Template:
+def _open_page(history: History, opening: Selection) -> pn.Template:
     arguments: dict[str, Any] = pn.state.session_args
-    page = Page(history, "server", urlencode({name: values[-1] for name, values in arguments.items()}))
+    page = Page(
+        history, "server", urlencode({name: values[-1] for name, values in arguments.items()}), opening
+    )
     if document := pn.state.curdoc:
         # page.js reports a lost connection and reconnects, so Bokeh must not.
         document.config.update(reconnect_session=False, notify_connection_status=False)
@@ -92,9 +97,12 @@ def _ignore_closed_pages(loop: asyncio.AbstractEventLoop, context: dict[str, Any
         loop.default_exception_handler(context)
 
 
-class _Download(HistoryHandler):
+class _Download(Handler):
+    def initialize(self, history: History, opening: Selection) -> None:
+        self.history, self._opening = history, opening
+
     def scope(self) -> Scope:
-        selection = opening_selection(self.history).changed(self.request.query, self.history.now())
+        selection = self._opening.chosen(self.request.query, self.history)
         if last := self.get_query_argument("last", ""):
             selection = selection.changed(f"window={words.parse_duration(last)}", self.history.now())
         return Scope(self.history, selection)

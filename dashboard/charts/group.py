@@ -15,8 +15,10 @@ from sglscope.dashboard.charts.chart import (
     read_values,
     slot_columns,
 )
+from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import Palette
-from sglscope.dashboard.charts.plots import HeatPlot, LinePlot, Markers, PlotFactory, scale_of
+from sglscope.dashboard.charts.plots import HeatPlot, LinePlot, PlotFactory, scale_of
+from sglscope.dashboard.charts.zones import Offset, offsets_around
 from sglscope.dashboard.scope import Rank, Scope
 from sglscope.model.records import Caller
 from sglscope.model.samples import Floats
@@ -47,6 +49,7 @@ class Layout(NamedTuple):
     crowded: bool
     routes: tuple[str, ...]
     heat_rows: tuple[Rank, ...]
+    offsets: tuple[Offset, ...]
 
     @classmethod
     def of(cls, charts: Sequence[Chart], scope: Scope, palette: Palette) -> "Layout":
@@ -54,7 +57,14 @@ class Layout(NamedTuple):
         callers = scope.table(Caller) if "routes" in shapes else []
         routes = tuple(sorted({row.route for row in callers if not row.own}))
         heat_rows = tuple(scope.ranks) if "heat" in shapes else ()
-        return cls(tuple(charts), tuple(palette.slots), palette.crowded, routes, heat_rows)
+        return cls(
+            tuple(charts),
+            tuple(palette.slots),
+            palette.crowded,
+            routes,
+            heat_rows,
+            offsets_around(scope.end, scope.zone),
+        )
 
 
 class ChartGroup:
@@ -68,7 +78,7 @@ class ChartGroup:
         on_pick: Callable[[list[Rank]], None] | None = None,
     ) -> None:
         self.layout, self._palette = layout, palette
-        self._factory, self._markers = PlotFactory(on_zoom), Markers()
+        self._factory, self._markers = PlotFactory(on_zoom, layout.offsets), Markers()
         self._source = ColumnDataSource(syncable=False)
         self._marks = [
             marks_of(chart, layout.slots, layout.crowded, layout.routes) for chart in layout.charts
@@ -164,7 +174,8 @@ class ChartGroup:
     def _update_view(self, scope: Scope) -> None:
         steps = self._steps
         self._factory.show((steps.first + 0.5) * steps.seconds, (steps.last + 0.5) * steps.seconds)
-        highlighted = {slot for slot, rank in self._palette.slots.items() if rank in scope.severities}
+        severities = (scope.worse or scope).severities
+        highlighted = {slot for slot, rank in self._palette.slots.items() if rank in severities}
         if highlighted != self._highlighted:
             self._highlighted = highlighted
             for drawn in self._drawn:

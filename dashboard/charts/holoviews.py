@@ -5,17 +5,17 @@ from typing import Any
 import holoviews as hv
 import holoviews.plotting.bokeh
 import numpy as np
+import pandas as pd
 from bokeh.models import CustomJSTickFormatter, DatetimeTickFormatter, HoverTool
 from numpy.typing import ArrayLike, NDArray
 
 from sglscope.dashboard.charts.chart import Chart, columns_of, marks_of, middles_ms, read_values
 from sglscope.dashboard.charts.group import Layout
+from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, Palette
-from sglscope.dashboard.charts.plots import Markers
 from sglscope.dashboard.scope import Scope
 from sglscope.storage.history import Steps
 
-_TIME = hv.Dimension("time", label="time (UTC)")
 _CLOCK = {
     **dict.fromkeys(("milliseconds", "seconds", "minsec", "minutes"), "%H:%M:%S"),
     **dict.fromkeys(("hourmin", "hours"), "%H:%M"),
@@ -33,13 +33,16 @@ def overlay(chart: Chart, scope: Scope, palette: Palette) -> Any:
     (values,) = read_values(scope.history, [chart], scope.ranks_by_target, scope.names, layout.routes, steps)
     columns = columns_of(chart, values, palette.places(scope.ranks), palette.crowded)
     marks = marks_of(chart, layout.slots, palette.crowded, layout.routes)
-    times = _times(middles_ms(steps))
+    times = _times(middles_ms(steps), scope)
     # Plots with one dimension share its axis when they are laid out together, so each metric has its own.
     flat = not (values > 0).any()
     value = hv.Dimension(chart.metrics[0], label=chart.title, soft_range=(0, 1 if flat else None))
     areas = [
         hv.Area(
-            (times, columns[area.low], columns[area.high]), _TIME, [value, "upper"], label=area.label or ""
+            (times, columns[area.low], columns[area.high]),
+            _time(scope),
+            [value, "upper"],
+            label=area.label or "",
         ).opts(color=area.colour, alpha=area.alpha, line_alpha=0, backend="bokeh")
         for area in marks.areas
     ]
@@ -48,12 +51,12 @@ def overlay(chart: Chart, scope: Scope, palette: Palette) -> Any:
         label = line.label or scope.label(palette.slots[line.slot or 0])
         shown = f"@{{{value.name}}}{{{'0.[0]%' if chart.unit == 'ratio' else '0,0.[000]'}}}"
         curves.append(
-            hv.Curve((times, columns[line.column]), _TIME, value, label=label).opts(
+            hv.Curve((times, columns[line.column]), _time(scope), value, label=label).opts(
                 # A lone line takes the next colour, so that one plot can be told from another laid over it.
                 color=hv.Cycle(list(COLOURS)) if chart.shape == "combined" else line.colour,
                 line_dash=list(line.dash),
                 line_width=line.width,
-                tools=[_hover((label, shown))],
+                tools=[_hover((label, shown), scope)],
                 backend="bokeh",
             )
         )
@@ -85,7 +88,7 @@ def _markers(scope: Scope, steps: Steps, value: Any) -> tuple[list[Any], Any]:
     spans, marks = markers.spans.data, markers.source.data
     first, last = middles_ms(steps)[[0, -1]]
     shades = [
-        hv.VSpan(*_times(np.clip([start, end], first, last))).opts(
+        hv.VSpan(*_times(np.clip([start, end], first, last), scope)).opts(
             color=colour, alpha=0.1, line_alpha=0, level="underlay", backend="bokeh"
         )
         for start, end, colour in zip(spans["x0"], spans["x1"], spans["colour"], strict=True)
@@ -93,21 +96,33 @@ def _markers(scope: Scope, steps: Steps, value: Any) -> tuple[list[Any], Any]:
     seen = np.array(marks["line_x"]) >= steps.edges[0] * 1000
     texts, colours = (np.array(marks[name], dtype=str)[seen] for name in ("text", "colour"))
     pins = hv.Scatter(
-        (_times(marks["line_x"])[seen], np.zeros(seen.sum()), texts, colours),
-        _TIME,
+        (_times(marks["line_x"], scope)[seen], np.zeros(seen.sum()), texts, colours),
+        _time(scope),
         [value, "event", "colour"],
     )
     return shades, pins.opts(
-        color="colour", marker="triangle", size=14, tools=[_hover(("event", "@event"))], backend="bokeh"
+        color="colour",
+        marker="triangle",
+        size=14,
+        tools=[_hover(("event", "@event"), scope)],
+        backend="bokeh",
     )
 
 
-def _hover(row: tuple[str, str]) -> HoverTool:
-    return HoverTool(tooltips=[("UTC", "@time{%F %T}"), row], formatters={"@time": "datetime"}, visible=False)
+def _hover(row: tuple[str, str], scope: Scope) -> HoverTool:
+    return HoverTool(
+        tooltips=[(str(scope.zone), "@time{%F %T}"), row], formatters={"@time": "datetime"}, visible=False
+    )
 
 
-def _times(milliseconds: ArrayLike) -> NDArray[np.datetime64]:
-    return np.asarray(milliseconds).astype("datetime64[ms]")
+def _time(scope: Scope) -> Any:
+    return hv.Dimension("time", label=f"time ({scope.zone})")
+
+
+def _times(milliseconds: ArrayLike, scope: Scope) -> NDArray[np.datetime64]:
+    """As the zone's clocks show them, since HoloViews draws times without a zone."""
+    times = pd.DatetimeIndex(np.asarray(milliseconds).astype("datetime64[ms]"), tz="UTC")
+    return times.tz_convert(scope.zone).tz_localize(None).to_numpy()
 
 
 def _suit_any_theme(plot: Any, _: object) -> None:

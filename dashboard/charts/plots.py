@@ -1,4 +1,4 @@
-"""Draws charts in Bokeh: axes, lines, areas, heat maps, and the marks of findings and events."""
+"""Draws charts in Bokeh: axes, lines, areas and heat maps."""
 
 from collections.abc import Callable, Collection, Sequence
 from math import ceil
@@ -10,9 +10,10 @@ from bokeh.core.property.vectorization import Field
 from numpy.typing import NDArray
 
 from sglscope.dashboard.charts.chart import Area, Chart, Marks
-from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
-from sglscope.dashboard.scope import Rank, Scope
-from sglscope.model.records import Finding
+from sglscope.dashboard.charts.markers import Markers
+from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL
+from sglscope.dashboard.charts.zones import Offset
+from sglscope.dashboard.scope import Rank
 from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
 
@@ -27,9 +28,6 @@ _AXIS: dict[str, Any] = {
     "major_label_text_font": "Inter, system-ui, sans-serif",
     "major_label_text_font_size": "11px",
 }
-_MOST_MARKS = 40
-_OPEN_ENDED_S = 400 * 86_400
-_NOT_ABOUT_LOAD = ("legacy-caller",)
 # These cannot be in charts.js, since transforms run before the page has loaded it.
 _KNOWN = "const values = source.get(column), known = (i) => Number.isFinite(values[i]);"
 _FLAT_AT_GAPS = _KNOWN + "return Float32Array.from(xs, (y, i) => (known(i) && y) || 0)"
@@ -56,15 +54,18 @@ class PlotFactory:
     Their colours suit both themes, so that a change of theme is a matter of CSS alone.
     """
 
-    def __init__(self, on_zoom: Callable[[float, float], None] | None) -> None:
-        self.times = models.Range1d(0, 1)
+    def __init__(self, on_zoom: Callable[[float, float], None] | None, offsets: Sequence[Offset]) -> None:
+        zone = {"zone": [list(offset) for offset in offsets]}
+        self.times = models.Range1d(0, 1, tags=[zone])
         self._on_zoom = on_zoom
         self._crosshair = models.Span(dimension="height", line_color=NEUTRAL, line_alpha=0.7)
-        self._time_ticks = models.DatetimeTicker(desired_num_ticks=6, num_minor_ticks=0)
-        self._time_labels = models.DatetimeTickFormatter(
-            milliseconds="%T.%3N", seconds="%T", minsec="%T", minutes="%H:%M", hourmin="%H:%M",
-            hours="%H:%M", days="%d %b", months="%b %Y", boundary_scaling=False,
-        )  # fmt: skip
+        # Bokeh's own ticker and formatter of times know no zone but UTC.
+        self._time_ticks = models.CustomJSTicker(
+            args=zone, major_code="return sglscope.timeTicks(cb_data, zone)"
+        )
+        self._time_labels = models.CustomJSTickFormatter(
+            args=zone, code="return sglscope.timeLabel(tick, ticks, zone)"
+        )
         self._hide_tooltip = models.CustomJS(code="sglscope.hideTooltip()")
         self._reset = models.CustomJS(code="cb_obj.origin.reset.emit()")
 
@@ -123,61 +124,6 @@ def named_axis(ticker: Any, names: list[str]) -> models.LinearAxis:
     # Bokeh can read an overridden label as TeX, but never a formatter's text.
     labels = models.CustomJSTickFormatter(args={"names": names}, code="return names[Math.floor(tick)]")
     return models.LinearAxis(ticker=ticker, formatter=labels, **_AXIS)
-
-
-class Markers:
-    """The lines, pins and shaded spans that mark findings and events on the plots."""
-
-    def __init__(self) -> None:
-        self.source = models.ColumnDataSource(_markers([]), syncable=False)
-        self.spans = models.ColumnDataSource(_spans([]), syncable=False)
-        strip = models.VStrip(x0="x0", x1="x1", fill_color=Field("colour"), fill_alpha=0.08, line_color=None)
-        line = models.VSpan(x="line_x", line_color=Field("colour"), line_alpha=0.8, line_dash=[3, 3])
-        red = SEVERITY_COLOURS["critical"]
-        pin = models.Scatter(x="pin_x", y=0, marker="triangle", size=13, fill_color=red, line_color=None)
-        drawn = [(self.spans, strip), (self.source, line), (self.source, pin)]
-        self._renderers = [models.GlyphRenderer(data_source=source, glyph=glyph) for source, glyph in drawn]
-
-    def renderers(self, with_retractions: bool) -> list[models.GlyphRenderer]:
-        """All plots share these renderers."""
-        return self._renderers if with_retractions else self._renderers[:2]
-
-    def show(self, scope: Scope) -> None:
-        findings = [f for f in scope.past_findings if f.severity != "info" and f.rule not in _NOT_ABOUT_LOAD]
-        marks = [
-            (found.since, f"{found.target}: {found.rule} began", SEVERITY_COLOURS[found.severity], False)
-            for found in findings[-_MOST_MARKS:]
-        ]
-        for kinds, is_pin in ((("restart", "clear"), False), (("retraction",), True)):
-            latest = [event for event in scope.events if event.kind in kinds][-_MOST_MARKS:]
-            marks += [(event.time, f"{event.target}: {event.message}", NEUTRAL, is_pin) for event in latest]
-        for source, data in ((self.source, _markers(marks)), (self.spans, _spans(findings))):
-            if data != source.data:
-                source.data = data
-
-
-def _markers(marks: list[tuple[float, str, str, bool]]) -> dict[str, Any]:
-    """A mark is a line or a pin. The other of the two is put at time 0, which is out of sight."""
-    return {
-        "line_x": [0 if is_pin else time * 1000 for time, _, _, is_pin in marks],
-        "pin_x": [time * 1000 if is_pin else 0 for time, _, _, is_pin in marks],
-        "text": [text for _, text, _, _ in marks],
-        "colour": [colour for _, _, colour, _ in marks],
-    }
-
-
-def _spans(findings: list[Finding]) -> dict[str, Any]:
-    """Overlapping findings of one severity merge, since their shades would add up."""
-    spans: dict[str, list[Any]] = {"x0": [], "x1": [], "colour": []}
-    for found in sorted(findings, key=lambda finding: (finding.severity, finding.since)):
-        start, colour = found.since * 1000, SEVERITY_COLOURS[found.severity]
-        end = (found.until or found.since + _OPEN_ENDED_S) * 1000
-        if spans["colour"][-1:] == [colour] and start <= spans["x1"][-1]:
-            spans["x1"][-1] = max(end, spans["x1"][-1])
-        else:
-            for column, value in zip(spans.values(), (start, end, colour), strict=True):
-                column.append(value)
-    return {**spans}
 
 
 class LinePlot:

@@ -1,4 +1,4 @@
-// What the charts call, on the live page and in a snapshot: number formats and the tooltip.
+// What the charts call, on the live page and in a snapshot: number formats, the time axis and the tooltip.
 globalThis.sglscope ??= (() => {
   const three = (value) => String(Number(value.toPrecision(3)))
 
@@ -16,6 +16,31 @@ globalThis.sglscope ??= (() => {
     if (unit === "ms") return quantity(value / 1000, "s")
     if (unit === "s") return value < 1 ? `${three(value * 1000)} ms` : `${number(value)} s`
     return unit.startsWith("GB") ? `${number(value)} ${unit}` : number(value)
+  }
+
+  // A zone is a list of [since, ahead of UTC, name], in milliseconds and in order.
+  const offsetAt = (time, zone) => zone.findLast(([since]) => since <= time) ?? zone[0]
+  const wallClock = (time, zone) => new Date(time + offsetAt(time, zone)[1])
+  const DAY = 86_400_000
+  const TICK_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200]
+    .map((seconds) => seconds * 1000)
+    .concat([1, 2, 7, 14, 28, 56, 112].map((days) => days * DAY))
+
+  // Ticks stand at round times of the zone's own clock, also on either side of a change to summer time.
+  function timeTicks({ start, end }, zone) {
+    const step = TICK_STEPS.find((step) => (end - start) / step <= 7) ?? TICK_STEPS.at(-1)
+    return zone.flatMap(([since, ahead], index) => {
+      const [first, last] = [Math.max(start, since), Math.min(end, (zone[index + 1]?.[0] ?? Infinity) - 1)]
+      const tick = Math.ceil((first + ahead) / step) * step - ahead
+      const length = Math.min(Math.floor((last - tick) / step) + 1, 20)
+      return Array.from({ length }, (_, place) => tick + place * step)
+    })
+  }
+
+  function timeLabel(tick, ticks, zone) {
+    const clock = wallClock(tick, zone)
+    if (ticks.some((each) => each % 60_000)) return clock.toISOString().slice(11, 19)
+    return clock % DAY ? clock.toISOString().slice(11, 16) : clock.toUTCString().slice(5, 11)
   }
 
   const pointer = { x: 0, y: 0, over: document.documentElement }
@@ -41,9 +66,10 @@ globalThis.sglscope ??= (() => {
     return element("display:flex;align-items:center;gap:6px", ...parts)
   }
 
-  function showTooltip(time, rows) {
+  function showTooltip(plot, time, rows) {
     hideTooltip()
-    const when = `${new Date(time).toISOString().slice(0, 19).replace("T", " ")} UTC`
+    const { zone } = plot.x_range.tags[0]
+    const when = `${wallClock(time, zone).toISOString().slice(0, 19).replace("T", " ")} ${offsetAt(time, zone)[2]}`
     tooltip = element(
       `position:fixed;z-index:9999;max-width:380px;padding:7px 10px;border:1px solid #394255;border-radius:8px;
        background:#1c222ef2;color:#eef1f6;box-shadow:0 6px 20px #0004;pointer-events:none;
@@ -79,9 +105,9 @@ globalThis.sglscope ??= (() => {
     const reach = (times.at(-1) - times[0]) / 100
     const near = (index) => Math.abs((markers.get("line_x")[index] || markers.get("pin_x")[index]) - event.x) < reach
     const notes = markers.get("text").filter((_, index) => near(index)).slice(0, 4)
-    showTooltip(times[step], [
+    showTooltip(event.origin, times[step], [
       ...lines.sort((a, b) => b.order - a.order).map((line) => line.node),
-      ...notes.map((note) => element("margin-top:3px;color:#f2c36b", note)),
+      ...notes.map((note) => element("margin-top:3px;color:#f2c36b;overflow-wrap:anywhere", note)),
     ])
   }
 
@@ -92,7 +118,7 @@ globalThis.sglscope ??= (() => {
     if (!(y >= 0 && y < height && x >= 0 && x < width)) return hideTooltip()
     const level = image[y * width + x]
     const text = level === 255 ? "–" : unit === "ratio" ? `${level}%` : level === 254 ? "254+" : `${level}`
-    showTooltip(event.x, [row(names[y], text)])
+    showTooltip(event.origin, event.x, [row(names[y], text)])
   }
 
   // The chosen theme is remembered if the browser allows local storage.
@@ -121,5 +147,5 @@ globalThis.sglscope ??= (() => {
     })
   }
 
-  return { quantity, lineTooltip, heatTooltip, hideTooltip, offerThemes }
+  return { quantity, timeTicks, timeLabel, lineTooltip, heatTooltip, hideTooltip, offerThemes }
 })()

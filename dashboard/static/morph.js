@@ -26,7 +26,7 @@ function morphElement(old, wanted) {
   const chosen = wanted.value
   if (old.matches("tbody")) alignRows(old, wanted)
   if (!keepsContent) morph(old, wanted)
-  if (old.matches("select, input[step]")) old.value = chosen
+  if (old.matches("select, input[type=text]")) old.value = chosen
 }
 
 // Rows are matched by their link and keep their order while the pointer moves over them, so a click hits the intended row.

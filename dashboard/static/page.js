@@ -30,9 +30,10 @@ class Page {
   listen() {
     const { app } = this
     app.addEventListener("click", (event) => {
-      const change = event.target.closest("[data-set]")?.dataset.set
+      const { set: change, reveal } = event.target.closest("[data-set]")?.dataset ?? {}
+      this.reveal = reveal
       if (change !== undefined) this.send({ change })
-      for (const menu of app.querySelectorAll(".menu[open]")) menu.open = menu.contains(event.target)
+      for (const menu of app.querySelectorAll(".menu[open]")) menu.open = menu.contains(event.target) && !change
     })
     app.addEventListener("pointermove", ({ target }) => {
       const body = target.closest("tbody")
@@ -48,7 +49,8 @@ class Page {
       const form = event.target
       const fields = new URLSearchParams(new FormData(form))
       if (form.dataset.download) window.open(`${form.dataset.download}?${this.content.query}&${fields}`, "_self")
-      else this.send({ change: String(fields) })
+      else this.send({ [form.dataset.send]: String(fields) })
+      if (form.dataset.send) form.reset()
       form.closest(".menu").open = false
     })
     document.addEventListener("visibilitychange", () => {
@@ -96,7 +98,13 @@ class Page {
     const wanted = document.createElement("template")
     wanted.innerHTML = this.content[region]
     const node = this.app.querySelector(`[data-region="${region}"]`)
+    offerBrowserZone(wanted.content.querySelector("[data-zones]"))
     if (node) morph(node, wanted.content)
+    const revealed = this.reveal && node?.querySelector(this.reveal)
+    if (revealed) {
+      this.reveal = null
+      revealed.scrollIntoView({ block: "center" })
+    }
     if (region === "bar") this.paint("pulse")
   }
 
@@ -123,6 +131,15 @@ class Page {
     if (reply?.ok && Date.now() - this.heardAt > STALE_AFTER_MS) location.reload()
     else this.probing = false
   }
+}
+
+// Only the browser knows its zone, so its button is added here.
+function offerBrowserZone(zones) {
+  const name = Intl.DateTimeFormat().resolvedOptions().timeZone
+  if (!zones || !name || [...zones.children].some((button) => button.textContent === name)) return
+  const button = Object.assign(zones.firstElementChild.cloneNode(), { textContent: name, ariaPressed: "false" })
+  button.dataset.set = `tz=${encodeURIComponent(name)}`
+  zones.append(button)
 }
 
 export function render({ model, el, view }) {

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from math import isnan
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,19 +9,16 @@ import numpy as np
 from sglscope.dashboard.charts.chart import Chart, combine
 from sglscope.dashboard.charts.palette import MOST_LINES
 from sglscope.dashboard.scope import Rank, Scope, facets_of
-from sglscope.dashboard.views.kv_cache import POOL_CHART
-from sglscope.dashboard.views.latency import throughput_chart
+from sglscope.dashboard.views.moved import Moved, what_moved
 from sglscope.dashboard.views.verdict import Entry, Headline, Users, timeline
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.diagnosis.ranks import rank_states
-from sglscope.insights.cache import kv_metrics
 from sglscope.insights.latency import Basis, basis
 from sglscope.insights.trend import Trend, usage_trend
-from sglscope.model.catalog import POOL, SERVER, Metric
+from sglscope.model.catalog import SERVER
 from sglscope.model.records import LOG_SOURCE, CannotTell
 from sglscope.model.samples import Floats, Sample
 from sglscope.storage.findings import Incident, incidents_of
-from sglscope.storage.history import Steps
 
 _NO_REPLY = "No server has answered in this window."
 TOTAL_VS_USED = Chart(
@@ -83,7 +79,6 @@ PD_CHARTS = [
     Chart("KV transfer speed", ("disagg_kv_transfer_speed_gb_s",), note="per rank, latest transfer"),
     Chart("KV transfer latency", ("disagg_kv_transfer_latency_ms",), note="per rank, latest transfer"),
 ]
-_SPARK_STEP_S, _SPARK_STEPS, _SPARK_HEIGHT = 5, 60, 20
 
 
 class RankRow(NamedTuple):
@@ -287,59 +282,10 @@ class Overview(View):
             groups.append((value, len(targets), totals))
         return groups
 
+    @property
+    def moved(self) -> Moved | None:
+        return what_moved(self.scope)
+
     @cached_property
     def timeline(self) -> list[Entry]:
         return timeline(self.scope)
-
-
-class SeriesRow(NamedTuple):
-    """One metric of a rank, with a small chart of its last five minutes."""
-
-    metric: Metric
-    value: float
-    spark: str  # an SVG path; empty if it would only be a line at 0
-
-
-class RankDetail(Overview):
-    """The Overview of a single rank, with all of its series."""
-
-    key = "rank"
-
-    def charts(self) -> list[Chart]:
-        pool = [POOL_CHART] if self.scope.knows("kv_used_tokens", POOL) else []
-        return [*super().charts(), throughput_chart(self.scope), *pool]
-
-    @property
-    def series(self) -> list[SeriesRow]:
-        scope = self.scope
-        last = int(scope.end // _SPARK_STEP_S)
-        steps = Steps(_SPARK_STEP_S, last - _SPARK_STEPS, last - 1)
-        rows = []
-        for group in (group for group in scope.history.catalog.groups.values() if group.key == "dp_rank"):
-            recent = scope.history.fleet_series(group.names, steps, scope.ranks_by_target).values[:, :, 0]
-            for (name, value), past in zip(self.figures(0, group).items(), recent, strict=True):
-                if not (isnan(value) and np.isnan(past).all()):
-                    rows.append(
-                        SeriesRow(scope.history.catalog.metrics[name], value, _spark(np.append(past, value)))
-                    )
-        return rows
-
-    @property
-    def kv_metrics(self) -> dict[str, float]:
-        assert self.scope.selection.rank
-        loads = self.scope.latest()
-        one = replace(loads, keys=(self.scope.selection.rank.dp_rank,))
-        return {name: float(values[0]) for name, values in kv_metrics(one).items()}
-
-
-def _spark(values: Floats) -> str:
-    top = np.fmax.reduce(values)
-    if top <= 0:
-        return ""
-    heights = _SPARK_HEIGHT * (1 - values.clip(0) / top)
-    path, drawing = [], False
-    for x, y in enumerate(heights.tolist()):
-        if not isnan(y):
-            path.append(f"{'L' if drawing else 'M'}{x} {y:.0f}")
-        drawing = not isnan(y)
-    return "".join(path)

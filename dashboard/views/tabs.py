@@ -1,17 +1,20 @@
 """Lists the tabs, and builds the bar that chooses among them."""
 
 from collections import defaultdict
-from datetime import UTC, datetime
 from typing import NamedTuple
 
+from sglscope.common import limits, words
+from sglscope.common.times import Span
 from sglscope.dashboard.scope import Scope, facets_of
 from sglscope.dashboard.views.balance import DpBalance
 from sglscope.dashboard.views.deprecations import Deprecations
 from sglscope.dashboard.views.kv_cache import KvCache
 from sglscope.dashboard.views.latency import Latency
-from sglscope.dashboard.views.overview import Overview, RankDetail
+from sglscope.dashboard.views.overview import Overview
+from sglscope.dashboard.views.rank import RankDetail
 from sglscope.dashboard.views.servers import Servers
 from sglscope.dashboard.views.view import Session, View
+from sglscope.storage.notes import takes_notes
 
 TABS: dict[str, type[View]] = {
     view.key: view for view in (Overview, Latency, KvCache, Deprecations, Servers, DpBalance)
@@ -38,6 +41,7 @@ class Bar(View):
 
     key = "bar"
     windows = WINDOWS
+    note_chars = limits.TIMELINE_NOTE_CHARS
 
     @property
     def tabs(self) -> list[Tab]:
@@ -75,5 +79,39 @@ class Bar(View):
 
     @property
     def range_inputs(self) -> list[str]:
-        times = (max(0, self.scope.start), self.scope.end)
-        return [datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%S") for time in times]
+        scope, typed = self.scope, self.session.typed
+        if "from" in typed:
+            return [typed["from"], typed.get("to", "")]
+        if scope.moving:
+            seconds = round(scope.selection.window)
+            size, unit = next(each for each in ((3600, "h"), (60, "m"), (1, "s")) if seconds % each[0] == 0)
+            return [f"-{seconds // size}{unit}", "now"]
+        return [words.clock(time, None, scope.zone) for time in self.shown]
+
+    @property
+    def shown(self) -> Span:
+        # The URL rounds the end and the window, which can put a typed start a moment before its second.
+        start = max(round(self.scope.start, 2), self.scope.history.start())
+        return Span(min(start, self.scope.end), self.scope.end)
+
+    @property
+    def covered(self) -> str:
+        history, zone = self.scope.history, self.scope.zone
+        if history.origin.live:
+            return f"Data since {words.clock(history.start(), self.scope.now, zone)}."
+        first = history.start()
+        return f"Data from {words.clock(first, None, zone)} to {words.clock(self.scope.now, first, zone)}."
+
+    @property
+    def zones(self) -> list[str]:
+        """page.js adds the browser's own."""
+        return list(dict.fromkeys(["UTC", str(self.session.opening.zone), str(self.scope.zone)]))
+
+    @property
+    def takes_notes(self) -> bool:
+        return takes_notes(self.scope.history)
+
+    @property
+    def note_time(self) -> str:
+        scope = self.scope.worse or self.scope
+        return "now" if scope.moving else words.clock(scope.end, None, scope.zone)

@@ -6,10 +6,11 @@ from math import nan
 from typing import NamedTuple, Self
 
 from sglscope.common.words import counted, duration, some_of
-from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.scope import WORST, Scope
 from sglscope.model.messages import message
 from sglscope.model.records import Event, Service
 from sglscope.storage.findings import Incident, incidents_of
+from sglscope.storage.notes import NOTE
 
 _FLAP_S = 120  # Outages that follow each other this closely share a row.
 _MANY = 3
@@ -100,6 +101,7 @@ class Entry(NamedTuple):
     text: str
     more: str = ""
     outcome: str = ""
+    query: str = ""  # What a viewer chooses to see what moved in it.
 
 
 def timeline(scope: Scope) -> list[Entry]:
@@ -116,9 +118,10 @@ def _entry(incident: Incident) -> Entry:
         max(incident.findings, key=lambda each: each.until or 0).ending or "", "ended after"
     )
     outcome = f"{ending} {duration(round(until - incident.since))}" if until else "ongoing"
-    return Entry(
-        incident.since, found.severity, found.rule, many + (found.impact or found.message), more, outcome
-    )
+    query = f"start={incident.since}&end={until or 'now'}&at={WORST}&moved=1"
+    query = "" if found.rule == "legacy-caller" else query  # Its calls move no series.
+    text = many + (found.impact or found.message)
+    return Entry(incident.since, found.severity, found.rule, text, more, outcome, query)
 
 
 def _event_entries(events: list[Event]) -> Iterator[Entry]:
@@ -127,6 +130,9 @@ def _event_entries(events: list[Event]) -> Iterator[Entry]:
         if event.kind in ("crash", "settings"):  # Each has words of its own, which folding would lose.
             tone = "critical" if event.kind == "crash" else "neutral"
             yield Entry(event.time, tone, event.kind, f"{event.target}: {event.message}")
+        elif event.kind == NOTE:
+            about = f"{event.target}: " if event.target else ""
+            yield Entry(event.time, "noted", NOTE, f"{about}{event.message}")
     for run in (run for kinds in _FOLDED for run in _runs([e for e in events if e.kind in kinds])):
         first, targets = run[0], list(dict.fromkeys(event.target for event in run))
         times = Counter(event.target for event in run if event.kind != "recovery")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from markupsafe import Markup
@@ -13,7 +13,7 @@ from sglscope.common.words import some_of
 from sglscope.dashboard import markup
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.palette import Palette
-from sglscope.dashboard.scope import Rank, Scope
+from sglscope.dashboard.scope import Rank, Scope, Selection
 from sglscope.model.catalog import LOADS, Group
 from sglscope.model.messages import Text
 
@@ -30,6 +30,9 @@ class Session:
     """One viewer's state that is kept between updates."""
 
     medium: Literal["server", "notebook", "snapshot"]
+    opening: Selection = field(default_factory=Selection)
+    refusal: str = ""  # Why the viewer's last form was not accepted.
+    typed: Mapping[str, str] = field(default_factory=dict)  # That form's fields, so that they can be mended.
     palette: Palette = field(default_factory=Palette)
     cache: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)
 
@@ -53,12 +56,22 @@ class View:
     def worst(self) -> list[int]:
         return worst_first(self.scope)
 
+    @cached_property
+    def worse(self) -> Self | None:
+        """This view at the worst moment, if the viewer looks at that."""
+        return type(self)(self.scope.worse, self.session) if self.scope.worse else None
+
     def assign_colours(self) -> None:
         scope = self.scope
         fleet = [
             Rank(target.name, dp_rank) for target in scope.fleet for dp_rank in scope.ranks_of(target.name)
         ]
-        self.session.palette.assign(scope.ranks, [scope.ranks[place] for place in self.worst], fleet)
+        worst = [scope.ranks[place] for place in self.worst]
+        if then := self.worse:
+            shown = set(worst)
+            first = [rank for place in then.worst if (rank := then.scope.ranks[place]) in shown]
+            worst = list(dict.fromkeys(first + worst))
+        self.session.palette.assign(scope.ranks, worst, fleet)
 
     def some(self, rows: Sequence[T], usual: int = _USUAL_ROWS) -> Sequence[T]:
         # A snapshot has no button for more, but a reader must still reach its end.
@@ -72,7 +85,7 @@ class View:
     def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
         """Keep a costly result for some seconds. Keys expire at different times, to spread the cost."""
         period = (self.scope.end + hash(key) % 100 / 100 * _CACHE_S) // _CACHE_S
-        cache = self.session.cache
+        cache, key = self.session.cache, (key, self.scope.at)
         if key not in cache or cache[key][0] != period:
             cache[key] = (period, work_out())
         value: T = cache[key][1]

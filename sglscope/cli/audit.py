@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit
 
-from sglscope.cli.flags import ConfigFile, Json, LogZone, text
+from sglscope.cli.flags import ConfigFile, Json, LogZone, TimeFlags, text
 from sglscope.common import words
 from sglscope.common.errors import InputError
 
@@ -15,6 +15,7 @@ UpgradeTo = Annotated[
 
 
 def callers(
+    times: TimeFlags,
     logs: Annotated[
         list[str], Argument(metavar="LOG...", help="A file, a glob or -, with an optional server= in front.")
     ],
@@ -31,7 +32,7 @@ def callers(
     from sglscope.deprecations.verdict import breaks_in, callers_json, judge_calls
 
     release = named_release(upgrade_to) if upgrade_to else NEWEST
-    reading = read_logs(logs, audit_settings(config, log_timezone))
+    reading = read_logs(logs, times.applied_to(audit_settings(config, log_timezone)), times.range)
     for remark in reading.remarks:
         say(plain(remark, "yellow"), stderr=True)
     cannot_tell = InputError(f"Cannot tell who calls {', '.join(reading.blind)}.")
@@ -48,7 +49,7 @@ def callers(
                 f"{format_release(release)} breaks no caller" if listed["legacy"] else "No legacy call was"
             )
             say(plain(f"{found} seen {reading.span}.", "green"))
-        print_callers(listed["legacy"])
+        print_callers(listed["legacy"], times.range.zone)
         if own := sum(row["calls"] for row in listed["own_calls"]):
             print(f"\nSet apart: {own:,} of sglscope's own calls.")
     others = [row for row in reading.rows if not row.own]

@@ -12,10 +12,11 @@ from urllib.parse import parse_qsl
 import httpx
 from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
-from sglscope.cli.flags import TOKEN_VARIABLE
+from sglscope.cli.flags import TOKEN_VARIABLE, TimeFlags
 from sglscope.cli.printing import console
 from sglscope.common.errors import InputError
 from sglscope.common.proxies import proxy_for
+from sglscope.common.times import Span
 from sglscope.config.settings import Settings
 from sglscope.model.targets import Target, parse_target, tls_context
 from sglscope.server.routes import HEALTH_ROUTE, HEALTHY
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     last_s: float | None
     note: str | None
     redact: bool
+    times: TimeFlags = TimeFlags()
 
 
 def check_writable(path: Path) -> None:
@@ -43,12 +45,13 @@ def check_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: its folder does not exist, or is not ours to write in.")
 
 
-def from_history(history: History, request: Request) -> str:
-    return _report(history, request._replace(note=request.note or history.origin.note))
+def from_history(history: History, span: Span, request: Request) -> str:
+    return _report(history, span, request._replace(note=request.note or history.origin.note))
 
 
 def from_servers(settings: Settings, seconds: float, request: Request) -> str:
-    return _report(watched(settings, seconds), request)
+    history = watched(settings, seconds)
+    return _report(history, Span(history.start(), history.now()), request)
 
 
 def watched(settings: Settings, seconds: float) -> History:
@@ -80,6 +83,7 @@ def is_sglscope(url: str, ca_file: Path | None) -> bool:
 def from_sglscope(url: str, request: Request, token: str | None, ca_file: Path | None) -> str:
     """Download a snapshot. A URL that was copied from the page keeps its window and filter."""
     server, asked = _server(url), {"last": request.last_s, "note": request.note, "redact": request.redact}
+    asked |= {"from": request.times.start, "to": request.times.end, "tz": request.times.tz}
     query = dict(parse_qsl(url.partition("?")[2])) | {name: value for name, value in asked.items() if value}
     try:
         with _client(url, ca_file, _BUILD_TIMEOUT_S) as client:
@@ -112,9 +116,10 @@ def _client(url: str, ca_file: Path | None, timeout_s: float) -> httpx.Client:
     )
 
 
-def _report(history: History, request: Request) -> str:
+def _report(history: History, span: Span, request: Request) -> str:
+    from sglscope.dashboard.scope import Selection
     from sglscope.dashboard.snapshot import snapshot_html
 
-    end = history.now()
-    start = end - request.last_s if request.last_s else history.start()
-    return snapshot_html(history, start, end, None, request.note, request.redact)
+    start = span.end - request.last_s if request.last_s else span.start
+    look = Selection().in_zone(request.times.range.zone)
+    return snapshot_html(history, start, span.end, None, request.note, request.redact, look)

@@ -3,16 +3,19 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import tzinfo
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from sglscope.cli.sources import reading_progress
-from sglscope.collectors.logs.extractors import LogDecoder
+from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.logs.follower import read_log
 from sglscope.collectors.logs.tails import KnownLogs, NewCallDecoder
 from sglscope.collectors.logs.whole import by_server
 from sglscope.common import words
+from sglscope.common.errors import InputError
+from sglscope.common.times import Range, Span
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
 from sglscope.model.messages import message
@@ -24,6 +27,7 @@ class Reading:
     """The callers that a set of logs shows, with remarks on what could not be read."""
 
     servers: int
+    zone: tzinfo
     rows: list[Caller] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     blind: list[str] = field(default_factory=list)  # the servers whose logs have no access line
@@ -33,27 +37,48 @@ class Reading:
     def span(self) -> str:
         if not self.times:
             return "in these logs"
-        first, last = min(self.times), max(self.times)
-        return f"from {words.clock(first)} to {words.clock(last, first)} UTC"
+        return f"from {Span(min(self.times), max(self.times)).in_words(self.zone)}"
 
 
-def read_logs(arguments: Sequence[str], settings: Settings) -> Reading:
+def read_logs(arguments: Sequence[str], settings: Settings, asked: Range) -> Reading:
     servers, names = by_server(arguments), AddressBook(settings.caller_names)
     paths = [path for files in servers.values() for path in files]
-    reading = Reading(len(servers))
+    reading = Reading(len(servers), asked.zone)
+    counters = {server: CallCounter(server, settings.routes, names, time.time()) for server in servers}
+    releases = dict.fromkeys(servers)
+    # What a range means depends on what the logs cover, so its calls are held until all have been read.
+    held: dict[str, list[Call]] = {server: [] for server in servers}
     with reading_progress(paths) as on_progress:
         for server, files in servers.items():
-            call_counter = CallCounter(server, settings.routes, names, time.time())
-            known_logs, release = KnownLogs(settings.routes, settings.log_zone), None
+            known_logs = KnownLogs(settings.routes, settings.log_zone)
             for path in sorted(files, key=_modified):  # so that the last release and status are the newest
                 decoder = NewCallDecoder(path, known_logs)
                 calls = read_log(path, decoder, on_progress)
-                call_counter.logged(calls, backlog=True, now=0)
-                release = decoder.release or release
+                if asked:
+                    held[server] += calls
+                else:
+                    counters[server].logged(calls, backlog=True, now=0)
+                releases[server] = decoder.release or releases[server]
                 _note_contents(reading, path, decoder)
-            reading.rows += [replace(row, calls_before=0) for row in call_counter.rows(release)]
             reading.blind += [] if known_logs.saw_access_line else [server]
+    if asked:
+        _count_within(asked, held, counters, reading)
+    for server, counter in counters.items():
+        reading.rows += [replace(row, calls_before=0) for row in counter.rows(releases[server])]
     return reading
+
+
+def _count_within(
+    asked: Range, held: dict[str, list[Call]], counters: dict[str, CallCounter], reading: Reading
+) -> None:
+    if not reading.times:
+        raise InputError("No line of these logs has a time, so --from and --to cannot choose among them.")
+    start, end = reading.times = list(asked.within(Span(min(reading.times), max(reading.times))))
+    for server, calls in held.items():
+        within = (call for call in calls if call.time is not None and start <= call.time <= end)
+        counters[server].logged(within, backlog=True, now=0)
+        if untimed := sum(call.time is None for call in calls):
+            reading.remarks.append(f"{server}: left out {words.counted(untimed, 'call')} without a time.")
 
 
 def _modified(path: str) -> float:

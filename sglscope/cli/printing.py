@@ -4,7 +4,9 @@ import json
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, tzinfo
 from itertools import chain, islice
+from math import ceil
 from typing import Any
 
 from rich.console import Console
@@ -13,9 +15,11 @@ from rich.text import Text
 
 from sglscope.collectors.protocol.releases import Release, format_release
 from sglscope.common import words
+from sglscope.common.times import Span
 from sglscope.deprecations.scan import Use
 from sglscope.model.records import CannotTell
-from sglscope.storage.findings import MANY_SERVERS
+from sglscope.storage.findings import MANY_SERVERS, worst_moment
+from sglscope.storage.history import History
 
 _STYLES = {
     **dict.fromkeys(("critical", "broken", "failing"), "bold red"),
@@ -30,7 +34,6 @@ _RANK_HEADS = (
     *(">Rank", "State", ">Run", ">Wait", ">Usage", ">Used", ">Total", ">Capacity"),
     *(">Tok/s", ">Beat", ">Cached"),
 )
-_CALLER_HEADS = ("Caller", ">Calls", ">Every", "Last seen (UTC)", "")
 
 
 def console(stderr: bool = False) -> Console:
@@ -73,11 +76,24 @@ def _tables(heads: Sequence[str], groups: Sequence[Sequence[Iterable[object]]]) 
         yield Text("\n").join(line[: len(line.plain.rstrip())] for line in (head, *islice(lines, len(rows))))
 
 
-def print_status(report: dict[str, Any], undecided: Sequence[CannotTell]) -> None:
+def print_moment(history: History, span: Span, zone: tzinfo) -> None:
+    """Say which time of a file is shown, and point to a worse one, since a calm end would mislead."""
+    said = f"{history.origin.title} at {words.clock(span.end, None, zone)} {zone}."
+    if (worst := worst_moment(history, *span)) and worst.time < span.end:
+        said += (
+            f" It was worse before ({worst.finding.rule}): see --to "
+            f"'{words.clock(ceil(worst.time), None, zone)}'."
+        )
+    say(plain(said, "dim"))
+
+
+def print_status(
+    report: dict[str, Any], undecided: Sequence[CannotTell], zone: tzinfo, is_live: bool
+) -> None:
     for problem in report["problems"]:
         say(plain(problem, "red"))
     _print_findings(report["findings"])
-    _print_verdict(report)
+    _print_verdict(report, is_live)
     told = {finding["remedy"] for finding in report["findings"]}
     targets = report["targets"]
     if len(targets) > _MOST_SERVERS:
@@ -100,8 +116,8 @@ def print_status(report: dict[str, Any], undecided: Sequence[CannotTell]) -> Non
         summary = ", ".join(f"{states[name]:,} {name}" for name in _WORST_FIRST if states[name])
         print()
         say(f"Those are the worst of {len(report['targets']):,} servers: {summary}. --json has them all.")
-    print_callers(report["legacy"])
-    _print_undecided(undecided)
+    print_callers(report["legacy"], zone)
+    _print_undecided(undecided, "watching for longer (--for)" if is_live else "a longer past")
 
 
 def _print_findings(findings: Sequence[dict[str, Any]]) -> None:
@@ -121,7 +137,7 @@ def _print_findings(findings: Sequence[dict[str, Any]]) -> None:
         say(finding["remedy"] + likewise, plain(f"({finding['rule']})", "dim"), indent=2)
 
 
-def _print_verdict(report: dict[str, Any]) -> None:
+def _print_verdict(report: dict[str, Any], is_live: bool) -> None:
     """Says "No findings" only if the users of every server could be judged."""
     told = {finding["target"] for finding in report["findings"] if finding["severity"] != "info"}
     doubtful = defaultdict(list)
@@ -137,8 +153,8 @@ def _print_verdict(report: dict[str, Any]) -> None:
         else:
             say(
                 state(condition),
-                f"Users of {words.some_of(names)} are not served well. For the cause, watch for "
-                f"longer with --for.",
+                f"Users of {words.some_of(names)} are not served well."
+                + " For the cause, watch for longer with --for." * is_live,
             )
     if not report["findings"] and not doubtful:
         say("No findings." if report["targets"] else "No server was found.")
@@ -156,10 +172,10 @@ def _service_figures(service: dict[str, Any]) -> Text:
     return plain(", ".join([*parts, f"{words.number(service['output_tokens_per_s'])} tokens/s"]), "dim")
 
 
-def _print_undecided(rows: Sequence[CannotTell]) -> None:
+def _print_undecided(rows: Sequence[CannotTell], more_time: str) -> None:
     rules_by_need = defaultdict(set)
     for row in rows:
-        need = "watching for longer (--for)" if row.wait_s else row.needs
+        need = more_time if row.wait_s else row.needs
         rules_by_need[need].add(row.rule)
     if rules_by_need:
         print()
@@ -167,11 +183,11 @@ def _print_undecided(rows: Sequence[CannotTell]) -> None:
         say(plain(f"Cannot tell without {need}: {', '.join(sorted(rules))}.", "dim"))
 
 
-def print_callers(callers: Sequence[dict[str, Any]]) -> None:
+def print_callers(callers: Sequence[dict[str, Any]], zone: tzinfo) -> None:
     groups = defaultdict(list)
     for row in callers:
-        groups[row["route"], row["target"], row["state"], row["replacement"]].append(_caller_row(row))
-    tables = _tables(_CALLER_HEADS, list(groups.values()))
+        groups[row["route"], row["target"], row["state"], row["replacement"]].append(_caller_row(row, zone))
+    tables = _tables(("Caller", ">Calls", ">Every", f"Last seen ({zone})", ""), list(groups.values()))
     for (route, target, condition, replacement), table in zip(groups, tables, strict=True):
         print()
         cure = plain(f"(use {replacement})" if replacement else "", "dim")
@@ -193,12 +209,12 @@ def print_uses(uses: Sequence[Use], release: Release) -> None:
         print()
 
 
-def _caller_row(row: dict[str, Any]) -> tuple[object, ...]:
+def _caller_row(row: dict[str, Any], zone: tzinfo) -> tuple[object, ...]:
     return (
         row["caller"] or "unknown",
         words.whole(row["calls"]),
         words.duration(row["period_s"]),
-        row["last_seen"] and row["last_seen"].replace("T", " ").rstrip("Z"),
+        row["last_seen"] and words.clock(datetime.fromisoformat(row["last_seen"]).timestamp(), None, zone),
         " · ".join(filter(None, (row["name"], row["user_agent"]))),
     )
 

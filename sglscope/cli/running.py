@@ -21,6 +21,7 @@ from sglscope.cli.command import exit_regardless
 from sglscope.cli.flags import ListenFlags
 from sglscope.collectors.kv.sockets import allow_many_files
 from sglscope.common.errors import InputError
+from sglscope.common.times import Range
 from sglscope.server.access import Access, guard
 from sglscope.server.bridge import bridge
 from sglscope.server.routes import REQUEST_BYTES, plain_routes
@@ -65,13 +66,20 @@ def _return_freed_memory() -> None:
 
 
 def serve_page(
-    history: History, port: int, access: Access, extras: "ExtraFlags", collector: Collector | None = None
+    history: History,
+    port: int,
+    access: Access,
+    extras: "ExtraFlags",
+    asked: Range,
+    collector: Collector | None = None,
 ) -> None:
     from sglscope.dashboard.app import incidents
     from sglscope.dashboard.app.server import start_page_server
+    from sglscope.dashboard.scope import opening_selection
 
+    opening = opening_selection(history, asked)
     if collector and extras.snapshot_dir:
-        snapshots = incidents.IncidentSnapshots(collector.store, extras.snapshot_dir)
+        snapshots = incidents.IncidentSnapshots(collector.store, extras.snapshot_dir, asked.zone)
         collector.workers.repeat("automatic snapshots", incidents.CHECK_EVERY_S, snapshots.check)
 
     def start() -> None:
@@ -79,7 +87,7 @@ def serve_page(
             bridge_port = _listen(bridge(collector), extras.bridge_host, extras.bridge_port)
             print(f"The bridge is at {_url(extras.bridge_host, bridge_port)}<target>/get_load", flush=True)
         try:
-            server = start_page_server(history, port, access)
+            server = start_page_server(history, port, access, opening)
         except OSError as error:
             raise _cannot_listen(access.host, port, error) from None
         url = _url(access.host, server.port or port, access.prefix)

@@ -11,8 +11,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sglscope.cli import sources
-from sglscope.cli.flags import ListenFlags, LoginFlags, RetentionFlags, Targets, WatchFlags, text
+from sglscope.cli.flags import ListenFlags, LoginFlags, RetentionFlags, Targets, TimeFlags, WatchFlags, text
 from sglscope.common.errors import InputError
+from sglscope.common.times import Range
 
 
 @dataclass
@@ -34,6 +35,7 @@ class ExtraFlags:
 
 def serve(
     watching: WatchFlags,
+    times: TimeFlags,
     keeping: RetentionFlags,
     listening: ListenFlags,
     login: LoginFlags,
@@ -82,19 +84,21 @@ def serve(
                 tenant=prometheus_tenant,
             )
             running.prepare_process()
-            running.serve_page(resources.enter_context(opened), listening.port, access, extras)
+            running.serve_page(resources.enter_context(opened), listening.port, access, extras, times.range)
         elif stored:
-            history = sources.open_files(targets or [], watching)
+            history, span = sources.open_range(targets or [], watching, times)
+            asked = Range(*span, times.range.zone) if times.range else times.range
             running.prepare_process()
-            running.serve_page(history, listening.port, access, extras)
+            running.serve_page(history, listening.port, access, extras, asked)
         else:
             settings = watching.settings(targets, **asdict(keeping), trusted_proxies=extras.trusted_proxy)
             running.prepare_process()
-            collector = resources.enter_context(collecting(settings))
-            running.serve_page(collector.store, listening.port, access, extras, collector)
+            collector = resources.enter_context(collecting(times.applied_to(settings)))
+            running.serve_page(collector.store, listening.port, access, extras, times.range, collector)
 
 
 def demo(
+    times: TimeFlags,
     listening: ListenFlags,
     login: LoginFlags,
     extras: ExtraFlags,
@@ -134,7 +138,7 @@ def demo(
     print("Starting the simulated fleet…", file=sys.stderr)
     running.prepare_process()
     with simulating(settings, spec) as collector:
-        running.serve_page(collector.store, listening.port, access, extras, collector)
+        running.serve_page(collector.store, listening.port, access, extras, times.range, collector)
 
 
 def collect(

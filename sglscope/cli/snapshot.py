@@ -5,13 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sglscope.cli.flags import TOKEN_VARIABLE, WatchFlags, secret, text
-from sglscope.cli.sources import are_files, open_files
+from sglscope.cli.flags import TOKEN_VARIABLE, TimeFlags, WatchFlags, secret, text
+from sglscope.cli.sources import are_files, open_range
 from sglscope.common.errors import InputError
 
 
 def snapshot(
     watching: WatchFlags,
+    times: TimeFlags,
     output: Annotated[Path, text("FILE", "The HTML file to write.", "-o", "--output")],
     sources: Annotated[
         list[str] | None,
@@ -45,15 +46,17 @@ def snapshot(
         raise InputError(
             "Give --for to watch servers, or --last to take from what was already gathered; not both."
         )
+    if last and times.start is not None:
+        raise InputError("Give either --last or --from, not both.")
     if len(note or "") > NOTE_CHARS:
         raise InputError(f"The note is over the limit of {NOTE_CHARS:,} characters.")
     capture.check_writable(output)
-    request = capture.Request(parse_duration(last) if last else None, note, redact)
+    request = capture.Request(parse_duration(last) if last else None, note, redact, times)
     ca_file = Path(watching.ca_file) if watching.ca_file else None
     if are_files(sources):
         if duration:
             raise InputError(f"{sources[0]} is not live, so --for does not apply. --last takes its end.")
-        html = capture.from_history(open_files(sources, watching), request)
+        html = capture.from_history(*open_range(sources, watching, times), request)
     elif len(sources) == 1 and capture.is_sglscope(sources[0], ca_file):
         if duration:
             raise InputError("That is a running sglscope, so --for does not apply. --last takes its past.")
@@ -65,6 +68,9 @@ def snapshot(
             "--last needs a running sglscope, a recording or a snapshot. To watch servers, use --for."
         )
     else:
-        html = capture.from_servers(watching.settings(sources), parse_duration(duration or 60), request)
+        times.refuse_range()
+        html = capture.from_servers(
+            times.applied_to(watching.settings(sources)), parse_duration(duration or 60), request
+        )
     write_atomically(output.expanduser(), html)
     print(f"Wrote {output} ({len(html) / 1e6:.1f} MB)")

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from sglscope.cli.flags import WatchFlags
+from sglscope.cli.flags import TimeFlags, WatchFlags
 from sglscope.common.errors import InputError
+from sglscope.common.times import Span
 
 if TYPE_CHECKING:
     from sglscope.collectors.logs.whole import Progress
@@ -27,11 +28,15 @@ def are_files(sources: Sequence[str]) -> bool:
 
 
 def open_files(sources: Sequence[str], watching: WatchFlags) -> "History":
-    """One snapshot, one recording, or any number of logs."""
+    return open_range(sources, watching, TimeFlags())[0]
+
+
+def open_range(sources: Sequence[str], watching: WatchFlags, times: TimeFlags) -> tuple["History", Span]:
+    """One snapshot, one recording, or any number of logs; and the part of it that was asked for."""
     from sglscope import opening
 
     with reading_progress(opening.log_paths(sources)) as on_progress:
-        return opening.open_files(sources, watching.judging(), on_progress=on_progress)
+        return opening.open_range(sources, times.applied_to(watching.judging()), times.range, on_progress)
 
 
 @contextmanager
@@ -48,7 +53,13 @@ def reading_progress(paths: Sequence[str]) -> Iterator["Progress"]:
         "Reading", progress.BarColumn(), *columns, console=errors, transient=True, disable=not is_shown
     ) as bar:
         task = bar.add_task("", total=size)
-        yield lambda read: bar.advance(task, read)
+
+        def advance(read: int) -> None:
+            if bar.finished:  # A log is read a second time where a range allows finer steps.
+                bar.reset(task)
+            bar.advance(task, read)
+
+        yield advance
 
 
 def _is_path(source: str) -> bool:

@@ -1,42 +1,58 @@
-"""`status`: watch briefly, print, and exit."""
+"""`status`: watch briefly or open a file, print the state, and exit."""
 
 import logging
 from typing import Annotated
 
-from typer import Exit
+from typer import Argument, Exit
 
-from sglscope.cli.flags import Json, Targets, WatchFlags, text
-from sglscope.cli.sources import are_files
+from sglscope.cli.flags import Json, TimeFlags, WatchFlags, text
+from sglscope.cli.sources import are_files, open_range
 from sglscope.common.errors import InputError
 
 
 def status(
     watching: WatchFlags,
-    targets: Targets = None,
+    times: TimeFlags,
+    targets: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="TARGET...",
+            help="host:port or a URL, with an optional name= in front; or logs; or one snapshot or "
+            "recording.",
+            show_default=False,
+        ),
+    ] = None,
     duration: Annotated[
         str | None,
         text("TIME", "Watch for exactly this long. Default: 3s, and up to 25s if in doubt.", "--for"),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Watch briefly and print the state. Exits 1 if something is critical."""
-    from sglscope.cli.printing import print_json, print_status
+    """Print the state of servers, or of a file at --to. Exits 1 if something is critical."""
+    from sglscope.cli.printing import print_json, print_moment, print_status
     from sglscope.cli.short_watch import watch_briefly
     from sglscope.common.words import parse_duration
+    from sglscope.model.records import CannotTell
+    from sglscope.server.status import status_of
 
     logging.getLogger("sglscope").setLevel(logging.ERROR)  # the report says it all
-    if targets and are_files(targets):
-        stored = targets[0]
-        raise InputError(
-            f"{stored} is not a server. To open a snapshot or a recording: sglscope serve {stored}"
+    is_live = not are_files(targets or [])
+    if targets and not is_live:
+        if duration:
+            raise InputError(f"{targets[0]} is not live, so --for does not apply. --to chooses the time.")
+        history, span = open_range(targets, watching, times)
+        report, undecided = status_of(history, span.end), history.table(CannotTell, at=span.end)
+        if not as_json:
+            print_moment(history, span, times.range.zone)
+    else:
+        times.refuse_range()
+        report, undecided = watch_briefly(
+            times.applied_to(watching.settings(targets)), parse_duration(duration) if duration else None
         )
-    report, undecided = watch_briefly(
-        watching.settings(targets), parse_duration(duration) if duration else None
-    )
     if as_json:
         print_json(report)
     else:
-        print_status(report, undecided)
+        print_status(report, undecided, times.range.zone, is_live)
     failing = any(target["service"]["state"] == "failing" for target in report["targets"])
     if (
         failing

@@ -1,4 +1,4 @@
-"""Gives the present state of a History as JSON, for `status --json` and `/api/status`."""
+"""Gives the state of a History as JSON, for `status --json` and `/api/status`."""
 
 from math import isnan
 from typing import Any
@@ -31,17 +31,20 @@ _RANK_METRICS = (
 )
 
 
-def status_of(history: History) -> dict[str, Any]:
+def status_of(history: History, at: float | None = None) -> dict[str, Any]:
+    """As it is now, or as it was at an earlier time."""
+    at = None if at is None or at >= history.now() else at
     return {
-        "time": words.iso(history.now()),
+        "time": words.iso(history.now() if at is None else at),
         "simulated": history.origin.simulated,
         "problems": list(history.origin.problems),
-        "targets": [_target(history, target) for target in history.targets()],
-        "findings": [finding_record(finding) for finding in active_findings(history)],
+        "targets": [_target(history, target, at) for target in history.targets(at)],
+        "findings": [finding_record(finding) for finding in active_findings(history, at)],
         "cannot_tell": [
-            {"rule": row.rule, "target": row.target, "needs": row.needs} for row in history.table(CannotTell)
+            {"rule": row.rule, "target": row.target, "needs": row.needs}
+            for row in history.table(CannotTell, at=at)
         ],
-        **callers_json(history.table(Caller)),
+        **callers_json(history.table(Caller, at=at)),
     }
 
 
@@ -59,10 +62,10 @@ def finding_record(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _target(history: History, target: TargetInfo) -> dict[str, Any]:
-    service = next(iter(history.table(Service, target.name)), Service(target.name))
-    sharing = next(iter(history.table(KvSharing, target.name)), KvSharing(target.name))
-    visibility = next(iter(history.table(Visibility, target.name)), Visibility(target.name))
+def _target(history: History, target: TargetInfo, at: float | None) -> dict[str, Any]:
+    service = next(iter(history.table(Service, target.name, at)), Service(target.name))
+    sharing = next(iter(history.table(KvSharing, target.name, at)), KvSharing(target.name))
+    visibility = next(iter(history.table(Visibility, target.name, at)), Visibility(target.name))
     return {
         "name": target.name,
         "url": target.url,
@@ -83,16 +86,16 @@ def _target(history: History, target: TargetInfo) -> dict[str, Any]:
         "aggregate": {name: target.aggregate.get(name) for name in _AGGREGATE},
         "kv_duplicate_ratio": sharing.kv_duplicate_ratio,
         "kv_duplicate_accuracy": sharing.duplicate_accuracy,
-        "ranks": _ranks(history, target),
+        "ranks": _ranks(history, target, at),
     }
 
 
-def _ranks(history: History, target: TargetInfo) -> list[dict[str, Any]]:
-    sample = history.latest(target.name, LOADS)
+def _ranks(history: History, target: TargetInfo, at: float | None) -> list[dict[str, Any]]:
+    sample = history.latest(target.name, LOADS, at)
     if sample is None:
         return []
-    states = rank_states(history, target.name)
-    streams = {row.dp_rank: row for row in history.table(KvStream, target.name)}
+    states = rank_states(history, target.name, at)
+    streams = {row.dp_rank: row for row in history.table(KvStream, target.name, at)}
     return [
         {
             "dp_rank": rank,

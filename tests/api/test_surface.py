@@ -10,20 +10,22 @@ from tests.api.fleets import ROOT
 
 FUNCTIONS = {
     "watch": "(*targets, interval=None, timeout=None, retention=None, api_key=None, ca_file=None, log=(), "
-    "record=None, config=None, slo=None)",
-    "read": "(source)",
-    "demo": "(scenario='default', *, servers=3, ranks=4, release='0.5.20', seed=1, history='15m')",
+    "record=None, config=None, slo=None, tz=None)",
+    "read": "(source, *, start=None, end=None, tz=None, config=None, slo=None)",
+    "demo": "(scenario='default', *, servers=3, ranks=4, release='0.5.20', seed=1, history='15m', tz=None)",
 }
 METHODS = {
-    "cache_sizing": "(self, last=None, target=None)",
+    "cache_sizing": "(self, last=None, target=None, *, start=None, end=None)",
     "callers": "(self)",
+    "changes": "(self, start, end=None, target=None)",
     "close": "(self)",
     "dashboard": "(self, query='')",
-    "events": "(self, last=None)",
-    "findings": "(self, last=None)",
-    "frame": "(self, last=None, group=None, minutes=False)",
-    "plot": "(self, metric, last=None, target=None)",
-    "snapshot": "(self, path, last=None, note=None, redact=False)",
+    "events": "(self, last=None, *, start=None, end=None)",
+    "findings": "(self, last=None, *, start=None, end=None)",
+    "frame": "(self, last=None, group=None, minutes=False, *, start=None, end=None)",
+    "note": "(self, text, time=None, target=None)",
+    "plot": "(self, metric, last=None, target=None, *, start=None, end=None)",
+    "snapshot": "(self, path, last=None, note=None, redact=False, *, start=None, end=None)",
     "status": "(self)",
     "table": "(self, name)",
     "upgrade_verdict": "(self, release)",

@@ -188,9 +188,9 @@ def test_a_served_file_has_a_range_picker_and_a_heat_map_and_keeps_markup_as_tex
     with serving("serve", path) as server, visiting(browser, server.url) as visit:
         page = visit.page
         page.get_by_text("Range", exact=True).click()
-        page.get_by_label("To (UTC)").fill("2026-01-01T00:00:09")
+        page.get_by_label("To", exact=True).fill("2026-01-01T00:00:09")
         button(page, "Show").click()
-        expect(page.locator(".pulse")).to_contain_text("as of 2026-01-01 00:00:09")
+        expect(page.locator(".pulse")).to_contain_text("to 00:00:09 UTC")
 
         heat_map = page.locator(".tall .plot")
         wait_patiently(lambda: heat_map.hover() or page.get_by_role("tooltip").count())  # once it is drawn
