@@ -119,7 +119,9 @@ def _entry(incident: Incident) -> Entry:
     )
     outcome = f"{ending} {duration(round(until - incident.since))}" if until else "ongoing"
     query = f"start={incident.since}&end={until or 'now'}&at={WORST}&moved=1"
-    query = "" if found.rule == "legacy-caller" else query  # Its calls move no series.
+    query = (
+        "" if found.rule == "legacy-caller" or found.severity == "info" else query
+    )  # No series explains them.
     text = many + (found.impact or found.message)
     return Entry(incident.since, found.severity, found.rule, text, more, outcome, query)
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from sglscope.common.times import Span
-from sglscope.model.catalog import BUILT_IN, LATENCIES, Group, Metric
+from sglscope.model.catalog import BUILT_IN, KV, LATENCIES, Group, Metric
 from sglscope.model.samples import NO_KEY, Floats
 from sglscope.storage.history import History, Steps
 
@@ -20,6 +20,7 @@ _LEAST_STEPS, _USUAL_STEPS = 3, 120
 _LEAST_SHARE = 0.25  # A move is at least this share of the larger of its two levels.
 _LEAST_SPREADS = 3  # It is also so many times the spread of the time before.
 _SAME_WIGGLE = 0.95
+_CACHE_WEIGHT = 0.7
 # The outer quantiles catch a move that fills only a part of the range, and count for less.
 _MEASURES: dict[Measure, tuple[float, float]] = {"median": (0.5, 1), "p80": (0.8, 0.7), "p20": (0.2, 0.7)}
 # Any move from zero is large in proportion, so each unit has a size below which a move is of no interest.
@@ -120,17 +121,20 @@ def _moves(metric: Metric, columns: list[_Column], values: Floats, split: int) -
     if not len(usable):
         return
     shares = [share for share, _ in _MEASURES.values()]
-    *levels, low, high = _quantiles(values[:split, usable], [*shares, 0.1, 0.9])
-    before, during = np.array(levels), _quantiles(values[split:, usable], shares)
-    spread = (
-        high - low
-    ) / 2.56  # This is the standard deviation of normal noise, and outliers leave it alone.
+    before, during = (_quantiles(side[:, usable], shares) for side in (values[:split], values[split:]))
+    p10, p25, p75, p90 = _quantiles(values[:split, usable], [0.1, 0.25, 0.75, 0.9])
+    # Both are the standard deviation of normal noise. The median gets the one that an earlier burst, or an
+    # onset that was noticed late, does not widen.
+    inner, outer = (p75 - p25) / 1.35, (p90 - p10) / 2.56
+    spread = np.array([inner if measure == "median" else outer for measure in _MEASURES])
     size, level = np.abs(during - before), np.maximum(np.abs(before), np.abs(during))
     smallest = _SMALLEST_BY_NAME.get(metric.name, _SMALLEST.get(metric.unit, 0))
     is_move = (
         (size > 0) & (size >= smallest) & (size >= _LEAST_SHARE * level) & (size >= _LEAST_SPREADS * spread)
     )
     weights = np.array([[weight] for _, weight in _MEASURES.values()])
+    if metric in KV.metrics:  # The cache's figures follow any change of load, and would crowd that out.
+        weights = weights * _CACHE_WEIGHT
     with np.errstate(invalid="ignore", divide="ignore"):
         scores = weights * np.minimum(size / (level + smallest), 1) * size / (size + spread)
     for direction in (during > before, during < before):

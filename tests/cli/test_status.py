@@ -175,7 +175,7 @@ def test_rules_that_cannot_tell_are_listed_under_what_they_need(cli):
 def test_a_file_is_not_looked_up_as_a_host(cli, tmp_path):
     outcome = cli("status", tmp_path / "incident.html")
     assert outcome.code == 2
-    assert "is not a server" in " ".join(outcome.err.split())
+    assert "incident.html: No such file" in " ".join(outcome.err.split())
 
 
 def queueing():
