@@ -215,16 +215,23 @@ class Fleet:
         """The present state, as `sglscope status --json` prints it."""
         return status_of(self._history, self._at)
 
-    def report(self, last: Duration | None = None, redact: bool = False) -> Report:
+    def report(
+        self,
+        last: Duration | None = None,
+        redact: bool = False,
+        *,
+        start: When | None = None,
+        end: When | None = None,
+    ) -> Report:
         """A post-mortem. It shows as Markdown, `str` gives its text, and `.as_dict()` its data."""
-        history, start, end = self._history, self._start(last), self._history.now()
+        history, span = self._history, self._span(last, start, end)
         if redact:
             from sglscope.diagnosis.rules import describe
             from sglscope.storage.snapshot.archive import pack, unpack
             from sglscope.storage.snapshot.redaction import Redactor
 
-            history = unpack(pack(history, start, end, redactor=Redactor(history, describe)), "")
-        return Report(history, start, end)
+            history = unpack(pack(history, *span, redactor=Redactor(history, describe)), "")
+        return Report(history, *span, self._zone)
 
     def dashboard(self, query: str = "") -> Any:
         """The page, as a Panel object to show in a notebook. `query` is that of its URL, such as "tab=kv".
@@ -288,9 +295,6 @@ class Fleet:
         """As `_bounds`, but within the data."""
         first, final = self._bounds(last, start, end)
         return Span(max(first, self._history.start()), min(final, self._history.now()))
-
-    def _start(self, last: Duration | None) -> float:
-        return self._span(last).start
 
     def _records(self, shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
         from sglscope import frames

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sglscope.collectors.logs.whole import Progress, by_server
+from sglscope.collectors.logs.files import Progress, by_server
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range, Span
 from sglscope.config.settings import Settings

@@ -1,22 +1,20 @@
-"""Reads the calls in a whole log, or follows logs as they are written."""
+"""Follows logs as they are written."""
 
-import glob
 import logging
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import tzinfo
 from pathlib import Path
 
 from sglscope.collectors.logs import tails
-from sglscope.collectors.logs.extractors import Call, LogDecoder
+from sglscope.collectors.logs.extractors import Call
+from sglscope.collectors.logs.files import expand
 from sglscope.collectors.logs.lifecycle import OnRecord
-from sglscope.collectors.logs.tails import CHUNK_BYTES, STDIN, PipeTail, Tail, explain, wait_for_input
-from sglscope.common.errors import InputError
+from sglscope.collectors.logs.tails import STDIN, PipeTail, Tail, explain, wait_for_input
 from sglscope.model.messages import Message, message
 
 POLL_INTERVAL_S = 0.5
@@ -28,31 +26,6 @@ _RESTART_AFTER_S = 1.0
 
 
 _logger = logging.getLogger(__name__)
-
-
-def expand(pattern: str) -> list[str]:
-    """The files that a path or glob names. Like a shell, gives the pattern back if nothing matches."""
-    path = os.path.expanduser(pattern)  # noqa: PTH111 - Path would raise on an unknown user
-    if path == STDIN or os.path.lexists(path):
-        return [path]
-    matches = glob.glob(path, recursive=True)  # noqa: PTH207 - Path.glob takes no absolute pattern
-    return sorted(match for match in matches if not os.path.isdir(match)) or [path]  # noqa: PTH112
-
-
-def read_log(
-    path: str, decoder: LogDecoder, on_progress: Callable[[int], None] | None = None
-) -> Iterator[Call]:
-    """The calls in a file, a pipe or `-`. `on_progress` is given the size of each chunk once it is read."""
-    try:
-        with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
-            while chunk := os.read(file.fileno(), CHUNK_BYTES):
-                for calls in decoder.batches(chunk):
-                    yield from calls
-                if on_progress is not None:
-                    on_progress(len(chunk))
-    except (OSError, InputError) as error:
-        raise InputError(str(explain(path, error))) from error
-    yield from decoder.finish()
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from sglscope.cli.sources import reading_progress
 from sglscope.collectors.logs.extractors import Call, LogDecoder
-from sglscope.collectors.logs.follower import read_log
+from sglscope.collectors.logs.files import by_server, read_log
 from sglscope.collectors.logs.tails import KnownLogs, NewCallDecoder
-from sglscope.collectors.logs.whole import by_server
 from sglscope.common import words
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range, Span

@@ -6,13 +6,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sglscope.cli.flags import TOKEN_VARIABLE, Json, WatchFlags, secret, text
-from sglscope.cli.sources import are_files, open_files
+from sglscope.cli.flags import TOKEN_VARIABLE, Json, TimeFlags, WatchFlags, secret, text
+from sglscope.cli.sources import are_files, open_range
 from sglscope.common.errors import InputError
 
 
 def report(
     watching: WatchFlags,
+    times: TimeFlags,
     sources: Annotated[
         list[str] | None,
         Argument(
@@ -36,19 +37,22 @@ def report(
     from sglscope.storage.snapshot.archive import unpack
     from sglscope.storage.snapshot.embedding import extract_from
 
-    sources = sources or []
+    sources, span = sources or [], None
     ca_file = Path(watching.ca_file) if watching.ca_file else None
     if are_files(sources):
         if duration:
             raise InputError(f"{sources[0]} is not live, so --for does not apply. Give --from and --to.")
-        history = open_files(sources, watching)
+        history, span = open_range(sources, watching, times)
     elif len(sources) == 1 and capture.is_sglscope(sources[0], ca_file):
         token = secret(token_file, TOKEN_VARIABLE, "token")
-        html = capture.from_sglscope(sources[0], capture.Request(None, None, False), token, ca_file)
+        html = capture.from_sglscope(sources[0], capture.Request(None, None, False, times), token, ca_file)
         history = unpack(extract_from(html, sources[0]), sources[0])
     else:
-        history = capture.watched(watching.settings(sources), parse_duration(duration or 60))
-    written = Fleet(history, ExitStack()).report(redact=redact)
+        times.refuse_range()
+        history = capture.watched(
+            times.applied_to(watching.settings(sources)), parse_duration(duration or 60)
+        )
+    written = Fleet(history, ExitStack(), times.zone, span).report(redact=redact)
     if as_json:
         print_json(written.as_dict())
     else:

@@ -11,7 +11,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.times import Span
 
 if TYPE_CHECKING:
-    from sglscope.collectors.logs.whole import Progress
+    from sglscope.collectors.logs.files import Progress
     from sglscope.storage.history import History
 
 _FILE_SUFFIXES = (".html", ".log", ".txt", ".gz", ".xz", ".bz2", ".zst")
@@ -21,14 +21,10 @@ def are_files(sources: Sequence[str]) -> bool:
     files = [source for source in sources if _is_path(source)]
     if files and len(files) < len(sources):
         raise InputError(
-            f"{files[0]} is a file or a folder, and cannot be given beside live servers. "
+            f"{files[0]} is a file or a folder, and has to be given alone or with other logs. "
             "To follow a server's log, use --log."
         )
     return bool(files)
-
-
-def open_files(sources: Sequence[str], watching: WatchFlags) -> "History":
-    return open_range(sources, watching, TimeFlags())[0]
 
 
 def open_range(sources: Sequence[str], watching: WatchFlags, times: TimeFlags) -> tuple["History", Span]:

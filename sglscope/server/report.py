@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, tzinfo
 from functools import cached_property
 from math import inf, nextafter
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sglscope.common import words
+from sglscope.common.times import Span
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import Message, code_of
 from sglscope.model.records import CannotTell, Event, Finding, Service, TargetInfo
@@ -148,7 +149,7 @@ class Report:
     def _markdown(self) -> Iterator[str]:
         state, verdict = self._verdict
         yield f"# {_text(words.some_of([info.name for info in self._targets]))}: {state}\n"
-        yield f"{self._clock(self._start, dated=True)} to {self._clock(self._end)} {self._zone}\n"
+        yield f"{Span(self._start, self._end).in_words(self._zone)}\n"
         yield f"**{_text(verdict)}**\n"
         yield "## Impact\n"
         if self._serious:
@@ -180,7 +181,7 @@ class Report:
             yield f"**Remedy.** {_text(worst.remedy)}\n"
 
     def _timeline(self) -> list[list[str]]:
-        """Past the limit, the findings with harm and the crashes are the last to be left out."""
+        """Past the limit, findings with harm, crashes and notes are the last to be left out."""
         rows = [
             (
                 each.worst.severity == "info",
@@ -191,7 +192,12 @@ class Report:
             for each in incidents_of(self._findings)
         ]
         rows += dict.fromkeys(
-            (event.kind != "crash", event.time, f"{event.target}: {event.message}", "")
+            (
+                event.kind not in ("crash", "note"),
+                event.time,
+                f"{event.target or 'Note'}: {event.message}",
+                "",
+            )
             for event in self._events
             if event.kind != "retraction"
         )
@@ -245,9 +251,8 @@ class Report:
         is_open = incident.until is None or incident.until > self._end
         return words.duration(self._lasted_s(incident)) + ", and not over at the end" * is_open
 
-    def _clock(self, time: float, dated: bool = False) -> str:
-        first, moment = (datetime.fromtimestamp(each, self._zone) for each in (self._start, time))
-        return moment.strftime("%Y-%m-%d %H:%M:%S" if dated or moment.date() != first.date() else "%H:%M:%S")
+    def _clock(self, time: float) -> str:
+        return words.clock(time, self._start, self._zone)
 
 
 def _is_remark(info: TargetInfo) -> bool:

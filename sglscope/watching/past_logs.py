@@ -13,9 +13,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sglscope.collectors.logs.files import Progress, by_server
 from sglscope.collectors.logs.lifecycle import Limits, Record, Start
 from sglscope.collectors.logs.summary import Step, Summary
-from sglscope.collectors.logs.whole import Progress, ServerLog, by_server
+from sglscope.collectors.logs.whole import ServerLog
 from sglscope.collectors.logs.writer import LogWriter
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError

@@ -14,7 +14,8 @@ FOLDER = ROOT / "notebooks"
 # For each notebook, what its prose says of its results.
 CLAIMS = {
     "1-live-tour": "by_rank.num_waiting_reqs.max() > 0.7 * by_rank.num_waiting_reqs.sum()",
-    "2-post-mortem": "'2 → 8' in restart.message and totals.after.peak_waiting < totals.before.peak_waiting / 10 "
+    "2-post-mortem": "'2 → 8' in restart.message and totals.after.peak_waiting < "
+    "totals.before.peak_waiting / 10 "
     "and 0.8 < totals.after.requests / totals.before.requests < 1.2",
     "3-tokens-and-balance": "share_on_top(tokens[1])['gpu-a', 1] > 0.9 "
     "and share_on_top(tokens[0]).get(('gpu-a', 1), 0) < 0.5",

@@ -21,5 +21,7 @@ def test_the_log_gives_the_schedulers_counts_and_each_cause_that_it_can_show(ses
     lasted = warnings.until.fillna(fleet.frame().time.max()) - warnings.since
     middles = (warnings.since + lasted / 2).map(lambda time: time.timestamp())
     for span in recording.spans:
-        rules = {rule for time, rule in zip(middles, warnings.rule, strict=True) if span.start <= time < span.end}
+        rules = {
+            rule for time, rule in zip(middles, warnings.rule, strict=True) if span.start <= time < span.end
+        }
         assert (span.name, rules) == (span.name, set() if span.name in UNSEEN else set(span.causes))

@@ -60,6 +60,14 @@ def test_a_servers_text_adds_no_markup_and_mentions_no_one(tmp_path):
     assert "&lt;img src=x&gt; [a](b) *b* _c_ `d` <code>@team</code> <code>#12</code> | ~~e~~" in html
 
 
+def test_a_range_is_typed_and_shown_in_the_readers_zone_with_its_notes(tmp_path):
+    fleet = read(tmp_path, OVERLOAD, tz="Asia/Tokyo")
+    fleet.note("raised the cap", "10:02:30")
+    text = str(fleet.report(start="10:02:20", end="10:03"))
+    assert text.startswith("# a: ok\n\n2026-01-05 10:02:20 to 10:03:00 Asia/Tokyo")
+    assert "| 10:02:30 | Note: raised the cap |" in text
+
+
 def test_the_command_reads_a_pipe_and_redacts(tmp_path):
     done = run("report", "gpu-secret=-", "--json", "--redact", "--log-timezone", "UTC", input=OVERLOAD)
     report = json.loads(done.stdout)

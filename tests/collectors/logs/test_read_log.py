@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sglscope.collectors.logs.extractors import LogDecoder
-from sglscope.collectors.logs.follower import expand, read_log
+from sglscope.collectors.logs.files import expand, read_log
 from sglscope.common.errors import InputError
 from sglscope.deprecations.table import ROUTES
 from tests.collectors.logs.log_forms import access

@@ -1,0 +1,80 @@
+"""Finds log files, groups them by server, and reads one to its end."""
+
+import bz2
+import glob
+import lzma
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import IO, Any
+
+from sglscope.collectors.logs.extractors import Call, LogDecoder
+from sglscope.collectors.logs.tails import CHUNK_BYTES, STDIN, explain
+from sglscope.common.errors import InputError
+
+Progress = Callable[[int], None]  # It is told of each so many bytes of a file that have been read.
+
+_ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.(gz|xz|bz2|zst))?$")
+CUT_SHORT = (EOFError, lzma.LZMAError)
+
+
+def expand(pattern: str) -> list[str]:
+    """The files that a path or glob names. Like a shell, gives the pattern back if nothing matches."""
+    path = os.path.expanduser(pattern)  # noqa: PTH111 - Path would raise on an unknown user
+    if path == STDIN or os.path.lexists(path):
+        return [path]
+    matches = glob.glob(path, recursive=True)  # noqa: PTH207 - Path.glob takes no absolute pattern
+    return sorted(match for match in matches if not os.path.isdir(match)) or [path]  # noqa: PTH112
+
+
+def by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
+    """Group the files by server. A log without `NAME=` is a server of its own, with its rotations."""
+    files: dict[str, tuple[str | None, str]] = {}
+    for argument in arguments:
+        named = None if os.path.lexists(argument) else re.fullmatch(r"([^=/\\*]+)=(.+)", argument)
+        for path in expand(named[2] if named else argument):
+            files.setdefault(os.path.realpath(path), (named and named[1], path))
+    unnamed = {path for name, path in files.values() if name is None}
+    servers: dict[str, list[str]] = {}
+    for name, path in files.values():
+        current = _ROTATION.sub("", path, count=1)
+        is_rotation = current in unnamed or current.endswith((".log", ".out", ".txt"))
+        server = name or ("stdin" if path == STDIN else current if is_rotation else path)
+        servers.setdefault(server, []).append(path)
+    return servers
+
+
+def chunks(path: str, on_progress: Progress) -> Iterator[bytes]:
+    """The bytes of a file, a pipe or `-`. Raises one of CUT_SHORT if it cannot be unpacked whole."""
+    with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
+        source, told = _unpacked(file, Path(path).suffix.lower()), 0
+        while chunk := source.read1(CHUNK_BYTES):
+            yield chunk
+            read = file.tell() if file.seekable() else told + len(chunk)
+            on_progress(read - told)
+            told = read
+
+
+def read_log(path: str, decoder: LogDecoder, on_progress: Progress | None = None) -> Iterator[Call]:
+    """The calls in a whole log."""
+    try:
+        for chunk in chunks(path, on_progress or (lambda _: None)):
+            for calls in decoder.batches(chunk):
+                yield from calls
+    except CUT_SHORT:
+        decoder.buffer.damage = "the compressed data is cut short or corrupt"
+    except (OSError, InputError) as error:
+        raise InputError(str(explain(path, error))) from error
+    yield from decoder.finish()
+
+
+def _unpacked(file: IO[bytes], suffix: str) -> Any:
+    """LineBuffer unpacks gzip itself, since a followed log may be one."""
+    if suffix == ".zst":
+        import pyarrow
+
+        return pyarrow.input_stream(file, "zstd")
+    return lzma.open(file) if suffix == ".xz" else bz2.open(file) if suffix == ".bz2" else file
