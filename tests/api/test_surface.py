@@ -25,6 +25,7 @@ METHODS = {
     "frame": "(self, last=None, group=None, minutes=False, *, start=None, end=None)",
     "note": "(self, text, time=None, target=None)",
     "plot": "(self, metric, last=None, target=None, *, start=None, end=None)",
+    "report": "(self, last=None, redact=False, *, start=None, end=None)",
     "snapshot": "(self, path, last=None, note=None, redact=False, *, start=None, end=None)",
     "status": "(self)",
     "table": "(self, name)",
