@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Protocol, TypeVar
 
 from sglscope.collectors.discovery.routers import get_worker_list
@@ -36,6 +37,8 @@ _SLOW_TIMEOUT_S = 10.0
 _FIRST_INFO_WAIT_S = 0.5
 _LONGEST_BACK_OFF_S = 120.0
 _LOOK_EVERY_S = 0.1
+_LONE_SCRAPE_EVERY_S = 5.0  # A scrape costs a server far more than a poll does.
+_NO_SERIES_FOR_S = 30.0
 _GOLDEN_RATIO = 0.618034  # spreads any number of phases evenly, without knowing the number
 _BUNCH = 16  # This many polls go out together, which costs a third less CPU than one at a time.
 _THREADS = 64  # a name look-up holds one, and a dead resolver must not starve the other targets
@@ -52,6 +55,9 @@ class Listener(Protocol):
     def on_server_info(self, info: ServerInfo) -> None: ...
     def on_server_info_failure(self, detail: Message) -> None: ...
     def on_scrape(self, now: float, scrape: Scrape) -> None: ...
+    def on_lone_scrape(self, now: float, scrape: Scrape) -> None:
+        """The server has no load route, so the scrape has to stand for a poll too."""
+
     def on_scrape_failure(self, now: float, detail: Message) -> None: ...
     def on_own_call(self, route: str, count: int) -> None: ...
     def on_router(self) -> None: ...
@@ -71,6 +77,8 @@ class Poller:
         self._metrics_connection = self._connect(source) if source else self._connection
         self._metrics_place = message("elsewhere", url=source.url) if source else None
         self._is_router = False
+        self._has_only_metrics = False
+        self._no_series_until = 0.0
         self._info: ServerInfo | None = None
         self._identified = asyncio.Event()  # It is set once nothing need wait for /server_info.
         self._layout: Layout | None = None  # Only the Rust front end has one.
@@ -107,13 +115,18 @@ class Poller:
             up = await self._poll_once()
             done = time.monotonic()
             self._listener.on_poll_timed(time.time(), up, done - sent, max(0.0, sent - due))
-            due += interval * (1 + max(0, (done - due) // interval))  # a slow reply skips polls
+            every = interval
+            if up and self._has_only_metrics:
+                every = max(interval, min(self._settings.metrics_interval_s, _LONE_SCRAPE_EVERY_S))
+            due += every * (1 + max(0, (done - due) // every))  # a slow reply skips polls
             await asyncio.sleep(due - done)
 
     async def _poll_once(self) -> bool:
         try:
-            loads = await self._read_loads()
+            loads = await self._read_loads_or_scrape()
         except PollError as error:
+            if self._has_only_metrics:
+                self._listener.on_scrape_failure(time.time(), error.detail)
             if self._is_router:
                 self._listener.on_router()
                 await asyncio.Event().wait()  # until cancelled: its workers take its place
@@ -121,15 +134,39 @@ class Poller:
             if error.state == "unreachable":
                 self._info_wanted.set()  # what comes back may be another process
             # A server whose /v1/loads is broken still has settings and metrics to show.
-            if error.status == 500:
+            if error.status == 500 and not self._has_only_metrics:
                 self._answering.set()
             elif error.state != "timeout":
                 self._answering.clear()
             return False
+        self._has_only_metrics = isinstance(loads, Scrape)
+        if isinstance(loads, Scrape):
+            self._answering.clear()
+            self._info_wanted.set()
+            self._listener.on_lone_scrape(time.time(), loads)
+            return True
         if self._listener.on_loads(time.time(), loads):
             self._info_wanted.set()
         self._answering.set()
         return True
+
+    async def _read_loads_or_scrape(self) -> Loads | Scrape:
+        """A worker under NVIDIA Dynamo has /metrics and no other route."""
+        try:
+            return await self._read_loads()
+        except PollError as error:
+            if error.detail.code != "not-sglang" or time.monotonic() < self._no_series_until:
+                raise
+            no_route = error
+        try:
+            decode = partial(decode_metrics, routes=self._settings.routes, with_loads=True)
+            if (scrape := await self._get_slowly("/metrics", limits.METRICS_BYTES, decode)).reporting_ranks:
+                return scrape
+        except PollError as error:
+            if error.state != "bad-reply" or self._has_only_metrics:
+                raise
+        self._no_series_until = time.monotonic() + _NO_SERIES_FOR_S
+        raise no_route
 
     async def _read_loads(self) -> Loads:
         if self._layout is None:

@@ -1,6 +1,5 @@
 """Offers the three ways to get a Fleet: `watch`, `demo` and `read`."""
 
-import os
 import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -12,13 +11,10 @@ from sglscope.common.errors import InputError
 from sglscope.common.times import Range, When, parse_zone
 from sglscope.config.settings import Settings, assuming_zone, audit_settings, settings_from
 from sglscope.fleet import Fleet
-from sglscope.storage.history import History
 from sglscope.watching.collector import Collector
 from sglscope.watching.running import collecting, demo_spec, simulating
 
 __all__ = ["Fleet", "demo", "read", "watch"]
-
-PROMETHEUS_TOKEN_VARIABLE = "SGLSCOPE_PROMETHEUS_TOKEN"
 
 _in_notebook: WeakValueDictionary[Hashable, Fleet] = WeakValueDictionary()
 
@@ -85,6 +81,7 @@ def read(
     *,
     start: When | None = None,
     end: When | None = None,
+    labels: Mapping[str, str] | None = None,
     tz: str | tzinfo | None = None,
     config: Path | str | None = None,
     slo: Mapping[str, str | float] | None = None,
@@ -97,23 +94,20 @@ def read(
     `start` and `end` become the defaults of the Fleet's methods. A long log is read in finer steps with them.
 
     Nothing in a file is run. Prometheus's bearer token, if any, comes from SGLSCOPE_PROMETHEUS_TOKEN.
+    `labels` chooses among its servers, as in `{"namespace": "prod"}`.
     """
+    from sglscope import opening
+
     resources, zone = ExitStack(), _zone(tz)
     asked = Range(start, end, zone or UTC)
-    if str(source).lower().startswith(("http://", "https://")):
-        from sglscope.opening import open_prometheus
-
-        token = os.environ.get(PROMETHEUS_TOKEN_VARIABLE)
-        with resources:
-            history: History = resources.enter_context(open_prometheus(str(source), token=token))
-            span = asked.within(history) if asked else None
-            return Fleet(history, resources.pop_all(), zone, span)
-    from sglscope.opening import open_range
-
-    sources = [str(each) for each in ([source] if isinstance(source, str | Path) else source)]
     objectives = [f"{name}={value}" for name, value in (slo or {}).items()]
     settings = assuming_zone(audit_settings(Path(config) if config else None, None, objectives), zone)
-    history, span = open_range(sources, settings, asked)
+    if str(source).lower().startswith(("http://", "https://")):
+        opened = opening.open_prometheus_range(str(source), settings, asked, labels=labels)
+        history, span = resources.enter_context(opened)
+    else:
+        sources = [str(each) for each in ([source] if isinstance(source, str | Path) else source)]
+        history, span = opening.open_range(sources, settings, asked)
     return Fleet(history, resources, zone, span if asked else None)
 
 

@@ -1,9 +1,11 @@
 """Opens a snapshot, a recording, logs or a Prometheus as a History."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from sglscope.collectors.logs.files import Progress, by_server
 from sglscope.common.errors import InputError
@@ -13,11 +15,18 @@ from sglscope.diagnosis.rules import describe
 from sglscope.storage.formats import DamageError
 from sglscope.storage.history import History
 from sglscope.storage.prometheus.api import TENANT_VARIABLE, Api, PrometheusError
-from sglscope.storage.prometheus.history import PrometheusHistory
+from sglscope.storage.prometheus.history import NoCollectorError, PrometheusHistory
+from sglscope.storage.prometheus.scraped import ANCHORS
 from sglscope.storage.recording.reader import MANIFEST_NAME, Recording, read_manifest
 from sglscope.storage.snapshot.archive import unpack
 from sglscope.storage.snapshot.embedding import extract, is_page
 from sglscope.watching.past_logs import open_logs
+from sglscope.watching.scraped import NoServersError, ScrapedFleet
+
+PROMETHEUS_TOKEN_VARIABLE = "SGLSCOPE_PROMETHEUS_TOKEN"
+
+_LONGEST_PAST_S = 3650 * 86_400
+_LEAD_IN_S = 300  # So much is read before a range, to learn what is usual.
 
 
 def open_files(
@@ -108,6 +117,19 @@ def _open_recording(folder: Path) -> Recording:
     return recording
 
 
+@contextmanager
+def open_prometheus_range(
+    url: str, settings: Settings, asked: Range, **options: Any
+) -> Iterator[tuple[History, Span]]:
+    """Open a Prometheus, and find the range in it. Times such as `02:10` are the latest up to now."""
+    now = time.time()
+    first, last = asked.around(Span(now - _LONGEST_PAST_S, now))
+    start, end = None if asked.start is None else first, None if asked.end is None else last
+    token, read_from = os.environ.get(PROMETHEUS_TOKEN_VARIABLE), start and start - _LEAD_IN_S
+    with open_prometheus(url, token=token, start=read_from, end=end, settings=settings, **options) as history:
+        yield history, Range(start, end, asked.zone).within(history)
+
+
 def open_prometheus(
     url: str,
     *,
@@ -115,14 +137,30 @@ def open_prometheus(
     ca_file: Path | None = None,
     labels: Mapping[str, str] | None = None,
     tenant: str | None = None,
-) -> "PrometheusHistory":
+    start: float | None = None,
+    end: float | None = None,
+    settings: Settings | None = None,
+) -> AbstractContextManager[History]:
     """`labels` narrows it to series that have them, where one Prometheus holds several fleets.
 
     `tenant` is Mimir's, and defaults to SGLSCOPE_PROMETHEUS_TENANT.
+
+    A Prometheus without sglscope's series is read for SGLang's own. Those are judged here, by `settings`,
+    from `start` (by default an hour back) to `end` (by default for as long as it stays open).
     """
     api = Api(url, token, ca_file, labels or {}, tenant or os.environ.get(TENANT_VARIABLE))
     try:
-        return PrometheusHistory(api, describe)
+        with suppress(NoCollectorError):
+            return PrometheusHistory(api, describe)
+        return ScrapedFleet(api, start, end, settings or Settings())
+    except NoServersError as when:
+        api.close()
+        chosen = ", ".join(f"{name}={value}" for name, value in (labels or {}).items())
+        raise InputError(
+            f"Prometheus at {api.url} has no series of sglscope's, and no {' or '.join(ANCHORS)} {when}"
+            f"{chosen and f' with {chosen}'}. Have it scrape SGLang, started with --enable-metrics, "
+            "or `sglscope collect`."
+        ) from None
     except PrometheusError as error:
         api.close()
         raise InputError(str(error)) from None

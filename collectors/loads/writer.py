@@ -13,7 +13,7 @@ from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow, ratio
-from sglscope.model.records import Event, TargetState, changed_settings
+from sglscope.model.records import METRICS_SOURCE, Event, TargetState, changed_settings
 from sglscope.model.samples import Sample, aggregate, with_keys
 from sglscope.model.sink import Sink
 
@@ -32,11 +32,13 @@ _IDLE_BEAT_S = 1.5  # with --sleep-on-idle, a live rank beats only about once a 
 class LoadsWriter:
     """Writes one target's replies and failed polls to the store."""
 
-    def __init__(self, store: Sink, target: str, on_restart: Callable[[], None]) -> None:
+    def __init__(
+        self, store: Sink, target: str, on_restart: Callable[[], None], logs_outages: bool = True
+    ) -> None:
         self._store, self._target, self._on_restart = store, target, on_restart
         self._metrics_enabled: bool | None = None
         self._served: tuple[int, ...] | None = None
-        self._outages = Outages(store, target)
+        self.outages = Outages(store, target, logs_outages)
         self._forget_process()
 
     def _forget_process(self) -> None:
@@ -72,7 +74,7 @@ class LoadsWriter:
             self._forget_process()
             self._on_restart()
         self._process.replied(reported)
-        loads = without_false_figures(reported, self._metrics_enabled)
+        loads = without_false_figures(reported, self._metrics_enabled or reported.route == METRICS_SOURCE)
         sample = self._sample(now, loads)
         self._store.append(self._target, sample)
 
@@ -82,7 +84,7 @@ class LoadsWriter:
         remark = message("on-legacy-route") if loads.route == LEGACY_ROUTE else loads.remark
         if loads.impossible:
             remark = message("impossible-figures", fields=", ".join(loads.impossible))
-        self._outages.end(now)
+        self.outages.end(now)
         self._store.update_target(
             self._target,
             state=state,
@@ -100,7 +102,7 @@ class LoadsWriter:
         self._process.refused |= error.detail.code == "refused"
         self._store.append(self._target, Sample.unknown(LOADS, now, self._ranks))
         before = self._store.target(self._target)
-        self._outages.note(now, error.detail)
+        self.outages.note(now, error.detail)
         bad_replies = dict(before.bad_replies)
         if name := error.bad_reply:
             name = name if name in bad_replies or len(bad_replies) < _KINDS_OF_BAD_REPLY else "other"
@@ -123,7 +125,8 @@ class LoadsWriter:
 
     def _sample(self, now: float, loads: Loads) -> Sample:
         sample = Sample(LOADS, now, loads.ranks, loads.values[: len(LOADS.names)].copy())
-        sample["heartbeat_age_s"] = self._heartbeats.ages(now, loads)
+        if loads.route != METRICS_SOURCE:  # A scrape has no timestamps, so its ages come worked out.
+            sample["heartbeat_age_s"] = self._heartbeats.ages(now, loads)
         if loads.ranks != self._ranks:
             self._ranks = tuple(sorted({*self._ranks, *loads.ranks}))
             sample = Sample(LOADS, now, self._ranks, with_keys(sample, self._ranks))
@@ -139,8 +142,8 @@ class LoadsWriter:
 class Outages:
     """Records a target's outages as events, and logs each cause once."""
 
-    def __init__(self, store: Sink, target: str) -> None:
-        self._store, self._target = store, target
+    def __init__(self, store: Sink, target: str, logs: bool = True) -> None:
+        self._store, self._target, self._logs = store, target, logs
         self._marked: set[Message] = set()  # the causes of the present outage
         self._logged: set[Message] = set()
         self._logged_at: dict[Message, float] = {}
@@ -149,7 +152,7 @@ class Outages:
         if cause not in self._marked and len(self._marked) < MAX_CAUSES:
             self._marked.add(cause)
             self._store.add_event(Event(now, self._target, "gap", cause))
-        if cause in self._marked - self._logged and self._may_log(now, cause):
+        if self._logs and cause in self._marked - self._logged and self._may_log(now, cause):
             self._logged.add(cause)
             self._logged_at[cause] = now
             log.warning("%s: %s", self._target, cause)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sglscope.collectors.metrics.outcomes import Outcomes
-from sglscope.collectors.protocol.metrics import Scrape
+from sglscope.collectors.protocol.metrics import ITERATIONS, Scrape
 from sglscope.collectors.protocol.releases import counts_streams_at_their_end
 from sglscope.model import catalog
 from sglscope.model.messages import Message, message
@@ -43,7 +43,9 @@ class MetricsWriter:
         loads = self._store.latest(self._target, catalog.LOADS, now)
         held = np.nansum(loads["num_running_reqs"] + loads["num_waiting_reqs"]) if loads else 0
         version = self._store.target(self._target).version
-        self._outcomes.add(server, scrape, held, counts_streams_at_their_end(version))
+        # The counter of iterations came with 1.0, so it tells where the release is not known.
+        sees_streams = counts_streams_at_their_end(version) if version else ITERATIONS in scrape.ranks
+        self._outcomes.add(server, scrape, held, sees_streams)
         histograms = self._add_latencies(server, scrape)
         for sample in (server, histograms, self._pool(now, scrape, loads)):
             self._store.append(self._target, sample)

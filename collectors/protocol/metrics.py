@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -37,12 +37,37 @@ _PER_SERVER = (
     *(f"{name}_{part}" for name in (FIRST_TOKEN, LATER_TOKEN) for part in ("sum", "count")),
     *(metric.name for metric in SERVER.metrics if metric.scraped),
 )
+ITERATIONS = "scheduler_iterations_total"
+# With priority scheduling, each of these has a series per priority beside its total.
+_QUEUES = (
+    *("num_running_reqs", "num_queue_reqs", "num_grammar_queue_reqs"),
+    *(
+        "num_prefill_bootstrap_queue_reqs",
+        "num_prefill_prealloc_queue_reqs",
+        "num_prefill_inflight_queue_reqs",
+    ),
+    *("num_decode_prealloc_queue_reqs", "num_decode_transfer_queue_reqs"),
+)
+# These stand in for a load route. They are read only where there is none.
+_LOADS = frozenset(
+    {*_QUEUES, "token_usage", "num_used_tokens", "max_total_num_tokens", "max_running_requests_under_SLO"}
+    | {"gen_throughput", "cache_hit_rate", "spec_accept_length", "spec_accept_rate"}
+    | {"lora_pool_slots_used", "lora_pool_slots_total"}
+    | {"kv_transfer_latency_ms", "kv_transfer_latency_ms_sum", "kv_transfer_latency_ms_count"}
+    | {"realtime_tokens_total", "realtime_spec_verify_calls_total", "cuda_graph_passes_total"}
+    | {"scheduler_idle_seconds_total", "scheduler_stage_seconds_total"}
+    | {"per_stage_req_latency_seconds_sum", "per_stage_req_latency_seconds_count"}
+)
 _LARGEST = 2.0**63
 _RESPONSES, _ACTIVE = "http_responses_total", "http_requests_active"
 _NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES, _ACTIVE)
+SERIES_NAMES = (*_NAMES, *sorted(_LOADS))
 
 # The full parser takes 100 ms for a typical body, so it sees only wanted lines, and each series only once.
-_WANTED_LINE = re.compile(rb"\nsglang[:_](%b)(\{[^\n]{0,4096}\})? +(\S+)" % "|".join(_NAMES).encode())
+_WANTED_LINE, _LINE_WITH_LOADS = (
+    re.compile(rb"\nsglang[:_](%b)(\{[^\n]{0,4096}\})? +(\S+)" % "|".join(names).encode())
+    for names in (_NAMES, SERIES_NAMES)
+)
 _ENDPOINT = re.compile(rb'[{,]endpoint="([^"]*)"')
 _UPPER_BOUND = re.compile(rb'(?<=[{,])le="([^"]*)",?')
 _ANY_SERIES = re.compile(rb"^(?:# (?:HELP|TYPE) )?sglang[:_]", re.MULTILINE)
@@ -64,6 +89,21 @@ class Scrape:
     answers: Counter[int] = field(default_factory=Counter)  # On the generation routes, by status.
     open_requests: float | None = None  # On those routes too.
     pause_calls: Counter[str] = field(default_factory=Counter)
+    # The rest is read only with the loads. A series that has modes or stages is named `name:mode` here.
+    loads: dict[int, dict[str, float]] = field(default_factory=dict)
+    model: str | None = None
+    role: str | None = None
+    pipeline_stages: int = 1
+
+    @property
+    def reporting_ranks(self) -> list[int]:
+        """The ranks that have reported a batch, or at least the size of their pool."""
+        wanted = {"num_running_reqs", "max_total_num_tokens"}
+        return sorted(rank for rank, series in self.loads.items() if wanted & series.keys())
+
+    def series_of(self, rank: int) -> dict[str, float]:
+        iterations = self.ranks.get(ITERATIONS, {})
+        return self.loads[rank] | ({ITERATIONS: iterations[rank]} if rank in iterations else {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +111,10 @@ class _Labels:
     dp_rank: int
     scheduler: tuple[int, int]  # tp_rank and pp_rank
     status: str
+    mode: str  # Or the stage, for a series that has stages.
+    has_priority: bool
+    model: str
+    engine: str
 
 
 class _Sample(NamedTuple):
@@ -79,21 +123,34 @@ class _Sample(NamedTuple):
     value: float
 
 
-def decode_metrics(body: bytes, routes: Collection[str]) -> Scrape:
+def decode_metrics(body: bytes, routes: Collection[str], with_loads: bool = False) -> Scrape:
     """Read a scrape. Only `routes` are counted by name, since scanners create any number of others."""
     if body.strip() and not _ANY_SERIES.search(body):
         raise DecodeError("an HTML page" if body.lstrip().startswith(b"<") else "no SGLang series")
+    scrape = decode_series(_lines(body, _LINE_WITH_LOADS if with_loads else _WANTED_LINE), routes)
+    if scrape.routes is None and b"http_requests_total{" in body:  # no reply has been counted yet
+        scrape.routes = {}
+    return scrape
+
+
+def decode_series(lines: Iterable[tuple[str, bytes, float]], routes: Collection[str]) -> Scrape:
+    """Read a scrape that is already split into names without their prefix, labels in braces, and values."""
     scrape = Scrape()
     series: dict[str, list[_Sample]] = defaultdict(list)
-    for name, label_text, value in _wanted_lines(body):
+    for name, label_text, value in lines:
+        if not 0 <= value < _LARGEST:
+            continue
         if name == _RESPONSES:
             _count_responses(scrape, label_text, value, routes)
         elif name == _ACTIVE:
             if _route(label_text) in GENERATION_ROUTES:
                 scrape.open_requests = (scrape.open_requests or 0) + value
         else:
-            series[name].append(_sample(label_text, value))
+            series[name].append(_Sample(*_labels_and_bound(label_text), value))
     for name, samples in series.items():
+        if name in _LOADS:
+            _add_loads(scrape, name, samples)
+            continue
         for labels, upper_bound, value in _without_copies(samples):
             if name in _PER_RANK:
                 by_rank = scrape.ranks.setdefault(name, {})
@@ -105,23 +162,35 @@ def decode_metrics(body: bytes, routes: Collection[str]) -> Scrape:
                 buckets[upper_bound] = buckets.get(upper_bound, 0) + value
     if any(len(buckets) > limits.HISTOGRAM_BUCKETS for buckets in scrape.histograms.values()):
         raise DecodeError(f"a histogram with over {limits.HISTOGRAM_BUCKETS} buckets")
-    if scrape.routes is None and b"http_requests_total{" in body:  # no reply has been counted yet
-        scrape.routes = {}
     return scrape
 
 
-def _wanted_lines(body: bytes) -> Iterator[tuple[str, bytes, float]]:
-    for match in _WANTED_LINE.finditer(b"\n" + body):
-        if 0 <= (value := _number(match[3])) < _LARGEST:
-            yield match[1].decode(), match[2] or b"", value
+def _lines(body: bytes, wanted: re.Pattern[bytes]) -> Iterator[tuple[str, bytes, float]]:
+    for match in wanted.finditer(b"\n" + body):
+        yield match[1].decode(), match[2] or b"", _number(match[3])
 
 
-def _sample(label_text: bytes, value: float) -> _Sample:
+def _add_loads(scrape: Scrape, name: str, samples: list[_Sample]) -> None:
+    if name == "num_running_reqs":
+        first = samples[0].labels
+        scrape.model = first.model[: limits.TEXT_CHARS] or None
+        scrape.role = first.engine if first.engine in ("prefill", "decode") else None
+        scrape.pipeline_stages = 1 + max(sample.labels.scheduler[1] for sample in samples)
+    for labels, _, value in _without_copies(samples):
+        if not (labels.has_priority and name in _QUEUES):
+            # A pass counts the same with a CUDA graph and without one.
+            mode = labels.mode.partition("_")[0] if name == "cuda_graph_passes_total" else labels.mode
+            own, key = scrape.loads.setdefault(labels.dp_rank, {}), f"{name}:{mode}" if mode else name
+            own[key] = own.get(key, 0) + value
+
+
+@lru_cache(maxsize=32_768)
+def _labels_and_bound(label_text: bytes) -> tuple[_Labels, float]:
     """With `le` cut out, all the buckets of a histogram share one entry in the cache of labels."""
     if bound := _UPPER_BOUND.search(label_text):
         others = label_text[: bound.start()] + label_text[bound.end() :]
-        return _Sample(_labels(others), _number(bound[1]), value)
-    return _Sample(_labels(label_text), math.nan, value)
+        return _labels(others), _number(bound[1])
+    return _labels(label_text), math.nan
 
 
 def _number(text: bytes) -> float:
@@ -174,4 +243,12 @@ def _labels(text: bytes) -> _Labels:
 
     if rank("dp_rank") >= limits.RANKS_PER_TARGET:
         raise DecodeError(f"a `dp_rank` of {limits.RANKS_PER_TARGET:,} or more")
-    return _Labels(rank("dp_rank"), (rank("tp_rank"), rank("pp_rank")), labels.get("status_code", ""))
+    return _Labels(
+        rank("dp_rank"),
+        (rank("tp_rank"), rank("pp_rank")),
+        labels.get("status_code", ""),
+        labels.get("mode") or labels.get("stage", ""),
+        bool(labels.get("priority")),
+        labels.get("model_name", ""),
+        labels.get("engine_type", ""),
+    )

@@ -80,6 +80,19 @@ def is_sglscope(url: str, ca_file: Path | None) -> bool:
     return False
 
 
+def is_prometheus(url: str, ca_file: Path | None) -> bool:
+    """Only a URL with its scheme is asked, so that a server's `host:port` gets no stray request."""
+    if not url.lower().startswith(("http://", "https://")):
+        return False
+    with (
+        suppress(httpx.HTTPError),
+        _client(url, ca_file, _PROBE_TIMEOUT_S) as client,
+        client.stream("GET", "/api/v1/query", params={"query": "vector(1)"}) as reply,
+    ):
+        return b'"resultType"' in next(reply.iter_bytes(), b"")
+    return False
+
+
 def from_sglscope(url: str, request: Request, token: str | None, ca_file: Path | None) -> str:
     """Download a snapshot. A URL that was copied from the page keeps its window and filter."""
     server, asked = _server(url), {"last": request.last_s, "note": request.note, "redact": request.redact}

@@ -243,3 +243,13 @@ class LoginFlags:
         if missing := [name for name in _OAUTH_VARIABLES if not os.environ.get(name)]:
             raise InputError(f"--oauth-provider needs these to be set: {', '.join(missing)}.")
         return OAuth(provider, tuple(self.oauth_user), os.environ["PANEL_OAUTH_SECRET"])
+
+
+def parse_labels(given: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not equals:
+            raise InputError(f"{name[:40]!r} is not a label. Write NAME=VALUE, as in namespace=prod.")
+        if found.setdefault(name.strip(), value) != value:
+            raise InputError(f"The label {name[:40]!r} is given two values, and a series has only one.")
+    return found

@@ -7,13 +7,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sglscope.cli.flags import TOKEN_VARIABLE, Json, TimeFlags, WatchFlags, secret, text
-from sglscope.cli.sources import are_files, open_range
+from sglscope.cli.sources import PrometheusFlags, are_files, open_range
 from sglscope.common.errors import InputError
 
 
 def report(
     watching: WatchFlags,
     times: TimeFlags,
+    scraping: PrometheusFlags,
     sources: Annotated[
         list[str] | None,
         Argument(
@@ -39,9 +40,13 @@ def report(
 
     sources, span = sources or [], None
     ca_file = Path(watching.ca_file) if watching.ca_file else None
-    if are_files(sources):
-        if duration:
-            raise InputError(f"{sources[0]} is not live, so --for does not apply. Give --from and --to.")
+    prometheus = scraping.url(sources, lambda url: capture.is_prometheus(url, ca_file))
+    if duration and (prometheus or are_files(sources)):
+        raise InputError("--for is for watching servers. To choose from a past, give --from and --to.")
+    resources = ExitStack()
+    if prometheus:
+        history, span = resources.enter_context(scraping.open(prometheus, watching, times))
+    elif are_files(sources):
         history, span = open_range(sources, watching, times)
     elif len(sources) == 1 and capture.is_sglscope(sources[0], ca_file):
         token = secret(token_file, TOKEN_VARIABLE, "token")
@@ -52,8 +57,9 @@ def report(
         history = capture.watched(
             times.applied_to(watching.settings(sources)), parse_duration(duration or 60)
         )
-    written = Fleet(history, ExitStack(), times.zone, span).report(redact=redact)
-    if as_json:
-        print_json(written.as_dict())
-    else:
-        print(written)
+    with Fleet(history, resources, times.zone, span) as fleet:
+        written = fleet.report(redact=redact)
+        if as_json:
+            print_json(written.as_dict())
+        else:
+            print(written)

@@ -1,6 +1,5 @@
 """`serve`, `demo` and `collect`: the commands that run until they are stopped."""
 
-import os
 import re
 import sys
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from typer import Argument, Option
 
 from sglscope.cli import sources
 from sglscope.cli.flags import ListenFlags, LoginFlags, RetentionFlags, Targets, TimeFlags, WatchFlags, text
+from sglscope.cli.sources import PrometheusFlags
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
 
@@ -40,6 +40,7 @@ def serve(
     listening: ListenFlags,
     login: LoginFlags,
     extras: ExtraFlags,
+    scraping: PrometheusFlags,
     targets: Annotated[
         list[str] | None,
         Argument(
@@ -49,12 +50,6 @@ def serve(
             show_default=False,
         ),
     ] = None,
-    prometheus: Annotated[
-        str | None, text("URL", "Show the fleet that this Prometheus scrapes from `collect`.")
-    ] = None,
-    prometheus_tenant: Annotated[
-        str | None, text("ID", "Mimir's tenant, sent as X-Scope-OrgID. Default: SGLSCOPE_PROMETHEUS_TENANT.")
-    ] = None,
 ) -> None:
     """Show the live page."""
     from sglscope.cli import running
@@ -63,31 +58,20 @@ def serve(
     access = listening.access(login)
     running.check_ports(listening, extras)
     stored = sources.are_files(targets or [])
-    if prometheus and targets:
-        raise InputError("Give either targets or --prometheus, not both.")
-    if prometheus_tenant and not prometheus:
-        raise InputError("--prometheus-tenant needs --prometheus.")
+    prometheus = scraping.url(targets)
     if (stored or prometheus) and (
         keeping.record or watching.log or extras.snapshot_dir or extras.bridge_port is not None
     ):
         raise InputError("--record, --log, --snapshot-dir and --bridge-port need live targets.")
     with ExitStack() as resources:
-        if prometheus:
-            from sglscope.api import PROMETHEUS_TOKEN_VARIABLE
-            from sglscope.opening import open_prometheus
-
-            ca_file = Path(watching.ca_file) if watching.ca_file else None
-            opened = open_prometheus(
-                prometheus,
-                token=os.environ.get(PROMETHEUS_TOKEN_VARIABLE),
-                ca_file=ca_file,
-                tenant=prometheus_tenant,
+        if prometheus or stored:
+            history, span = (
+                resources.enter_context(scraping.open(prometheus, watching, times, **asdict(keeping)))
+                if prometheus
+                else sources.open_range(targets or [], watching, times)
             )
-            running.prepare_process()
-            running.serve_page(resources.enter_context(opened), listening.port, access, extras, times.range)
-        elif stored:
-            history, span = sources.open_range(targets or [], watching, times)
-            asked = Range(*span, times.range.zone) if times.range else times.range
+            is_fixed = times.range and not (history.origin.live and times.end is None)
+            asked = Range(*span, times.range.zone) if is_fixed else times.range
             running.prepare_process()
             running.serve_page(history, listening.port, access, extras, asked)
         else:

@@ -1,18 +1,20 @@
 """`snapshot`: one HTML file, from live servers, a running sglscope, a recording or another snapshot."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from sglscope.cli.flags import TOKEN_VARIABLE, TimeFlags, WatchFlags, secret, text
-from sglscope.cli.sources import are_files, open_range
+from sglscope.cli.sources import PrometheusFlags, are_files, open_range
 from sglscope.common.errors import InputError
 
 
 def snapshot(
     watching: WatchFlags,
     times: TimeFlags,
+    scraping: PrometheusFlags,
     output: Annotated[Path, text("FILE", "The HTML file to write.", "-o", "--output")],
     sources: Annotated[
         list[str] | None,
@@ -53,7 +55,13 @@ def snapshot(
     capture.check_writable(output)
     request = capture.Request(parse_duration(last) if last else None, note, redact, times)
     ca_file = Path(watching.ca_file) if watching.ca_file else None
-    if are_files(sources):
+    if prometheus := scraping.url(sources, lambda url: capture.is_prometheus(url, ca_file)):
+        if duration:
+            raise InputError("--for is for watching servers. To choose from a past, give --from and --to.")
+        asked = replace(times, start=f"-{last}") if last and times.end is None else times
+        with scraping.open(prometheus, watching, asked) as (history, span):
+            html = capture.from_history(history, span, request)
+    elif are_files(sources):
         if duration:
             raise InputError(f"{sources[0]} is not live, so --for does not apply. --last takes its end.")
         html = capture.from_history(*open_range(sources, watching, times), request)

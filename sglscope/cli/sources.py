@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from sglscope.cli.flags import TimeFlags, WatchFlags
+from sglscope.cli.flags import TimeFlags, WatchFlags, parse_labels, text
 from sglscope.common.errors import InputError
 from sglscope.common.times import Span
 
@@ -15,6 +17,55 @@ if TYPE_CHECKING:
     from sglscope.storage.history import History
 
 _FILE_SUFFIXES = (".html", ".log", ".txt", ".gz", ".xz", ".bz2", ".zst")
+
+
+@dataclass
+class PrometheusFlags:
+    """Which Prometheus."""
+
+    prometheus: Annotated[
+        str | None, text("URL", "The fleet that this Prometheus scrapes, from SGLang or from `collect`.")
+    ] = None
+    prometheus_label: Annotated[
+        list[str] | None, text("NAME=VALUE", "Only the servers with this label. Can be repeated.")
+    ] = None
+    prometheus_tenant: Annotated[
+        str | None, text("ID", "Mimir's tenant, sent as X-Scope-OrgID. Default: SGLSCOPE_PROMETHEUS_TENANT.")
+    ] = None
+
+    def url(
+        self, sources: Sequence[str] | None, is_prometheus: Callable[[str], bool] | None = None
+    ) -> str | None:
+        """That of the flag, or a lone source that `is_prometheus` recognises."""
+        if self.prometheus and sources:
+            raise InputError("Give either targets or --prometheus, not both.")
+        if (
+            is_prometheus
+            and sources
+            and len(sources) == 1
+            and not _is_path(sources[0])
+            and is_prometheus(sources[0])
+        ):
+            return sources[0]
+        if (self.prometheus_tenant or self.prometheus_label) and not self.prometheus:
+            raise InputError(
+                f"--prometheus-{'tenant' if self.prometheus_tenant else 'label'} needs --prometheus."
+            )
+        return self.prometheus
+
+    def open(
+        self, url: str, watching: WatchFlags, times: TimeFlags, **keeping: Any
+    ) -> AbstractContextManager[tuple["History", Span]]:
+        from sglscope.opening import open_prometheus_range
+
+        return open_prometheus_range(
+            url,
+            watching.settings(None, **keeping),
+            times.range,
+            ca_file=Path(watching.ca_file) if watching.ca_file else None,
+            tenant=self.prometheus_tenant,
+            labels=parse_labels(self.prometheus_label or ()),
+        )
 
 
 def are_files(sources: Sequence[str]) -> bool:

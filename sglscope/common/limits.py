@@ -13,6 +13,7 @@ PROMETHEUS_CACHE_BYTES = 512 * MIB
 
 TARGETS = 4096  # in one process
 DISCOVERED = 65_536  # in one file or one router's list, before sharding
+SCRAPED_SERVERS = 256  # Read from a Prometheus that scrapes SGLang itself.
 DEPARTED = 1024  # With more departed targets, the oldest lose their history early.
 RANKS_PER_TARGET = 1024
 KV_TIERS_PER_RANK = 16

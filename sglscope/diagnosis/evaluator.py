@@ -160,10 +160,11 @@ class Evaluator:
         )
         if rule.needs != "nothing" and (is_down or taken_over):
             hold_s, ending = 0, "replaced"
-        elif rule.needs_harm and verdict is None and server.worst_harm(rule.explains):
+        elif rule.needs_harm and not isinstance(verdict, Finding) and server.worst_harm(rule.explains):
             hold_s *= 3  # While the harm goes on, one incident must not pass from rule to rule.
             current.harmed_at = now
-        elif isinstance(verdict, Needs):  # The finding must outlast one failed poll, at any interval.
+        # The finding must outlast one failed poll, at any interval.
+        if isinstance(verdict, Needs) and ending != "replaced":
             hold_s = max(hold_s, validity_s(server.history, LOADS))
         if not isinstance(verdict, Finding):
             current.cleared_at = current.cleared_at or now

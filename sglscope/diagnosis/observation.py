@@ -15,7 +15,7 @@ from sglscope.diagnosis.ranks import states_in
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import code_of
 from sglscope.model.rates import increase
-from sglscope.model.records import INDIRECT_SOURCES, LOG_SOURCE, KvStream, Setting, TargetInfo
+from sglscope.model.records import INDIRECT_SOURCES, LOG_SOURCE, METRICS_SOURCE, KvStream, Setting, TargetInfo
 from sglscope.model.samples import Floats, Sample, Series, with_keys
 from sglscope.storage.history import History, validity_s
 
@@ -200,7 +200,8 @@ class Observation:
 
     def flags(self, *names: str) -> dict[str, Setting]:
         """Those of these launch flags that the server has, with their values. An unknown value is empty."""
-        settings = self.info.settings
+        # The few settings that /metrics gives away say nothing about which flags exist.
+        settings = {} if self.info.source == METRICS_SOURCE else self.info.settings
         return {
             name: as_launched(name, settings) for name in names if has_flag(name, settings, self.info.version)
         }

@@ -11,7 +11,8 @@ from sglscope.common.words import counted, listed, sentence, subject
 from sglscope.diagnosis.figures import Bools, Condition, Figures
 from sglscope.diagnosis.harm import Kind, impact
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
-from sglscope.model.records import Finding, ServiceState, Severity
+from sglscope.diagnosis.signals import Signal
+from sglscope.model.records import METRICS_SOURCE, Finding, ServiceState, Severity
 from sglscope.storage.history import SILENT_S, STARTING_S
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -65,6 +66,7 @@ class Rule(SharedThresholds, frozen=True):
     explains: ClassVar[tuple[Kind, ...]] = ()  # The harms of which it can be the cause.
     needs_harm: ClassVar[bool] = False  # Whether it is mere information while users are known to be fine.
     state: ClassVar[ServiceState | None] = None  # The state of a server that it finds stopped on purpose.
+    rests_on: ClassVar[Signal | None] = None  # Without it, /metrics alone cannot show that all is clear.
 
     def detect(self, server: Observation) -> Verdict:
         raise NotImplementedError
@@ -88,6 +90,9 @@ class Rule(SharedThresholds, frozen=True):
         if self.needs == "a live rank" and not server.is_live:
             return Needs("a rank with fresh figures")
         verdict = self.detect(server)
+        signal = self.rests_on if server.info.source == METRICS_SOURCE else None
+        if signal and not isinstance(verdict, Firing) and not signal.is_there(server):
+            return signal.needs
         if verdict is None and self.window and server.watched_s < getattr(self, self.window):
             return Needs.samples(getattr(self, self.window))
         return verdict

@@ -11,6 +11,7 @@ from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import SharedThresholds
 from sglscope.model.catalog import LATENCIES
 from sglscope.model.rates import histogram_quantile
+from sglscope.model.records import METRICS_SOURCE
 
 WINDOW_S = 60
 RECENT_S = 9.5  # It covers the last scrape at the default interval, and several at a shorter one.
@@ -33,7 +34,9 @@ class Scrapes:
     """The scrapes of the last minute, newest first, without those of requests from before `after`."""
 
     def __init__(self, server: Observation, time: float, after: float = 0) -> None:
-        series = server.recent(_NAMES, server.now - time + WINDOW_S - 0.5)
+        # However seldom a Prometheus scrapes, the scrape before the latest has to be among them.
+        apart_s = server.history.origin.interval_s if server.info.source == METRICS_SOURCE else 0
+        series = server.recent(_NAMES, server.now - time + max(WINDOW_S - 0.5, 1.5 * apart_s))
         rows = [
             dict(zip(_NAMES, row, strict=True))
             for row in series.values[:, ::-1].reshape(len(_NAMES), -1).T.tolist()
@@ -63,6 +66,14 @@ class Scrapes:
         """The mean length of the latest prompts."""
         tokens = self.mean("prompt_tokens_per_s", "scrape_span_s") * self.total("scrape_span_s", RECENT_S)
         return tokens / max(1, self.total("new_requests", RECENT_S))
+
+    @property
+    def typical_prompt_tokens(self) -> float:
+        """The mean length of the latest prompts, over enough of them to stand for those that come next."""
+        seconds = self.seconds_for_enough
+        tokens_per_s = self.mean("prompt_tokens_per_s", "scrape_span_s", seconds)
+        requests = self.total("new_requests", seconds)
+        return tokens_per_s * self.total("scrape_span_s", seconds) / requests if requests > 0 else nan
 
     @property
     def requests_per_s(self) -> float:
@@ -132,13 +143,14 @@ def unusual_latencies(scrapes: Scrapes, usual: Baseline, limits: SharedThreshold
         ),
         ("slow-tokens", "itl_mean_s", "new_later_tokens", limits.slow_step_factor, limits.least_step_s, 1),
     )
+    apart_s = max(RECENT_S, scrapes.total("scrape_span_s", 1) - 1)
     for kind, name, count, factor, least_s, never_usual_s in checks:
         limit_s = max(least_s, factor * usual[name]) if usual[name] > 0 else never_usual_s
-        now, before = (scrapes.mean(name, count, RECENT_S, skip_s) for skip_s in (0, RECENT_S))
-        if now >= limit_s and before >= limit_s and scrapes.total(count, 2 * RECENT_S) >= FEWEST:
+        now, before = (scrapes.mean(name, count, RECENT_S, skip_s) for skip_s in (0, apart_s))
+        if now >= limit_s and before >= limit_s and scrapes.total(count, apart_s + RECENT_S) >= FEWEST:
             critical = now >= max(2 * limit_s, limits.critical_wait_s if kind == "late-start" else 0.5)
             yield Harm(
-                kind, scrapes.time - 2 * RECENT_S, critical, now, {"latency_s": now, "usual_s": usual[name]}
+                kind, scrapes.time - 2 * apart_s, critical, now, {"latency_s": now, "usual_s": usual[name]}
             )
 
 

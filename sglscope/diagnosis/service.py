@@ -13,7 +13,7 @@ from sglscope.diagnosis.queues import Queue
 from sglscope.diagnosis.rule import SharedThresholds
 from sglscope.diagnosis.scrapes import FEWEST, RECENT_S, Scrapes
 from sglscope.model.messages import code_of, message
-from sglscope.model.records import LOG_SOURCE, Service, ServiceState
+from sglscope.model.records import LOG_SOURCE, METRICS_SOURCE, Service, ServiceState
 from sglscope.model.samples import Sample
 
 _PACE_EVERY_S = 4.5
@@ -102,6 +102,8 @@ class ServiceJudge:
                 )
             elif detail == message("too-early"):
                 state = "unknown"
+            elif state == "ok" and not figures.get("requests") and _may_hang_unseen(server):
+                state, detail = "unknown", message("no-heartbeat")
         known = {name: value for name, value in {**figures, "wait_s": wait_s}.items() if value < inf}
         rounded = {
             name: round(value, 3) if "_s" in name[-2:] and name != "window_s" else round(value)
@@ -262,3 +264,8 @@ class ServiceJudge:
             yield Harm(
                 "slow-tokens", worst.slow_since, critical, token_s, {"latency_s": token_s, "usual_s": usual_s}
             )
+
+
+def _may_hang_unseen(server: Observation) -> bool:
+    """The gauges of /metrics keep their last value on a hung rank."""
+    return server.info.source == METRICS_SOURCE and not server.reports(server.sample["heartbeat_age_s"])

@@ -45,8 +45,8 @@ WORDS = {
     "grpc-unimplemented": "{route} answered {status}. It needs --grpc-mode and SGLang 0.5.8 or later. "
     "With --grpc-port, give the HTTP port.",
     "grpc-error": "{route} answered {status}. Check the server's log.",
-    "not-sglang": "Neither /v1/loads nor /get_load exists here, so this is not an SGLang server. "
-    "Check the port and any path prefix.",
+    "not-sglang": "Neither /v1/loads nor /get_load exists here, and /metrics has none of SGLang's series, "
+    "so this is not an SGLang server. Check the port and any path prefix.",
     "no-legacy-route": "This release has no /get_load to read instead.",
     "router": "This is a router, which has no /v1/loads. "
     "Give the addresses of its workers, listed at /workers.",
@@ -64,6 +64,12 @@ WORDS = {
     "loading": "The server answers, but no rank has a KV pool yet. It is probably loading the model.",
     "on-legacy-route": "/v1/loads is not available, so the legacy /get_load is read. "
     "It has no token usage, capacity or heartbeat; SGLang 0.5.16 and later report them all.",
+    "metrics-only": "Only /metrics is read. It has no demand in tokens and no settings, "
+    "and before SGLang 1.0 no heartbeat and no cap on running requests. /v1/loads has them.",
+    "settings-unseen": "Launch settings and KV events are not known from /metrics.",
+    "scrape-failed": "Prometheus cannot scrape this server. Its page of targets says why. "
+    "Check the process and its address.",
+    "no-longer-scraped": "Prometheus has no newer scrape of this server.",
     "impossible-figures": "The reply has a negative or huge number in {fields}. That is shown as unknown.",
     "metrics-off": "The server runs without --enable-metrics.",
     "one-listener": "Only rank {rank} of {ranks} can be seen. Each rank of the Rust front end has its own "
@@ -88,6 +94,8 @@ WORDS = {
     "wait-estimated": "The wait is estimated from /v1/loads. "
     "Failures and real latencies can be seen only with --enable-metrics.",
     "failures-unseen": "This server does not count its HTTP responses, so failures cannot be seen.",
+    "no-heartbeat": "It reports requests, but none has ended lately, and /metrics cannot show "
+    "whether it hangs.",
     # The state of KV events.
     "kv-off": "The server publishes no KV events. "
     'Start it with --kv-events-config \'{{"publisher": "zmq"}}\'.',

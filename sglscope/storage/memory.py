@@ -150,6 +150,10 @@ class Store(History):
         end = self.now()
         self.clock, self._origin = lambda: end, replace(self._origin, live=False)
 
+    def update_origin(self, **changes: Any) -> None:
+        with self._lock:
+            self._origin = replace(self._origin, **changes)
+
     def set_problem(self, subject: str, problem: str | None) -> bool:
         """Show a problem of sglscope's own on the page, or take it down. Returns whether it changed."""
         with self._lock:

@@ -13,6 +13,7 @@ from sglscope.collectors.loads.writer import LoadsWriter
 from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.logs.follower import LogFollower
 from sglscope.collectors.logs.lifecycle import Occurrence, Record, Start
+from sglscope.collectors.metrics.loads import ScrapedLoadsWriter
 from sglscope.collectors.metrics.writer import MetricsWriter
 from sglscope.collectors.poller import Poller, keep_polling, run_together
 from sglscope.collectors.protocol.loads import Loads
@@ -63,6 +64,7 @@ class TargetWriter:
         self._saw_router = saw_router
         self._loads = LoadsWriter(store, target.name, self._on_restart)
         self._metrics = MetricsWriter(store, target.name)
+        self._scraped_loads = ScrapedLoadsWriter(store, target.name, self._loads)
         self._restarted = False
         self._rate_due = 0.0
         labels = dict(target.labels)
@@ -95,6 +97,11 @@ class TargetWriter:
     def on_scrape(self, now: float, scrape: Scrape) -> None:
         self._metrics.scrape(now, scrape)
         self.call_counter.counted(now, scrape.routes)
+
+    def on_lone_scrape(self, now: float, scrape: Scrape) -> None:
+        self._scraped_loads.scrape(now, scrape)
+        self.last_reply, self.polled = None, True
+        self.on_scrape(now, scrape)
 
     def on_scrape_failure(self, now: float, detail: Message) -> None:
         self._metrics.failure(now, detail)

@@ -35,7 +35,9 @@ def evaluator_for(store: Store, settings: Settings) -> Evaluator:
 class Replay:
     """A store whose clock its writer sets. Set `now`, write what was so at that time, and then `judge`."""
 
-    def __init__(self, title: str, interval_s: float, settings: Settings) -> None:
+    def __init__(self, title: str, interval_s: float, settings: Settings, skips_calm: bool = True) -> None:
+        """Calm steps must not be skipped where they teach the rules what is usual, or can hide a hang."""
+        self._skips_calm = skips_calm
         silent_s, starting_s = settings.thresholds.silent_s, settings.thresholds.starting_s
         origin = Origin(interval_s, live=False, title=title, silent_s=silent_s, starting_s=starting_s)
         self.now, self._skipped = 0.0, _STEADY_STEPS
@@ -45,7 +47,7 @@ class Replay:
     def judge(self, is_last: bool = False) -> None:
         """A long past is judged at every step only where a finding may begin or end, to save time."""
         self._skipped += 1
-        is_long = self.store.origin.interval_s > 1
+        is_long = self._skips_calm and self.store.origin.interval_s > 1
         if is_last or not is_long or self._skipped >= _STEADY_STEPS or self._may_change():
             self._skipped = 0
             self._evaluator.evaluate(self.now)

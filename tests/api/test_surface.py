@@ -11,7 +11,7 @@ from tests.api.fleets import ROOT
 FUNCTIONS = {
     "watch": "(*targets, interval=None, timeout=None, retention=None, api_key=None, ca_file=None, log=(), "
     "record=None, config=None, slo=None, tz=None)",
-    "read": "(source, *, start=None, end=None, tz=None, config=None, slo=None)",
+    "read": "(source, *, start=None, end=None, labels=None, tz=None, config=None, slo=None)",
     "demo": "(scenario='default', *, servers=3, ranks=4, release='0.5.20', seed=1, history='15m', tz=None)",
 }
 METHODS = {

@@ -169,7 +169,10 @@ def test_rules_that_cannot_tell_are_listed_under_what_they_need(cli):
     with serving_loads(healthy()) as server:
         said = " ".join(cli("status", server.url, "--for", "0.5s").out.split())
     assert "Cannot tell without watching for longer (--for): backlog, imbalance," in said
-    assert "Cannot tell without --enable-metrics: cache-cold, clients-give-up, orphaned-work, requests-fail." in said
+    assert (
+        "Cannot tell without --enable-metrics: cache-cold, clients-give-up, orphaned-work, requests-fail."
+        in said
+    )
 
 
 def test_a_file_is_not_looked_up_as_a_host(cli, tmp_path):

@@ -141,3 +141,10 @@ def test_a_finding_lasts_for_as_long_as_its_harm_though_its_cause_fades_first():
 def test_a_queue_that_grows_slowly_beside_an_idle_rank_is_never_blamed_on_its_own_rank(running, usage):
     store = watch(script(lambda t: [rank(t, running, max(0, min(round(t) - 30, 40)), usage), rank(t)], 70))
     assert ever(store) == [("imbalance", (0,))]
+
+
+def test_a_finding_outlasts_a_time_in_which_its_rule_cannot_tell_while_its_harm_goes_on():
+    def ranks(t):
+        return [rank(t, 32, 30, without=("max_running_requests",) * (40 <= t < 60))]
+
+    assert ever(watch(script(ranks, 100))) == [("slots-full", (0,))]

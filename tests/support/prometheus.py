@@ -58,12 +58,12 @@ def prometheus(ports=(), labels=None, past=None):
 
 
 @contextmanager
-def victoria_metrics(port, held_back_s):
-    """Scrapes the port every second, and yields its URL."""
+def victoria_metrics(port=None, held_back_s=30, past=None):
+    """Scrapes the port every second, and yields its URL. `past` is OpenMetrics text to load first."""
     job = {
         "job_name": "sglscope",
         "honor_labels": True,
-        "static_configs": [{"targets": [f"127.0.0.1:{port}"]}],
+        "static_configs": [{"targets": [f"127.0.0.1:{port}"] if port else []}],
     }
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -75,12 +75,30 @@ def victoria_metrics(port, held_back_s):
         with log.open("wb") as output:
             process = subprocess.Popen([program("victoria-metrics"), *options], stdout=output, stderr=output)
         try:
-            wait_patiently(lambda: process.poll() is not None or "added targets: 1" in log.read_text())
+            ready = "added targets: 1" if port else "starting http server"
+            wait_patiently(lambda: process.poll() is not None or ready in log.read_text())
             assert process.poll() is None, log.read_text()
+            if past:
+                _load(f"http://{address}", past)
             yield f"http://{address}"
         finally:
             process.kill()
             process.wait()
+
+
+def _load(url, past):
+    """VictoriaMetrics wants milliseconds, and shows what it was given only once that is flushed."""
+    rows = [line.rpartition(" ") for line in past.splitlines() if not line.startswith("#")]
+    text = "".join(f"{sample} {round(float(time) * 1000)}\n" for sample, _, time in rows)
+    with httpx.Client(base_url=url, timeout=60, transport=httpx.HTTPTransport(retries=5)) as client:
+        client.post("/api/v1/import/prometheus", content=text).raise_for_status()
+
+        def stored():
+            client.get("/internal/force_flush")
+            lines = client.get("/api/v1/export", params={"match[]": '{__name__!=""}'}).text.splitlines()
+            return sum(len(json.loads(line)["values"]) for line in lines)
+
+        wait_patiently(lambda: stored() == len(rows))
 
 
 def query(url, expression):

@@ -9,6 +9,7 @@ from sglscope.common.words import duration, sentence, subject
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict, advise, suggestion
 from sglscope.diagnosis.rules.slow_steps import SlowSteps
+from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding
 from sglscope.model.samples import with_keys
 
@@ -23,6 +24,7 @@ class CudaGraphs(Rule, frozen=True):
     """
 
     id = "cuda-graphs"
+    rests_on = STEP_TIMES
     hides, explains = True, SlowSteps.explains
 
     def detect(self, server: Observation) -> Verdict:

@@ -1,5 +1,6 @@
 """Finds requests that wait for KV memory."""
 
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from sglscope.diagnosis.rule import (
     advise_larger_pool,
     suggestion,
 )
+from sglscope.diagnosis.signals import DEMAND
 from sglscope.model.records import Finding
 from sglscope.model.samples import Floats
 
@@ -35,6 +37,7 @@ class KvExhausted(QueueRule, frozen=True):
     """
 
     id = "kv-exhausted"
+    rests_on = DEMAND
     window = "kv_exhausted_s"
     kv_exhausted_s: Seconds = 15
     kv_exhausted_share: Share = 0.6
@@ -53,9 +56,11 @@ class KvExhausted(QueueRule, frozen=True):
         # On PD decode, each request also reserves memory for the tokens that it has yet to make.
         reserved = server.info.settings.get("num_reserved_decode_tokens", 512) if server.info.role else 0
         reserved = reserved if isinstance(reserved, int) else 0
+        # /metrics does not say how long the queued prompts are, so the latest ones stand in for them.
+        prompt = server.scrapes.typical_prompt_tokens if server.scrapes and not server.is_polled else nan
         ranks = self.lasting(
             server,
-            lambda then: self._lacks_memory(then, reserved),
+            lambda then: self._lacks_memory(then, reserved, prompt),
             self.kv_exhausted_s,
             self.kv_exhausted_share,
             False,
@@ -75,11 +80,10 @@ class KvExhausted(QueueRule, frozen=True):
         critical = bool(retracted >= self.retractions)
         return self.firing(server, ranks, *flags, critical=critical, window_s=self.retractions_s, **facts)
 
-    def _lacks_memory(self, then: Figures, reserved: int) -> Bools:
+    def _lacks_memory(self, then: Figures, reserved: int, prompt: float) -> Bools:
         free = _free_tokens(then) - reserved * (then.running + np.fmax(then.stages[3], 0))
-        no_fit: Bools = free * then.queue < self.kv_free_reqs * (
-            then.total - then.used + reserved * then.queue
-        )
+        queued = np.where(np.isnan(then.total), prompt * then.queue, then.total - then.used)
+        no_fit: Bools = free * then.queue < self.kv_free_reqs * (queued + reserved * then.queue)
         return (then.queue > 0) & ((then.usage >= self.kv_full_usage) | no_fit) & ~self.has_full_slots(then)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:

@@ -7,6 +7,7 @@ import numpy as np
 from sglscope.common.words import duration, subject
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
+from sglscope.diagnosis.signals import HEARTBEAT
 from sglscope.model.records import Finding
 
 _LOOK_BACK_S = 3600
@@ -21,6 +22,7 @@ class LongStep(Rule, frozen=True):
     """
 
     id = "long-step"
+    rests_on = HEARTBEAT
     needs, hides, recovers, state = "a reply", True, True, "ok"
 
     def detect(self, server: Observation) -> Verdict:

@@ -11,6 +11,7 @@ from sglscope.diagnosis.rule import (
     Seconds,
     Verdict,
 )
+from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding
 
 
@@ -22,6 +23,7 @@ class NoProgress(Rule, frozen=True):
     """
 
     id = "no-progress"
+    rests_on = STEP_TIMES
     window, hides, explains = "no_progress_s", True, KINDS
     no_progress_s: Seconds = 30
 

@@ -5,6 +5,7 @@ from typing import Any
 from sglscope.common.words import counted, subject
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import Firing, Rule, Seconds, Verdict
+from sglscope.diagnosis.signals import OPEN_REQUESTS
 from sglscope.model.records import Finding
 
 
@@ -16,6 +17,7 @@ class OrphanedWork(Rule, frozen=True):
     """
 
     id = "orphaned-work"
+    rests_on = OPEN_REQUESTS
     orphaned_s: Seconds = 20
 
     def detect(self, server: Observation) -> Verdict:

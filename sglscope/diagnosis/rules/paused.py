@@ -8,6 +8,7 @@ import numpy as np
 from sglscope.common.words import counted
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
+from sglscope.diagnosis.signals import RESPONSES
 from sglscope.model.records import Finding
 
 
@@ -20,11 +21,14 @@ class Paused(Rule, frozen=True):
     """
 
     id = "paused"
+    rests_on = RESPONSES
     needs, hides, recovers, state = "a reply", True, True, "paused"
 
     def detect(self, server: Observation) -> Verdict:
         kind = server.scraped["paused"].item() if server.scraped else 0
-        if not server.scraped or not (kind == 2 or (kind == 1 and not server.is_live)):
+        # The counter that serves as the heartbeat in /metrics goes on through a pause.
+        is_still = not server.is_live or not (server.is_polled or (server.sample["est_throughput"] > 0).any())
+        if not server.scraped or not (kind == 2 or (kind == 1 and is_still)):
             return None
         frozen_s = np.fmin.reduce(server.sample["heartbeat_age_s"], initial=nan)
         since = server.now - frozen_s if kind == 1 and frozen_s > 0 else server.scraped.time

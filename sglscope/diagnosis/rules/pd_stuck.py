@@ -15,6 +15,7 @@ from sglscope.diagnosis.rule import (
     Verdict,
     advise_larger_pool,
 )
+from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding
 
 _REMEDIES = {
@@ -44,6 +45,7 @@ class PdStuck(Rule, frozen=True):
     """
 
     id = "pd-stuck"
+    rests_on = STEP_TIMES
     hides, explains = True, KINDS
     pd_stuck_s: Seconds = 30
     pd_wait_s: Seconds = 300

@@ -6,6 +6,7 @@ from sglscope.common.words import choices, counted, subject
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import Firing, Rule, Share, Verdict, advise
 from sglscope.diagnosis.rules.slow_steps import SlowSteps
+from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding
 
 
@@ -17,6 +18,7 @@ class PrefillStarvesDecode(Rule, frozen=True):
     """
 
     id = "prefill-starves-decode"
+    rests_on = STEP_TIMES
     hides, explains = True, SlowSteps.explains
     starving_share: Share = 0.8
 

@@ -15,6 +15,7 @@ from sglscope.diagnosis.rule import (
     Verdict,
     advise_restart,
 )
+from sglscope.diagnosis.signals import HEARTBEAT
 from sglscope.model.records import Finding
 
 _TOGETHER_S = 2.0  # A busy rank publishes only every 15 steps, so ranks that stop as one differ a little.
@@ -33,6 +34,7 @@ class RankSilent(Rule, frozen=True):
     """
 
     id = "rank-silent"
+    rests_on = HEARTBEAT
     needs, hides, recovers = "a reply", True, True
     explains = KINDS
     silent_critical_s: Seconds = 30

@@ -4,6 +4,7 @@ from typing import Any
 
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict, flag
+from sglscope.diagnosis.signals import RESPONSES
 from sglscope.model.records import Finding
 
 
@@ -15,6 +16,7 @@ class RequestsFail(Rule, frozen=True):
     """
 
     id = "requests-fail"
+    rests_on = RESPONSES
     needs, explains = "a reply", ("errors", "refused")
 
     def detect(self, server: Observation) -> Verdict:

@@ -17,6 +17,7 @@ from sglscope.diagnosis.rule import (
     flag,
     suggestion,
 )
+from sglscope.diagnosis.signals import SLOTS
 from sglscope.model.records import Finding
 
 
@@ -29,6 +30,7 @@ class SlotsFull(QueueRule, frozen=True):
     """
 
     id = "slots-full"
+    rests_on = SLOTS
     window = "slots_full_s"
     slots_full_s: Seconds = 20
 

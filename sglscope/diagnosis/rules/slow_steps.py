@@ -5,6 +5,7 @@ from typing import Any
 from sglscope.common.words import counted, duration, subject
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
+from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding, Severity
 
 _AWAIT_SCRAPE_S = 20
@@ -18,6 +19,7 @@ class SlowSteps(Rule, frozen=True):
     """
 
     id = "slow-steps"
+    rests_on = STEP_TIMES
     hides = True
     explains = ("slow-tokens", "waiting", "late-start", "late-end", "gave-up", "refused")
 

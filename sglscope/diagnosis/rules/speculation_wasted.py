@@ -5,6 +5,7 @@ from typing import Any
 from sglscope.common.words import subject
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import Amount, Firing, Rule, Seconds, Verdict, flag
+from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding
 
 
@@ -16,12 +17,14 @@ class SpeculationWasted(Rule, frozen=True):
     """
 
     id = "speculation-wasted"
+    rests_on = STEP_TIMES
     explains = ("slow-tokens", "late-end")
     speculation_s: Seconds = 15
     least_accept_length: Amount = 1.2
 
     def detect(self, server: Observation) -> Verdict:
-        if not server.info.settings.get("speculative_algorithm"):
+        speculates = not server.is_polled and server.reports(server.sample["spec_accept_length"])
+        if not (speculates or server.info.settings.get("speculative_algorithm")):
             return None
         if not any(pace.accept_length < self.least_accept_length for pace in server.paces.values()):
             return None

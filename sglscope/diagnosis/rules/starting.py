@@ -7,6 +7,7 @@ import numpy as np
 from sglscope.common.words import duration, subject
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
+from sglscope.diagnosis.signals import HEARTBEAT
 from sglscope.model.records import Finding
 
 
@@ -18,6 +19,7 @@ class Starting(Rule, frozen=True):
     """
 
     id = "starting"
+    rests_on = HEARTBEAT
     needs, hides, recovers, state = "a reply", True, True, "starting"
 
     def detect(self, server: Observation) -> Verdict:

@@ -57,7 +57,11 @@ class Unreachable(Rule, frozen=True):
         if info.last_reply is not None and info.failed_polls < self.failed_polls:
             return None
         since = info.last_reply or server.now - max(server.watched_s, 0)
-        hung = code_of(info.detail) == "no-reply" and polls_wait_for_schedulers(info.version)
+        hung = (
+            server.is_polled
+            and code_of(info.detail) == "no-reply"
+            and polls_wait_for_schedulers(info.version)
+        )
         facts = {"state": info.state, "cause": to_builtins(info.detail), "hung": hung}
         facts |= {"down_s": info.last_reply and server.now - since, "polls": info.failed_polls}
         return Firing("critical", (), since, flags=server.flags("soft_watchdog_timeout"), **facts)

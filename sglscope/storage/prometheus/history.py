@@ -37,6 +37,10 @@ T = TypeVar("T")
 _REST_AFTER_FAILURE_S = 10.0  # a page must not wait on a failing Prometheus at every tick
 
 
+class NoCollectorError(PrometheusError):
+    """Prometheus has not scraped a collector of sglscope's."""
+
+
 class PresentReader:
     """Keeps the latest state from Prometheus. Its fields are replaced whole, so any thread can read them."""
 
@@ -122,9 +126,7 @@ def _start_and_step(api: Api, now: float) -> tuple[float, float]:
         api.instant(f"{edge}({edge}_over_time({clock}[{LOOK_BACK_S}s]))", now) for edge in ("min", "max")
     )
     if not oldest or not newest:
-        raise PrometheusError(
-            f"Prometheus at {api.url} has no series of sglscope's. Have it scrape `sglscope collect`."
-        )
+        raise NoCollectorError(f"Prometheus at {api.url} has no series of sglscope's.")
     scrapes = api.instant(f"{clock}[15m]", min(now, newest[0].value[1] + 60))
     pauses = [median(b[0] - a[0] for a, b in pairwise(one.values)) for one in scrapes if len(one.values) > 1]
     return oldest[0].value[1], max(1.0, round(max(pauses, default=_USUAL_SCRAPE_S)))
