@@ -12,7 +12,7 @@ from sglscope.diagnosis.figures import Bools, Condition, Figures
 from sglscope.diagnosis.harm import Kind, impact
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.signals import Signal
-from sglscope.model.records import METRICS_SOURCE, Finding, ServiceState, Severity
+from sglscope.model.records import LOG_SOURCE, METRICS_SOURCE, Finding, ServiceState, Severity
 from sglscope.storage.history import SILENT_S, STARTING_S
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -67,6 +67,7 @@ class Rule(SharedThresholds, frozen=True):
     needs_harm: ClassVar[bool] = False  # Whether it is mere information while users are known to be fine.
     state: ClassVar[ServiceState | None] = None  # The state of a server that it finds stopped on purpose.
     rests_on: ClassVar[Signal | None] = None  # Without it, /metrics alone cannot show that all is clear.
+    shows_in_logs: ClassVar[bool] = True
 
     def detect(self, server: Observation) -> Verdict:
         raise NotImplementedError
@@ -85,6 +86,8 @@ class Rule(SharedThresholds, frozen=True):
 
     def judge(self, server: Observation) -> Verdict:
         """`detect`, if the server offers what the rule needs."""
+        if not self.shows_in_logs and server.info.source == LOG_SOURCE:
+            return Needs("polls of the running server")
         if self.needs != "nothing" and not server.answers:
             return Needs("a reply from the server")
         if self.needs == "a live rank" and not server.is_live:

@@ -17,6 +17,7 @@ class AdaptersFull(QueueRule, frozen=True):
     """
 
     id = "adapters-full"
+    shows_in_logs = False
     adapters_full_s: Seconds = 20
 
     def detect(self, server: Observation) -> Verdict:

@@ -15,7 +15,7 @@ from sglscope.diagnosis.rule import (
     Share,
     Verdict,
 )
-from sglscope.model.records import LOG_SOURCE, Finding
+from sglscope.model.records import Finding
 
 _DRIFT = 0.01  # A long prompt in chunked prefill is in no count of requests, but its usage keeps growing.
 
@@ -29,14 +29,13 @@ class KvLeak(Rule, frozen=True):
     """
 
     id = "kv-leak"
+    shows_in_logs = False
     window = "leak_s"
     leak_s: Seconds = 60
     leak_usage: Share = 0.05
 
     def detect(self, server: Observation) -> Verdict:
         latest = server.latest
-        if server.info.source == LOG_SOURCE:
-            return Needs("the figures of an idle rank, which logs none")
         if not server.reports(latest.usage):
             return NEEDS_USAGE
         if 0 not in latest.running.tolist():

@@ -28,6 +28,7 @@ class LegacyCaller(Rule, frozen=True):
     """
 
     id = "legacy-caller"
+    shows_in_logs = False
     needs = "nothing"
     legacy_recent_s: Seconds = 600
     legacy_calls: Count = 3

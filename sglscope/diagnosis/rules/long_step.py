@@ -22,6 +22,7 @@ class LongStep(Rule, frozen=True):
     """
 
     id = "long-step"
+    shows_in_logs = False
     rests_on = HEARTBEAT
     needs, hides, recovers, state = "a reply", True, True, "ok"
 

@@ -1,8 +1,10 @@
 """Real Prometheus and VictoriaMetrics that scrape SGLang itself."""
 
+import json
 import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -264,3 +266,11 @@ def test_it_follows_a_live_server_through_an_outage(scraper):
         running[0] = 2
         server.start()
         wait_patiently(lambda: reports(2) and not history.table(Finding))
+
+
+def test_report_takes_its_url_and_a_range(url):
+    start, end = (datetime.fromtimestamp(at, UTC).isoformat() for at in (FIRST, LAST))
+    done = run("report", url, "--prometheus-label", "job=sglang", "--from", start, "--to", end, "--json")
+    report = json.loads(done.stdout)
+    assert "kv-exhausted" in {found["rule"] for found in report["findings"]}
+    assert report["totals"]["retractions"] == PAST.last("num_retracted_requests_total")
