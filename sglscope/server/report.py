@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, tzinfo
 from functools import cached_property
-from math import inf, nextafter
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Report:
 
     def __init__(self, history: History, start: float, end: float, zone: tzinfo = UTC) -> None:
         self._history, self._start, self._end, self._zone = history, start, end, zone
-        self._after_end = nextafter(end, inf)
+        self._after_end = end + 1e-6  # Stored times are rounded to microseconds.
         self._targets = history.targets(end)
         self._findings = findings_between(history, start, end)
 

@@ -145,6 +145,6 @@ def test_a_queue_that_grows_slowly_beside_an_idle_rank_is_never_blamed_on_its_ow
 
 def test_a_finding_outlasts_a_time_in_which_its_rule_cannot_tell_while_its_harm_goes_on():
     def ranks(t):
-        return [rank(t, 32, 30, without=("max_running_requests",) * (40 <= t < 60))]
+        return [rank(t, 32, 30, without=("max_running_requests",) * (40 <= t < 58))]
 
-    assert ever(watch(script(ranks, 100))) == [("slots-full", (0,))]
+    assert ever(watch(script(ranks, 100), thresholds=Thresholds(slots_full_s=5))) == [("slots-full", (0,))]
