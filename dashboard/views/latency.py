@@ -46,7 +46,10 @@ _HIT_RATE = Chart(
 
 def _requests_chart(failures: str, label: str, aborts: bool = True) -> Chart:
     colours = (COLOURS[0], SEVERITY_COLOURS["critical"], SEVERITY_COLOURS["warning"])
-    metrics, labels = ("requests_per_s", failures, "aborts_per_s"), ("finished", label, "aborted")
+    metrics, labels = (
+        ("requests_per_s", failures, "aborts_per_s"),
+        ("finished" if aborts else "answered", label, "aborted"),
+    )
     return Chart(
         "Requests", metrics[: 2 + aborts], "combined", labels[: 2 + aborts], "per second", colours=colours
     )

@@ -32,6 +32,14 @@ Targets = Annotated[
         metavar="TARGET...", help="host:port or a URL, with an optional name= in front.", show_default=False
     ),
 ]
+Sources = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="TARGET...",
+        help="host:port or a URL, with an optional name= in front; or logs; or one snapshot or recording.",
+        show_default=False,
+    ),
+]
 ConfigFile = Annotated[Path | None, text("FILE", "A TOML file of targets and settings.")]
 LogZone = Annotated[
     str | None, text("ZONE", "The time zone of log lines that name none. Default: --tz, or this machine's.")

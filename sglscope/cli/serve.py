@@ -7,10 +7,19 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from sglscope.cli import sources
-from sglscope.cli.flags import ListenFlags, LoginFlags, RetentionFlags, Targets, TimeFlags, WatchFlags, text
+from sglscope.cli.flags import (
+    ListenFlags,
+    LoginFlags,
+    RetentionFlags,
+    Sources,
+    Targets,
+    TimeFlags,
+    WatchFlags,
+    text,
+)
 from sglscope.cli.sources import PrometheusFlags
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
@@ -41,15 +50,7 @@ def serve(
     login: LoginFlags,
     extras: ExtraFlags,
     scraping: PrometheusFlags,
-    targets: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="TARGET...",
-            help="host:port or a URL, with an optional name= in front; or logs; or one snapshot or "
-            "recording.",
-            show_default=False,
-        ),
-    ] = None,
+    targets: Sources = None,
 ) -> None:
     """Show the live page."""
     from sglscope.cli import running

@@ -3,9 +3,9 @@
 import logging
 from typing import Annotated
 
-from typer import Argument, Exit
+from typer import Exit
 
-from sglscope.cli.flags import Json, TimeFlags, WatchFlags, text
+from sglscope.cli.flags import Json, Sources, TimeFlags, WatchFlags, text
 from sglscope.cli.sources import are_files, open_range
 from sglscope.common.errors import InputError
 
@@ -13,15 +13,7 @@ from sglscope.common.errors import InputError
 def status(
     watching: WatchFlags,
     times: TimeFlags,
-    targets: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="TARGET...",
-            help="host:port or a URL, with an optional name= in front; or logs; or one snapshot or "
-            "recording.",
-            show_default=False,
-        ),
-    ] = None,
+    targets: Sources = None,
     duration: Annotated[
         str | None,
         text("TIME", "Watch for exactly this long. Default: 3s, and up to 25s if in doubt.", "--for"),

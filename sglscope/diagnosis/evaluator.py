@@ -31,6 +31,7 @@ class _OpenFinding:
     eased_at: float | None = None  # Since when the rule has said less than the finding does.
     cleared_at: float | None = None  # Since when the rule has not fired at all.
     harmed_at: float = 0  # The last time after that at which its harm went on.
+    was_clear: bool = False  # Whether the rule last said "clear", before any "cannot tell".
 
 
 class Evaluator:
@@ -152,7 +153,8 @@ class Evaluator:
         current = self._open[server.name][rule.id]
         now, before = server.now, current.finding
         hold_s = rule.recovered_s if rule.recovers and verdict is None else rule.clear_s
-        ending: Ending = "cleared" if verdict is None else "unseen"
+        current.was_clear = current.was_clear if isinstance(verdict, Needs) else verdict is None
+        ending: Ending = "cleared" if current.was_clear else "unseen"
         taken_over = (
             server.hides_any(before.dp_ranks)
             if rule.hides
@@ -190,7 +192,9 @@ class Evaluator:
         )
         if ending == "cleared" and current.worst.impact:
             self._judges[target].excuse(until)
-        lately = self._store.events(until - 2 * validity_s(self._store, LOADS))
+        lately = self._store.events(
+            max(until - 2 * validity_s(self._store, LOADS), current.finding.since + 1)
+        )
         if ending == "cleared" and any((event.target, event.kind) == (target, "restart") for event in lately):
             ending = "restarted"
         return replace(current.worst, until=until, ending=ending)

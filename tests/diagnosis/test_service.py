@@ -4,6 +4,7 @@ import pytest
 
 from sglscope.common.errors import InputError
 from sglscope.diagnosis.harm import Objective
+from sglscope.diagnosis.rules import Thresholds
 from sglscope.storage.findings import findings_between
 from tests.diagnosis.scripts import REFUSED, START, ever, only, rank, script, watch
 from tests.diagnosis.traffic import Second, incident, service, the_finding

@@ -180,6 +180,12 @@ def test_a_restart_shows_what_was_changed(tmp_path):
     assert summary(fleet)["targets"][0]["settings"]["tp_size"] == 1
 
 
+def test_a_queue_that_drains_before_the_log_falls_quiet_has_cleared(tmp_path):
+    log = OVERLOAD + decode(120) + launch(200).replace("10:03:21", "10:03:40") + busy(221, 230)
+    endings = [(found["rule"], found["ending"]) for found in summary(read(tmp_path, log))["findings"]]
+    assert endings == [("slots-full", "cleared"), ("starting", "cleared")]
+
+
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total"
 
 
