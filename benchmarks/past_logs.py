@@ -10,13 +10,12 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.logs import RECORDED, plain, repeat
 from benchmarks.measuring import MEGABYTE, Line, at_least, at_most, memory_mb
 from tests.support.browser import chromium, visiting
 from tests.support.processes import COMMAND, serving
-from tests.support.recordings import Recording
 
-_RECORDED = Recording("1.0.1").bytes("server.log").decode().splitlines()
-_BUSY = [line for line in _RECORDED if " batch, " in line or "/generate" in line]
+_BUSY = [line for line in RECORDED if " batch, " in line or "/generate" in line]
 _RANKS = 8
 
 
@@ -30,7 +29,7 @@ def write_log(path: Path, lines_per_s: int, seconds: float = 86_400, size: float
         for n, t in enumerate(tails)
     ]
     with path.open("w") as file:
-        file.writelines(f"[{start:%F %T}{line[20:]}\n" for line in _RECORDED if "max_total_" in line[:200])
+        file.writelines(f"[{start:%F %T}{line[20:]}\n" for line in RECORDED if "max_total_" in line[:200])
         for second in range(int(seconds)):
             stamp = f"[{start + timedelta(seconds=second):%F %T}"
             written += file.write(
@@ -42,18 +41,25 @@ def write_log(path: Path, lines_per_s: int, seconds: float = 86_400, size: float
     return written / MEGABYTE
 
 
+def _reporting(what: str, path: Path, megabytes: float) -> Iterator[Line]:
+    peak = cpu_s = 0.0
+    with psutil.Popen([*COMMAND, "report", path], stdout=subprocess.DEVNULL) as process:
+        while process.status() != psutil.STATUS_ZOMBIE:
+            peak, cpu_s = max(peak, memory_mb(process.pid)), sum(process.cpu_times()[:2])
+            time.sleep(0.05)
+    assert process.returncode == 0
+    yield at_least(f"`report` on {what}", megabytes / cpu_s, 50, "MB/s")
+    yield at_most("Its memory", peak, 500, "MB")
+
+
 def lines() -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "server.log")
         megabytes = write_log(path, lines_per_s=24, seconds=10 * 86_400, size=1000 * MEGABYTE)
-        peak = cpu_s = 0.0
-        with psutil.Popen([*COMMAND, "report", path], stdout=subprocess.DEVNULL) as process:
-            while process.status() != psutil.STATUS_ZOMBIE:
-                peak, cpu_s = max(peak, memory_mb(process.pid)), sum(process.cpu_times()[:2])
-                time.sleep(0.05)
-        assert process.returncode == 0
-        yield at_least("`report` on 1 GB of batch and access lines", megabytes / cpu_s, 50, "MB/s")
-        yield at_most("Its memory", peak, 500, "MB")
+        yield from _reporting("1 GB of nothing but batch and access lines", path, megabytes)
+        with path.open("wb") as file:
+            megabytes = sum(map(file.write, repeat(RECORDED, plain, 1000 * MEGABYTE))) / MEGABYTE
+        yield from _reporting("1 GB of a recorded log, with its polls and a start each hour", path, megabytes)
 
         megabytes = write_log(path, lines_per_s=2 * _RANKS)
         with chromium() as browser:

@@ -48,7 +48,7 @@ def open_files(
 def open_range(
     sources: Sequence[str], settings: Settings, asked: Range, on_progress: Progress = lambda _: None
 ) -> tuple[History, Span]:
-    """Open files, and find the range in them. A log is read in steps as fine as the range allows."""
+    """Open files, and find the range in them. A log is read up to its end, in steps as fine as it allows."""
     paths = log_paths(sources)
     can_read_again = bool(paths) and all(path != "-" and Path(path).is_file() for path in paths)
     if asked and paths and (fixed := asked.fixed()):
@@ -63,10 +63,12 @@ def open_range(
         return history, asked.within(history)
     history = open_files(sources, settings, on_progress=on_progress)
     span = asked.within(history)
-    if asked and can_read_again and history.origin.interval_s > 1:
+    if asked and can_read_again:
         with suppress(InputError):  # The range may lie in a silence, which the first reading shows as such.
             end = None if asked.end is None else span.end
-            finer = open_files(sources, settings, span.start, end, on_progress)
+            finer = open_files(
+                sources, settings, None if asked.start is None else span.start, end, on_progress
+            )
             return finer, Range(*span).within(finer)
     return history, span
 

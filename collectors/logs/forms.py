@@ -50,6 +50,7 @@ _DIGITS = b"0123456789"
 _NUMBER = rb"\d{1,12}(?:\.\d{1,9})?"
 _BATCH = re.compile(r"(Prefill|Decode) batch(?: \[\d+\])?[.,] ")
 _ERROR = re.compile(r"\[http_server\] Error: ")
+_BATCH_END = re.compile(r"#queue-req: \d")
 _PAIR = re.compile(rb"[.,] ([^,:]{1,40}): (%b)(?![\d.])" % _NUMBER)
 _TAGS = re.compile(rb"\[\d{4}-\d\d-\d\d [\d:.,]+( [^\]]{1,80})\] +[A-Z]")
 _TARGET = re.compile(rb"[A-Z] (/[^ ?]*)\S* HTTP\S+ (?:\S{1,12}m)?(\d{3})")
@@ -185,7 +186,10 @@ def _numbers(texts: tuple[bytes, ...]) -> Floats:
 
 
 def _is_batch(raw: bytes) -> bool:
-    return b" batch" in raw and any(line.search(_BATCH) for line in unwrap(raw, None))
+    """Whether it is a batch line or the end of one."""
+    if b" batch" not in raw and b"#queue-req" not in raw:
+        return False
+    return any(line.search(_BATCH) or line.search(_BATCH_END) for line in unwrap(raw, None))
 
 
 def _batch_form(raw: bytes, line: Line) -> _Form | None:

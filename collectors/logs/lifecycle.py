@@ -31,7 +31,7 @@ _TENSOR_RANK = re.compile(r"\[[^\]]* TP(\d{1,4})\b")
 _LATER_STAGE = re.compile(r"\[[^\]]* PP[1-9]")
 _EXCEPTION = re.compile(r"\b([A-Z]\w{1,40}) hit an exception")
 _WATCHDOG = re.compile(
-    r"(?:\w+ w|W)atchdog timeout \(self.watchdog_timeout=(\d{1,9}(?:\.\d+)?)(, self.soft=True)?"
+    r"\b(?:\w{1,40} w|W)atchdog timeout \(self.watchdog_timeout=(\d{1,9}(?:\.\d+)?)(, self.soft=True)?"
 )
 _EXIT = re.compile(
     r"(?:Subprocess \S+ \(pid=\d+\) crashed with exit code"
@@ -39,6 +39,7 @@ _EXIT = re.compile(
 )
 _CHILD_FAILED = re.compile(r"Received sigquit from a child process|SIGQUIT received")
 _STOP = re.compile(r"SIGTERM received|INFO: +Shutting down")
+_UNHEALTHY = re.compile(r"Health check failed\. Server couldn.t get a response")
 _CLEAR = re.compile("Cache flushed successfully")
 _FRAME = re.compile(r'File "[^"]*?(\w{1,60}\.py)", line (\d{1,6}), in ([\w<>]{1,80})')
 _RAISED = re.compile(r"(?:^|\s)(?:[a-z_][\w.]*\.)?([A-Z]\w{0,60}(?:Error|Exception)|Exception)(?::|$)")
@@ -46,6 +47,7 @@ _OUT_OF_MEMORY = re.compile(
     r"(?:CUDA|HIP|NPU|Prefill|Decode) out of memory(?:\. Tried to allocate [\d.]{1,9} [KMG]iB)?"
     r"|Not enough memory|[Oo]ut of memory"
 )
+_NO_POOL = "Not enough memory"
 _KNOWN_FAULT = re.compile(
     "an illegal memory access|device-side assert triggered|unspecified launch failure|uncorrectable ECC error"
     "|NCCL error|memory leak detected|Connection (?:closed|reset) by peer|Address already in use"
@@ -152,6 +154,8 @@ def _occurrence(line: Line) -> Occurrence | None:
         return Occurrence(time, writer, None, "crash", message("crash-child"))
     if line.search(_STOP):
         return Occurrence(time, writer, None, "stop", message("stopped"))
+    if line.search(_UNHEALTHY):
+        return Occurrence(time, writer, None, "stall", message("health-check-failed"))
     if line.search(_CLEAR):
         return Occurrence(time, writer, line.rank, "clear", message("cache-cleared"))
     return None
@@ -174,8 +178,8 @@ EXTRACTORS = (
     Extractor(rb"max_total_num_tokens=", _limits),
     Extractor(rb"#retracted_reqs", _retraction),
     Extractor(
-        rb"hit an exception|atchdog timeout|crashed with|terminated with|sigquit|SIGQUIT|SIGTERM"
-        rb"|Shutting down|Cache flushed",
+        rb"hit an exception|atchdog timeout|crashed with|terminated with|Received sigquit|SIGQUIT|SIGTERM"
+        rb"|Shutting down|Cache flushed|Health check failed",
         _occurrence,
     ),
     Extractor(rb'File \\?"|Error|Exception', _traceback_line),
@@ -188,14 +192,23 @@ class Lifecycle:
     def __init__(self) -> None:
         self._open: dict[str, tuple[Occurrence, str]] = {}  # By writer, with the last frame so far.
         self._ended_at: dict[str, float] = {}
+        self._launches: dict[str, Start] = {}  # Those that have no KV pool yet.
 
     def add(self, records: Iterable[object]) -> Iterator[Record]:
         for record in records:
-            if isinstance(record, _TracebackLine) and record.writer in self._open:
-                yield from self._follow_traceback(record)
+            if isinstance(record, _TracebackLine):
+                # The main process fails with a plain traceback, which has no time of its own.
+                if "(launch_server.py:" in record.where and (
+                    start := self._launches.pop(record.writer, None)
+                ):
+                    what = message("crash-exception", process="launch")
+                    self._open[record.writer] = Occurrence(start.time, start.writer, None, "crash", what), ""
+                if record.writer in self._open:
+                    yield from self._follow_traceback(record)
             elif isinstance(record, Occurrence) and record.kind in ("crash", "stop"):
                 is_new = abs(record.time - self._ended_at.get(record.writer, 0)) > 60
                 self._ended_at[record.writer] = record.time
+                self._launches.pop(record.writer, None)
                 if is_new and record.what.code == "crash-exception":
                     yield from self.finish(record.writer)
                     self._open[record.writer] = record, ""
@@ -205,6 +218,9 @@ class Lifecycle:
                 if isinstance(record, Start):
                     yield from self.finish(record.writer)
                     self._ended_at.pop(record.writer, None)
+                    self._launches[record.writer] = record
+                elif isinstance(record, Limits):
+                    self._launches.pop(record.writer, None)
                 yield record
 
     def finish(self, writer: str | None = None) -> list[Occurrence]:
@@ -218,4 +234,5 @@ class Lifecycle:
             return
         raised = f"{line.raised} ({line.fault})" if line.fault else line.raised
         values = crash.what.values | {"raised": f"{raised} in {where}" if where else raised}
-        yield replace(crash, what=Message("crash-memory" if line.is_memory else "crash-raised", values))
+        code = "crash-memory" if line.is_memory else "crash-raised"
+        yield replace(crash, what=Message("crash-no-pool" if line.fault == _NO_POOL else code, values))

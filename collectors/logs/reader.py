@@ -165,7 +165,7 @@ class Line(msgspec.Struct, frozen=True, gc=False):
 
     def search(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         """Find a message, unless another message, such as a logged prompt, only quotes it."""
-        found = pattern.search(self.text)
+        found = pattern.search(self.text, 0, 2 * MAX_PREFIX_CHARS)
         if found is None or found.start() > MAX_PREFIX_CHARS or is_quoting(self.text[: found.start()]):
             return None
         return found

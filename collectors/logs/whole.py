@@ -1,17 +1,28 @@
 """Reads all that the log files of one server say."""
 
+import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from datetime import tzinfo
+from math import inf
 
 from sglscope.collectors.logs import lifecycle
 from sglscope.collectors.logs.extractors import Call, ServerRelease, call_extractors
 from sglscope.collectors.logs.files import CUT_SHORT, Progress, chunks
 from sglscope.collectors.logs.forms import BulkReader
-from sglscope.collectors.logs.reader import LogReader
+from sglscope.collectors.logs.reader import LogReader, unwrap
 from sglscope.collectors.logs.summary import Summary
 from sglscope.collectors.logs.tails import explain
 from sglscope.common.errors import InputError
+from sglscope.model.messages import message
+
+_KILLED = re.compile(rb"(?:^|\d )Killed(?: +\S*(?:python|sglang).*)?$")  # The shell writes it, with no time.
+
+
+def latest_plausible_time() -> float:
+    """A later one is a garbled digit, and would stretch every chart."""
+    return time.time() + 366 * 86_400
 
 
 class ServerLog:
@@ -28,14 +39,20 @@ class ServerLog:
         self.records: defaultdict[str, list[lifecycle.Record]] = defaultdict(list)  # By writer.
         self.release: str | None = None
         self.damaged_files = 0
+        self.last_time = -inf  # Of any line, since a server that hangs goes on answering polls.
         self._extractors, self._zone = (*lifecycle.EXTRACTORS, *call_extractors(routes)), zone
         self._on_calls = on_calls
 
     def read(self, path: str, span: tuple[float, float], on_progress: Progress) -> None:
         """Only the batches and answers within `span` are kept."""
         reader, life = LogReader(self._extractors, self._zone), lifecycle.Lifecycle()
+        last_line, latest = b"", latest_plausible_time()
 
         def take(block: bytes) -> None:
+            nonlocal last_line
+            last_line = block.rstrip().rpartition(b"\n")[2] or last_line
+            if (written := self._last_time_in(block)) < latest:
+                self.last_time = max(self.last_time, min(written, span[1] - 0.001))
             rows, rest = self.bulk.read(block)
             self.summary.add(each.within(*span) for each in rows)
             records = reader.records(rest)
@@ -55,5 +72,14 @@ class ServerLog:
         take(reader.buffer.finish())
         for crash in life.finish():
             self.records[crash.writer].append(crash)
+        if _KILLED.search(last_line) and -inf < self.last_time < span[1] - 1:
+            killed = lifecycle.Occurrence(self.last_time, "", None, "crash", message("crash-killed"))
+            self.records[""].append(killed)
         self.bulk.garbled_lines += reader.buffer.overlong_lines
         self.damaged_files += reader.buffer.damage is not None
+
+    def _last_time_in(self, block: bytes) -> float:
+        if (at := block.rfind(b"[20")) < 0:
+            return -inf
+        raw = block[block.rfind(b"\n", 0, at) + 1 :].partition(b"\n")[0]
+        return max((line.time for line in unwrap(raw, self._zone) if line.time), default=-inf)

@@ -89,9 +89,9 @@ class _Rank:
         self.last |= step
 
     def figures(
-        self, now: float, interval_s: float, capacity: float, steps_per_line: int
+        self, now: float, interval_s: float, capacity: float, steps_per_line: int, is_stalled: bool
     ) -> dict[str, float]:
-        """A rank with no work logs nothing. So its silence is a gap, unless it had a queue."""
+        """A rank with no work logs nothing. So its silence is a gap, unless it had a queue or is stalled."""
         last = self.last
         if not last:
             return {"heartbeat_age_s": 0}
@@ -101,7 +101,7 @@ class _Rank:
             longest_s, _SHORTEST_HOLD_S + line_s * (3 if last["queue"] else 1)
         )
         figures = {"heartbeat_age_s": silent_s * is_due, **self.counters}
-        if is_due and not last["queue"]:
+        if is_due and not last["queue"] and not is_stalled:
             return figures
         figures |= {metric: last[name] for metric, name in _AS_LOGGED.items() if name in last}
         figures["num_waiting_reqs"] = sum(last.get(name, 0) for name in _WAITING)
@@ -126,7 +126,8 @@ class LogWriter:
         self._ranks: dict[int, _Rank] = {}
         self._limits: Limits | None = None
         self._steps_per_line = 40
-        self._is_starting = self._has_run = False
+        self._is_starting = self._is_stalled = False
+        self._ran_at: float | None = None
         self._end: Occurrence | None = None  # The crash or stop after which it has not run again.
         self._tensor_ranks: dict[int, int] = {}
         self._retracted, self._new_retracted = Counter[int](), Counter[int]()
@@ -152,7 +153,9 @@ class LogWriter:
                 self._new_retracted[rank] += record.requests
         elif isinstance(record, Occurrence):
             ranks = () if record.rank is None else (record.rank,)
-            self._store.add_event(Event(record.time, self._target, record.kind, record.what, ranks))
+            if not (self._is_stalled and record.kind == "stall"):
+                self._store.add_event(Event(record.time, self._target, record.kind, record.what, ranks))
+            self._is_stalled = record.kind == "stall" or (self._is_stalled and record.kind == "clear")
             self._end = record if record.kind in ("crash", "stop") else self._end
 
     def add_step(self, rank: int, step: Step) -> None:
@@ -165,7 +168,7 @@ class LogWriter:
             return
         if self._end and step["time"] > self._end.time + _DYING_S and self._end.kind == "crash":
             self._end = None
-        self._is_starting, self._has_run = False, True
+        self._is_starting, self._is_stalled, self._ran_at = False, False, step["time"]
         (self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())).add(
             step, self._interval_s, self._steps_per_line
         )
@@ -190,8 +193,14 @@ class LogWriter:
 
     def _start(self, start: Start) -> None:
         before, info = self._store.target(self._target).settings, start.info
-        if before or self._has_run:
-            what = message("restarted").followed_by(changed_settings(before, info.settings))
+        if before or self._ran_at:
+            gap = (
+                None
+                if self._end or not self._ran_at
+                else message("no-shutdown", seconds=round(start.time - self._ran_at))
+            )
+            changes = changed_settings(before, info.settings)
+            what = message("restarted").followed_by(changes.followed_by(gap) if changes else gap)
             self._store.add_event(Event(start.time, self._target, "restart", what))
         else:
             self._store.add_event(Event(start.time, self._target, "start", message("started")))
@@ -202,7 +211,7 @@ class LogWriter:
         )
         self._ranks, self._tensor_ranks = {rank: _Rank() for rank in range(info.rank_count)}, {}
         self._limits, self._end, self._is_starting, self._pauses = None, None, True, Pauses()
-        self._steps_per_line = start.steps_per_line
+        self._steps_per_line, self._is_stalled, self._ran_at = start.steps_per_line, False, None
 
     def _write_loads(self, now: float) -> None:
         sample, end = Sample.unknown(LOADS, now, sorted(self._ranks)), self._end
@@ -227,7 +236,9 @@ class LogWriter:
         for rank in map(self._ranks.__getitem__, sample.keys):
             if end and rank.last and now - rank.last["time"] > self._interval_s:  # Its queue went with it.
                 rank.last["queue"] = 0
-            figures = rank.figures(now, self._interval_s, capacity, self._steps_per_line) | limits
+            figures = (
+                rank.figures(now, self._interval_s, capacity, self._steps_per_line, self._is_stalled) | limits
+            )
             columns.append([figures.get(name, nan) for name in _WRITTEN])
         sample.values[_WRITTEN_ROWS] = np.reshape(columns, (-1, len(_WRITTEN))).T
         self._store.append(self._target, sample)

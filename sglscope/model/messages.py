@@ -162,6 +162,7 @@ WORDS = {
     "crash-exception": "The {process} raised an exception.",
     "crash-raised": "The {process} raised {raised}.",
     "crash-memory": "The {process} ran out of memory: {raised}.",
+    "crash-no-pool": "No memory was left for the KV pool once the weights were loaded.",
     "crash-watchdog": "The watchdog ended the server, since a scheduler took no step for {seconds:g} s.",
     "crash-killed": "A process was killed by SIGKILL, as the kernel does when the host runs out of memory.",
     "crash-exit": "A process ended with status {status}.",
@@ -169,6 +170,8 @@ WORDS = {
     # Events.
     "started": "Started",
     "stopped": "Told to stop",
+    "health-check-failed": "Its own health check got no answer",
+    "no-shutdown": "(its log had broken off {seconds:,} s earlier, with no shutdown)",
     "watchdog-soft": "The soft watchdog found no step for {seconds:g} s",
     "running": "Now runs",
     "settings-changed": "with {changes}",

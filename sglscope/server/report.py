@@ -16,7 +16,7 @@ from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import Message, code_of
 from sglscope.model.records import CannotTell, Event, Finding, Service, TargetInfo
 from sglscope.server.status import finding_record
-from sglscope.storage.findings import SEVERITIES, Incident, findings_between, incidents_of
+from sglscope.storage.findings import SEVERITIES, Incident, active_findings, findings_between, incidents_of
 from sglscope.storage.history import History
 
 _COUNTS = {
@@ -46,7 +46,11 @@ class Report:
         self._history, self._start, self._end, self._zone = history, start, end, zone
         self._after_end = end + 1e-6  # Stored times are rounded to microseconds.
         self._targets = history.targets(end)
-        self._findings = findings_between(history, start, end)
+        # A finding is remembered by its worst moment, which may lie after the range.
+        as_then = {found.identity: found for found in active_findings(history, end) if end < history.now()}
+        self._findings = [
+            as_then.get(found.identity, found) for found in findings_between(history, start, end)
+        ]
 
     def __repr__(self) -> str:
         return "\n".join(self._markdown())
@@ -124,9 +128,11 @@ class Report:
     @cached_property
     def _totals(self) -> dict[str, int | None]:
         known: dict[str, list[float]] = {name: [] for name in _TITLES}
+        # A sample counts what came before its time.
+        counted_from = self._start + 1e-6 * (self._start > self._history.start())
         for info in self._targets:
             names = (*_COUNTS.values(), "longest_queue_reqs")
-            counts = self._history.series(info.name, names, self._start, self._after_end)
+            counts = self._history.series(info.name, names, counted_from, self._after_end)
             for total, metric in _COUNTS.items():
                 known[total] += _known(counts[metric])
             waiting = self._history.series(
@@ -152,7 +158,7 @@ class Report:
         yield f"{Span(self._start, self._end).in_words(self._zone)}\n"
         yield f"**{_text(verdict)}**\n"
         yield "## Impact\n"
-        if self._serious:
+        if self._serious and self._end > self._start:
             trouble_s = words.duration(_covered_s(self._span(each) for each in self._serious))
             yield f"There was trouble for {trouble_s} of {words.duration(self._end - self._start)}.\n"
         yield from _table(_TITLES.values(), [[words.whole(self._totals[name]) for name in _TITLES]])

@@ -50,7 +50,8 @@ class _States:
         ends_step = self._has_figures and last.time // _FINE_STEP_S != time // _FINE_STEP_S
         if last.time <= time and (last.is_new or ends_step):
             self.put_past(last.time, last.rows, last.is_new)
-            if last.time // _COARSE_STEP_S != time // _COARSE_STEP_S or len(self._past) > limits.STATES:
+            ages = kept_s < inf and last.time // _COARSE_STEP_S != time // _COARSE_STEP_S
+            if ages or len(self._past) > limits.STATES:
                 self._thin(time, kept_s)
         self.now = _State(time, rows, is_new or last.time > time)
 

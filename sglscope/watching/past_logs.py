@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from sglscope.collectors.logs.files import Progress, by_server
 from sglscope.collectors.logs.lifecycle import Limits, Record, Start
 from sglscope.collectors.logs.summary import Step, Summary
-from sglscope.collectors.logs.whole import ServerLog
+from sglscope.collectors.logs.whole import ServerLog, latest_plausible_time
 from sglscope.collectors.logs.writer import LogWriter
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError
@@ -41,7 +41,7 @@ def open_logs(
 ) -> Store:
     """Each argument is `[NAME=]PATH`, where the path may be a glob or `-`."""
     files = by_server(arguments)
-    span = (start - _LEAD_IN_S if start else -inf, end or time.time() + 366 * 86_400)
+    span = (start - _LEAD_IN_S if start else -inf, end or latest_plausible_time())
     logs, callers, book = {}, {}, AddressBook(settings.caller_names)
     for name, paths in zip(_short_names(list(files)), files.values(), strict=True):
         counter = callers[name] = CallCounter(name, settings.routes, book, time.time())
@@ -64,7 +64,7 @@ def open_logs(
     replay = Replay(words.some_of([Path(path).name for path in files]), interval_s, settings)
     entries = [each for name, log in logs.items() for each in _entries(log, servers[name], span)]
     log_of = {server: logs[name] for name, each in servers.items() for server in each.values()}
-    _play(replay, heapq.merge(*entries, key=itemgetter(0)), log_of, settings)
+    _play(replay, heapq.merge(*entries, key=itemgetter(0)), log_of, settings, start)
     if not replay.store.targets():
         raise InputError(f"{replay.store.origin.title} has no line of SGLang in that range of time.")
     for name, log in logs.items():
@@ -99,6 +99,8 @@ def _entries(log: ServerLog, servers: dict[str, str], span: tuple[float, float])
     records = [
         r for r in records if r.time < span[1] and (r.time >= span[0] or isinstance(r, Start | Limits))
     ]
+    if log.last_time >= max([span[0], *(each.time for each in records[-1:])]):
+        records.append(Record(log.last_time, next(iter(servers)), None))
     steps = ((step, processes[int(step["process"])]) for step in log.summary.steps())
     return [
         ((each.time // interval_s, servers[each.writer], 0, each) for each in records),
@@ -107,7 +109,11 @@ def _entries(log: ServerLog, servers: dict[str, str], span: tuple[float, float])
 
 
 def _play(
-    replay: Replay, entries: Iterator[_Entry], log_of: dict[str, ServerLog], settings: Settings
+    replay: Replay,
+    entries: Iterator[_Entry],
+    log_of: dict[str, ServerLog],
+    settings: Settings,
+    start: float | None,
 ) -> None:
     store, interval_s = replay.store, replay.store.origin.interval_s
     writers: dict[str, LogWriter] = {}
@@ -115,7 +121,8 @@ def _play(
     def finish_step(step: float, is_last: bool) -> None:
         replay.now = (step + 1) * interval_s
         for writer in writers.values():
-            writer.write(replay.now, is_last)
+            # The counts from before a range must not share a sample with those in it.
+            writer.write(replay.now, is_last or (start is not None and step + 1 == start // interval_s))
         replay.judge(is_last)
 
     last = None

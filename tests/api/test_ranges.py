@@ -1,4 +1,4 @@
-"""The log of real SGLang 1.0.1, which runs from 04:24:45 to 04:27:39."""
+"""The log of real SGLang 1.0.1, which runs from 04:24:45 to 04:27:42."""
 
 import lzma
 from datetime import datetime
@@ -28,14 +28,14 @@ def test_times_are_typed_and_given_in_the_zone(past):
     assert clocks(past.frame("10s", end="04:27").time) == ("04:26:50", "04:26:59")
     assert str(past.findings().since.dt.tz) == ZONE
     assert len(past.findings(end="04:25")) < len(past.findings())
-    assert past.status()["time"] == "2026-12-24T22:57:39Z"
+    assert past.status()["time"] == "2026-12-24T22:57:42Z"
     times = past.plot("num_waiting_reqs", start="04:26", end="04:27").Curve.values()[0].dimension_values(0)
     assert clocks(pd.Series(times)) == ("04:26:00", "04:27:00")
 
 
 def test_the_range_that_was_read_is_the_default(tmp_path):
     part = sglscope.read(LOG, start="04:26", end="04:27", tz=ZONE)
-    assert clocks(part.frame().time) == ("04:26:00", "04:26:59")
+    assert clocks(part.frame().time) == ("04:26:00", "04:27:00")
     assert "04:26:00 to 04:27:00 Asia/Kolkata" in part.snapshot(tmp_path / "part.html").read_text()
 
 
@@ -46,7 +46,7 @@ def test_a_narrow_range_of_a_long_log_has_finer_steps(tmp_path):
     path.write_text("".join(text.replace("2026-12-25 04:", f"{hour:%F %H}:") for hour in hours))
     whole, part = sglscope.read(path, tz="UTC"), sglscope.read(path, start="07:26", end="07:27", tz="UTC")
     assert whole.frame(start="07:26", end="07:27").time.nunique() <= 12
-    assert part.frame().time.nunique() == 60
+    assert part.frame().time.nunique() == 61
 
 
 def test_a_note_on_a_file_goes_into_its_snapshot(past, tmp_path):
@@ -55,7 +55,7 @@ def test_a_note_on_a_file_goes_into_its_snapshot(past, tmp_path):
     events = sglscope.read(past.snapshot(tmp_path / "noted.html"), tz=ZONE).events().query("kind == 'note'")
     assert [(f"{row.time:%T}", row.message) for row in events.itertuples()] == [
         ("04:26:30", "Raised the cap"),
-        ("04:27:39", "All clear"),
+        ("04:27:42", "All clear"),
     ]
 
 

@@ -176,7 +176,14 @@ def test_failed_requests_are_a_finding(tmp_path):
 
 def test_a_restart_shows_what_was_changed(tmp_path):
     fleet = read(tmp_path, launch(0) + busy(2, 30) + launch(40, slots=2) + busy(42, 50, running=2))
-    assert events(fleet) == [("start", "Started"), ("restart", "Restarted with max_running_requests 8 → 2")]
+    assert events(fleet) == [
+        ("start", "Started"),
+        (
+            "restart",
+            "Restarted with max_running_requests 8 → 2 (its log had broken off 11 s earlier, with "
+            "no shutdown)",
+        ),
+    ]
     assert summary(fleet)["targets"][0]["settings"]["tp_size"] == 1
 
 
@@ -267,3 +274,51 @@ def test_no_damage_stops_the_reading(tmp_path_factory, edits):
     for place, length, data in edits:
         log[10 + place : 10 + place + length] = data
     assert summary(read(tmp_path_factory.mktemp("log"), bytes(log)))["totals"]["prompt_tokens"] >= 120
+
+
+POLLS = "".join(
+    line(t, 'INFO:     10.0.0.9:4100 - "GET /metrics HTTP/1.1" 200 OK') for t in range(40, 200, 10)
+)
+UNHEALTHY = "Health check failed. Server couldn't get a response from detokenizer for last 20 seconds."
+
+
+@pytest.mark.parametrize("ending", [decode(30, queue=30), line(50, UNHEALTHY) + line(70, UNHEALTHY)])
+def test_a_log_that_ends_in_a_hang_says_so(ending, tmp_path):
+    report = summary(read(tmp_path, launch(0) + busy(2, 30) + ending + POLLS))
+    assert [(found["rule"], found["until"]) for found in report["findings"]] == [("rank-silent", None)]
+    assert (report["verdict"]["state"], report["to"]) == ("failing", "2026-01-05T10:03:11Z")
+
+
+@pytest.mark.parametrize(
+    ("ending", "message", "remedy"),
+    [
+        (
+            "Traceback (most recent call last):\n"
+            '  File "/opt/sglang/launch_server.py", line 5, in run\nOSError: no\n',
+            "The launch raised OSError in run (launch_server.py:5).",
+            "Read the traceback",
+        ),
+        (
+            logs.exception(
+                9, "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."
+            ),
+            "No memory was left for the KV pool",
+            "Raise --mem-fraction-static (now 0.9)",
+        ),
+        (busy(2, 9) + "run.sh: line 3: 812 Killed    python -m sglang.launch_server\n", "SIGKILL", "Look in"),
+    ],
+    ids=["traceback", "no pool", "killed"],
+)
+def test_a_log_that_ends_with_its_server_says_why(ending, message, remedy, tmp_path):
+    found = summary(read(tmp_path, launch(0).splitlines(keepends=True)[0] + ending))["findings"][-1]
+    assert (found["severity"], message in found["message"], found["remedy"].startswith(remedy)) == (
+        "critical",
+        True,
+        True,
+    )
+
+
+def test_a_range_has_its_own_totals_and_nothing_from_after_it(tmp_path):
+    report = summary(read(tmp_path, OVERLOAD, start="10:00:43", end="10:01:05"))
+    assert (report["totals"]["requests"], report["totals"]["prompt_tokens"]) == (22, 22 * 120)
+    assert report["findings"] == []

@@ -40,7 +40,9 @@ class MambaFull(QueueRule, frozen=True):
         return self.firing(server, ranks, "max_mamba_cache_size", **facts)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
-        taken = f"{whole(facts['running'])} of {whole(facts['slots'])} request slots"
+        taken = (
+            whole(facts["running"]) + f" of {whole(facts['slots'])}" * bool(facts["slots"]) + " request slots"
+        )
         why = (
             f"for a Mamba state slot: that pool is {facts['mamba_usage']:.0%} full, with only {taken} taken."
         )

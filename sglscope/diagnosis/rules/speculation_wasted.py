@@ -53,5 +53,5 @@ class SpeculationWasted(Rule, frozen=True):
             f"tokens from a "
             f"speculative step{fell}, so speculation costs time and gains nothing.",
             f"Check that the draft model fits the weights and the traffic, or drop "
-            f"{flag(found, 'speculative_algorithm')}.",
+            f"{flag(found, 'speculative_algorithm') or '--speculative-algorithm'}.",
         )

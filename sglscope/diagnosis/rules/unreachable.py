@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import convert, to_builtins
 
 from sglscope.collectors.protocol.releases import polls_wait_for_schedulers
-from sglscope.common.words import choices, counted, duration
+from sglscope.common.words import counted, duration
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (
@@ -14,7 +14,6 @@ from sglscope.diagnosis.rule import (
     Firing,
     Rule,
     Verdict,
-    advise,
     advise_restart,
     flag,
 )
@@ -22,6 +21,7 @@ from sglscope.model.messages import Message, code_of
 from sglscope.model.records import Finding
 
 _DYING_S = 60  # A server can go on answering for a while after a crash.
+_MEMORY_FLAGS = ("mem_fraction_static", "chunked_prefill_size")
 _FAILING = {"unauthorized": "has refused our requests", "bad-reply": "has sent no usable reply"}
 
 
@@ -51,8 +51,12 @@ class Unreachable(Rule, frozen=True):
             if each.target == server.name and each.kind in ("crash", "start", "restart")
         ]
         if own and (crash := own[-1]).kind == "crash":
-            flags = server.flags("mem_fraction_static", "chunked_prefill_size", "soft_watchdog_timeout")
-            return Firing("critical", (), crash.time, crash=to_builtins(crash.message), flags=flags)
+            flags = server.flags(*_MEMORY_FLAGS, "soft_watchdog_timeout")
+            hung_s = crash.message.values.get("seconds", 0) if isinstance(crash.message, Message) else 0
+            since = max(crash.time - float(hung_s), server.now - server.watched_s)
+            return Firing(
+                "critical", (), min(since, crash.time), crash=to_builtins(crash.message), flags=flags
+            )
         # Without any reply, one failure is all that a short look may ever see.
         if info.last_reply is not None and info.failed_polls < self.failed_polls:
             return None
@@ -81,9 +85,11 @@ class Unreachable(Rule, frozen=True):
 
 
 def _against(crash: str, found: Finding) -> str:
+    fraction, chunk = (flag(found, name) or f"--{name.replace('_', '-')}" for name in _MEMORY_FLAGS)
+    if crash == "crash-no-pool":
+        return f"Raise {fraction}, or spread the model over more GPUs."
     if crash == "crash-memory":
-        lower = (advise(found, "lower", name) for name in ("mem_fraction_static", "chunked_prefill_size"))
-        return choices(*lower, "send shorter requests") + " If it ran out while it started, raise the first."
+        return f"Lower {fraction} or {chunk}, to leave more memory for activations."
     if crash == "crash-watchdog":
         soft = flag(found, "soft_watchdog_timeout")
         hint = f" With {soft}, SGLang logs where it is stuck before it ends." if soft else ""
