@@ -47,6 +47,7 @@ _OUT_OF_MEMORY = re.compile(
     r"(?:CUDA|HIP|NPU|Prefill|Decode) out of memory(?:\. Tried to allocate [\d.]{1,9} [KMG]iB)?"
     r"|Not enough memory|[Oo]ut of memory"
 )
+_ONE_END_S = 60  # Crashes and stops that follow each other this closely are one.
 _NO_POOL = "Not enough memory"
 _KNOWN_FAULT = re.compile(
     "an illegal memory access|device-side assert triggered|unspecified launch failure|uncorrectable ECC error"
@@ -190,49 +191,55 @@ class Lifecycle:
     """Joins each crash to the end of its traceback, and tells each crash once, whatever follows from it."""
 
     def __init__(self) -> None:
-        self._open: dict[str, tuple[Occurrence, str]] = {}  # By writer, with the last frame so far.
+        self._open: dict[str, Occurrence] = {}  # By writer, the crash whose traceback is being read.
+        self._frames: dict[str, str] = {}  # The last frame so far.
         self._ended_at: dict[str, float] = {}
-        self._launches: dict[str, Start] = {}  # Those that have no KV pool yet.
+        # A launch fails with a plain traceback, which counts only if no KV pool follows it.
+        self._launches: dict[str, Occurrence] = {}
 
     def add(self, records: Iterable[object]) -> Iterator[Record]:
         for record in records:
             if isinstance(record, _TracebackLine):
-                # The main process fails with a plain traceback, which has no time of its own.
-                if "(launch_server.py:" in record.where and (
-                    start := self._launches.pop(record.writer, None)
-                ):
-                    what = message("crash-exception", process="launch")
-                    self._open[record.writer] = Occurrence(start.time, start.writer, None, "crash", what), ""
-                if record.writer in self._open:
-                    yield from self._follow_traceback(record)
+                yield from self._follow_traceback(record)
             elif isinstance(record, Occurrence) and record.kind in ("crash", "stop"):
-                is_new = abs(record.time - self._ended_at.get(record.writer, 0)) > 60
+                is_new = abs(record.time - self._ended_at.get(record.writer, 0)) > _ONE_END_S
                 self._ended_at[record.writer] = record.time
                 self._launches.pop(record.writer, None)
                 if is_new and record.what.code == "crash-exception":
                     yield from self.finish(record.writer)
-                    self._open[record.writer] = record, ""
+                    self._open[record.writer] = record
                 elif is_new:
                     yield record
+            elif isinstance(record, Start):
+                yield from (*self.finish(record.writer), record)
+                self._ended_at.pop(record.writer, None)
+                what = message("crash-exception", process="launch")
+                self._launches[record.writer] = Occurrence(record.time, record.writer, None, "crash", what)
             elif isinstance(record, Record):
-                if isinstance(record, Start):
-                    yield from self.finish(record.writer)
-                    self._ended_at.pop(record.writer, None)
-                    self._launches[record.writer] = record
-                elif isinstance(record, Limits):
-                    self._launches.pop(record.writer, None)
+                self._launches.pop(record.writer, None)
                 yield record
 
     def finish(self, writer: str | None = None) -> list[Occurrence]:
-        """The crashes whose tracebacks were cut off."""
-        return [self._open.pop(name)[0] for name in list(self._open) if writer in (None, name)]
+        """The crashes whose tracebacks were cut off, and the launches that raised and never came up."""
+        cut_off, launches = (
+            [held.pop(name) for name in list(held) if writer in (None, name)]
+            for held in (self._open, self._launches)
+        )
+        return cut_off + [each for each in launches if each.what.code != "crash-exception"]
 
     def _follow_traceback(self, line: _TracebackLine) -> Iterator[Occurrence]:
-        crash, where = self._open.pop(line.writer)
         if not line.raised:
-            self._open[line.writer] = crash, line.where
+            self._frames[line.writer] = line.where
             return
-        raised = f"{line.raised} ({line.fault})" if line.fault else line.raised
-        values = crash.what.values | {"raised": f"{raised} in {where}" if where else raised}
-        code = "crash-memory" if line.is_memory else "crash-raised"
-        yield replace(crash, what=Message("crash-no-pool" if line.fault == _NO_POOL else code, values))
+        where = self._frames.pop(line.writer, "")
+        if crash := self._open.pop(line.writer, None):
+            yield _with_cause(crash, line, where)
+        elif where and (launch := self._launches.get(line.writer)):
+            self._launches[line.writer] = _with_cause(launch, line, where)
+
+
+def _with_cause(crash: Occurrence, line: _TracebackLine, where: str) -> Occurrence:
+    raised = f"{line.raised} ({line.fault})" if line.fault else line.raised
+    values = crash.what.values | {"raised": f"{raised} in {where}" if where else raised}
+    code = "crash-no-pool" if line.fault == _NO_POOL else "crash-memory" if line.is_memory else "crash-raised"
+    return replace(crash, what=Message(code, values))

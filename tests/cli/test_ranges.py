@@ -1,4 +1,4 @@
-"""The log of real SGLang 1.0.1, which runs from 04:24:45 to 04:27:39."""
+"""The log of real SGLang 1.0.1, which runs from 04:24:45 to 04:27:42."""
 
 import re
 
@@ -18,7 +18,7 @@ def log(tmp_path):
 
 def test_status_of_a_file_is_that_of_its_end_and_points_to_a_worse_time(cli, log):
     said = cli("status", log, "--tz", "+02:00").out
-    assert said.startswith("server.log at 2026-12-25 04:27:39 UTC+02:00.")
+    assert said.startswith("server.log at 2026-12-25 04:27:42 UTC+02:00.")
     rule, time = re.search(r"worse before \((.*?)\): see --to '(.*?)'", said).groups()
     then = cli("status", log, "--tz", "+02:00", "--to", time, "--json").json
     assert then["time"] == time.replace(" 04", "T02") + "Z"
@@ -27,7 +27,7 @@ def test_status_of_a_file_is_that_of_its_end_and_points_to_a_worse_time(cli, log
 
 def test_the_zone_of_logs_overrides_the_readers(cli, log):
     said = cli("status", log, "--tz", "+02:00", "--log-timezone", "UTC").out
-    assert said.startswith("server.log at 2026-12-25 06:27:39 UTC+02:00.")
+    assert said.startswith("server.log at 2026-12-25 06:27:42 UTC+02:00.")
 
 
 def test_callers_counts_only_the_calls_in_the_range(cli, log):

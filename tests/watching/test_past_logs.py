@@ -322,3 +322,9 @@ def test_a_range_has_its_own_totals_and_nothing_from_after_it(tmp_path):
     report = summary(read(tmp_path, OVERLOAD, start="10:00:43", end="10:01:05"))
     assert (report["totals"]["requests"], report["totals"]["prompt_tokens"]) == (22, 22 * 120)
     assert report["findings"] == []
+
+
+def test_a_traceback_that_the_launch_survives_is_no_crash(tmp_path):
+    settings, limits = launch(0).splitlines(keepends=True)
+    traceback = logs.exception(0, "ImportError: no").partition("\n")[2]
+    assert events(read(tmp_path, settings + traceback + limits + busy(2, 9))) == [("start", "Started")]
