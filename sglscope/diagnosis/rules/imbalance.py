@@ -47,7 +47,7 @@ class Imbalance(QueueRule, frozen=True):
                 has_room = server.mostly(
                     self._has_room, server.queued_s // _GRACE_S * _GRACE_S, self.steady_share
                 )
-                server.may_be_imbalance = bool(has_room)
+                server.may_be_imbalance = bool(has_room) or "quiet" in server.states.values()
             return ranks
         for (rank, state), age_s in zip(server.states.items(), server.sample["heartbeat_age_s"], strict=True):
             if state == "quiet" and age_s >= self.steady_share * self.imbalance_s:
