@@ -27,7 +27,7 @@ test-fast: .venv/has-dev
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)
 
-# About 25 minutes on real SGLang. FLAGS="slots pool" runs some of the sessions.
+# About 30 minutes on real SGLang. FLAGS="slots pool" runs some of the sessions.
 drills: .venv/has-dev
 	$(BIN)/python -m tests.drills $(FLAGS)
 
