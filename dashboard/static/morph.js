@@ -7,12 +7,15 @@ function morph(node, wanted) {
   next.forEach((child, index) => {
     const old = present[index]
     if (!old) node.append(child)
-    else if (old.nodeName !== child.nodeName) old.replaceWith(child)
+    else if (old.nodeName !== child.nodeName || leadsElsewhere(old, child)) old.replaceWith(child)
     else if (old.nodeType !== Node.ELEMENT_NODE) old.data === child.data || (old.data = child.data)
     else if (!old.isEqualNode(child)) morphElement(old, child)
   })
   present.slice(next.length).forEach((extra) => extra.remove())
 }
+
+// A finding that is being clicked must not turn into another one, or the click would open that.
+const leadsElsewhere = (old, wanted) => old.matches?.(".finding") && old.dataset.set !== wanted.dataset.set
 
 function morphElement(old, wanted) {
   if (old.matches(".menu[open]")) return

@@ -47,7 +47,7 @@ def test_a_snapshot_takes_a_range_from_a_file_and_from_a_running_sglscope(cli, l
         for source in (log, server.url):
             assert cli("snapshot", source, *flags, "-o", path).code == 0
             assert "2026-12-25 04:26:00 to 04:27:12 Asia/Tokyo" in path.read_text()
-            assert "19:26:00 to 19:27:09 UTC" in repr(sglscope.read(path))
+            assert "19:26:00 to 19:27:12 UTC" in repr(sglscope.read(path))
             path.unlink()
         assert "The data covers" in cli("snapshot", server.url, "--from", "soon", "-o", path).err
 

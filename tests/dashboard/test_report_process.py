@@ -15,7 +15,7 @@ from sglscope.storage.snapshot.archive import pack
 from tests.support.faults import healthy
 from tests.support.processes import serving
 from tests.support.scripted_server import ScriptedServer
-from tests.support.waiting import wait_for, wait_patiently
+from tests.support.waiting import wait_patiently
 
 
 def markup_data_and_plots(html):
@@ -72,5 +72,5 @@ def test_a_killed_child_is_named_and_a_stopped_server_takes_its_child_along(larg
         child = drawing_child(server)
         server.send_signal(signal.SIGTERM)
         assert large_fleet.process.wait(20) == 0
-    wait_for(lambda: has_ended(child))
+    wait_patiently(lambda: has_ended(child))  # It notices only once its imports are done.
     assert "Traceback" not in large_fleet.output
