@@ -46,7 +46,7 @@ def watch(
         [target for given in targets for target in _addresses(given)],
         config,
         [str(log)] if isinstance(log, str | Path) else [str(each) for each in log],
-        slo=[f"{name}={value}" for name, value in (slo or {}).items()],
+        slo=_objectives(slo),
         interval=interval,
         timeout=timeout,
         retention=retention,
@@ -100,8 +100,7 @@ def read(
 
     resources, zone = ExitStack(), _zone(tz)
     asked = Range(start, end, zone or UTC)
-    objectives = [f"{name}={value}" for name, value in (slo or {}).items()]
-    settings = assuming_zone(audit_settings(Path(config) if config else None, None, objectives), zone)
+    settings = assuming_zone(audit_settings(Path(config) if config else None, None, _objectives(slo)), zone)
     if str(source).lower().startswith(("http://", "https://")):
         opened = opening.open_prometheus_range(str(source), settings, asked, labels=labels)
         history, span = resources.enter_context(opened)
@@ -109,6 +108,10 @@ def read(
         sources = [str(each) for each in ([source] if isinstance(source, str | Path) else source)]
         history, span = opening.open_range(sources, settings, asked)
     return Fleet(history, resources, zone, span if asked else None)
+
+
+def _objectives(slo: Mapping[str, str | float] | None) -> list[str]:
+    return [f"{name}={value}" for name, value in (slo or {}).items()]
 
 
 def _zone(tz: str | tzinfo | None) -> tzinfo | None:

@@ -126,6 +126,10 @@ class WatchFlags:
         text("RANK=URL", "Where one rank publishes KV events: [TARGET/]RANK=URL[,REPLAY_URL]."),
     ] = None
 
+    @property
+    def ca_path(self) -> Path | None:
+        return Path(self.ca_file) if self.ca_file else None
+
     def judging(self) -> "Settings":
         """Only what it takes to judge a past, so that the config's keys need not be at hand."""
         from sglscope.config.settings import audit_settings

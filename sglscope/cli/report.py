@@ -39,7 +39,7 @@ def report(
     from sglscope.storage.snapshot.embedding import extract_from
 
     sources, span = sources or [], None
-    ca_file = Path(watching.ca_file) if watching.ca_file else None
+    ca_file = watching.ca_path
     prometheus = scraping.url(sources, lambda url: capture.is_prometheus(url, ca_file))
     if duration and (prometheus or are_files(sources)):
         raise InputError("--for is for watching servers. To choose from a past, give --from and --to.")

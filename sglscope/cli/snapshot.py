@@ -54,7 +54,7 @@ def snapshot(
         raise InputError(f"The note is over the limit of {NOTE_CHARS:,} characters.")
     capture.check_writable(output)
     request = capture.Request(parse_duration(last) if last else None, note, redact, times)
-    ca_file = Path(watching.ca_file) if watching.ca_file else None
+    ca_file = watching.ca_path
     if prometheus := scraping.url(sources, lambda url: capture.is_prometheus(url, ca_file)):
         if duration:
             raise InputError("--for is for watching servers. To choose from a past, give --from and --to.")

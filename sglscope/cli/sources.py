@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from sglscope.cli.flags import TimeFlags, WatchFlags, parse_labels, text
@@ -62,7 +61,7 @@ class PrometheusFlags:
             url,
             watching.settings(None, **keeping),
             times.range,
-            ca_file=Path(watching.ca_file) if watching.ca_file else None,
+            ca_file=watching.ca_path,
             tenant=self.prometheus_tenant,
             labels=parse_labels(self.prometheus_label or ()),
         )
