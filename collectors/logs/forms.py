@@ -1,21 +1,22 @@
 """Reads a log's frequent lines in bulk: those of batches, and those of answered requests.
 
-Lines that differ only in their digits have one form. One of them is read the slow way, which gives a pattern
-that reads them all at once. So no release's order of keys and no wrapper's prefix has to be known.
+Lines that differ only in their digits have one form. One of them is read the slow way, which tells where the
+figures are in all of them. So no release's order of keys and no wrapper's prefix has to be known.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from datetime import tzinfo
 from functools import lru_cache
-from itertools import compress
-from math import nan
+from itertools import islice
+from math import inf, nan
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from sglscope.collectors.logs.blocks import Block, Integers, Position, shape_of
 from sglscope.collectors.logs.extractors import extract_request
 from sglscope.collectors.logs.reader import CACHE_SIZE, WRITER, Line, unix_time, unwrap
 from sglscope.collectors.protocol.metrics import GENERATION_ROUTES, PAUSES
@@ -46,14 +47,18 @@ _FIGURES = {
     "#retracted-req": "retracted",
 }
 _REQUIRED = {"prefill": {"new_requests", "new_tokens", "cached_tokens"}, "decode": {"throughput"}}
-_DIGITS = b"0123456789"
 _NUMBER = rb"\d{1,12}(?:\.\d{1,9})?"
+_TWO_DIGITS = re.compile(rb"\d\d")
 _BATCH = re.compile(r"(Prefill|Decode) batch(?: \[\d+\])?[.,] ")
 _ERROR = re.compile(r"\[http_server\] Error: ")
 _BATCH_END = re.compile(r"#queue-req: \d")
 _PAIR = re.compile(rb"[.,] ([^,:]{1,40}): (%b)(?![\d.])" % _NUMBER)
 _TAGS = re.compile(rb"\[\d{4}-\d\d-\d\d [\d:.,]+( [^\]]{1,80})\] +[A-Z]")
 _TARGET = re.compile(rb"[A-Z] (/[^ ?]*)\S* HTTP\S+ (?:\S{1,12}m)?(\d{3})")
+# The fewest and the most bytes of each part of a line that is not garbled.
+_WIDTHS = {"minute": (16, 16), "second": (2, 2), "status": (3, 3), "zone": (1, 9)}
+_WIDTHS |= dict.fromkeys(("writer", "tags", "route"), (1, 200))
+_WHOLE_WIDTHS, _DECIMAL_WIDTHS = (1, 12), (3, 22)
 _MOST_FORMS, _MOST_TRIES, _LONGEST_FORM = 4096, 20, 2000
 
 
@@ -78,9 +83,12 @@ class Rows(NamedTuple):
 
 
 class _Form(NamedTuple):
+    """Where the wanted parts are in the lines of one shape. The arrays follow the order of `names`."""
+
     kind: str
-    pattern: re.Pattern[bytes]
     names: tuple[str, ...]
+    positions: Integers  # The start and then the end of each part.
+    widths: Integers
     constants: dict[str, float]
 
 
@@ -93,25 +101,26 @@ class BulkReader:
         self.garbled_lines = 0
         self.assumed_zone = self.saw_access_line = False
         self._zone = zone
-        self._rare = [route.rstrip("/").encode().translate(None, _DIGITS) for route in rare_routes]
+        self._rare = [shape_of(route.rstrip("/").encode()) for route in rare_routes]
         self._forms: dict[bytes, _Form | None] = {}  # None stands for a line of no interest.
-        self._time = lru_cache(CACHE_SIZE)(self._parse_time)
+        self._minute = lru_cache(CACHE_SIZE)(self._parse_minute)
         self._process = lru_cache(CACHE_SIZE)(self._parse_process)
 
-    def read(self, block: bytes) -> tuple[list[Rows], bytes]:
-        block = block.replace(b"\r[", b"\n[")  # Some logs end their lines with a carriage return alone.
-        block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # Web pages and chats put those in.
-        lines, places = block.split(b"\n"), defaultdict(list)
-        for place, shape in enumerate(block.translate(None, _DIGITS).split(b"\n")):
-            places[shape].append(place)
-        rows, rest = [], []
-        for shape, alike in places.items():
-            if shape not in self._forms and not self._learn(shape, (lines[each] for each in alike)):
-                self.garbled_lines += len(alike) * _is_batch(lines[alike[0]])
-                rest += alike
-            elif form := self._forms[shape]:
-                rows.append(self._rows(form, alike, b"\n".join([lines[each] for each in alike])))
-        return rows, b"\n".join([lines[each] for each in sorted(rest)])
+    def read(self, text: bytes) -> tuple[list[Rows], bytes]:
+        if b"\r" in text:
+            text = text.replace(b"\r[", b"\n[")  # Some logs end their lines with a carriage return alone.
+        if not text.isascii():
+            text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # Web pages and chats put those in.
+        block, rows, rest = Block(text), [], []
+        for number, shape in enumerate(block.shapes):
+            lines = block.lines_of(number)
+            if shape not in self._forms and not self._learn(shape, map(block.line, lines)):
+                if (b" batch" in shape or b"#queue-req" in shape) and _is_batch(block.line(lines[0])):
+                    self.garbled_lines += len(lines)
+                rest.append(number)
+            elif (form := self._forms[shape]) and (found := self._rows(form, block, lines)):
+                rows.append(found)
+        return rows, block.text_of(rest)
 
     def _learn(self, shape: bytes, samples: Iterator[bytes]) -> bool:
         if len(shape) > _LONGEST_FORM or not (
@@ -120,7 +129,7 @@ class BulkReader:
             return False
         if len(self._forms) >= _MOST_FORMS:
             self._forms.clear()
-        for _, raw in zip(range(_MOST_TRIES), samples, strict=False):
+        for raw in islice(samples, _MOST_TRIES):
             for line in unwrap(raw, self._zone):
                 if form := _batch_form(raw, line):
                     self._forms[shape] = form
@@ -130,34 +139,42 @@ class BulkReader:
                     return True
                 if extract_request(line) and (target := _TARGET.search(raw)):
                     self.saw_access_line = True
-                    path = target[1].translate(None, _DIGITS).rstrip(b"/")
+                    path = shape_of(target[1]).rstrip(b"/")
                     if path.endswith(tuple(self._rare)):
                         return False
-                    spans = {"route": (target.span(1), rb"[^ ?]+"), "status": (target.span(2), rb"\d{3}")}
+                    spans = {"route": target.span(1), "status": target.span(2)}
                     is_wanted = path in _ROUTE_SHAPES
                     self._forms[shape] = _form("answer", raw, line, spans, {}) if is_wanted else None
                     return True
         return False
 
-    def _rows(self, form: _Form, places: list[int], text: bytes) -> Rows:
-        found = form.pattern.findall(text + b"\n")
-        groups = zip(*found, strict=True) if len(form.names) > 1 else [tuple(found)]
-        texts = dict(zip(form.names, groups, strict=True))
-        blank = (b"",) * len(places)
-        times = np.array(list(map(self._time, texts.pop("time"), texts.pop("zone", blank))))
-        columns = {"time": times, "place": np.array(places, dtype=np.float64)}
-        columns["process"] = _floats(self._process, texts.pop("writer", blank), texts.pop("tags", blank))
-        if not (whole := ~np.isnan(times)).all():
-            self.garbled_lines += int((~whole).sum())
-            columns = {name: values[whole] for name, values in columns.items()}
-            texts = {name: tuple(compress(values, whole)) for name, values in texts.items()}
-        for name, values in texts.items():
-            columns[name] = _floats(_route_number, values) if name == "route" else _numbers(values)
-        count = len(columns["time"])
-        return Rows(form.kind, columns | {name: np.full(count, n) for name, n in form.constants.items()})
+    def _rows(self, form: _Form, block: Block, lines: Integers) -> Rows | None:
+        spans = block.locate(lines, form.positions).reshape(len(lines), -1, 2)
+        widths = spans[..., 1] - spans[..., 0]
+        fits = ((widths >= form.widths[:, 0]) & (widths <= form.widths[:, 1])).all(axis=1)
+        if not fits.all():
+            self.garbled_lines += int((~fits).sum())
+            return self._rows(form, block, lines[fits]) if fits.any() else None
+        texts = {name: block.cut(spans[:, part]) for part, name in enumerate(form.names)}
+        columns = {
+            "place": lines.astype(np.float64),
+            "time": _converted(self._minute, texts.pop("minute"), texts.pop("zone", b"")),
+        }
+        if "route" in texts:
+            columns["route"] = _converted(_route_number, texts.pop("route"))
+        if {"writer", "tags"} & texts.keys():
+            columns["process"] = _converted(self._process, texts.pop("writer", b""), texts.pop("tags", b""))
+        else:
+            columns["process"] = np.full(len(lines), self._process(b"", b""), np.float64)
+        columns |= {name: each.cast(pa.float64()).to_numpy() for name, each in texts.items()}
+        columns |= {name: np.full(len(lines), value) for name, value in form.constants.items()}
+        seconds = columns.pop("second")
+        columns["time"] += np.where(seconds < 60, seconds, nan)
+        self.garbled_lines += int(np.isnan(columns["time"]).sum())
+        return Rows(form.kind, columns).within(-inf, inf)
 
-    def _parse_time(self, written: bytes, zone: bytes) -> float:
-        self.assumed_zone |= bool(written) and not zone
+    def _parse_minute(self, written: bytes, zone: bytes) -> float:
+        self.assumed_zone |= not zone
         return unix_time((written + zone).decode(), self._zone) or nan
 
     def _parse_process(self, writer: bytes, tags: bytes) -> float:
@@ -167,28 +184,23 @@ class BulkReader:
 
 
 _ROUTE_NUMBERS = {route.encode(): number for number, route in enumerate(ROUTES)}
-_ROUTE_SHAPES = {route.translate(None, _DIGITS) for route in _ROUTE_NUMBERS}
-_Spans = dict[str, tuple[tuple[int, int], bytes]]  # Where each wanted part is in a line, and its regex.
+_ROUTE_SHAPES = set(map(shape_of, _ROUTE_NUMBERS))
+_Spans = dict[str, tuple[int, int]]  # Where each wanted part is in one line.
 
 
-@lru_cache(CACHE_SIZE)
 def _route_number(path: bytes) -> float:
     return _ROUTE_NUMBERS.get(path.rstrip(b"/"), nan)
 
 
-def _floats(convert: Callable[..., float], *texts: tuple[bytes, ...]) -> Floats:
-    return np.fromiter(map(convert, *texts), np.float64, len(texts[0]))
-
-
-def _numbers(texts: tuple[bytes, ...]) -> Floats:
-    """Arrow takes a third of the time of `float`."""
-    return np.asarray(pa.array(texts, pa.binary()).cast(pa.float64()))
+def _converted(convert: Callable[..., float], *texts: pa.Array | bytes) -> Floats:
+    """Calls `convert` once for each distinct row of these columns. Bytes stand for a whole column."""
+    coded = pc.binary_join_element_wise(*texts, b"\n").dictionary_encode()
+    values = np.array([convert(*row.split(b"\n")) for row in coded.dictionary.to_pylist()], np.float64)
+    return np.asarray(values[coded.indices.to_numpy()])
 
 
 def _is_batch(raw: bytes) -> bool:
     """Whether it is a batch line or the end of one."""
-    if b" batch" not in raw and b"#queue-req" not in raw:
-        return False
     return any(line.search(_BATCH) or line.search(_BATCH_END) for line in unwrap(raw, None))
 
 
@@ -197,13 +209,13 @@ def _batch_form(raw: bytes, line: Line) -> _Form | None:
         return None
     kind, start = batch[1].lower(), raw.find(batch[0].encode())
     pairs = {_FIGURES.get(pair[1].decode("latin-1")): pair for pair in _PAIR.finditer(raw, start)}
-    spans: _Spans = {name: (pair.span(2), _NUMBER) for name, pair in pairs.items() if name}
+    spans = {name: pair.span(2) for name, pair in pairs.items() if name}
     if not _REQUIRED[kind] | {"running", "queue"} <= spans.keys():
         return None
     if kind == "prefill" and "prealloc" in spans:  # That is what older releases call the bootstrap queue.
         spans["bootstrap"] = spans.pop("prealloc")
     if tags := _TAGS.search(raw, max(0, start - 120), start + 1):
-        spans["tags"] = tags.span(1), rb"[^\]\n]*"
+        spans["tags"] = tags.span(1)
     graph = re.search(rb"cuda graph: (True|False)", raw) if kind == "decode" else None
     return _form(kind, raw, line, spans, {"cuda_graph": float(graph[1] == b"True")} if graph else {})
 
@@ -212,18 +224,16 @@ def _form(kind: str, raw: bytes, line: Line, spans: _Spans, constants: dict[str,
     time = re.fullmatch(rb"(.{19})(?:[.,]\d+)?(.*)", line.written_time.encode())
     if time is None or line.time is None or (at := raw.find(time[0])) < 0:
         return None
-    spans["time"] = (at, at + 19), rb"\d{4}-\d\d-\d\d.\d\d:\d\d:\d\d"
+    spans["minute"], spans["second"] = (at, at + 16), (at + 17, at + 19)
     if time[2]:
-        spans["zone"] = (at + time.start(2), at + time.end(2)), rb"Z|[+-][\d:]+"
+        spans["zone"] = at + time.start(2), at + time.end(2)
     if (writer := WRITER.match(raw)) and writer.lastindex:
-        spans["writer"] = writer.span(writer.lastindex), _any_digits(writer[writer.lastindex])
-    names, pattern, end = sorted(spans, key=spans.__getitem__), b"", 0
-    for name in names:
-        (start, stop), regex = spans[name]
-        pattern, end = pattern + _any_digits(raw[end:start]) + b"(%b)" % regex, stop
-    # A line that does not match gives empty groups, so that there is one match for each line.
-    return _Form(kind, re.compile(b"(?:%b)?.*\n" % pattern), tuple(names), constants)
-
-
-def _any_digits(text: bytes) -> bytes:
-    return rb"\d*+".join(map(re.escape, re.split(rb"\d+", text)))
+        spans["writer"] = writer.span(writer.lastindex)
+    if any(_TWO_DIGITS.match(raw, index - 1) for span in spans.values() for index in span if index):
+        return None  # Such a part has no position that holds for the other lines.
+    positions = [Position.of(index, raw) for span in spans.values() for index in span]
+    widths = [
+        _WIDTHS.get(name, _DECIMAL_WIDTHS if b"." in raw[start:end] else _WHOLE_WIDTHS)
+        for name, (start, end) in spans.items()
+    ]
+    return _Form(kind, tuple(spans), np.array(positions), np.array(widths), constants)

@@ -18,9 +18,9 @@ from sglscope.collectors.protocol.server_info import ALLOWED_SETTINGS, ServerInf
 from sglscope.model.messages import Message, message
 
 _START = re.compile(r"server_args=(?:ServerArgs\(|\{)")
-_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 # Every value is matched whole, so that a name within another setting's text is not taken for a setting.
-_SETTING = re.compile(rf"(?:'(\w+)': |(\w+)=)({_STRING}|[-\w.]+)?|{_STRING}")
+_SETTING = re.compile(rf"(?:'(\w++)': |(\w++)=)({_STRING}|[-\w.]++)?(?:, )?|{_STRING}")
 _WANTED = {*ALLOWED_SETTINGS, "decode_log_interval", "served_model_name", "model_path"}
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _LIMITS = re.compile(r"max_total_num_tokens=(\d{1,12}), .*max_running_requests=(\d{1,9})")
@@ -174,16 +174,22 @@ def _traceback_line(line: Line) -> _TracebackLine | None:
     return _TracebackLine(writer_of(line.text), "", found[1], fault[0] if fault else "", memory is not None)
 
 
+_OCCURRENCE_WORDS: tuple[bytes, ...] = (
+    b"hit an exception",
+    b"watchdog t",
+    b"Watchdog t",
+    b"crashed with",
+    b"terminated with",
+    b"Received sigquit",
+)
+_OCCURRENCE_WORDS += (b"S(?:IGQUIT|IGTERM|hutting down)", b"Cache flushed", b"Health check failed")
 EXTRACTORS = (
     Extractor(rb"server_args=", _start),
     Extractor(rb"max_total_num_tokens=", _limits),
     Extractor(rb"#retracted_reqs", _retraction),
-    Extractor(
-        rb"hit an exception|atchdog timeout|crashed with|terminated with|Received sigquit|SIGQUIT|SIGTERM"
-        rb"|Shutting down|Cache flushed|Health check failed",
-        _occurrence,
-    ),
-    Extractor(rb'File \\?"|Error|Exception', _traceback_line),
+    # A search for each word takes a fraction of the time of one search for any of them.
+    *(Extractor(word, _occurrence) for word in _OCCURRENCE_WORDS),
+    *(Extractor(word, _traceback_line) for word in (rb'File \\?"', b"E(?:rror|xception)")),
 )
 
 

@@ -263,10 +263,10 @@ class LogReader:
         return self.records(self.buffer.finish())
 
     def records(self, block: bytes) -> list[object]:
-        selected = defaultdict(list)
+        selected = defaultdict[tuple[int, int], dict[Callable[[Line], object], None]](dict)
         for extractor in self._extractors:
             for span in self._select(extractor, block):
-                selected[span].append(extractor.extract)
+                selected[span][extractor.extract] = None  # Once, though several patterns may lead to it.
         return [
             record
             for start, end in sorted(selected)

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from sglscope.collectors.logs.forms import Columns, Rows
 
 Step = dict[str, float]  # What one process logged in one step of time. What it did not log is absent.
 
 _SUMS = ("prefills", "new_tokens", "cached_tokens", "wakes", "decodes", "batch_sum", "answers")
-_HIGHEST = ("time", "decoded_at", "longest_queue")
+_HIGHEST = ("time", "decoded_at", "longest_queue", "place")
 _LAST: tuple[str, ...] = (
     "running",
     "queue",
@@ -23,12 +22,9 @@ _LAST: tuple[str, ...] = (
 )
 _LAST += ("accept_length", "accept_rate", "bootstrap", "inflight", "prealloc", "transfer", "retracted")
 _KEYS = ("step", "process", "route", "status")
-_AGGREGATES = [
-    (name, how) for how, names in (("sum", _SUMS), ("max", _HIGHEST), ("last", _LAST)) for name in names
-]
-_NAMES = (*_KEYS, *_SUMS, *_HIGHEST, *_LAST, "place")
-_MERGE_AFTER_ROWS = 150_000
-_BLOCK_LINES = 1 << 20
+_MERGE_AFTER_ROWS = 50_000
+_ROWS_PER_PART = 20  # A part's arrays take as much memory as so many rows, even if they are short.
+_BLOCK_LINES = 1 << 24
 
 
 class Summary:
@@ -36,7 +32,7 @@ class Summary:
 
     def __init__(self, intervals_s: Sequence[int], most_steps: int) -> None:
         self._intervals_s, self._most_steps = list(intervals_s), most_steps
-        self._merged: list[pa.Table] = []
+        self._merged: Columns = {}
         self._new: list[Columns] = []
         self._new_rows = self._blocks = 0
 
@@ -47,37 +43,30 @@ class Summary:
     def add(self, block: Iterable[Rows]) -> None:
         self._blocks += 1
         for kind, columns in block:
-            self._new.append(
-                _derived(kind, columns) | {"place": columns["place"] + self._blocks * _BLOCK_LINES}
-            )
-            self._new_rows += len(columns["time"])
+            if len(columns["time"]):
+                places = {"place": columns["place"] + self._blocks * _BLOCK_LINES}
+                self._new.append(_summed(_derived(kind, columns) | places, self.interval_s))
+                self._new_rows += len(self._new[-1]["time"]) + _ROWS_PER_PART
         if self._new_rows >= _MERGE_AFTER_ROWS:
             self.merge(self._most_steps)
 
     def merge(self, most_steps: int, at_least_s: int = 1) -> None:
-        if self._new:
-            self._merged.append(_table(self._new))
-            self._new, self._new_rows = [], 0
-        if not self._merged:
+        if not (parts := list(filter(None, [self._merged, *self._new]))):
             return
-        table = pa.concat_tables(self._merged).sort_by([("time", "ascending"), ("place", "ascending")])
-        times = table["time"].to_numpy()
+        rows, self._new, self._new_rows = _joined(parts), [], 0
+        times = np.sort(rows["time"])
         while len(self._intervals_s) > 1 and (
             self.interval_s < at_least_s or np.count_nonzero(np.diff(times // self.interval_s)) > most_steps
         ):
             del self._intervals_s[0]
-        table = table.set_column(0, "step", pa.array(times // self.interval_s))
-        # With threads, "last" would not follow the order of the rows.
-        table = table.group_by(_KEYS, use_threads=False).aggregate([*_AGGREGATES, ("place", "max")])
-        self._merged = [table.rename_columns(_NAMES)]
+        self._merged = _summed(rows, self.interval_s)
 
     def steps(self) -> Iterator[Step]:
         """In order of time. Call `merge` first."""
-        for table in self._merged:
-            for batch in table.sort_by("step").to_batches(4096):
-                names, columns = batch.schema.names, [each.to_numpy(False).tolist() for each in batch.columns]
-                for row in zip(*columns, strict=True):
-                    yield {name: value for name, value in zip(names, row, strict=True) if value == value}
+        for first in range(0, len(self._merged.get("time", ())), 4096):
+            columns = [values[first : first + 4096].tolist() for values in self._merged.values()]
+            for row in zip(*columns, strict=True):
+                yield {name: value for name, value in zip(self._merged, row, strict=True) if value == value}
 
 
 def _derived(kind: str, line: Columns) -> Columns:
@@ -98,10 +87,33 @@ def _derived(kind: str, line: Columns) -> Columns:
     return figures | {"prefills": ones, "wakes": ones * (line["running"] == 0), "running": running}
 
 
-def _table(parts: list[Columns]) -> pa.Table:
+def _joined(parts: list[Columns]) -> Columns:
     ends = np.cumsum([len(part["time"]) for part in parts]).tolist()
-    columns = {name: np.full(ends[-1], np.nan) for name in _NAMES}
+    columns = {name: np.full(ends[-1], np.nan) for name in sorted(set[str]().union(*parts))}
     for part, start, end in zip(parts, [0, *ends], ends, strict=False):
-        for name in part.keys() & columns.keys():
-            columns[name][start:end] = part[name]
-    return pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
+        for name, values in part.items():
+            columns[name][start:end] = values
+    return columns
+
+
+def _summed(rows: Columns, interval_s: int) -> Columns:
+    """One row for each step, process, route and status, in order of time."""
+    rows = rows | {"step": rows["time"] // interval_s}
+    keys = np.array([np.fmax(rows[name], -1) for name in _KEYS if name in rows])
+    order = np.lexsort([rows["place"], rows["time"], *keys[::-1]])
+    firsts = np.flatnonzero(np.diff(keys[:, order], prepend=-np.inf).any(axis=0))
+    lasts = np.append(firsts[1:], len(order)) - 1
+    summed = {}
+    for name in rows.keys() & {*_KEYS, *_SUMS, *_HIGHEST, *_LAST}:
+        values = rows[name][order]
+        if name in _HIGHEST:
+            summed[name] = np.fmax.reduceat(values, firsts)
+        elif not (is_unknown := np.isnan(values)).any():
+            summed[name] = np.add.reduceat(values, firsts) if name in _SUMS else values[lasts]
+        else:
+            known = np.maximum.reduceat(np.where(is_unknown, -1, np.arange(len(values))), firsts)
+            found = (
+                np.add.reduceat(np.where(is_unknown, 0, values), firsts) if name in _SUMS else values[known]
+            )
+            summed[name] = np.where(known < 0, np.nan, found)
+    return summed

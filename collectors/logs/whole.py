@@ -17,6 +17,7 @@ from sglscope.collectors.logs.tails import explain
 from sglscope.common.errors import InputError
 from sglscope.model.messages import message
 
+_BULK_BYTES = 2 * 1024 * 1024  # In smaller pieces, the calls of NumPy would cost more than their work.
 _KILLED = re.compile(rb"(?:^|\d )Killed(?: +\S*(?:python|sglang).*)?$")  # The shell writes it, with no time.
 
 
@@ -46,11 +47,11 @@ class ServerLog:
     def read(self, path: str, span: tuple[float, float], on_progress: Progress) -> None:
         """Only the batches and answers within `span` are kept."""
         reader, life = LogReader(self._extractors, self._zone), lifecycle.Lifecycle()
-        last_line, latest = b"", latest_plausible_time()
+        held, last_line, latest = bytearray(), b"", latest_plausible_time()
 
         def take(block: bytes) -> None:
             nonlocal last_line
-            last_line = block.rstrip().rpartition(b"\n")[2] or last_line
+            last_line = block[-4096:].rstrip().rpartition(b"\n")[2] or last_line
             if (written := self._last_time_in(block)) < latest:
                 self.last_time = max(self.last_time, min(written, span[1] - 0.001))
             rows, rest = self.bulk.read(block)
@@ -64,12 +65,15 @@ class ServerLog:
         try:
             for chunk in chunks(path, on_progress):
                 for block in reader.buffer.feed(chunk):
-                    take(block)
+                    held += block
+                    if len(held) >= _BULK_BYTES:
+                        take(bytes(held))
+                        held.clear()
         except CUT_SHORT as error:
             reader.buffer.damage = str(error)
         except (OSError, InputError) as error:
             raise InputError(str(explain(path, error))) from error
-        take(reader.buffer.finish())
+        take(bytes(held) + reader.buffer.finish())
         for crash in life.finish():
             self.records[crash.writer].append(crash)
         if _KILLED.search(last_line) and -inf < self.last_time < span[1] - 1:
