@@ -14,7 +14,8 @@ from sglscope.dashboard import compat
 from sglscope.dashboard.app.page import Page, PageComponent
 from sglscope.dashboard.charts.chart import chart_of
 from sglscope.dashboard.charts.holoviews import overlay
-from sglscope.dashboard.scope import Scope, Selection, opening_selection
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Selection, opening_selection
 from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.overview import TOTAL_VS_USED, Overview
 from sglscope.dashboard.views.view import Session

@@ -1,171 +1,27 @@
-"""Holds what a viewer has chosen to look at, and reads that part of a History."""
+"""Reads the part of a History that a viewer has chosen to look at."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime, tzinfo
+from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, starmap
-from math import ceil, nextafter
-from typing import Any, NamedTuple, Self
-from urllib.parse import parse_qsl, urlencode
+from math import nextafter
 
 import numpy as np
 
 from sglscope.common import limits, words
-from sglscope.common.times import LATEST_TIME, Range, Span, parse_zone
+from sglscope.dashboard.selection import WORST, Rank, Selection, clipped_window
 from sglscope.model.catalog import LOADS, Group
 from sglscope.model.records import WHOLE_FLEET, Event, Finding, RowT, Severity, TargetInfo
+from sglscope.model.requests import Requests
 from sglscope.model.samples import NO_KEY, Sample
 from sglscope.storage.findings import Moment, active_findings, findings_between, worst_moment
 from sglscope.storage.history import History
-
-SHORTEST_WINDOW_S = 5
-_LONGEST_WINDOW_S = 400 * 86_400
-WORST = "worst"
-
-
-class Rank(NamedTuple):
-    """One data-parallel rank of one server."""
-
-    target: str
-    dp_rank: int
-
-    def __str__(self) -> str:
-        return f"{self.target}/{self.dp_rank}"
-
-
-@dataclass(frozen=True)
-class Selection:
-    """A viewer's choices, which the page's URL holds."""
-
-    tab: str = "overview"
-    window: float = 900
-    end: float | None = None  # set while paused
-    only: str = ""  # A filter such as "server:gpu-a"; see `facets_of`.
-    rank: Rank | None = None
-    group: str = ""  # the facet by which servers are grouped
-    heat: str = "token_usage"
-    upgrade_to: str = ""
-    all_rows: bool = False
-    tz: str = ""  # The zone in which times are typed and shown. Empty is UTC.
-    at: str = ""  # WORST if the Overview tells of the window's worst moment, and not of its end.
-    moved: bool = False  # Whether the window is compared with the time before it.
-
-    @property
-    def zone(self) -> tzinfo:
-        return parse_zone(self.tz) if self.tz else UTC
-
-    def in_zone(self, zone: tzinfo) -> Self:
-        return replace(self, tz=_zone_name(zone))
-
-    @property
-    def query(self) -> str:
-        return self.query_beside(Selection())
-
-    def query_beside(self, opening: "Selection") -> str:
-        """The query that gives this selection on a page that would otherwise open with `opening`."""
-        usual = Selection()
-        chosen = {
-            name: value
-            for name in asdict(usual)
-            if (value := getattr(self, name)) != getattr(usual, name) or value != getattr(opening, name)
-        }
-        return urlencode({name: _text(value) for name, value in chosen.items()}, safe=":/")
-
-    def showing(self, asked: Range, history: History) -> Self:
-        """A range that reaches the present of live data follows it. Any other shows its worst moment."""
-        covered = Span(history.start(), history.now())
-        start, end = asked.around(covered) if history.origin.live else asked.within(covered)
-        # The picker shows whole seconds, so its idea of the end can be a little early.
-        paused_at = None if end > covered.end - 1 else end
-        length_s = round((paused_at or covered.end) - start, 3)
-        window = _window(ceil(length_s) if start == covered.start else length_s)
-        at = "" if history.origin.live and paused_at is None else WORST
-        return replace(self, window=window, end=paused_at, at=at, moved=False)
-
-    def chosen(self, query: str, history: History) -> Self:
-        """As `changed`, with `from` and `to` as people type them. Those raise InputError if they are bad."""
-        selection, given = self.changed(query, history.now()), dict(parse_qsl(query[:4096], True))
-        if "from" not in given and "to" not in given:
-            return selection
-        start, end = (given.get(name, "").strip() or None for name in ("from", "to"))
-        return selection.showing(Range(start, end, selection.zone), history)
-
-    def changed(self, query: str, now: float) -> Self:
-        """Apply a URL's query. Empty and unreadable values mean the default, so a broken link opens."""
-        given = dict(parse_qsl(query[:4096], keep_blank_values=True))
-        # A link that names an end means the state at that end, unless it says otherwise.
-        changes: dict[str, Any] = {"at": "", "moved": False} if "end" in given else {}
-        for name, usual in asdict(Selection()).items():
-            if name in given:
-                try:
-                    changes[name] = _value(name, given[name], now) if given[name] else usual
-                except ValueError:
-                    changes[name] = usual
-        selection = replace(self, **changes)
-        try:
-            start, end = _time(given["start"], now), selection.end or now
-        except (KeyError, ValueError):
-            return selection
-        return replace(selection, end=max(start, end), window=_window(abs(end - start)))
-
-
-def _zone_name(zone: tzinfo) -> str:
-    return "" if str(zone) == "UTC" else str(zone)
-
-
-def _text(value: object) -> str:
-    if value is None:
-        return ""
-    return f"{value:.3f}".rstrip("0").rstrip(".") if isinstance(value, int | float) else str(value)
-
-
-def _value(name: str, text: str, now: float) -> object:
-    match name:
-        case "window":
-            return _window(words.parse_duration(text))
-        case "end":
-            return _time(text, now)
-        case "rank":
-            target, _, dp_rank = text.rpartition("/")
-            return Rank(target, int(dp_rank))
-        case "all_rows" | "moved":
-            return text != "0"
-        case "tz":
-            return _zone_name(parse_zone(text))
-        case "at":
-            return WORST if text == WORST else ""
-    return text
-
-
-def _window(seconds: float) -> float:
-    return min(max(seconds, SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
-
-
-def _time(text: str, now: float) -> float:
-    if text == "now":
-        return now
-    if "T" in text:
-        moment = datetime.fromisoformat(text)
-        time = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    else:
-        time = float(text)
-    if not 0 < time < LATEST_TIME:
-        raise ValueError(text)
-    return min(time, now)
 
 
 def facets_of(target: TargetInfo) -> dict[str, str]:
     """What servers can be filtered and grouped by."""
     facets = {"model": target.model, "role": target.role, "release": target.version}
     return target.labels | {name: value for name, value in facets.items() if value} | {"server": target.name}
-
-
-def opening_selection(history: History, asked: Range | None = None) -> Selection:
-    """The range that was asked for; or else the last 15 minutes of live data, and the whole of a file."""
-    asked = Range() if asked is None else asked
-    selection = Selection().in_zone(asked.zone)
-    return selection.showing(asked, history) if asked or not history.origin.live else selection
 
 
 class Scope:
@@ -201,7 +57,7 @@ class Scope:
             return None
         time = self.worst.time
         return Scope(
-            self.history, replace(self.selection, end=time, window=_window(time - self.start), at="")
+            self.history, replace(self.selection, end=time, window=clipped_window(time - self.start), at="")
         )
 
     def clock(self, time: float | None) -> str:
@@ -263,6 +119,14 @@ class Scope:
         """All that overlap the window, ended or not."""
         in_window = findings_between(self.history, self.start, self.end)
         return [finding for finding in in_window if self.covers(finding.target, finding.dp_ranks)]
+
+    @cached_property
+    def requests(self) -> Requests:
+        """Those of the chosen servers or rank, before the Requests tab narrows them."""
+        found = self.history.requests(self.start, nextafter(self.end, np.inf))
+        if rank := self.selection.rank:
+            found = found.where(found["dp_rank"] == rank.dp_rank)
+        return found if self.targets is self.fleet else found.of_targets(self.names)
 
     @cached_property
     def _named(self) -> frozenset[str]:

@@ -18,8 +18,9 @@ from markupsafe import Markup
 
 from sglscope.common.errors import InputError
 from sglscope.dashboard import markup
-from sglscope.dashboard.charts.group import ChartGroup, Layout
-from sglscope.dashboard.scope import Scope, Selection, opening_selection
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Selection, opening_selection
+from sglscope.dashboard.views.requests import RequestsTab
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.dashboard.views.view import Session
 from sglscope.diagnosis.rules import describe
@@ -57,12 +58,9 @@ def report_html(data: bytes, redacted: bool, look: Selection) -> str:
     excerpt = unpack(data, "")
     selection = replace(opening_selection(excerpt), all_rows=True, heat=look.heat, upgrade_to=look.upgrade_to)
     scope, session = Scope(excerpt, replace(selection, group=look.group, tz=look.tz)), Session("snapshot")
-    views = [view(scope, session) for view in TABS.values()]
+    views = [view(scope, session) for view in TABS.values() if view is not RequestsTab or scope.requests]
     views[0].assign_colours()
-    groups = {
-        view.key: ChartGroup(Layout.of(view.charts(), scope, session.palette), session.palette)
-        for view in views
-    }
+    groups = {view.key: view.group(None) for view in views}
     for group in groups.values():
         group.load(scope)
     plots = {

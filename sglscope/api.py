@@ -1,10 +1,11 @@
-"""Offers the three ways to get a Fleet: `watch`, `demo` and `read`."""
+"""Offers the three ways to get a Fleet, which are `watch`, `demo` and `read`, and `compare` for two."""
 
 import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from datetime import UTC, tzinfo
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from sglscope.common.errors import InputError
@@ -14,7 +15,10 @@ from sglscope.fleet import Fleet
 from sglscope.watching.collector import Collector
 from sglscope.watching.running import collecting, demo_spec, simulating
 
-__all__ = ["Fleet", "demo", "read", "watch"]
+if TYPE_CHECKING:
+    from sglscope.comparing import ComparisonReport
+
+__all__ = ["Fleet", "compare", "demo", "read", "watch"]
 
 _in_notebook: WeakValueDictionary[Hashable, Fleet] = WeakValueDictionary()
 
@@ -31,11 +35,13 @@ def watch(
     config: Path | str | None = None,
     slo: Mapping[str, str | float] | None = None,
     tz: str | tzinfo | None = None,
+    client_header: str | None = None,
 ) -> Fleet:
     """Start watching servers in the background, and return at once.
 
     A target is `host:port` or a URL, with an optional `name=` in front. The key defaults to SGLANG_API_KEY.
-    `log` takes `[name=]path`, to name the callers of legacy routes. `config` is a TOML file for the rest.
+    `log` takes `[name=]path`, for its requests and the callers of legacy routes. `client_header` is the
+    logged header that names a client. `config` is a TOML file for the rest.
     `slo` says what users should get, as in `{"ttft_p90": "2s", "errors": "1%"}`.
     `tz`, such as "Europe/Paris", is the zone in which times are given and shown.
 
@@ -53,6 +59,7 @@ def watch(
         api_key=api_key,
         ca_file=ca_file and str(ca_file),
         record=record and str(record),
+        client_header=client_header,
     )
     identity, zone = (*(target.url for target in settings.targets), *settings.file_sd), _zone(tz)
     return _live(identity, collecting(assuming_zone(settings, zone)), zone)
@@ -85,11 +92,13 @@ def read(
     tz: str | tzinfo | None = None,
     config: Path | str | None = None,
     slo: Mapping[str, str | float] | None = None,
+    client_header: str | None = None,
 ) -> Fleet:
     """Open servers' logs, a snapshot, a recording's folder, or the URL of a Prometheus.
 
     A log is `[name=]path`, where the path may be a glob. Its findings follow the thresholds in `config`, and
-    `slo` as for `watch`. `tz` is the zone in which times are given and shown, and that of a log's times.
+    `slo` and `client_header` as for `watch`. A folder of request records counts as a log.
+    `tz` is the zone in which times are given and shown, and that of a log's times.
 
     `start` and `end` become the defaults of the Fleet's methods. A long log is read in finer steps with them.
 
@@ -100,7 +109,8 @@ def read(
 
     resources, zone = ExitStack(), _zone(tz)
     asked = Range(start, end, zone or UTC)
-    settings = assuming_zone(audit_settings(Path(config) if config else None, None, _objectives(slo)), zone)
+    settings = audit_settings(Path(config) if config else None, None, _objectives(slo), client_header)
+    settings = assuming_zone(settings, zone)
     if str(source).lower().startswith(("http://", "https://")):
         opened = opening.open_prometheus_range(str(source), settings, asked, labels=labels)
         history, span = resources.enter_context(opened)
@@ -108,6 +118,32 @@ def read(
         sources = [str(each) for each in ([source] if isinstance(source, str | Path) else source)]
         history, span = opening.open_range(sources, settings, asked)
     return Fleet(history, resources, zone, span if asked else None)
+
+
+def compare(
+    a: Fleet | Path | str,
+    b: Fleet | Path | str | None = None,
+    *,
+    ranges: Sequence[tuple[When | None, When | None]] | None = None,
+    targets: Sequence[str] | None = None,
+) -> "ComparisonReport":
+    """Compare two runs. Each is a Fleet, or something that `read` opens; without `b`, both come from `a`.
+
+    `ranges` gives the start and the end of each, and `targets` the server of each, as for a canary.
+    The result shows as a table with charts, and has `.verdict`, `.frame()`, `.as_dict()` and `.save(path)`.
+    """
+    from sglscope.comparing import ComparisonReport
+
+    for name, pair in (("ranges", ranges), ("targets", targets)):
+        if pair is not None and (isinstance(pair, str) or len(pair) != 2):
+            raise InputError(f"{name} takes a pair: one for A, and one for B.")
+    if not all(isinstance(each, tuple | list) and len(each) == 2 for each in ranges or ()):
+        raise InputError('Each of the ranges is a start and an end, as in ("10:00", "10:05").')
+    if b is None and ranges is None and targets is None:
+        raise InputError("Give two sources; or one, with two ranges or two targets.")
+    first = a if isinstance(a, Fleet) else read(a)
+    second = first if b is None else b if isinstance(b, Fleet) else read(b)
+    return ComparisonReport((first, second), ranges or [(None, None)] * 2, targets or [None] * 2)
 
 
 def _objectives(slo: Mapping[str, str | float] | None) -> list[str]:

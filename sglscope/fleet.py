@@ -2,39 +2,30 @@
 
 from __future__ import annotations
 
-import threading
-import time
-import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
-from datetime import UTC, tzinfo
+from collections.abc import Mapping
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from sglscope.common import words
-from sglscope.common.errors import InputError, did_you_mean
+from sglscope.common.errors import InputError
 from sglscope.common.times import Range, Span, When, time_within
 from sglscope.config.settings import named_release
 from sglscope.deprecations.verdict import verdict, worst_first
+from sglscope.diagnosis.harm import Objective
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import TABLES, Caller, Event, Finding
 from sglscope.server.report import Report
 from sglscope.server.status import status_of
-from sglscope.storage.findings import active_findings, findings_between
-from sglscope.storage.history import History
+from sglscope.source import Duration, Source
+from sglscope.storage.findings import findings_between
 from sglscope.storage.notes import add_note
 
 if TYPE_CHECKING:
     import pandas as pd
-    from msgspec import Struct
-
-Duration = str | float
-
-_MOST_REPR_LINES = 12
 
 
-class Fleet:
+class Fleet(Source):
     """Servers over time, live or from a file. `sglscope.watch`, `read` and `demo` make one.
 
     Wherever a method takes `last`, it is a duration such as "5m" or a number of seconds, counted back from
@@ -42,52 +33,6 @@ class Fleet:
     ISO time, or a datetime, or Unix seconds. Without any of them, everything that is kept is used. Times are
     in the zone that was given as `tz`, and otherwise UTC.
     """
-
-    def __init__(
-        self, history: History, resources: ExitStack, zone: tzinfo | None = None, span: Span | None = None
-    ) -> None:
-        self._history, self._resources = history, resources
-        self._zone, self._default_span = zone or UTC, span
-        weakref.finalize(self, _close_resources, resources)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        history = self._history
-        targets, origin = history.targets(), history.origin
-        ranks = sum(len(sample.keys) for target in targets if (sample := history.latest(target.name, LOADS)))
-        kind = ("simulated, " if origin.simulated else "") + (
-            "live" if origin.live else origin.title or "closed"
-        )
-        lines = [
-            f"<Fleet ({kind}): {words.counted(len(targets), 'server')}, {words.counted(ranks, 'rank')}, "
-            f"{self._span().in_words(self._zone)}>",
-            *(
-                f"  {target.name} is {target.state}: {target.detail}"
-                for target in targets
-                if target.state != "up"
-            ),
-            *(f"  {finding.severity}: {finding.message}" for finding in active_findings(history, self._at)),
-            *(f"  problem: {problem}" for problem in origin.problems),
-        ]
-        if len(lines) > _MOST_REPR_LINES:
-            lines[_MOST_REPR_LINES:] = [f"  and {len(lines) - _MOST_REPR_LINES} more"]
-        return "\n".join(lines)
-
-    def close(self) -> None:
-        """Stop collecting. What was collected can still be read."""
-        self._resources.close()
-
-    def wait(self, duration: Duration) -> Self:
-        """Return once there is this much data, at once if there is already or if no more will come."""
-        seconds, history = words.parse_duration(duration), self._history
-        while history.origin.live and history.now() - history.start() < seconds:
-            time.sleep(0.05)
-        return self
 
     def frame(
         self,
@@ -129,7 +74,7 @@ class Fleet:
         Findings are shaded. Above 16 ranks it has their range, their median and the worst four.
         """
         from sglscope.dashboard import notebook
-        from sglscope.dashboard.scope import SHORTEST_WINDOW_S, Selection
+        from sglscope.dashboard.selection import SHORTEST_WINDOW_S, Selection
 
         until = self._bounds(last, start, end)[1]
         first, final = self._span(last, start, end)
@@ -205,6 +150,53 @@ class Fleet:
         first, final = (None if abs(each) == inf else each for each in self._bounds(last, start, end))
         return frames.sizing_frame(self._history, names, first, final)
 
+    def requests(
+        self, last: Duration | None = None, *, start: When | None = None, end: When | None = None
+    ) -> pd.DataFrame:
+        """A row per request that a log tells of. `queue_s`, `ttft_s` and `e2e_s` count from `received`.
+
+        Past 100,000 it has the slow, the failed, and a fair sample. `weight` is how many requests a row of
+        the sample stands for, and `clients` still has exact totals.
+        """
+        from sglscope import frames
+
+        return frames.in_zone(frames.request_frame(self._requests(last, start, end).single()), self._zone)
+
+    def clients(
+        self, last: Duration | None = None, *, start: When | None = None, end: When | None = None
+    ) -> pd.DataFrame:
+        """Who sent those requests, and what each got. The largest comes first."""
+        from sglscope import frames
+
+        return frames.client_frame(self._requests(last, start, end))
+
+    def capacity(
+        self,
+        last: Duration | None = None,
+        *,
+        start: When | None = None,
+        end: When | None = None,
+        rate: float | None = None,
+        slo: Mapping[str, str | float] | None = None,
+    ) -> pd.DataFrame:
+        """A row per server: its present rate, the rate that it could sustain, and what would limit it first.
+
+        `rate` adds how many `replicas` so many requests a second need. Where the prediction is withheld,
+        `needs` says why, and `seen_requests_per_s` is the most that was seen to be sustained.
+        """
+        from sglscope.insights.capacity import Capacity, capacity, check_rate
+
+        check_rate(rate)
+        objectives = [Objective.parse(name, value) for name, value in (slo or {}).items()]
+        found = [
+            capacity(self._history, name, self._span(last, start, end), objectives) for name in self._names()
+        ]
+        frame = self._records(Capacity, found)
+        if rate is not None:
+            frame["replicas"] = [each.replica_fields(rate)["replicas"] for each in found]
+            frame["replicas"] = frame["replicas"].astype("Int64")
+        return frame
+
     def table(self, name: str) -> pd.DataFrame:
         """The present state of kv_streams, kv_sharing, kv_overlap, cannot_tell or sight."""
         if name not in TABLES:
@@ -260,7 +252,7 @@ class Fleet:
         `redact` replaces hosts and callers' addresses by aliases.
         """
         from sglscope.common.files import write_atomically
-        from sglscope.dashboard.scope import Selection
+        from sglscope.dashboard.selection import Selection
         from sglscope.dashboard.snapshot import snapshot_html
 
         path, span, look = (
@@ -270,49 +262,3 @@ class Fleet:
         )
         write_atomically(path, snapshot_html(self._history, *span, None, note, redact, look))
         return path
-
-    @property
-    def _at(self) -> float | None:
-        return self._default_span.end if self._default_span else None
-
-    def _bounds(self, last: Duration | None, start: When | None, end: When | None) -> Span:
-        """The range to read. A side that nothing limits is infinite, so that a live read misses no sample."""
-        if last is not None and start is not None:
-            raise InputError("Give either last or start, not both.")
-        now, (first, final) = self._history.now(), self._default_span or (-inf, inf)
-        if asked := Range(start, end, self._zone):
-            found = asked.around(Span(self._history.start(), now))
-            first, final = first if start is None else found.start, final if end is None else found.end
-        if last is not None:
-            first = min(final, now) - words.parse_duration(last)
-        if first > final:
-            raise InputError(
-                f"That lies outside the range that was read, {self._span().in_words(self._zone)}."
-            )
-        return Span(first, inf if final >= now else final)
-
-    def _span(self, last: Duration | None = None, start: When | None = None, end: When | None = None) -> Span:
-        """As `_bounds`, but within the data."""
-        first, final = self._bounds(last, start, end)
-        return Span(max(first, self._history.start()), min(final, self._history.now()))
-
-    def _records(self, shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
-        from sglscope import frames
-
-        return frames.in_zone(frames.record_frame(shape, rows), self._zone)
-
-    def _names(self) -> list[str]:
-        return [target.name for target in self._history.targets()]
-
-    def _named(self, target: str) -> str:
-        if target not in (names := self._names()):
-            raise InputError(f"No target is named {target!r}.{did_you_mean(str(target), names)}")
-        return target
-
-
-def _close_resources(resources: ExitStack) -> None:
-    """The garbage collector can run in a collector's own thread, which cannot wait for itself to end."""
-    if threading.current_thread() is threading.main_thread():
-        resources.close()
-    else:
-        threading.Thread(target=resources.close, name="sglscope closing").start()

@@ -10,10 +10,14 @@ import pandas as pd
 import pyarrow as pa
 from msgspec import Struct, structs, to_builtins
 
+from sglscope.common import limits
 from sglscope.insights.cache import KV_METRICS_INPUTS, kv_metrics, sizing
+from sglscope.insights.requests import Totals, by_client
 from sglscope.model.catalog import KV, LOADS, POOL, Group
 from sglscope.model.messages import Message, in_words
+from sglscope.model.requests import AMOUNTS, TEXTS, Requests
 from sglscope.model.samples import Series
+from sglscope.storage.formats import microseconds
 from sglscope.storage.history import History, validity_s
 from sglscope.storage.tables import Layout, samples_to_table
 
@@ -74,11 +78,37 @@ def record_frame(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
             continue
         values = [to_builtins(record[field.name]) for record in records]
         if field.name in _TIMES:
-            microseconds = pd.Series([value and round(value * 1e6) for value in values], dtype="Int64")
-            columns[field.name] = pd.to_datetime(microseconds, unit="us", utc=True).dt.as_unit("us")
+            ticks = pd.Series([value and round(value * 1e6) for value in values], dtype="Int64")
+            columns[field.name] = pd.to_datetime(ticks, unit="us", utc=True).dt.as_unit("us")
         else:
             columns[field.name] = pd.Series(values, dtype=_dtype(field.type))
     return pd.DataFrame(columns)
+
+
+def request_frame(requests: Requests) -> pd.DataFrame:
+    names = (
+        "id",
+        "target",
+        "dp_rank",
+        "client",
+        "time",
+        "queue_s",
+        "ttft_s",
+        "e2e_s",
+        *AMOUNTS[1:],
+        "outcome",
+    )
+    frame = pd.DataFrame({name: requests[name] for name in (*names, "weight")})
+    frame = frame.astype(dict.fromkeys(TEXTS, "string") | dict.fromkeys(("dp_rank", *AMOUNTS[1:]), "Int64"))
+    frame["time"] = pd.to_datetime(microseconds(requests["time"]), unit="us", utc=True).as_unit("us")
+    return frame.assign(client=frame["client"].replace("", pd.NA)).rename(columns={"time": "received"})
+
+
+def client_frame(requests: Requests) -> pd.DataFrame:
+    clients, _ = by_client(requests, limits.CLIENTS)
+    frame = pd.DataFrame(list(clients.values()), columns=Totals._fields)
+    frame.insert(0, "client", pd.Series([name or None for name in clients], dtype="string"))
+    return frame
 
 
 def sizing_frame(

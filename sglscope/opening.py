@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sglscope.collectors.logs.files import Progress, by_server
+from sglscope.collectors.logs.files import Progress, by_server, record_files
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range, Span
 from sglscope.config.settings import Settings
@@ -81,6 +81,8 @@ def log_paths(sources: Sequence[str]) -> list[str]:
 def _is_stored(path: Path) -> bool:
     """Whether it is meant to be a file of sglscope's own, and so not a log."""
     with suppress(OSError):
+        if record_files(str(path)) and not (path / MANIFEST_NAME).exists():
+            return False
         is_named_so = path.name == MANIFEST_NAME or {".html", ".htm", ".parquet"} & set(path.suffixes[-2:])
         return bool(is_named_so) or path.is_dir() or (path.is_file() and is_page(path))
     return False

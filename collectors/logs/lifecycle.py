@@ -1,4 +1,4 @@
-"""Extracts a server's starts, stops, crashes and retractions from its log.
+"""Extracts a server's starts, stops, crashes, retractions and requests from its log.
 
 These lines can hold keys and prompts. So only allowed settings, numbers, names of code and phrases that are
 listed here are taken from them, and nothing is evaluated.
@@ -8,12 +8,14 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from math import nan
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sglscope.collectors.logs.reader import Extractor, Line, writer_of
+from sglscope.collectors.protocol.request_records import RECORD_START, RequestRecord, decode_record
 from sglscope.collectors.protocol.server_info import ALLOWED_SETTINGS, ServerInfo, decode_server_info
 from sglscope.model.messages import Message, message
 
@@ -95,6 +97,12 @@ class Occurrence(Record, frozen=True):
     what: Message
 
 
+class RequestLine(Record, frozen=True):
+    """A request has arrived or ended. An export's lines have no time, and a garbled one has no record."""
+
+    record: RequestRecord | None
+
+
 class _TracebackLine(Struct, frozen=True):
     writer: str
     where: str = ""
@@ -162,6 +170,14 @@ def _occurrence(line: Line) -> Occurrence | None:
     return None
 
 
+def _request(line: Line) -> RequestLine | None:
+    if not (found := line.search(RECORD_START)):
+        return None
+    return RequestLine(
+        line.time or nan, writer_of(line.text), None, decode_record(line.text[found.start() :])
+    )
+
+
 def _traceback_line(line: Line) -> _TracebackLine | None:
     if found := line.search(_FRAME):
         return _TracebackLine(writer_of(line.text), where=f"{found[3]} ({found[1]}:{found[2]})")
@@ -187,6 +203,7 @@ EXTRACTORS = (
     Extractor(rb"server_args=", _start),
     Extractor(rb"max_total_num_tokens=", _limits),
     Extractor(rb"#retracted_reqs", _retraction),
+    *(Extractor(word, _request) for word in (rb'"request(?:\.[rf]|_param)', b": obj=")),
     # A search for each word takes a fraction of the time of one search for any of them.
     *(Extractor(word, _occurrence) for word in _OCCURRENCE_WORDS),
     *(Extractor(word, _traceback_line) for word in (rb'File \\?"', b"E(?:rror|xception)")),

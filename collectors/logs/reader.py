@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 import webencodings
 
+from sglscope.collectors.protocol.request_records import EXPORT_START
 from sglscope.common.errors import InputError
 
 MAX_LINE_BYTES = 256 * 1024
@@ -182,7 +183,7 @@ _decode_docker = msgspec.json.Decoder(_DockerRecord).decode
 def unwrap(raw: bytes, zone: tzinfo | None) -> list[Line]:
     """The lines in one stored line, which are several if carriage returns join them."""
     text = raw.decode("utf-8", "replace").strip().lstrip("\ufeff")
-    if text.startswith("{"):
+    if text.startswith("{") and not text.startswith(EXPORT_START):
         try:
             record = _decode_docker(text)
         except (msgspec.DecodeError, RecursionError):

@@ -12,12 +12,15 @@ from sglscope.collectors.logs.extractors import Call, ServerRelease, call_extrac
 from sglscope.collectors.logs.files import CUT_SHORT, Progress, chunks
 from sglscope.collectors.logs.forms import BulkReader
 from sglscope.collectors.logs.reader import LogReader, unwrap
+from sglscope.collectors.logs.requests import RequestReader
 from sglscope.collectors.logs.summary import Summary
 from sglscope.collectors.logs.tails import explain
 from sglscope.common.errors import InputError
 from sglscope.model.messages import message
+from sglscope.model.requests import Requests
 
 _BULK_BYTES = 2 * 1024 * 1024  # In smaller pieces, the calls of NumPy would cost more than their work.
+_BULK_REQUESTS = 5000
 _KILLED = re.compile(rb"(?:^|\d )Killed(?: +\S*(?:python|sglang).*)?$")  # The shell writes it, with no time.
 
 
@@ -35,9 +38,13 @@ class ServerLog:
         zone: tzinfo | None,
         summary: Summary,
         on_calls: Callable[[list[Call]], None],
+        on_requests: Callable[[Requests], None],
+        client_header: str | None,
     ) -> None:
         self.bulk, self.summary = BulkReader(zone, routes), summary
         self.records: defaultdict[str, list[lifecycle.Record]] = defaultdict(list)  # By writer.
+        self._on_requests = on_requests
+        self._request_reader = RequestReader(client_header, zone, is_past=True)
         self.release: str | None = None
         self.damaged_files = 0
         self.last_time = -inf  # Of any line, since a server that hangs goes on answering polls.
@@ -52,6 +59,7 @@ class ServerLog:
         def take(block: bytes) -> None:
             nonlocal last_line
             last_line = block[-4096:].rstrip().rpartition(b"\n")[2] or last_line
+            block = self._request_reader.without_records(block)
             if (written := self._last_time_in(block)) < latest:
                 self.last_time = max(self.last_time, min(written, span[1] - 0.001))
             rows, rest = self.bulk.read(block)
@@ -60,7 +68,11 @@ class ServerLog:
             self._on_calls([each for each in records if isinstance(each, Call)])
             self.release = next((r.version for r in records if isinstance(r, ServerRelease)), self.release)
             for record in life.add(records):
-                self.records[record.writer].append(record)
+                if isinstance(record, lifecycle.RequestLine):
+                    self._request_reader.add(record.time, record.writer, record.record)
+                else:
+                    self.records[record.writer].append(record)
+            self._keep_requests(span, _BULK_REQUESTS)
 
         try:
             for chunk in chunks(path, on_progress):
@@ -81,6 +93,16 @@ class ServerLog:
             self.records[""].append(killed)
         self.bulk.garbled_lines += reader.buffer.overlong_lines
         self.damaged_files += reader.buffer.damage is not None
+
+    def finish(self, span: tuple[float, float]) -> None:
+        """Call it after the last file, since a request can begin in one file and end in the next."""
+        self._request_reader.give_up_before()
+        self._keep_requests(span)
+        self.bulk.garbled_lines += self._request_reader.garbled
+
+    def _keep_requests(self, span: tuple[float, float], at_least: int = 0) -> None:
+        if ended := self._request_reader.take(at_least):
+            self._on_requests(ended.where((ended["time"] >= span[0]) & (ended["time"] < span[1])))
 
     def _last_time_in(self, block: bytes) -> float:
         if (at := block.rfind(b"[20")) < 0:

@@ -10,7 +10,7 @@ from pathlib import Path
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
 from sglscope.common.words import counted
-from sglscope.dashboard.scope import Selection
+from sglscope.dashboard.selection import Selection
 from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.model.records import Finding
 from sglscope.storage.findings import active_findings

@@ -15,9 +15,10 @@ from panel.viewable import Children
 from sglscope.common.errors import InputError
 from sglscope.common.times import time_within
 from sglscope.dashboard import markup
-from sglscope.dashboard.charts.group import ChartGroup, Layout
+from sglscope.dashboard.charts.group import Actions, ChartGroup, Plots
 from sglscope.dashboard.compat import ScriptedComponent
-from sglscope.dashboard.scope import Rank, Scope, Selection, opening_selection
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Rank, Selection, opening_selection
 from sglscope.dashboard.views.tabs import Bar, view_of
 from sglscope.dashboard.views.view import Session, View, worst_first
 from sglscope.storage.history import History
@@ -94,7 +95,7 @@ class Page:
         self._content: Any = self.component.content
         self._history, self._session = history, Session(medium, opening or opening_selection(history))
         self._selection = self._with(query, self._session.opening)
-        self._group: ChartGroup | None = None
+        self._group: Plots | None = None
         self._ranks: list[Rank] = []
         # Nothing is sent until the browser's first message, since earlier updates break a notebook's page.
         self._seen_beat = -_MOST_UNSEEN_BEATS
@@ -199,30 +200,31 @@ class Page:
         self._charts_turn = not self._charts_turn
         return self._charts_turn, not self._charts_turn
 
-    def _draw_charts(self, view: View, anew: bool) -> tuple[ChartGroup, list[pn.pane.Bokeh] | None]:
+    def _draw_charts(self, view: View, anew: bool) -> tuple[Plots, list[pn.pane.Bokeh] | None]:
         """Return the group of charts, and its plots if they are new."""
-        scope, palette, group = view.scope, self._session.palette, self._group
+        scope, palette = view.scope, self._session.palette
         if anew:
             view.assign_colours()
-        layout = Layout.of(view.charts(), scope, palette)
-        if group is None or group.layout != layout:
-            self._group = group = ChartGroup(layout, palette, self._zoomed, self._picked)
+        group = view.group(self._group, Actions(self.change, self._picked))
+        if group is not self._group:
+            self._group = group
             group.load(scope)
             return group, [pn.pane.Bokeh(plot, margin=0) for plot in group.plots]  # type: ignore[no-untyped-call]
         if anew:
             group.load(scope)
             return group, None
         group.advance(scope)
-        if palette.crowded and abs(scope.now - self._swapped_at) >= _SWAP_EVERY_S:
+        if (
+            isinstance(group, ChartGroup)
+            and palette.crowded
+            and abs(scope.now - self._swapped_at) >= _SWAP_EVERY_S
+        ):
             self._swapped_at = scope.now
             worst = [scope.ranks[place] for place in view.worst]
             if (slot := palette.swap_one(worst, scope.severities)) is not None:
                 group.redraw_slot(scope, slot)
                 self._slow_parts_at = 0  # the legend has to follow
         return group, None
-
-    def _zoomed(self, start: float, end: float) -> None:
-        self.change(f"end={end}&start={start}&moved=1")
 
     def _picked(self, ranks: list[Rank]) -> None:
         """A row of the heat map shows the worst of its ranks, so a click on it means that one."""

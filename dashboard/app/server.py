@@ -23,7 +23,8 @@ from sglscope.common.errors import InputError, did_you_mean
 from sglscope.dashboard import compat, markup
 from sglscope.dashboard.app.page import Page
 from sglscope.dashboard.compat import OAuthFlow
-from sglscope.dashboard.scope import Scope, Selection, opening_selection
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Selection, opening_selection
 from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.deprecations.verdict import callers_csv
 from sglscope.model.records import Caller

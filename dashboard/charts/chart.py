@@ -13,7 +13,7 @@ from sglscope.model.catalog import BUILT_IN, LOADS, Catalog, Group, Unit
 from sglscope.model.samples import NO_KEY, Floats
 from sglscope.storage.history import History, Steps
 
-Shape = Literal["ranks", "gap", "combined", "weighted", "shares", "routes", "heat"]
+Shape = Literal["ranks", "gap", "combined", "weighted", "shares", "routes", "heat", "points"]
 DOTS = (2, 3)
 _DASHES = (6, 4)
 _LEAST_WEIGHT = 1e-6  # Without it, the line would break whenever all weights are 0.
@@ -33,6 +33,7 @@ class Chart:
     shares: each metric's share of their sum, stacked.
     routes: a line per legacy route.
     heat: a row per rank.
+    points: a point per request. Its metric is a field of Request.
     """
 
     title: str

@@ -1,7 +1,7 @@
 """The charts of one view. Their figures are built once, and after that only data is sent."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from bokeh.models import ColumnDataSource, Plot
@@ -19,7 +19,8 @@ from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import Palette
 from sglscope.dashboard.charts.plots import HeatPlot, LinePlot, PlotFactory, scale_of
 from sglscope.dashboard.charts.zones import Offset, offsets_around
-from sglscope.dashboard.scope import Rank, Scope
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Rank
 from sglscope.model.records import Caller
 from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
@@ -67,18 +68,34 @@ class Layout(NamedTuple):
         )
 
 
+class Actions(NamedTuple):
+    """What the plots of a live page do for their viewer."""
+
+    change: Callable[[str], None]  # It is given a change to the URL's query.
+    pick: Callable[[list[Rank]], None]
+
+
+class Plots(Protocol):
+    """The plots of one view."""
+
+    @property
+    def plots(self) -> list[Plot]: ...
+
+    @property
+    def cards(self) -> list[Card]: ...
+
+    def load(self, scope: Scope) -> None: ...
+
+    def advance(self, scope: Scope) -> None: ...
+
+
 class ChartGroup:
     """The plots of one view, which share a time axis and a data source."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        palette: Palette,
-        on_zoom: Callable[[float, float], None] | None = None,
-        on_pick: Callable[[list[Rank]], None] | None = None,
-    ) -> None:
+    def __init__(self, layout: Layout, palette: Palette, actions: Actions | None = None) -> None:
         self.layout, self._palette = layout, palette
-        self._factory, self._markers = PlotFactory(on_zoom, layout.offsets), Markers()
+        on_change, on_pick = actions or (None, None)
+        self._factory, self._markers = PlotFactory(on_change, layout.offsets), Markers()
         self._source = ColumnDataSource(syncable=False)
         self._marks = [
             marks_of(chart, layout.slots, layout.crowded, layout.routes) for chart in layout.charts
@@ -107,7 +124,7 @@ class ChartGroup:
     def load(self, scope: Scope) -> None:
         """Show the scope's whole window."""
         self._oldest = scope.history.start() if scope.moving else 0
-        self._steps = steps = self._window(scope)
+        self._steps = steps = window_steps(scope, self._oldest)
         self._filled = set()
         self._note_slots(scope)
         values = self._read(scope, steps)
@@ -121,7 +138,7 @@ class ChartGroup:
 
     def advance(self, scope: Scope) -> None:
         """Send only what has changed since the last call: the newest step, and those after it."""
-        before, steps = self._steps, self._window(scope)
+        before, steps = self._steps, window_steps(scope, self._oldest)
         fresh = Steps(steps.seconds, before.last, steps.last)
         if steps.seconds != before.seconds or not 1 <= len(fresh) <= min(_MOST_FRESH_STEPS, len(steps)):
             self.load(scope)
@@ -163,14 +180,6 @@ class ChartGroup:
             }
         )
 
-    def _window(self, scope: Scope) -> Steps:
-        start = scope.start
-        if scope.moving and scope.selection.window <= 3600:
-            # Just after a start, a window of 15 minutes would be all but empty.
-            start = max(start, min(self._oldest, scope.end - 60))
-        seconds = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s).seconds
-        return Steps(seconds, int(start // seconds), int(scope.end // seconds))
-
     def _update_view(self, scope: Scope) -> None:
         steps = self._steps
         self._factory.show((steps.first + 0.5) * steps.seconds, (steps.last + 0.5) * steps.seconds)
@@ -199,6 +208,15 @@ class ChartGroup:
                 for name, column in columns_of(chart, part, self._places, self.layout.crowded).items():
                     columns[f"{index}.{name}"] = column
         return columns
+
+
+def window_steps(scope: Scope, oldest: float) -> Steps:
+    start = scope.start
+    if scope.moving and scope.selection.window <= 3600:
+        # Just after a start, a window of 15 minutes would be all but empty.
+        start = max(start, min(oldest, scope.end - 60))
+    seconds = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s).seconds
+    return Steps(seconds, int(start // seconds), int(scope.end // seconds))
 
 
 def _differ(old: float, new: float) -> bool:

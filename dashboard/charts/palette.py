@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from sglscope.dashboard.scope import Rank
+from sglscope.dashboard.selection import Rank
 
 # After Okabe and Ito's and Paul Tol's colour-blind-safe sets, in tones that show on white and on near black.
 COLOURS = ("#3d85e0", "#e69f00", "#14a37f", "#d6709f", "#5cc2ee", "#dd5f1b", "#8c6fe0", "#a3a832")

@@ -1,6 +1,7 @@
 """Draws charts in Bokeh: axes, lines, areas and heat maps."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from math import ceil
 from typing import Any
 
@@ -13,7 +14,7 @@ from sglscope.dashboard.charts.chart import Area, Chart, Marks
 from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL
 from sglscope.dashboard.charts.zones import Offset
-from sglscope.dashboard.scope import Rank
+from sglscope.dashboard.selection import Band, Rank
 from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
 
@@ -54,10 +55,10 @@ class PlotFactory:
     Their colours suit both themes, so that a change of theme is a matter of CSS alone.
     """
 
-    def __init__(self, on_zoom: Callable[[float, float], None] | None, offsets: Sequence[Offset]) -> None:
+    def __init__(self, on_change: Callable[[str], None] | None, offsets: Sequence[Offset]) -> None:
         zone = {"zone": [list(offset) for offset in offsets]}
         self.times = models.Range1d(0, 1, tags=[zone])
-        self._on_zoom = on_zoom
+        self._on_change = on_change
         self._crosshair = models.Span(dimension="height", line_color=NEUTRAL, line_alpha=0.7)
         # Bokeh's own ticker and formatter of times know no zone but UTC.
         self._time_ticks = models.CustomJSTicker(
@@ -69,8 +70,11 @@ class PlotFactory:
         self._hide_tooltip = models.CustomJS(code="sglscope.hideTooltip()")
         self._reset = models.CustomJS(code="cb_obj.origin.reset.emit()")
 
-    def plot(self, y_range: models.Range, y_axis: models.LinearAxis, tooltip: models.CustomJS) -> models.Plot:
-        zoom = models.BoxZoomTool(dimensions="width")
+    def plot(
+        self, y_range: models.Range, y_axis: models.LinearAxis, tooltip: models.CustomJS, band: str = ""
+    ) -> models.Plot:
+        """With `band`, the name of a latency, a drag chooses a range of that as well as of time."""
+        zoom = models.BoxZoomTool(dimensions="auto" if band else "width")
         zoom.overlay.update(fill_color=COLOURS[0], fill_alpha=0.15, line_color=None)
         toolbar = models.Toolbar(
             tools=[zoom, models.CrosshairTool(overlay=self._crosshair)], active_drag=zoom, logo=None
@@ -98,8 +102,8 @@ class PlotFactory:
         )
         plot.js_on_event(events.MouseMove, tooltip)
         plot.js_on_event(events.MouseLeave, self._hide_tooltip)
-        if self._on_zoom:
-            plot.on_event(events.RangesUpdate, self._zoomed)
+        if self._on_change:
+            plot.on_event(events.RangesUpdate, partial(self._zoomed, band))
         else:
             plot.js_on_event(events.DoubleTap, self._reset)
         return plot
@@ -107,9 +111,10 @@ class PlotFactory:
     def show(self, start: float, end: float) -> None:
         self.times.update(start=start * 1000, end=end * 1000)
 
-    def _zoomed(self, event: Any) -> None:
-        if self._on_zoom:
-            self._on_zoom(event.x0 / 1000, event.x1 / 1000)
+    def _zoomed(self, band: str, event: Any) -> None:
+        assert self._on_change
+        latencies = f"&band={Band(band, event.y0, event.y1)}" if band else ""
+        self._on_change(f"end={event.x1 / 1000}&start={event.x0 / 1000}&moved=1{latencies}")
 
 
 def value_axis(unit: str) -> models.LinearAxis:
@@ -118,6 +123,12 @@ def value_axis(unit: str) -> models.LinearAxis:
     )
     labels = models.CustomJSTickFormatter(args={"unit": unit}, code="return sglscope.quantity(tick, unit)")
     return models.LinearAxis(ticker=ticker, formatter=labels, **_AXIS)
+
+
+def latency_axis() -> models.LogAxis:
+    labels = models.CustomJSTickFormatter(code="return sglscope.quantity(tick, 's')")
+    ticker = models.CustomJSTicker(major_code="return sglscope.latencyTicks(cb_data)")
+    return models.LogAxis(ticker=ticker, formatter=labels, **_AXIS)
 
 
 def named_axis(ticker: Any, names: list[str]) -> models.LinearAxis:

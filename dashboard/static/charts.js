@@ -43,6 +43,15 @@ globalThis.sglscope ??= (() => {
     return clock % DAY ? clock.toISOString().slice(11, 16) : clock.toUTCString().slice(5, 11)
   }
 
+  function latencyTicks({ start, end }) {
+    const within = (mantissas) =>
+      Array.from({ length: 10 }, (_, power) => mantissas.map((each) => each * 10 ** (power - 3)))
+        .flat()
+        .filter((tick) => tick >= start && tick <= end)
+    const choices = [[1], [1, 3], [1, 2, 5], [1, 1.5, 2, 3, 5, 7], [1, 1.2, 1.4, 1.6, 1.8, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 9]]
+    return choices.map(within).find((ticks) => ticks.length >= 3) ?? [start, end]
+  }
+
   const pointer = { x: 0, y: 0, over: document.documentElement }
   const topOfHovered = () => pointer.over.getBoundingClientRect().top
   let tooltip, topWhenShown
@@ -121,6 +130,19 @@ globalThis.sglscope ??= (() => {
     showTooltip(event.origin, event.x, [row(names[y], text)])
   }
 
+  function pointTooltip(event, { source, field }) {
+    const { x_scale, y_scale } = Bokeh.index.find_one(event.origin).frame
+    const [xs, ys] = [x_scale.v_compute(source.get("x")), y_scale.v_compute(source.get(field))]
+    let [nearest, least] = [-1, 8]
+    xs.forEach((x, index) => {
+      const distance = Math.hypot(x - event.sx, ys[index] - event.sy)
+      if (distance < least) [nearest, least] = [index, distance]
+    })
+    if (nearest < 0) return hideTooltip()
+    const time = (name) => quantity(source.get(name)[nearest], "s")
+    showTooltip(event.origin, source.get("x")[nearest], [row("First token", time("ttft_s")), row("Whole answer", time("e2e_s"))])
+  }
+
   // The chosen theme is remembered if the browser allows local storage.
   function offerThemes(app) {
     const stored = (action) => {
@@ -147,5 +169,5 @@ globalThis.sglscope ??= (() => {
     })
   }
 
-  return { quantity, timeTicks, timeLabel, lineTooltip, heatTooltip, hideTooltip, offerThemes }
+  return { quantity, timeTicks, timeLabel, latencyTicks, lineTooltip, heatTooltip, pointTooltip, hideTooltip, offerThemes }
 })()

@@ -51,7 +51,7 @@ class Page {
       if (form.dataset.download) window.open(`${form.dataset.download}?${this.content.query}&${fields}`, "_self")
       else this.send({ [form.dataset.send]: String(fields) })
       if (form.dataset.send) form.reset()
-      form.closest(".menu").open = false
+      form.closest(".menu")?.removeAttribute("open")
     })
     document.addEventListener("visibilitychange", () => {
       this.heardAt = Date.now()

@@ -8,7 +8,7 @@ import numpy as np
 
 from sglscope.common import words
 from sglscope.dashboard.charts.chart import Chart, combine
-from sglscope.dashboard.scope import Rank
+from sglscope.dashboard.selection import Rank
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.insights.cache import Sizing, sharing_advice, sizing
 from sglscope.model.catalog import KV, POOL

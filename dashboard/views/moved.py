@@ -6,7 +6,8 @@ import numpy as np
 
 from sglscope.common.times import Span
 from sglscope.dashboard.charts.spark import spark
-from sglscope.dashboard.scope import WORST, Scope
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import WORST
 from sglscope.insights.changes import Change, changes
 from sglscope.model.records import Finding
 

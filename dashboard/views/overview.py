@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import ceil
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from sglscope.common.times import Span
 from sglscope.dashboard.charts.chart import Chart, combine
 from sglscope.dashboard.charts.palette import MOST_LINES
-from sglscope.dashboard.scope import Rank, Scope, facets_of
+from sglscope.dashboard.scope import Scope, facets_of
+from sglscope.dashboard.selection import Rank
+from sglscope.dashboard.views.compared import Compared, compared
 from sglscope.dashboard.views.moved import Moved, what_moved
 from sglscope.dashboard.views.verdict import Entry, Headline, Users, timeline
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.diagnosis.ranks import rank_states
+from sglscope.insights.capacity import WINDOW_S, Capacity, capacity
 from sglscope.insights.latency import Basis, basis
 from sglscope.insights.trend import Trend, usage_trend
 from sglscope.model.catalog import SERVER
@@ -20,6 +25,7 @@ from sglscope.model.records import LOG_SOURCE, CannotTell
 from sglscope.model.samples import Floats, Sample
 from sglscope.storage.findings import Incident, incidents_of
 
+_HEADROOM_SERVERS = 4
 _NO_REPLY = "No server has answered in this window."
 TOTAL_VS_USED = Chart(
     "Total vs used tokens",
@@ -220,6 +226,21 @@ class Overview(View):
         return self.cached("ttft", slowest)
 
     @property
+    def headroom(self) -> Capacity | None:
+        """That of the server with the least to spare, of the few that are busiest."""
+
+        def tightest() -> Capacity | None:
+            scope = self.scope
+            span = Span(max(scope.end - WINDOW_S, scope.history.start()), scope.end)
+            busiest = list(dict.fromkeys(scope.ranks[place].target for place in self.worst))[
+                :_HEADROOM_SERVERS
+            ]
+            found = (capacity(scope.history, name, span) for name in busiest)
+            return max(found, key=lambda each: (each.load or 0, not each.needs), default=None)
+
+        return self.cached("headroom", tightest)
+
+    @property
     def why_no_latency(self) -> str:
         if not (unread := [target for target in self.scope.targets if target.metrics_detail]):
             return "no recent request"
@@ -285,6 +306,17 @@ class Overview(View):
     @property
     def moved(self) -> Moved | None:
         return what_moved(self.scope)
+
+    @property
+    def compared(self) -> Compared:
+        return compared(self.scope)
+
+    @property
+    def wider(self) -> str:
+        """The query of a window in which a second range can be chosen."""
+        history = self.scope.history
+        since = min(self.scope.start - 60, history.now() - 900) if history.origin.live else history.start()
+        return f"end=&window={ceil(history.now() - since)}"
 
     @cached_property
     def timeline(self) -> list[Entry]:

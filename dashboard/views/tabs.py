@@ -12,12 +12,13 @@ from sglscope.dashboard.views.kv_cache import KvCache
 from sglscope.dashboard.views.latency import Latency
 from sglscope.dashboard.views.overview import Overview
 from sglscope.dashboard.views.rank import RankDetail
+from sglscope.dashboard.views.requests import RequestsTab
 from sglscope.dashboard.views.servers import Servers
 from sglscope.dashboard.views.view import Session, View
 from sglscope.storage.notes import takes_notes
 
 TABS: dict[str, type[View]] = {
-    view.key: view for view in (Overview, Latency, KvCache, Deprecations, Servers, DpBalance)
+    view.key: view for view in (Overview, RequestsTab, Latency, KvCache, Deprecations, Servers, DpBalance)
 }
 WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "24h": 86_400}
 

@@ -6,7 +6,8 @@ from math import nan
 from typing import NamedTuple, Self
 
 from sglscope.common.words import counted, duration, some_of
-from sglscope.dashboard.scope import WORST, Scope
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import WORST
 from sglscope.model.messages import message
 from sglscope.model.records import Event, Service
 from sglscope.storage.findings import Incident, incidents_of

@@ -12,8 +12,10 @@ from markupsafe import Markup
 from sglscope.common.words import some_of
 from sglscope.dashboard import markup
 from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.charts.group import Actions, ChartGroup, Layout, Plots
 from sglscope.dashboard.charts.palette import Palette
-from sglscope.dashboard.scope import Rank, Scope, Selection
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Rank, Selection
 from sglscope.model.catalog import LOADS, Group
 from sglscope.model.messages import Text
 
@@ -34,6 +36,7 @@ class Session:
     refusal: str = ""  # Why the viewer's last form was not accepted.
     typed: Mapping[str, str] = field(default_factory=dict)  # That form's fields, so that they can be mended.
     palette: Palette = field(default_factory=Palette)
+    client_colours: dict[str, str] = field(default_factory=dict)
     cache: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)
 
 
@@ -48,6 +51,13 @@ class View:
 
     def charts(self) -> list[Chart]:
         return []
+
+    def group(self, last: Plots | None, actions: Actions | None = None) -> Plots:
+        """The plots of this view: `last` if it still suits, and otherwise new ones that have no data yet."""
+        layout = Layout.of(self.charts(), self.scope, self.session.palette)
+        if isinstance(last, ChartGroup) and last.layout == layout:
+            return last
+        return ChartGroup(layout, self.session.palette, actions)
 
     def html(self, part: str) -> Markup:
         return Markup(markup.render_macro(f"{self.key}.html", part, self))
@@ -82,9 +92,9 @@ class View:
         """The latest values of one rank, or of one target if the group has no key."""
         return dict(zip(group.rows, self.scope.latest(group).values[:, place].tolist(), strict=True))
 
-    def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, work_out: Callable[[], T], seconds: float = _CACHE_S) -> T:
         """Keep a costly result for some seconds. Keys expire at different times, to spread the cost."""
-        period = (self.scope.end + hash(key) % 100 / 100 * _CACHE_S) // _CACHE_S
+        period = (self.scope.end + hash(key) % 100 / 100 * seconds) // seconds
         cache, key = self.session.cache, (key, self.scope.at)
         if key not in cache or cache[key][0] != period:
             cache[key] = (period, work_out())

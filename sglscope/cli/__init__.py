@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import sglscope
-from sglscope.cli import audit, report, serve, snapshot, status
+from sglscope.cli import audit, capacity, compare, report, requests, serve, snapshot, status
 from sglscope.cli.command import add_command, exit_regardless
 from sglscope.common.words import printable
 
@@ -34,6 +34,9 @@ for command in (
     status.status,
     report.report,
     snapshot.snapshot,
+    requests.requests,
+    compare.compare,
+    capacity.capacity,
     audit.callers,
     audit.scan,
     serve.collect,

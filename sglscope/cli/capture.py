@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -18,12 +19,18 @@ from sglscope.common.errors import InputError
 from sglscope.common.proxies import proxy_for
 from sglscope.common.times import Span
 from sglscope.config.settings import Settings
+from sglscope.model.messages import code_of
 from sglscope.model.targets import Target, parse_target, tls_context
 from sglscope.server.routes import HEALTH_ROUTE, HEALTHY
 from sglscope.storage.history import History
+from sglscope.storage.notes import add_note
 from sglscope.watching.running import collecting
 
 _PROBE_TIMEOUT_S, _BUILD_TIMEOUT_S = 3, 300
+_SHORT_WATCH_S = 300
+_RUN_SCRAPE_S = 2.0  # In a short watch or a load test, latencies are read more often.
+_COUNTED_WITHIN_S = 2.2  # SGLang counts a stream's response two seconds after its end.
+_PATIENCE_S = 3
 
 
 class Request(NamedTuple):
@@ -55,6 +62,8 @@ def from_servers(settings: Settings, seconds: float, request: Request) -> str:
 
 
 def watched(settings: Settings, seconds: float) -> History:
+    if seconds <= _SHORT_WATCH_S:
+        settings = replace(settings, metrics_interval_s=min(settings.metrics_interval_s, _RUN_SCRAPE_S))
     errors = console(stderr=True)
     columns = ("Watching; Ctrl-C writes what there is", BarColumn(), TimeRemainingColumn())
     with collecting(
@@ -68,6 +77,49 @@ def watched(settings: Settings, seconds: float) -> History:
                 bar.update(task, completed=seconds - left)
         collector.evaluate(collector.store.now(), final=True)
     return collector.store
+
+
+def watched_during(settings: Settings, command: list[str]) -> tuple[History, int]:
+    """Also returns the command's exit status. Its arguments may hold keys, and are not kept."""
+    settings = replace(
+        settings,
+        retention_s=max(settings.retention_s, settings.minute_retention_s),
+        metrics_interval_s=min(settings.metrics_interval_s, _RUN_SCRAPE_S),
+        record=None,
+    )
+    name = Path(command[0]).name
+    with collecting(settings) as collector:
+        store, deadline = collector.store, time.monotonic() + settings.timeout_s + _RUN_SCRAPE_S
+        # Counters tell only of what comes after their first reading.
+        while time.monotonic() < deadline and not (collector.settled() and _is_scraped(store)):
+            time.sleep(0.05)
+        add_note(store, f"{name} began", store.now())
+        status = _run(command)
+        add_note(store, f"{name} ended with status {status}", store.now())
+        with suppress(KeyboardInterrupt):
+            time.sleep(_COUNTED_WITHIN_S + _RUN_SCRAPE_S)
+        collector.evaluate(store.now(), final=True)
+    return store, status
+
+
+def _is_scraped(history: History) -> bool:
+    return all(code_of(info.metrics_detail) != "not-scraped" for info in history.targets())
+
+
+def _run(command: list[str]) -> int:
+    try:
+        process = subprocess.Popen(command)
+    except OSError as error:
+        raise InputError(f"Cannot run {command[0]}: {error.strerror}.") from None
+    with suppress(KeyboardInterrupt):
+        process.wait()
+    # Ctrl-C reaches the command by itself, but a signal to this process alone does not.
+    for insist in (process.terminate, process.kill):
+        with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
+            process.wait(_PATIENCE_S)
+        insist()
+    status = process.wait()
+    return 128 - status if status < 0 else status
 
 
 def is_sglscope(url: str, ca_file: Path | None) -> bool:
@@ -130,7 +182,7 @@ def _client(url: str, ca_file: Path | None, timeout_s: float) -> httpx.Client:
 
 
 def _report(history: History, span: Span, request: Request) -> str:
-    from sglscope.dashboard.scope import Selection
+    from sglscope.dashboard.selection import Selection
     from sglscope.dashboard.snapshot import snapshot_html
 
     start = span.end - request.last_s if request.last_s else span.start

@@ -39,8 +39,20 @@ class _Command(TyperCommand):
 
     headings: dict[str | None, str]
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """What follows `--` goes to the option `command`, since Click would mix it with the arguments."""
+        if "--" in args and any(each.name == "command" for each in self.params):
+            at = args.index("--")
+            args = [*args[:at], *(f"--command={word}" for word in args[at + 1 :])]
+        return super().parse_args(ctx, args)
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(each.metavar or "" for each in self.params if _is_argument(each))]
+        arguments = (each.metavar or "" for each in self.params if _is_argument(each))
+        return [
+            "[OPTIONS]",
+            *arguments,
+            *("[-- COMMAND...]" for each in self.params if each.name == "command"),
+        ]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
@@ -49,7 +61,7 @@ class _Command(TyperCommand):
             words = re.sub(r"\s+\[[^][]*\]$", "", f" {words}").strip()
             if _is_argument(each):
                 sections["Arguments"].append((each.metavar or name, words))
-            else:
+            elif name:
                 default = f" Default: {each.default}." if each.default and not each.required else ""
                 sections.setdefault(self.headings.get(each.name, "Options"), []).append(
                     (name, words + default)

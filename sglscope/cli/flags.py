@@ -94,9 +94,13 @@ class WatchFlags:
     timeout: Annotated[str | None, text("TIME", "How long to wait for a reply. Default: 3s.")] = None
     log: Annotated[
         list[str] | None,
-        text("[TARGET=]PATH", "A server's log, to name legacy callers: a file, a glob, a pipe or -."),
+        text("[TARGET=]PATH", "A server's log, for its requests, crashes and callers: a path, a glob or -."),
     ] = None
     log_timezone: LogZone = None
+    client_header: Annotated[
+        str | None,
+        text("NAME", "The logged header that names a client. Default: x-client-id, or the routing key."),
+    ] = None
     slo: Annotated[
         list[str] | None,
         text(
@@ -134,7 +138,7 @@ class WatchFlags:
         """Only what it takes to judge a past, so that the config's keys need not be at hand."""
         from sglscope.config.settings import audit_settings
 
-        return audit_settings(self.config, self.log_timezone, self.slo or ())
+        return audit_settings(self.config, self.log_timezone, self.slo or (), self.client_header)
 
     def settings(self, targets: Sequence[str] | None, **more: Any) -> "Settings":
         from sglscope.config.settings import settings_from

@@ -22,8 +22,8 @@ from sglscope.storage.findings import MANY_SERVERS, worst_moment
 from sglscope.storage.history import History
 
 _STYLES = {
-    **dict.fromkeys(("critical", "broken", "failing"), "bold red"),
-    **dict.fromkeys(("warning", "degraded", "silent", "missing", "deprecated"), "yellow"),
+    **dict.fromkeys(("critical", "broken", "failing", "failed"), "bold red"),
+    **dict.fromkeys(("warning", "degraded", "silent", "missing", "deprecated", "unfinished"), "yellow"),
     **dict.fromkeys(("up", "ok"), "green"),
 }
 _WIDTH_IN_A_PIPE = 1000  # Piped output is not wrapped, so that grep finds whole sentences.
@@ -64,7 +64,9 @@ def print_json(report: object) -> None:
 
 def _tables(heads: Sequence[str], groups: Sequence[Sequence[Iterable[object]]]) -> Iterator[Text]:
     """A table for each group of rows, all with the same column widths. A head with ">" is aligned right."""
-    columns = (Column(head.lstrip(">"), justify="right" if ">" in head else "left") for head in heads)
+    columns = (
+        Column(Text(head.removeprefix(">")), justify="right" if head[:1] == ">" else "left") for head in heads
+    )
     table = Table(*columns, box=None, padding=(0, 0, 0, 2), header_style="dim")
     for row in chain(*groups):
         table.add_row(*(plain(cell, _STYLES.get(str(cell), "")) for cell in row))
@@ -74,6 +76,10 @@ def _tables(heads: Sequence[str], groups: Sequence[Sequence[Iterable[object]]]) 
     head = next(lines)
     for rows in groups:
         yield Text("\n").join(line[: len(line.plain.rstrip())] for line in (head, *islice(lines, len(rows))))
+
+
+def print_table(heads: Sequence[str], rows: Sequence[Iterable[object]]) -> None:
+    console().print(next(_tables(heads, [rows])), soft_wrap=True)
 
 
 def print_moment(history: History, span: Span, zone: tzinfo) -> None:

@@ -75,7 +75,7 @@ def serve_page(
 ) -> None:
     from sglscope.dashboard.app import incidents
     from sglscope.dashboard.app.server import start_page_server
-    from sglscope.dashboard.scope import opening_selection
+    from sglscope.dashboard.selection import opening_selection
 
     opening = opening_selection(history, asked)
     if collector and extras.snapshot_dir:

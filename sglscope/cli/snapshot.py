@@ -1,14 +1,18 @@
 """`snapshot`: one HTML file, from live servers, a running sglscope, a recording or another snapshot."""
 
+import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from sglscope.cli.flags import TOKEN_VARIABLE, TimeFlags, WatchFlags, secret, text
+from sglscope.cli.opened import are_servers
 from sglscope.cli.sources import PrometheusFlags, are_files, open_range
 from sglscope.common.errors import InputError
+from sglscope.common.times import Span
 
 
 def snapshot(
@@ -36,14 +40,28 @@ def snapshot(
     token_file: Annotated[
         Path | None, text("FILE", f"A running sglscope's token. Default: {TOKEN_VARIABLE}.")
     ] = None,
+    command: Annotated[list[str] | None, Option(hidden=True)] = None,
 ) -> None:
-    """Write an incident report as one HTML file, with its data inside."""
+    """Write an incident report as one HTML file, with its data inside.
+
+    With a COMMAND, such as a load test, it watches for as long as that runs, and passes on its exit status.
+    """
     from sglscope.cli import capture
     from sglscope.common.files import write_atomically
     from sglscope.common.words import parse_duration
     from sglscope.storage.formats import NOTE_CHARS
 
-    sources = sources or []
+    sources, command, status = sources or [], command or [], 0
+    if command and not shutil.which(command[0]):
+        if sources and not are_files(sources) and ":" not in command[0]:
+            raise InputError(f"Cannot run {command[0]}: there is no such program.")
+        sources, command = [*sources, *command], []  # `--` also serves to end the options.
+    if command and (
+        duration or last or times.range or scraping.prometheus or not are_servers(sources, watching)
+    ):
+        raise InputError(
+            "A command sets how long to watch servers. It cannot go with a range, or with a past."
+        )
     if duration and last:
         raise InputError(
             "Give --for to watch servers, or --last to take from what was already gathered; not both."
@@ -55,7 +73,10 @@ def snapshot(
     capture.check_writable(output)
     request = capture.Request(parse_duration(last) if last else None, note, redact, times)
     ca_file = watching.ca_path
-    if prometheus := scraping.url(sources, lambda url: capture.is_prometheus(url, ca_file)):
+    if command:
+        history, status = capture.watched_during(times.applied_to(watching.settings(sources)), command)
+        html = capture.from_history(history, Span(history.start(), history.now()), request)
+    elif prometheus := scraping.url(sources, lambda url: capture.is_prometheus(url, ca_file)):
         if duration:
             raise InputError("--for is for watching servers. To choose from a past, give --from and --to.")
         asked = replace(times, start=f"-{last}") if last and times.end is None else times
@@ -81,4 +102,5 @@ def snapshot(
             times.applied_to(watching.settings(sources)), parse_duration(duration or 60), request
         )
     write_atomically(output.expanduser(), html)
-    print(f"Wrote {output} ({len(html) / 1e6:.1f} MB)")
+    print(f"Wrote {output} ({len(html) / 1e6:.1f} MB)", file=sys.stderr if command else sys.stdout)
+    raise Exit(status)

@@ -74,6 +74,7 @@ class Config(Struct, frozen=True):
     record_max_size: Size | None = None
     record_max_age: Duration | None = None
     log_timezone: str | None = None
+    client_header: str | None = None
     trusted_proxies: list[str] | str = []
     callers: dict[str, str] = {}
     slo: dict[str, str | float] = {}

@@ -60,6 +60,7 @@ class Settings(PollSettings):
     routes: Mapping[str, Legacy] = field(default_factory=lambda: ROUTES)
     caller_names: Mapping[str, str] = field(default_factory=dict)  # by address or CIDR range
     log_zone: tzinfo | None = None  # of log lines that name none; None is this machine's
+    client_header: str | None = None  # The header that tells who sent a request.
     trusted_proxies: tuple[str, ...] = ()
 
     record: Path | None = None
@@ -118,10 +119,18 @@ def assuming_zone(settings: Settings, zone: tzinfo | None) -> Settings:
     return replace(settings, log_zone=settings.log_zone or zone)
 
 
-def audit_settings(config_path: Path | None, log_timezone: str | None, slo: Sequence[str] = ()) -> Settings:
+def audit_settings(
+    config_path: Path | None,
+    log_timezone: str | None,
+    slo: Sequence[str] = (),
+    client_header: str | None = None,
+) -> Settings:
     """Only what reading logs and code takes, so that the config's keys need not be at hand."""
     config = read_config(config_path) if config_path else Config()
-    settings = _audit_settings(structs.replace(config, log_timezone=log_timezone or config.log_timezone))
+    given = {"log_timezone": log_timezone, "client_header": client_header}
+    settings = _audit_settings(
+        structs.replace(config, **{key: value for key, value in given.items() if value})
+    )
     return replace(settings, thresholds=config.thresholds, objectives=_objectives(config, slo))
 
 
@@ -140,10 +149,13 @@ def named_release(text: str) -> Release:
 
 def _audit_settings(config: Config) -> Settings:
     AddressBook({**config.callers, **dict.fromkeys(_as_list(config.trusted_proxies), "")})  # checks them
+    if config.client_header is not None and not re.fullmatch(r"\s*[\w-]{1,100}\s*", config.client_header):
+        raise InputError("client_header: give the name of a header alone, such as x-client-id.")
     return Settings(
         routes={**ROUTES, **{legacy.name: legacy for legacy in map(_legacy, config.legacy_routes)}},
         caller_names=config.callers,
         log_zone=parse_zone(config.log_timezone) if config.log_timezone else None,
+        client_header=config.client_header,
     )
 
 

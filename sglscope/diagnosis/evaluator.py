@@ -3,11 +3,13 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
 from msgspec.structs import replace
 
+from sglscope.diagnosis.clients import DURING_S, client_evidence
 from sglscope.diagnosis.harm import KINDS, Objective
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, SharedThresholds, plain
@@ -20,6 +22,7 @@ from sglscope.storage.memory import Store
 
 log = logging.getLogger(__name__)
 
+_CLIENT_EVERY_S, _CLIENT_SETTLED_S = 3, 20
 _OTHER_SIDE = {"prefill": "decode", "decode": "prefill"}
 _STATES: dict[str, ServiceState] = {"critical": "failing", "warning": "degraded"}
 
@@ -32,6 +35,8 @@ class _OpenFinding:
     cleared_at: float | None = None  # Since when the rule has not fired at all.
     harmed_at: float = 0  # The last time after that at which its harm went on.
     was_clear: bool = False  # Whether the rule last said "clear", before any "cannot tell".
+    client: dict[str, Any] = field(default_factory=dict)  # The evidence on whose traffic is behind it.
+    client_due: float = 0
 
 
 class Evaluator:
@@ -139,12 +144,26 @@ class Evaluator:
             elif rule.needs_harm and server.waits_are_known and not found.evidence.get("refusing"):
                 found = replace(found, severity="info")
             current = self._open[server.name].get(rule.id)
+            if rule.follows_load:
+                found = replace(found, evidence=found.evidence | self._client(found, current, server.now))
             if current and _facts(current.finding) == _facts(found):
                 return current.finding
             return rule.in_words(found)
         except Exception as error:
             self._errors[rule.id] = error
             return found or Needs("a fix, since it failed")  # A finding counts even without its words.
+
+    def _client(self, found: Finding, current: _OpenFinding | None, now: float) -> dict[str, Any]:
+        if current is None:
+            return client_evidence(self._store, found.target, min(found.since, now), now)
+        # It is too costly to find at every evaluation, and is settled soon after the onset.
+        settled_at = current.finding.since + (_CLIENT_SETTLED_S if current.client else 2 * DURING_S)
+        if current.client_due <= min(now, settled_at):
+            current.client = (
+                client_evidence(self._store, found.target, current.finding.since, now) or current.client
+            )
+            current.client_due = now + _CLIENT_EVERY_S
+        return current.client
 
     def _follow(
         self, server: Observation, rule: Rule, verdict: Finding | Needs | None, is_down: bool

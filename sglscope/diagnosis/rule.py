@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from sglscope.common.words import counted, listed, sentence, subject
+from sglscope.diagnosis.clients import client_sentence
 from sglscope.diagnosis.figures import Bools, Condition, Figures
 from sglscope.diagnosis.harm import Kind, impact
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
@@ -68,6 +69,7 @@ class Rule(SharedThresholds, frozen=True):
     state: ClassVar[ServiceState | None] = None  # The state of a server that it finds stopped on purpose.
     rests_on: ClassVar[Signal | None] = None  # Without it, /metrics alone cannot show that all is clear.
     shows_in_logs: ClassVar[bool] = True
+    follows_load: ClassVar[bool] = False  # Whether one client's traffic can be behind it.
 
     def detect(self, server: Observation) -> Verdict:
         raise NotImplementedError
@@ -78,6 +80,7 @@ class Rule(SharedThresholds, frozen=True):
 
     def in_words(self, found: Finding) -> Finding:
         message, remedy = self.describe(found, found.evidence)
+        message += client_sentence(found.evidence)
         return replace(found, message=message, remedy=remedy, impact=impact(found.target, found.evidence))
 
     def with_thresholds(self, thresholds: SharedThresholds) -> Self:
@@ -104,7 +107,7 @@ class Rule(SharedThresholds, frozen=True):
 class QueueRule(Rule, frozen=True):
     """A rule on why requests queue. It hides those after it, so it has to say when requests are refused."""
 
-    hides, needs_harm = True, True
+    hides, needs_harm, follows_load = True, True, True
     explains = ("waiting", "late-start", "late-end", "gave-up", "refused")
     long_queue_reqs: Count = 3
     queue_full_share: Share = 0.95

@@ -28,6 +28,7 @@ RECORD_ROWS = 1_000_000  # in one file of events, targets or a named table
 EVENTS_TABLE = "events"
 TARGETS_TABLE = "targets"
 PAST_TABLE = "past"
+REQUESTS_TABLE = "requests"
 
 Kind = Literal["snapshot", "recording"]
 TIME = pa.timestamp("us", "UTC")

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from sglscope.model.catalog import LOADS, Catalog, Group
 from sglscope.model.records import Event, RowT, TargetInfo
+from sglscope.model.requests import Requests
 from sglscope.model.samples import Floats, Key, Sample, Series, aggregate, with_keys
 
 LONGEST_SCRAPE_INTERVAL_S = 60.0
@@ -36,6 +37,7 @@ class Origin(Struct, frozen=True):
     silent_s: float = SILENT_S  # from this age of its heartbeat on, a rank's figures are stale
     starting_s: float = STARTING_S  # up to this age, one that has done no work yet is starting
     problems: tuple[str, ...] = ()  # of sglscope's own, such as a full disk
+    objectives: tuple[tuple[str, float, float], ...] = ()  # Those that its findings follow.
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +112,10 @@ class History(ABC):
 
     @abstractmethod
     def _stored_targets(self, at: float | None) -> list[TargetInfo]: ...
+
+    def requests(self, start: float = -inf, end: float = inf) -> Requests:
+        """The requests that were received in a range, in order of time. Only a log tells of them."""
+        return Requests.of()
 
     def targets(self, at: float | None = None) -> list[TargetInfo]:
         if at is None or at >= self.now():

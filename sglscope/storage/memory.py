@@ -16,8 +16,10 @@ from msgspec.structs import replace
 from sglscope.common import limits
 from sglscope.model.catalog import BUILT_IN, LOADS, SERVER, Catalog, Group
 from sglscope.model.records import Event, Row, RowT, TargetInfo
+from sglscope.model.requests import Requests
 from sglscope.model.samples import Sample, Series, join
 from sglscope.storage.history import History, Origin, validity_s
+from sglscope.storage.requests import RequestLog
 from sglscope.storage.timeline import Timeline
 
 _MOST_STAGGER = 32
@@ -92,6 +94,7 @@ class Store(History):
         self._timelines: dict[tuple[str, str], Timeline] = {}
         self._events: list[Event] = []
         self._tables: dict[type[Row | TargetInfo], dict[str, _States]] = {}
+        self.request_log = RequestLog()
         self._problems: dict[str, str] = {}
 
     # Writing
@@ -134,6 +137,9 @@ class Store(History):
             # A file has limits of its own, and opens whole.
             surplus = len(self._events) - limits.EVENTS if self._origin.live else 0
             del self._events[: max(expired, surplus)]
+
+    def add_requests(self, requests: Requests) -> None:
+        self.request_log.add(requests, oldest=self.now() - self.minutes_s)
 
     def put_rows(self, row_type: type[RowT], target: str, rows: Sequence[RowT]) -> None:
         with self._lock:
@@ -216,6 +222,9 @@ class Store(History):
         with self._lock:
             first, last = (bisect_left(self._events, edge, key=_time_of) for edge in (start, end))
             return self._events[first:last]
+
+    def requests(self, start: float = -inf, end: float = inf) -> Requests:
+        return self.request_log.read(max(start, self.now() - self.minutes_s), end)
 
     def table(self, row_type: type[RowT], target: str | None = None, at: float | None = None) -> list[RowT]:
         past = None if at is None or at >= self.now() else at

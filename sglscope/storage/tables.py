@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from sglscope.model.catalog import Catalog, Group
 from sglscope.model.messages import Text, from_words, in_words
+from sglscope.model.requests import TEXTS, Request, Requests
 from sglscope.model.samples import NO_KEY, Floats, Key, Series, with_keys
 from sglscope.storage import formats
 from sglscope.storage.formats import TIME, DamageError, SizeLimit, as_damage, encodable, times_in
@@ -265,3 +266,26 @@ def records_from_table(record_type: type[RecordT], table: pa.Table) -> list[Reco
             return [msgspec.convert(from_words(row), record_type) for row in rows]
         except msgspec.ValidationError as error:
             raise DamageError(f"a row does not fit ({error})") from None
+
+
+def requests_to_table(requests: Requests) -> pa.Table:
+    columns = {
+        name: pa.array(map(encodable, requests[name]), pa.string())
+        if name in TEXTS
+        else requests[name].round(6)
+        for name in Request._fields
+    }
+    return pa.table(columns | {"time": formats.time_column(requests["time"])})
+
+
+def requests_from_table(table: pa.Table) -> Requests:
+    with as_damage():
+        columns = {
+            name: table[name].cast(pa.string()).fill_null("")
+            if name in TEXTS
+            else table[name].cast(pa.float64())
+            for name in Request._fields[1:]
+        }
+        return Requests(
+            {"time": times_in(table), **{name: each.to_numpy() for name, each in columns.items()}}
+        )

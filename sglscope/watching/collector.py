@@ -32,6 +32,7 @@ from sglscope.model.samples import Sample
 from sglscope.model.targets import Target, metrics_source, tls_context
 from sglscope.storage.history import Origin
 from sglscope.storage.memory import Store
+from sglscope.watching.followed_requests import FollowedRequests
 from sglscope.watching.replay import evaluator_for
 
 _LOG_DELAY_S = 2.0  # how much later than its counter a call's log line may reach us
@@ -56,6 +57,7 @@ class TargetWriter:
         self.call_counter = CallCounter(
             target.name, settings.routes, AddressBook(settings.caller_names), started
         )
+        self.requests = FollowedRequests(store, target.name, settings)
         self.logs = [
             LogFollower(log, settings.routes, self._on_logged, settings.log_zone, self._on_log_record)
             for log in target.logs
@@ -125,6 +127,11 @@ class TargetWriter:
         )
         self._store.add_event(Event(now, name, "gap", message("departed")))
 
+    def close(self) -> None:
+        for log in self.logs:
+            log.close()
+        self.requests.write(self._store.now(), final=True)
+
     def write_callers(self, now: float, final: bool = False) -> None:
         """`final`: there will be no later chance, so do not wait for log lines."""
         name, logs = self.target.name, [log.status() for log in self.logs]
@@ -151,6 +158,7 @@ class TargetWriter:
 
     def _on_log_record(self, record: Record) -> None:
         name, now = self.target.name, self._store.now()
+        self.requests.add(record)
         if isinstance(record, Start):
             event = Event(record.time, name, "start", message("started"))
         elif isinstance(record, Occurrence) and record.kind != "clear":  # KV events tell of those.
@@ -244,6 +252,7 @@ class Collector:
         with self._evaluating:
             for writer in self.writers.values():
                 writer.write_callers(now, final)
+                writer.requests.write(now)
             self._evaluator.evaluate(now)
             self._drop_departed(now)
 
@@ -251,8 +260,7 @@ class Collector:
         self._running = False
         self.workers.stop()
         for writer in self.writers.values():
-            for log in writer.logs:
-                log.close()
+            writer.close()
 
     def _keep_polling(self) -> None:
         discovery = self._discovery
@@ -294,8 +302,7 @@ class Collector:
 
     def _on_left(self, writer: TargetWriter) -> None:
         name = writer.target.name
-        for log in writer.logs:
-            log.close()
+        writer.close()
         if name in self.writers:  # only its options changed
             return
         self.subscriber.follow(name, None)

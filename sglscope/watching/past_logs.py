@@ -11,6 +11,7 @@ from math import inf
 from operator import itemgetter
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from sglscope.collectors.logs.files import Progress, by_server
@@ -24,7 +25,9 @@ from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
 from sglscope.model.messages import Message, message
 from sglscope.model.records import LOG_SOURCE, Caller, TargetInfo, Visibility
+from sglscope.model.requests import Requests
 from sglscope.storage.memory import Store
+from sglscope.storage.requests import RequestLog, thinned
 from sglscope.watching.replay import INTERVALS_S, MOST_MOMENTS, Replay, most_moments
 
 _LEAD_IN_S = 900  # So much is read before the range, to learn what is usual.
@@ -42,15 +45,23 @@ def open_logs(
     """Each argument is `[NAME=]PATH`, where the path may be a glob or `-`."""
     files = by_server(arguments)
     span = (start - _LEAD_IN_S if start else -inf, end or latest_plausible_time())
-    logs, callers, book = {}, {}, AddressBook(settings.caller_names)
+    logs, callers, requests, book = {}, {}, {}, AddressBook(settings.caller_names)
     for name, paths in zip(_short_names(list(files)), files.values(), strict=True):
         counter = callers[name] = CallCounter(name, settings.routes, book, time.time())
         on_calls = partial(counter.logged, backlog=True, now=0)
+        summary, kept = Summary(INTERVALS_S, MOST_MOMENTS), RequestLog()
         log = logs[name] = ServerLog(
-            settings.routes, settings.log_zone, Summary(INTERVALS_S, MOST_MOMENTS), on_calls
+            settings.routes, settings.log_zone, summary, on_calls, kept.add, settings.client_header
         )
         for path in paths:
             log.read(path, span, on_progress)
+        log.finish(span)
+        requests[name] = kept.read()
+        _mark_requests(log, requests[name])
+        if len(files) > 1:  # Each log may hold no more than its share until they are joined.
+            requests[name] = thinned(
+                requests[name], max(limits.SNAPSHOT_REQUESTS, limits.REQUESTS // len(files))
+            )
         if not (log.bulk.processes or log.records):
             raise InputError(_nothing_found(paths, log))
     servers = {name: _servers_in(name, log) for name, log in logs.items()}
@@ -62,6 +73,8 @@ def open_logs(
             log.summary.merge(most_moments(count), interval_s)
 
     replay = Replay(words.some_of([Path(path).name for path in files]), interval_s, settings)
+    for name in logs:
+        replay.store.add_requests(requests.pop(name).renamed("target", servers[name]))
     entries = [each for name, log in logs.items() for each in _entries(log, servers[name], span)]
     log_of = {server: logs[name] for name, each in servers.items() for server in each.values()}
     _play(replay, heapq.merge(*entries, key=itemgetter(0)), log_of, settings, start)
@@ -81,6 +94,14 @@ def _short_names(paths: list[str]) -> list[str]:
             return names
     shared = os.path.commonpath(list(map(os.path.abspath, bare)))
     return [os.path.relpath(each, shared) for each in bare]
+
+
+def _mark_requests(log: ServerLog, requests: Requests) -> None:
+    """Make the log reach from its first request to its last, since it may have no other line."""
+    for writer in set(requests["target"]):
+        own = requests.of_targets([writer])
+        last = np.max(own["time"] + np.nan_to_num(own["e2e_s"]))
+        log.records[writer] += [Record(time, writer, None) for time in (own["time"][0] - 1, float(last))]
 
 
 def _servers_in(name: str, log: ServerLog) -> dict[str, str]:
@@ -197,6 +218,6 @@ def _nothing_found(paths: list[str], log: ServerLog) -> str:
     return (
         f"{name} has no line of SGLang. Looked for: 'Prefill batch' and 'Decode batch' lines, "
         f"'server_args=', "
-        "crashes, and access lines of generation routes, each with its time. SGLang writes them to standard "
-        "error and standard output, at --log-level info."
+        "crashes, request records, and access lines of generation routes, each with its time. "
+        "SGLang writes them to standard error and standard output, at --log-level info."
     )

@@ -28,6 +28,7 @@ def interval_for(span_s: float, servers: int) -> float:
 
 
 def evaluator_for(store: Store, settings: Settings) -> Evaluator:
+    store.update_origin(objectives=settings.objectives)
     rules = [rule.with_thresholds(settings.thresholds) for rule in RULES.values()]
     return Evaluator(store, rules, settings.thresholds, settings.objectives)
 

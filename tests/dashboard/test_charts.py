@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sglscope.dashboard.charts.palette import Palette
-from sglscope.dashboard.scope import Rank
+from sglscope.dashboard.selection import Rank
 from sglscope.model.catalog import LOADS
 from sglscope.simulation import fleet as offline
 from sglscope.simulation.exchange import Exchange

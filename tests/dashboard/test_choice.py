@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglscope.dashboard.scope import Rank, Selection
+from sglscope.dashboard.selection import Rank, Selection
 
 NOW = 1_767_225_600.0
 NAMES = st.text(st.characters(codec="utf-8"), min_size=1, max_size=20)

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from sglscope.common.times import Range, parse_zone
 from sglscope.dashboard.charts.zones import offsets_around
-from sglscope.dashboard.scope import Selection, opening_selection
+from sglscope.dashboard.selection import Selection, opening_selection
 from sglscope.dashboard.snapshot import snapshot_html
 from tests.dashboard.hostile import MARKUP
 from tests.dashboard.pages import drag, page_of, words

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from sglscope.common.errors import InputError
-from sglscope.dashboard.scope import Selection
+from sglscope.dashboard.selection import Selection
 from sglscope.dashboard.snapshot import MOST_TARGETS_IN_PROCESS, report_html, report_html_apart
 from sglscope.storage.snapshot.archive import pack
 from tests.support.faults import healthy

@@ -24,6 +24,7 @@ class Load:
     patience_s: float = 600
     extra: Callable[[random.Random], dict] = lambda _: {}  # More fields of the request.
     most_in_flight: int = 1500
+    sender: Callable[[random.Random], str] | None = None  # It is sent as the header x-client-id.
 
 
 def steady(rate, **options):
@@ -38,6 +39,9 @@ class Request:
     ended: float | None = None
     tokens: int = 0
     outcome: str = "open"  # In the end it is ok, failed or gave-up.
+    id: str | None = None
+    sender: str | None = None
+    prompt_tokens: int | None = None
 
 
 @dataclass
@@ -84,10 +88,15 @@ class Client:
         sampling = {"max_new_tokens": rng.randint(*load.output), "logit_bias": {str(EOS): -100}}
         body = {"input_ids": rng.choices(range(256), k=rng.randint(*load.prompt)), "stream": load.stream}
         body |= {"sampling_params": sampling, **load.extra(rng)}
-        self.requests.append(request := Request(time.time()))
+        self.requests.append(request := Request(time.time(), sender=load.sender and load.sender(rng)))
+        request.prompt_tokens = len(body["input_ids"])
+        headers = {"x-client-id": request.sender} if request.sender else {}
         try:
             url = self._url(rng.choice(self.ports), "/generate")
-            async with asyncio.timeout(load.patience_s), self._session.post(url, json=body) as reply:
+            async with (
+                asyncio.timeout(load.patience_s),
+                self._session.post(url, json=body, headers=headers) as reply,
+            ):
                 request.outcome = "ok" if reply.status == 200 and await _read(reply, request) else "failed"
         except TimeoutError:
             request.outcome = "gave-up"
@@ -109,6 +118,7 @@ async def _read(reply, request):
         if (text := line.removeprefix(b"data:").strip()) in (b"", b"[DONE]"):
             continue
         facts = json.loads(text).get("meta_info") or {}
+        request.id = facts.get("id", request.id)
         reason = (facts.get("finish_reason") or {}).get("type")
         finished = reason in ("length", "stop")
         if reason != "abort" and facts.get("completion_tokens", 0) > request.tokens:

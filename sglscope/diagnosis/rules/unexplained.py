@@ -20,6 +20,7 @@ class Unexplained(Rule, frozen=True):
     """
 
     id = "unexplained"
+    follows_load = True
     needs, explains = "a reply", KINDS
 
     def detect(self, server: Observation) -> Verdict:

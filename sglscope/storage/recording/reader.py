@@ -17,10 +17,12 @@ from msgspec.structs import replace
 from sglscope.model.catalog import BUILT_IN, Group
 from sglscope.model.messages import message
 from sglscope.model.records import TABLES, Event, Row, RowT, TargetInfo
+from sglscope.model.requests import Requests
 from sglscope.model.samples import Sample, Series, join, with_keys
 from sglscope.storage import formats, tables
 from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage, times_in
 from sglscope.storage.memory import Store
+from sglscope.storage.requests import RequestLog
 from sglscope.storage.tables import Layout, RecordT, just_after, layouts_of, records_from_table
 from sglscope.storage.timeline import ChunkedSeries
 
@@ -166,6 +168,20 @@ class FolderReader:
             by_write[first] = events
         return [event for events in by_write.values() for event in events]
 
+    def requests(self, start: float = -inf, end: float = inf) -> Requests:
+        def read(part: Part) -> tuple[int, Requests]:
+            return part.first, Requests.joined([tables.requests_from_table(part.read())]).between(start, end)
+
+        while True:
+            kept, done = RequestLog(), -1
+            for first, requests in self.each(formats.REQUESTS_TABLE, read, start, end):
+                if first <= done:  # A merge brings rows a second time, and sums cannot be taken back.
+                    break
+                kept.add(requests)
+                done = first
+            else:
+                return kept.read()
+
     def targets(self) -> list[TargetInfo]:
         """The last record of every target. One that is missing from the last write has departed."""
 
@@ -224,6 +240,7 @@ class Recording(Store):
         self._reader = reader = FolderReader(folder, self._on_damage)
         self._reading = threading.Lock()
         self._state: Callable[..., list[Any]] = lru_cache(len(TABLES) + 1)(reader.state)
+        self._requests = lru_cache(2)(reader.requests)
         self._cache: dict[Part, tuple[dict[str, ChunkedSeries], int]] = {}  # the least recently used first
         self._raw_starts: dict[Group, dict[str, float]] = defaultdict(dict)
         self._unseen_spans = {layout.group: reader.spans(layout) for layout in raw_layouts}
@@ -266,6 +283,10 @@ class Recording(Store):
             return None
         keys = Layout(group).outline(self, target, sample.time, just_after(sample.time)).keys
         return Sample(group, sample.time, keys, with_keys(sample, keys))
+
+    def requests(self, start: float = -inf, end: float = inf) -> Requests:
+        with self._reading:
+            return self._requests(start, end)
 
     def raw_start(self, target: str, group: Group) -> float:
         with self._reading:

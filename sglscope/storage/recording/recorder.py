@@ -18,7 +18,8 @@ from sglscope.common.files import write_atomically
 from sglscope.model.catalog import LOADS, Catalog
 from sglscope.model.messages import message
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
-from sglscope.model.samples import Sample
+from sglscope.model.requests import Requests
+from sglscope.model.samples import Floats, Sample
 from sglscope.storage import formats, tables
 from sglscope.storage.formats import DamageError, Manifest
 from sglscope.storage.memory import Store
@@ -46,6 +47,7 @@ class Recorder:
         self._written_until: dict[tuple[Layout, str], float] = {}
         self._written_events: set[Hashable] = set()
         self._written_rows: dict[str, dict[str, list[Row]]] = {}
+        self._recorded_ends: dict[str, float] = {}  # When each target's last request of an earlier run ended.
         self._endings: list[Event] = []  # of the last run's findings, until they are written
 
     def restore(self) -> None:
@@ -129,6 +131,11 @@ class Recorder:
         }
         recorded = {info.name for info in reader.targets()}
         self._written_rows = {name: reader.rows(name, recorded) for name in TABLES}
+        if last_parts := reader.parts(formats.REQUESTS_TABLE)[-1:]:
+            lately = reader.requests(last_parts[0].start)
+            self._recorded_ends = {
+                name: _ends(lately.of_targets([name])).max() for name in set(lately["target"])
+            }
         events = reader.events()
         self._written_events = set(map(_identity, events))
         stopped = max((part.end for part in reader.parts(formats.TARGETS_TABLE)), default=store.now())
@@ -154,6 +161,7 @@ class Recorder:
             for layout in layouts_of(self._store.catalog):
                 self._write_samples(writer, layout)
             self._write_events(writer)
+            self._store.request_log.record(partial(self._write_requests, writer))
             for name in TABLES:
                 self._write_rows(writer, name)
         finally:
@@ -206,6 +214,13 @@ class Recorder:
             self._written_events, self._endings = set(known), []
             writer.merge(formats.EVENTS_TABLE)
 
+    def _write_requests(self, writer: FolderWriter, requests: Requests) -> None:
+        """A followed log is read from its start, so it brings what an earlier run has recorded."""
+        recorded = [self._recorded_ends.get(name, -inf) + 1e-5 for name in requests["target"]]
+        if new := requests.where(_ends(requests) > recorded):
+            writer.append(formats.REQUESTS_TABLE, tables.requests_to_table(new), *new["time"][[0, -1]])
+            writer.merge(formats.REQUESTS_TABLE)
+
     def _write_rows(self, writer: FolderWriter, name: str) -> None:
         """A target that is no longer watched keeps its last rows, except for its findings."""
         row_type, table, before = TABLES[name], formats.named_table(name), self._written_rows[name]
@@ -222,6 +237,10 @@ class Recorder:
 def _identity(event: Event) -> Hashable:
     finding = event.finding and event.finding.identity
     return round(event.time, 6), event.target, event.kind, event.message, event.dp_ranks, finding
+
+
+def _ends(requests: Requests) -> Floats:
+    return np.asarray(requests["time"] + np.nan_to_num(requests["e2e_s"]))
 
 
 def _cause(error: OSError) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.model.catalog import BUILT_IN
@@ -26,6 +27,7 @@ from sglscope.storage.findings import active_findings, worst_moment
 from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
+from sglscope.storage.requests import thinned
 from sglscope.storage.snapshot.redaction import Redactor
 from sglscope.storage.tables import Layout, RecordT, layouts_of, records_from_table, records_to_table
 
@@ -104,6 +106,13 @@ def pack(
         formats.PAST_TABLE: records_to_table(_PastState, list(_past_states(history, excerpt, redactor))),
         **{formats.named_table(name): records(row, excerpt.rows[row]) for name, row in TABLES.items()},
     }
+    requests = history.requests(excerpt.start, excerpt.end).of_targets(
+        [info.name for info in excerpt.targets]
+    )
+    requests = thinned(requests, limits.SNAPSHOT_REQUESTS)
+    packed[formats.REQUESTS_TABLE] = tables.requests_to_table(
+        redactor.requests(requests) if redactor else requests
+    )
     inflated = sum(table.nbytes for table in packed.values())
     for layout in layouts_of(history.catalog):
         slices = []
@@ -223,6 +232,9 @@ class _Unpacker:
             for target, rows in by_target.items():
                 store.put_rows(row_type, target, rows)
         self._load_past(store)
+        with self._table(formats.REQUESTS_TABLE) as table:
+            if table:
+                store.add_requests(tables.requests_from_table(table))
         for layout in layouts_of(store.catalog):
             with self._table(layout.name) as table:
                 if table:

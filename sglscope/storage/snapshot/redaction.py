@@ -11,14 +11,16 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo
+from sglscope.model.requests import Requests
 from sglscope.storage.history import History
+from sglscope.storage.requests import OTHER_CLIENTS
 
 RecordT = TypeVar("RecordT", bound=Struct)
 
 # Fields that hold our own terms. Any other text, a future field's included, is searched.
 _OUR_TERMS = frozenset(
     {"kind", "rule", "severity", "state", "seen_in", "role", "route", "routes", "source", "replacement"}
-    | {"migration", "needs", "code", "stage", "fields", "what", "harm", "limit", "ending"}
+    | {"migration", "needs", "code", "stage", "fields", "what", "harm", "limit", "ending", "measure"}
 )
 _NO_ONE = frozenset({"other addresses", "standard input", "*", "0.0.0.0", "::"})
 _MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # This does not match an id such as org/model.
@@ -108,6 +110,14 @@ class Redactor:
             changes["caller"] = self._alias("caller", record.caller)
             changes["name"] = self._alias("client", record.name)
         return replace(record, **changes)
+
+    def requests(self, requests: Requests) -> Requests:
+        """A client can choose its requests' ids, so those get aliases too."""
+        for field, kind in (("target", "server"), ("client", "client"), ("id", "request")):
+            names = dict.fromkeys(requests[field])
+            aliases = {name: self._numbered(kind, name) for name in names if name not in ("", OTHER_CLIENTS)}
+            requests = requests.renamed(field, aliases)
+        return requests
 
     def _value(self, name: str, value: Any) -> Any:
         """The name of a field, or of a value in a message or in evidence, says what its text is."""

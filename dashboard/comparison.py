@@ -1,0 +1,104 @@
+"""Draws a comparison as HTML with charts in SVG: for the page, for a notebook, and as a file of its own."""
+
+from collections.abc import Callable
+from datetime import tzinfo
+from math import floor, log10
+from typing import NamedTuple
+
+import numpy as np
+from markupsafe import Markup
+
+from sglscope.common import words
+from sglscope.dashboard import markup
+from sglscope.insights.comparison import Comparison
+from sglscope.insights.run import Blocks
+from sglscope.model.catalog import Unit
+from sglscope.model.rates import ratio
+from sglscope.model.samples import Floats
+
+_MOST_POINTS, _SHORTEST_STEP_S = 90, 2
+_ROUND_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
+_Way = Callable[[Blocks], Floats]
+
+
+def _mean_of_records(blocks: Blocks, field: str) -> Floats:
+    requests = blocks.run.requests
+    weights = requests["weight"] * ~np.isnan(requests[field])
+    return ratio(blocks.of_requests(requests[field] * weights), blocks.of_requests(weights))
+
+
+def _output_of_records(blocks: Blocks) -> Floats:
+    requests = blocks.run.requests
+    ends = requests["time"] + np.nan_to_num(requests["e2e_s"])
+    return blocks.of_requests(requests["output_tokens"], ends) / blocks.seconds
+
+
+# Each chart with the ways to its values, the best first.
+_CHARTS: dict[tuple[str, Unit], tuple[_Way, ...]] = {
+    ("Time to first token, mean", "s"): (
+        lambda each: _mean_of_records(each, "ttft_s"),
+        lambda each: ratio(each.scraped("new_first_tokens", "ttft_mean_s"), each.scraped("new_first_tokens")),
+    ),
+    ("Output tokens per second", "number"): (
+        lambda each: ratio(each.scraped("new_output_tokens"), each.scraped()),
+        _output_of_records,
+        lambda each: each.grown("decode_generated_tokens") / each.seconds,
+    ),
+    ("Running requests", "number"): (lambda each: each.level("num_running_reqs") / each.seconds,),
+    ("Waiting requests", "number"): (lambda each: each.level("num_waiting_reqs") / each.seconds,),
+}
+
+
+class Overlay(NamedTuple):
+    """Both runs in one chart. Places are in percent, from the left and from the top."""
+
+    title: str
+    paths: list[str]
+    times: list[tuple[float, str]]
+    levels: list[tuple[float, str]]
+
+
+def overlays(comparison: Comparison) -> list[Overlay]:
+    runs = comparison.runs.values()
+    lengths = [run.busy.end - run.busy.start for run in runs if run.busy]
+    step_s = max(
+        max(lengths) / _MOST_POINTS, _SHORTEST_STEP_S, *(run.history.origin.interval_s for run in runs)
+    )
+    both = [Blocks(run, max(2, round(length / step_s))) for run, length in zip(runs, lengths, strict=True)]
+    tick_s = next((each for each in _ROUND_S if max(lengths) / each <= 6), max(lengths) // 4)
+    times = [(100 * at / max(lengths), _elapsed(at)) for at in np.arange(0, max(lengths), tick_s).tolist()]
+    charts = []
+    for (title, unit), ways in _CHARTS.items():
+        found = (list(map(way, both)) for way in ways)
+        if lines := next((each for each in found if not any(np.isnan(line).all() for line in each)), None):
+            top = _round_up(max(map(np.nanmax, lines)))
+            middles = (each.edges[1:] - each.edges[0] - each.seconds / 2 for each in both)
+            paths = [_path(x / max(lengths), line / top) for x, line in zip(middles, lines, strict=True)]
+            levels = [(0.0, words.quantity(top, unit)), (50.0, words.quantity(top / 2, unit)), (100.0, "0")]
+            charts.append(Overlay(title, paths, times, levels))
+    return charts
+
+
+def comparison_html(comparison: Comparison, zone: tzinfo) -> str:
+    """A whole document that needs no script and no network."""
+    style = Markup(markup.static("page.css"))
+    return markup.render(
+        "comparison_page.html", found=comparison, charts=overlays(comparison), zone=zone, style=style
+    )
+
+
+def _elapsed(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02}"
+
+
+def _round_up(value: float) -> float:
+    size = 10.0 ** floor(log10(value)) if value > 0 else 1
+    return next(each * size for each in (1, 2, 3, 4, 6, 8, 10) if each * size >= value)
+
+
+def _path(across: Floats, up: Floats) -> str:
+    known = ~np.isnan(up)
+    return "M" + "L".join(
+        f"{100 * x:.2f} {100 - 100 * y:.1f}" for x, y in zip(across[known], up[known], strict=True)
+    )
