@@ -14,6 +14,7 @@ QUICK = (
     "kv_events",
     "logs",
     "past_logs",
+    "requests",
     "exporter",
 )
 LONG = ("collect", "soak", "watched")

@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +13,7 @@ import psutil
 from sglscope.collectors.kv.sockets import allow_many_files
 from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
+from tests.support.processes import COMMAND
 
 MEGABYTE = 1_000_000
 DESKTOP = {"width": 1440, "height": 900}
@@ -54,6 +56,17 @@ def main_thread_cpu_s(pid: int) -> float:
 
 def memory_mb(pid: int | None = None) -> float:
     return psutil.Process(pid).memory_info().rss / MEGABYTE
+
+
+def cost_of(*arguments: object) -> tuple[float, float]:
+    """The CPU seconds and the peak megabytes of a command of sglscope's."""
+    peak = seconds = 0.0
+    with psutil.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
+        while process.status() != psutil.STATUS_ZOMBIE:
+            peak, seconds = max(peak, memory_mb(process.pid)), cpu_s(process.pid)
+            time.sleep(0.05)
+    assert process.returncode == 0
+    return seconds, peak
 
 
 def in_fresh_process(function: Callable, *arguments: object):

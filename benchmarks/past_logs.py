@@ -1,19 +1,16 @@
 """Opening logs that are made of recorded batch and access lines: speed by CPU time, memory, and the page."""
 
 import re
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import psutil
-
 from benchmarks.logs import RECORDED, plain, repeat
-from benchmarks.measuring import MEGABYTE, Line, at_least, at_most, memory_mb
+from benchmarks.measuring import MEGABYTE, Line, at_least, at_most, cost_of
 from tests.support.browser import chromium, visiting
-from tests.support.processes import COMMAND, serving
+from tests.support.processes import serving
 
 _BUSY = [line for line in RECORDED if " batch, " in line or "/generate" in line]
 _RANKS = 8
@@ -42,12 +39,7 @@ def write_log(path: Path, lines_per_s: int, seconds: float = 86_400, size: float
 
 
 def _reporting(what: str, path: Path, megabytes: float) -> Iterator[Line]:
-    peak = cpu_s = 0.0
-    with psutil.Popen([*COMMAND, "report", path], stdout=subprocess.DEVNULL) as process:
-        while process.status() != psutil.STATUS_ZOMBIE:
-            peak, cpu_s = max(peak, memory_mb(process.pid)), sum(process.cpu_times()[:2])
-            time.sleep(0.05)
-    assert process.returncode == 0
+    cpu_s, peak = cost_of("report", path)
     yield at_least(f"`report` on {what}", megabytes / cpu_s, 50, "MB/s")
     yield at_most("Its memory", peak, 500, "MB")
 

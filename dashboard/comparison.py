@@ -27,12 +27,6 @@ def _mean_of_records(blocks: Blocks, field: str) -> Floats:
     return ratio(blocks.of_requests(requests[field] * weights), blocks.of_requests(weights))
 
 
-def _output_of_records(blocks: Blocks) -> Floats:
-    requests = blocks.run.requests
-    ends = requests["time"] + np.nan_to_num(requests["e2e_s"])
-    return blocks.of_requests(requests["output_tokens"], ends) / blocks.seconds
-
-
 # Each chart with the ways to its values, the best first.
 _CHARTS: dict[tuple[str, Unit], tuple[_Way, ...]] = {
     ("Time to first token, mean", "s"): (
@@ -41,7 +35,7 @@ _CHARTS: dict[tuple[str, Unit], tuple[_Way, ...]] = {
     ),
     ("Output tokens per second", "number"): (
         lambda each: ratio(each.scraped("new_output_tokens"), each.scraped()),
-        _output_of_records,
+        lambda each: each.of_ended("output_tokens") / each.seconds,
         lambda each: each.grown("decode_generated_tokens") / each.seconds,
     ),
     ("Running requests", "number"): (lambda each: each.level("num_running_reqs") / each.seconds,),

@@ -1,7 +1,6 @@
 """Draws charts in Bokeh: axes, lines, areas and heat maps."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from math import ceil
 from typing import Any
 
@@ -14,7 +13,7 @@ from sglscope.dashboard.charts.chart import Area, Chart, Marks
 from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL
 from sglscope.dashboard.charts.zones import Offset
-from sglscope.dashboard.selection import Band, Rank
+from sglscope.dashboard.selection import Rank
 from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
 
@@ -71,10 +70,14 @@ class PlotFactory:
         self._reset = models.CustomJS(code="cb_obj.origin.reset.emit()")
 
     def plot(
-        self, y_range: models.Range, y_axis: models.LinearAxis, tooltip: models.CustomJS, band: str = ""
+        self,
+        y_range: models.Range,
+        y_axis: models.LinearAxis,
+        tooltip: models.CustomJS,
+        drag: models.Tool | None = None,
     ) -> models.Plot:
-        """With `band`, the name of a latency, a drag chooses a range of that as well as of time."""
-        zoom = models.BoxZoomTool(dimensions="auto" if band else "width")
+        """By default, a drag zooms in on a range of time."""
+        zoom = drag or models.BoxZoomTool(dimensions="width")
         zoom.overlay.update(fill_color=COLOURS[0], fill_alpha=0.15, line_color=None)
         toolbar = models.Toolbar(
             tools=[zoom, models.CrosshairTool(overlay=self._crosshair)], active_drag=zoom, logo=None
@@ -103,7 +106,7 @@ class PlotFactory:
         plot.js_on_event(events.MouseMove, tooltip)
         plot.js_on_event(events.MouseLeave, self._hide_tooltip)
         if self._on_change:
-            plot.on_event(events.RangesUpdate, partial(self._zoomed, band))
+            plot.on_event(events.RangesUpdate, self._zoomed)
         else:
             plot.js_on_event(events.DoubleTap, self._reset)
         return plot
@@ -111,10 +114,13 @@ class PlotFactory:
     def show(self, start: float, end: float) -> None:
         self.times.update(start=start * 1000, end=end * 1000)
 
-    def _zoomed(self, band: str, event: Any) -> None:
-        assert self._on_change
-        latencies = f"&band={Band(band, event.y0, event.y1)}" if band else ""
-        self._on_change(f"end={event.x1 / 1000}&start={event.x0 / 1000}&moved=1{latencies}")
+    def _zoomed(self, event: Any) -> None:
+        if self._on_change:
+            self._on_change(zoom_query(event.x0, event.x1))
+
+
+def zoom_query(start_ms: float, end_ms: float) -> str:
+    return f"end={end_ms / 1000}&start={start_ms / 1000}&moved=1"
 
 
 def value_axis(unit: str) -> models.LinearAxis:

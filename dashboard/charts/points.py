@@ -13,9 +13,10 @@ from sglscope.dashboard.charts.chart import Chart, Marks
 from sglscope.dashboard.charts.group import Actions, Card, window_steps
 from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
-from sglscope.dashboard.charts.plots import PlotFactory, latency_axis
+from sglscope.dashboard.charts.plots import PlotFactory, latency_axis, zoom_query
 from sglscope.dashboard.charts.zones import offsets_around
 from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Band
 from sglscope.model.requests import Requests
 from sglscope.storage.requests import thinned
 
@@ -30,6 +31,7 @@ _CHARTS = (
 )
 _SHORTEST_S, _MARGIN = 0.001, 1.4
 _NEAR = 0.03  # Of a plot's height, for a click.
+_FLAT = 0.08  # A drag that is lower than this share of a plot chooses only a time.
 _WIDTH_BY_HEIGHT = 2.5
 
 
@@ -72,7 +74,9 @@ class PointGroup:
             args={"source": self._source, "field": field},
             code="sglscope.pointTooltip(cb_obj, {source, field})",
         )
-        plot = self._factory.plot(models.Range1d(1, 10), latency_axis(), tooltip, band=field)
+        # A zoom would be reported by both plots, since they share their times.
+        drag = models.BoxSelectTool(renderers=[]) if self._on_change else models.BoxZoomTool()
+        plot = self._factory.plot(models.Range1d(1, 10), latency_axis(), tooltip, drag)
         colour = Field(
             "colour", models.LinearColorMapper(palette=_PALETTE, low=-0.5, high=len(_PALETTE) - 0.5)
         )
@@ -87,6 +91,7 @@ class PointGroup:
         ]
         if self._on_change:
             plot.on_event(events.Tap, partial(self._tapped, plot, field))
+            plot.on_event(events.SelectionGeometry, partial(self._brushed, plot, field))
         return plot
 
     def _draw(self, scope: Scope) -> None:
@@ -111,6 +116,14 @@ class PointGroup:
                     start=float(np.nanmin(values)) / _MARGIN, end=float(np.nanmax(values)) * _MARGIN
                 )
         self._markers.show(scope)
+
+    def _brushed(self, plot: models.Plot, field: str, event: Any) -> None:
+        box = event.geometry
+        if self._on_change and event.final and box["x0"] != box["x1"]:
+            low, high = sorted((box["y0"], box["y1"]))
+            is_flat = np.log(high / low) < _FLAT * np.log(plot.y_range.end / plot.y_range.start)
+            band = "" if is_flat else f"&band={Band(field, low, high)}"
+            self._on_change(zoom_query(*sorted((box["x0"], box["x1"]))) + band)
 
     def _tapped(self, plot: models.Plot, field: str, event: Any) -> None:
         times, latencies, points = plot.x_range, plot.y_range, self._source.data

@@ -26,6 +26,7 @@ from sglscope.model.samples import Floats, Sample
 from sglscope.storage.findings import Incident, incidents_of
 
 _HEADROOM_SERVERS = 4
+_HOLD_S = 30
 _NO_REPLY = "No server has answered in this window."
 TOTAL_VS_USED = Chart(
     "Total vs used tokens",
@@ -210,7 +211,9 @@ class Overview(View):
 
     @property
     def headline(self) -> Headline | None:
-        return self.users.headline(self.incidents)
+        past, end = [] if self.scope.moving else self.scope.past_findings, self.scope.end
+        ended = [found.target for found in past if found.impact and end - _HOLD_S < (found.until or 0) <= end]
+        return self.users.headline(self.incidents, ended)
 
     @property
     def first_token(self) -> tuple[float, Basis | None]:
@@ -219,7 +222,9 @@ class Overview(View):
         def slowest() -> tuple[float, Basis | None]:
             scope, waits = self.scope, self.scope.latest(SERVER)["ttft_p90"]
             if np.isnan(waits).all():
-                return np.nan, None
+                lately = scope.history.requests(scope.end - 60, scope.end)
+                own = (lately.of_targets([name]) for name in set(lately["target"]) & set(scope.names))
+                return float(np.fmax.reduce([np.nan, *(each.percentile("ttft_s", 90) for each in own)])), None
             name, wait_s = scope.names[int(np.nanargmax(waits))], float(np.nanmax(waits))
             return wait_s, basis(scope.history, name, "time_to_first_token_seconds", wait_s, scope.end)
 
@@ -245,7 +250,7 @@ class Overview(View):
         if not (unread := [target for target in self.scope.targets if target.metrics_detail]):
             return "no recent request"
         if unread[0].source == LOG_SOURCE:
-            return "not in a log"
+            return "no recent record" if self.scope.requests else "not in a log"
         return "needs --enable-metrics" if unread[0].lacks_metrics else "/metrics is not read"
 
     @property

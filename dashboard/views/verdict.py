@@ -1,7 +1,7 @@
 """What the top of the Overview says about users, and the timeline of how it came to that."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from math import nan
 from typing import NamedTuple, Self
 
@@ -59,7 +59,8 @@ class Users(NamedTuple):
         failed, tokens = total([row.failed for row in rows]), total([row.output_tokens_per_s for row in rows])
         return cls(rows, total(rates), failed, tokens)
 
-    def headline(self, incidents: list[Incident]) -> Headline | None:
+    def headline(self, incidents: list[Incident], just_ended: Collection[str] = ()) -> Headline | None:
+        """A finding's end is known only some seconds later, and until then its state stands."""
         told = {name for incident in incidents for name in incident.targets}
         serious = {name for each in incidents if each.worst.severity != "info" for name in each.targets}
         states = Counter(row.state for row in self.rows)
@@ -70,6 +71,8 @@ class Users(NamedTuple):
         if harmed := rows_that("failing", "degraded"):
             if not (names := [row.target for row in harmed if row.target not in serious]):
                 return None
+            if set(names) <= set(just_ended):
+                return Headline("", "ended", f"The trouble on {some_of(names)} has just ended.")
             tone, state = ("critical", "failing") if states["failing"] else ("warning", "degraded")
             return Headline(
                 tone, state, f"Users of {some_of(names)} are not served well.", "The cause is being sought."

@@ -29,7 +29,7 @@ def compare(
         list[str] | None,
         Argument(
             metavar="A [B]",
-            help="Two snapshots, recordings, logs or servers to watch; or one source of two ranges or servers.",
+            help="Two snapshots, recordings, logs or live servers; or one source of two ranges or servers.",
             show_default=False,
         ),
     ] = None,

@@ -15,7 +15,7 @@ from sglscope.common.times import Span
 from sglscope.insights.run import LIMITS, Blocks, Run
 from sglscope.insights.throughput import Latency, RankModel
 from sglscope.model.catalog import LATENCIES, LOADS
-from sglscope.model.rates import histogram_quantile, increase
+from sglscope.model.rates import histogram_quantile, increase, ratio
 from sglscope.model.records import INDIRECT_SOURCES, TargetInfo
 from sglscope.model.samples import Floats
 from sglscope.storage.history import History
@@ -194,8 +194,8 @@ class _Server:
         requests, names = self._run.requests, ("prompt_tokens", "cached_tokens", "output_tokens")
         if served := requests.where(requests["outcome"] == "ok"):
             return {name: served.total(name) for name in ("requests", *names)}
-        sums = {name: float(self._blocks.scraped(f"new_{name}").sum()) for name in ("requests", *names)}
-        return sums | {"requests": sums["requests"] - float(np.nansum(self._blocks.scraped("new_failures")))}
+        sums = {name: float(self._blocks.scraped(f"new_{name}").sum()) for name in names}
+        return sums | {"requests": float(self._blocks.scraped_answers().sum())}
 
     @cached_property
     def _moments(self) -> Floats:
@@ -300,11 +300,9 @@ class _Server:
 
 
 def _answered_per_s(blocks: Blocks) -> Floats:
-    if requests := blocks.run.requests:
-        ends = requests["time"] + np.nan_to_num(requests["e2e_s"])
-        return blocks.of_requests(requests["requests"] * (requests["outcome"] == "ok"), ends) / blocks.seconds
-    answered = blocks.scraped("new_requests") - np.nan_to_num(blocks.scraped("new_failures"))
-    return answered / np.where(blocks.scraped() > 0, blocks.scraped(), nan)
+    if blocks.run.ended:
+        return blocks.of_ended("requests") / blocks.seconds
+    return ratio(blocks.scraped_answers(), blocks.scraped())
 
 
 def _rounded(rate: float) -> float | None:

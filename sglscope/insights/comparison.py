@@ -24,7 +24,8 @@ _Measure = Callable[[_Chosen], float]  # A figure, from some of a run's blocks.
 _FEWEST_BLOCKS, _MOST_BLOCKS, _BLOCK_S = 4, 12, 5
 # Student's t at 99%, by the number of blocks. It is strict because a comparison has several figures.
 _T = dict(enumerate((5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11), _FEWEST_BLOCKS))
-_LEAST_CHANGE = 0.1
+_LEAST_CHANGE, _MANY_FAILURES = 0.1, 0.05
+_RATES, _RATE_MARGIN, _ASSUMED_REQUESTS = ("/s", "tokens/s"), 0.4, 30
 _LEAST_DIFFERENCE: dict[Unit, float] = {"s": 0.002, "ratio": 0.01, "number": 0.5}
 _HISTOGRAMS = {f"{prefix}_s": name for name, (prefix, _) in LATENCIES.items()}
 
@@ -54,7 +55,7 @@ class Figure(NamedTuple):
         factor = self.b / self.a
         if 0.5 < factor < 2:
             return f"{abs(factor - 1):.0%} {'higher' if factor > 1 else 'lower'}"
-        return f"{words.number(round(max(factor, 1 / factor), 1))}× {'higher' if factor > 1 else 'lower'}"
+        return f"{float(f'{max(factor, 1 / factor):.2g}'):,g}× {'higher' if factor > 1 else 'lower'}"
 
 
 def _ratio(part: Floats, whole: Floats) -> _Measure:
@@ -82,16 +83,12 @@ _Ways = Iterator[tuple[str, str, Unit, list[_Measure]]]  # Each figure with the 
 
 def _outcomes(blocks: Blocks) -> _Ways:
     requests, scraped, seconds = blocks.run.requests, blocks.scraped, blocks.seconds
-    is_ok, ends = requests["outcome"] == "ok", requests["time"] + np.nan_to_num(requests["e2e_s"])
-    answered, failed = (
-        blocks.of_requests(requests["requests"] * own, ends)
-        for own in (is_ok, requests["outcome"] == "failed")
-    )
-    ways = [_ratio(answered, seconds), _ratio(scraped("new_requests") - scraped("new_failures"), scraped())]
+    answered, failed = blocks.of_ended("requests"), blocks.of_ended("requests", "failed")
+    ways = [_ratio(answered, seconds), _ratio(blocks.scraped_answers(), scraped())]
     yield "requests_per_s", "Answered requests", "/s", ways
     ways = [
         _ratio(scraped("new_output_tokens"), scraped()),
-        _ratio(blocks.of_requests(requests["output_tokens"], ends), seconds),
+        _ratio(blocks.of_ended("output_tokens"), seconds),
         _ratio(blocks.grown("decode_generated_tokens"), seconds),
     ]
     yield "output_tokens_per_s", "Output tokens", "tokens/s", ways
@@ -131,7 +128,7 @@ def _load(blocks: Blocks) -> _Ways:
     for name, label in (("prompt_tokens", "Prompt tokens"), ("output_tokens", "Output tokens")):
         ways = [
             _ratio(blocks.of_requests(requests[name]), answered),
-            _ratio(scraped(f"new_{name}"), scraped("new_requests")),
+            _ratio(scraped(f"new_{name}"), blocks.scraped_answers()),
         ]
         yield f"{name}_mean", f"{label} per request", "number", ways
 
@@ -262,6 +259,14 @@ class Comparison:
         counts = (min(max(int(seconds // _BLOCK_S), _FEWEST_BLOCKS), _MOST_BLOCKS) for seconds in lengths)
         return list(map(Blocks, self.runs.values(), counts))
 
+    @cached_property
+    def _widest_rate_margin(self) -> float:
+        """A rate that varies within a run, as in a burst, is no less known for that."""
+        counts = (
+            each.run.requests.total() or np.nansum(each.scraped("new_requests")) for each in self._blocks
+        )
+        return max(_RATE_MARGIN, 3 * sqrt(sum(1 / (count or _ASSUMED_REQUESTS) for count in counts)))
+
     def _figures(self, ways_of: Callable[[Blocks], _Ways]) -> Iterator[Figure]:
         """Each is taken the same way in both runs."""
         estimate_a, estimate_b = (partial(_estimate, count=len(each.seconds)) for each in self._blocks)
@@ -270,22 +275,24 @@ class Comparison:
                 map(estimate_a, ways_a), map(estimate_b, ways_b), strict=True
             ):
                 if not isnan(a + b):
-                    yield Figure(
-                        name, label, unit, a, b, _differ(a, b, hypot(margin_a, margin_b), unit), None
-                    )
+                    margin = hypot(margin_a, margin_b)
+                    margin = min(margin, self._widest_rate_margin) if unit in _RATES else margin
+                    yield Figure(name, label, unit, a, b, _differ(a, b, margin, unit), None)
                     break
 
 
 def _differ(a: float, b: float, margin: float, unit: Unit) -> bool:
     if abs(a - b) <= _LEAST_DIFFERENCE.get(unit, 0):
         return False
+    if unit == "ratio" and max(a, b) >= max(_MANY_FAILURES, 2 * min(a, b)):
+        return True  # Failures come in bursts, which would pass for noise.
     if not a or not b:
         return margin < 2  # Something that happened in one block alone has a far wider margin.
     return bool(abs(np.log(b / a)) > max(margin, np.log1p(_LEAST_CHANGE))) and not isnan(margin)
 
 
 def _better(figure: Figure, counts_rates: bool) -> Side | None:
-    is_rate = figure.unit in ("/s", "tokens/s")
+    is_rate = figure.unit in _RATES
     if not figure.differs or (is_rate and not counts_rates):
         return None
     return "B" if (figure.b > figure.a) == is_rate else "A"

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Span
+from sglscope.model.catalog import HISTOGRAMS, SERVER
 from sglscope.model.rates import increase
-from sglscope.model.requests import Requests
+from sglscope.model.requests import Outcome, Requests
 from sglscope.model.samples import Floats, Key, Series
 from sglscope.storage.history import History
 
@@ -23,6 +24,7 @@ LIMITS = {"slots": "request slots", "kv-memory": "KV memory", "compute": "comput
 QUEUED_SHARE = 0.25  # With a queue for so much of the time, a run has hit a limit.
 
 _LOADS = ("num_running_reqs", "num_waiting_reqs", "max_running_requests", "token_usage")
+_LONGEST_REQUEST_S = 3600
 _MARGIN_S = 75  # A sample at the edge of a range may cover this much time outside it.
 _FULL_SLOTS, _FULL_POOL = (
     0.9,
@@ -44,6 +46,14 @@ class Run:
         return self.history.requests(self.span.start, nextafter(self.span.end, inf)).of_targets(self.targets)
 
     @cached_property
+    def ended(self) -> Requests:
+        """The requests that ended in the range, whenever they arrived."""
+        found = self.history.requests(self.span.start - _LONGEST_REQUEST_S, nextafter(self.span.end, inf))
+        return found.where((found.ends >= self.span.start) & (found.ends <= self.span.end)).of_targets(
+            self.targets
+        )
+
+    @cached_property
     def loads(self) -> list[Series]:
         end = nextafter(self.span.end, inf)
         return [self.history.series(name, _LOADS, self.span.start, end) for name in self.targets]
@@ -55,8 +65,9 @@ class Run:
         spans = [
             Span(each[0] - step_s, each[-1] + step_s) for each in map(_busy_times, self.loads) if len(each)
         ]
-        if requests := self.requests:
-            spans = [Span(requests["time"][0], np.max(requests["time"] + np.nan_to_num(requests["e2e_s"])))]
+        if requests := self.requests or self.ended:
+            first = min(requests["time"][0], self.ended["time"].min(initial=inf))
+            spans = [Span(first, requests.ends.max())]
         for name in self.targets:  # Requests can be so short that no poll sees one.
             counts = self.history.series(name, ("new_requests", "scrape_span_s"), *self.span)
             if not spans and len(ends := np.flatnonzero(counts["new_requests"] > 0)):
@@ -128,12 +139,21 @@ class Blocks:
     def place_of(self, times: Floats) -> NDArray[np.intp]:
         return np.asarray(self.edges[1:-1].searchsorted(times, side="right"))
 
-    def of_requests(self, amounts: Floats, times: Floats | None = None) -> Floats:
-        """The sums of an amount for each request, by when they arrived or else by `times`."""
-        if not self.run.requests:
-            return self.seconds * nan
-        places = self.place_of(self.run.requests["time"] if times is None else times)
-        return np.bincount(places, np.nan_to_num(amounts), len(self.seconds)).astype(float)
+    def of_requests(self, amounts: Floats) -> Floats:
+        """The sums of an amount for each of the run's requests, by when they arrived."""
+        return self._binned(self.run.requests["time"], amounts)
+
+    def of_ended(self, field: str, outcome: Outcome = "ok") -> Floats:
+        """The sums of a field of the requests with this outcome, by when they ended."""
+        ended = self.run.ended
+        return self._binned(ended.ends, ended[field] * (ended["outcome"] == outcome))
+
+    def scraped_answers(self) -> Floats:
+        return self.scraped("new_requests") - np.nan_to_num(self.scraped("new_failures"))
+
+    def _binned(self, times: Floats, amounts: Floats) -> Floats:
+        sums = np.bincount(self.place_of(times), np.nan_to_num(amounts), len(self.seconds))
+        return sums.astype(float) if len(times) else self.seconds * nan
 
     def _grown(self, counter: str) -> Floats:
         """How much a counter of the ranks grew."""
@@ -200,7 +220,17 @@ class Blocks:
         history, (start, end) = self.run.history, self.run.span
         margin_s = _MARGIN_S + history.origin.interval_s
         found = (history.series(name, metrics, start - margin_s, end + margin_s) for name in self.run.targets)
-        return [series for series in found if len(series) > 1]
+        runs = zip(self.run.targets, found, strict=True)
+        return [self._from_its_start(name, series) for name, series in runs if len(series)]
+
+    def _from_its_start(self, target: str, series: Series) -> Series:
+        """With a row before the first, since a scrape tells of the time since the scrape before."""
+        history, first = self.run.history, float(series.times[0])
+        spans = history.series(target, ("scrape_span_s",), first, nextafter(first, inf)).values.ravel()
+        is_scraped = history.catalog.group_of[series.metrics[0]] in (SERVER, HISTOGRAMS)
+        start = first - (spans[0] if is_scraped and len(spans) and spans[0] > 0 else 0)
+        values = np.pad(series.values, ((0, 0), (1, 0), (0, 0)), constant_values=nan)
+        return Series(series.metrics, np.append(start, series.times), series.keys, values)
 
 
 def _summed(by_rank: Floats) -> Floats:

@@ -76,6 +76,11 @@ class Requests:
     def renamed(self, field: str, names: Mapping[str, str]) -> Self:
         return self.replace(**{field: np.array([names.get(each, each) for each in self[field]], object)})
 
+    @property
+    def ends(self) -> NDArray[np.float64]:
+        """When each ended, or else when it was received."""
+        return np.asarray(self["time"] + np.nan_to_num(self["e2e_s"]))
+
     def single(self) -> Self:
         """Without the sums of those that were left out."""
         return self.where(self["id"] != "")

@@ -11,7 +11,6 @@ from math import inf
 from operator import itemgetter
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 
 from sglscope.collectors.logs.files import Progress, by_server
@@ -100,7 +99,7 @@ def _mark_requests(log: ServerLog, requests: Requests) -> None:
     """Make the log reach from its first request to its last, since it may have no other line."""
     for writer in set(requests["target"]):
         own = requests.of_targets([writer])
-        last = np.max(own["time"] + np.nan_to_num(own["e2e_s"]))
+        last = own.ends.max()
         log.records[writer] += [Record(time, writer, None) for time in (own["time"][0] - 1, float(last))]
 
 

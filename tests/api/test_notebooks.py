@@ -17,8 +17,8 @@ CLAIMS = {
     "2-post-mortem": "'2 → 8' in restart.message and totals.after.peak_waiting < "
     "totals.before.peak_waiting / 10 "
     "and 0.8 < totals.after.requests / totals.before.requests < 1.2",
-    "3-tokens-and-balance": "share_on_top(tokens[1])['gpu-a', 1] > 0.9 "
-    "and share_on_top(tokens[0]).get(('gpu-a', 1), 0) < 0.5",
+    "3-tuning": "comparison.verdict == 'B' and phases.queue_s.median() > 10 * phases.decode_s.median() "
+    "and room.limit[0] == 'slots'",
     "4-upgrade-audit": "callers.period_s.notna().sum() == 2"
     " and 'breaks 1' in fleet.upgrade_verdict('0.5.21')",
     "5-cache-sizing": "sizes.saved_share[1] > 0.8 * sizes.saved_share.max() > 0.4",

@@ -8,11 +8,14 @@ import lzma
 import sys
 import tempfile
 from dataclasses import replace
+from datetime import UTC
 from functools import cache
 from pathlib import Path
 
 from sglscope.common.times import Span
+from sglscope.config.settings import Settings
 from sglscope.insights.capacity import capacity
+from sglscope.watching.past_logs import open_logs
 from tests.drills import stage
 from tests.drills.client import steady
 from tests.drills.plan import Drill, Session, command
@@ -151,6 +154,20 @@ SESSIONS = (
 @cache
 def recorded(name):
     return Recording.load(FOLDER / f"{name}.json.xz")
+
+
+@cache
+def watched(name):
+    """The store of a collector that polled the session's server and followed its log."""
+    store = recorded(name).play()
+    with tempfile.TemporaryDirectory() as folder:
+        (log := Path(folder, f"{TARGET}.log")).write_text(recorded(name).log, encoding="utf-8")
+        store.add_requests(open_logs([str(log)], Settings(log_zone=UTC)).requests())
+    return store
+
+
+def span_of(name, drill):
+    return next(Span(span.start, span.end) for span in recorded(name).spans if span.name == drill)
 
 
 def main(names):

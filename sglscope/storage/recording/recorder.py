@@ -19,7 +19,7 @@ from sglscope.model.catalog import LOADS, Catalog
 from sglscope.model.messages import message
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
 from sglscope.model.requests import Requests
-from sglscope.model.samples import Floats, Sample
+from sglscope.model.samples import Sample
 from sglscope.storage import formats, tables
 from sglscope.storage.formats import DamageError, Manifest
 from sglscope.storage.memory import Store
@@ -134,7 +134,7 @@ class Recorder:
         if last_parts := reader.parts(formats.REQUESTS_TABLE)[-1:]:
             lately = reader.requests(last_parts[0].start)
             self._recorded_ends = {
-                name: _ends(lately.of_targets([name])).max() for name in set(lately["target"])
+                name: lately.of_targets([name]).ends.max() for name in set(lately["target"])
             }
         events = reader.events()
         self._written_events = set(map(_identity, events))
@@ -217,7 +217,7 @@ class Recorder:
     def _write_requests(self, writer: FolderWriter, requests: Requests) -> None:
         """A followed log is read from its start, so it brings what an earlier run has recorded."""
         recorded = [self._recorded_ends.get(name, -inf) + 1e-5 for name in requests["target"]]
-        if new := requests.where(_ends(requests) > recorded):
+        if new := requests.where(requests.ends > recorded):
             writer.append(formats.REQUESTS_TABLE, tables.requests_to_table(new), *new["time"][[0, -1]])
             writer.merge(formats.REQUESTS_TABLE)
 
@@ -237,10 +237,6 @@ class Recorder:
 def _identity(event: Event) -> Hashable:
     finding = event.finding and event.finding.identity
     return round(event.time, 6), event.target, event.kind, event.message, event.dp_ranks, finding
-
-
-def _ends(requests: Requests) -> Floats:
-    return np.asarray(requests["time"] + np.nan_to_num(requests["e2e_s"]))
 
 
 def _cause(error: OSError) -> str:
