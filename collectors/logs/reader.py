@@ -35,6 +35,7 @@ _LINE_BREAK = re.compile(rb"[\r\n]")
 
 _CRI = re.compile(rb"\S+ (?P<stream>stdout|stderr) (?P<tag>[PF]) (?P<text>(?:.*[^\r])?)")
 _DOCKER = re.compile(rb'(?:\xef\xbb\xbf)?\{"log": ?"(?P<text>.*)", ?"stream": ?"(?P<stream>stdout|stderr)"')
+_WRAPPER, _ENDS_BYTES = re.compile(rb' std(?:out|err) [PF] |\{"log"'), 1024
 _CRI_PIECE = re.compile(rb"P (?<=std(?:out|err) P )")
 _DOCKER_PIECE = re.compile(rb'",(?<!\\n",) ?"stream"')
 WRITER = re.compile(
@@ -130,10 +131,10 @@ class LineBuffer:
 
     def _join(self, block: bytes) -> bytes:
         """Put together the lines that a container runtime stored as several records."""
-        if (
-            self._held
-            or _CRI_PIECE.search(block)
-            or (re.search(rb'\{"log"', block) and _DOCKER_PIECE.search(block))
+        # A runtime wraps every line, so the ends of a block tell whether the rest needs a search.
+        ends = block[:_ENDS_BYTES] + block[block.rfind(b"\n", 0, -1) + 1 :][:_ENDS_BYTES]
+        if self._held or (
+            _WRAPPER.search(ends) and (_CRI_PIECE.search(block) or _DOCKER_PIECE.search(block))
         ):
             return b"\n".join(map(self._join_record, block.split(b"\n")))
         return block

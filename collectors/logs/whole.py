@@ -19,7 +19,7 @@ from sglscope.common.errors import InputError
 from sglscope.model.messages import message
 from sglscope.model.requests import Requests
 
-_BULK_BYTES = 2 * 1024 * 1024  # In smaller pieces, the calls of NumPy would cost more than their work.
+_BULK_BYTES = 1_500_000  # In smaller pieces, the calls of NumPy would cost more than their work.
 _BULK_REQUESTS = 5000
 _KILLED = re.compile(rb"(?:^|\d )Killed(?: +\S*(?:python|sglang).*)?$")  # The shell writes it, with no time.
 
@@ -54,7 +54,7 @@ class ServerLog:
     def read(self, path: str, span: tuple[float, float], on_progress: Progress) -> None:
         """Only the batches and answers within `span` are kept."""
         reader, life = LogReader(self._extractors, self._zone), lifecycle.Lifecycle()
-        held, last_line, latest = bytearray(), b"", latest_plausible_time()
+        held, last_line, latest = list[bytes](), b"", latest_plausible_time()
 
         def take(block: bytes) -> None:
             nonlocal last_line
@@ -77,15 +77,15 @@ class ServerLog:
         try:
             for chunk in chunks(path, on_progress):
                 for block in reader.buffer.feed(chunk):
-                    held += block
-                    if len(held) >= _BULK_BYTES:
-                        take(bytes(held))
+                    held.append(block)
+                    if sum(map(len, held)) >= _BULK_BYTES:
+                        take(b"".join(held))
                         held.clear()
         except CUT_SHORT as error:
             reader.buffer.damage = str(error)
         except (OSError, InputError) as error:
             raise InputError(str(explain(path, error))) from error
-        take(bytes(held) + reader.buffer.finish())
+        take(b"".join([*held, reader.buffer.finish()]))
         for crash in life.finish():
             self.records[crash.writer].append(crash)
         if _KILLED.search(last_line) and -inf < self.last_time < span[1] - 1:

@@ -46,7 +46,9 @@ def check_ports(listening: ListenFlags, extras: "ExtraFlags") -> None:
 def prepare_process(with_page: bool = True) -> None:
     """Import and tune before the first poll, since this takes seconds and would delay polling."""
     if with_page:
+        gc.disable()  # An import makes many objects and little garbage.
         importlib.import_module("sglscope.dashboard.app.server")
+        gc.enable()
     # A full collection would take some 300 ms with Panel loaded, and polling stands still meanwhile.
     gc.collect()
     gc.freeze()

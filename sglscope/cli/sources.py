@@ -1,5 +1,6 @@
 """Tells what kind of source the user has named, and opens those that are not live servers."""
 
+import gc
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -81,8 +82,12 @@ def open_range(sources: Sequence[str], watching: WatchFlags, times: TimeFlags) -
     """One snapshot, one recording, or any number of logs; and the part of it that was asked for."""
     from sglscope import opening
 
-    with reading_progress(opening.log_paths(sources)) as on_progress:
-        return opening.open_range(sources, times.applied_to(watching.judging()), times.range, on_progress)
+    gc.disable()  # Reading makes millions of objects and hardly a cycle, and collections would add a tenth.
+    try:
+        with reading_progress(opening.log_paths(sources)) as on_progress:
+            return opening.open_range(sources, times.applied_to(watching.judging()), times.range, on_progress)
+    finally:
+        gc.enable()
 
 
 @contextmanager

@@ -18,7 +18,7 @@ USUAL = steady(5)
 @dataclass(frozen=True)
 class Drill:
     name: str
-    load: Load | Callable  # A function is given the recording so far.
+    load: Load | Callable  # A function is given the recording and the store so far.
     causes: tuple[str, ...] = ()  # The rules that name its cause. A healthy drill has none.
     seconds: float = 35
     begin: Callable | None = None  # This and the next are given the Stage.

@@ -26,7 +26,7 @@ _LINGER_S = 2.5  # SGLang counts a stream's response two seconds after its end.
 class Stage:
     def __init__(self, server, client, store):
         self._server, self._client, self._store = server, client, store
-        self.port, self.requests = server.port, client.requests
+        self.port = server.port
         self._pids = {}
 
     async def command(self, route, **body):
@@ -85,7 +85,7 @@ async def _drill(session, server, store, recording, began, rng):
             if drill.begin:
                 await drill.begin(stage)
             await client.offer(
-                drill.load(recording) if callable(drill.load) else drill.load, drill.seconds, rng
+                drill.load(recording, store) if callable(drill.load) else drill.load, drill.seconds, rng
             )
             if drill.end:
                 await drill.end(stage)

@@ -96,7 +96,7 @@ def saturation(recording, span):
 
 
 def _mix(name, in_flight, begin=None, **sizes):
-    def light(recording):
+    def light(recording, _):
         return steady(LIGHT_SHARE * saturation(recording, recording.spans[-1]), **sizes)
 
     full = Drill(f"{name}-full", steady(200, most_in_flight=in_flight, **sizes), seconds=36, begin=begin)
@@ -106,9 +106,9 @@ def _mix(name, in_flight, begin=None, **sizes):
 def _at_objective(drills):
     """Adds traffic at the rate that is predicted to just meet OBJECTIVE."""
 
-    def predicted(recording):
+    def predicted(recording, store):
         light = recording.spans[-1]
-        found = capacity(recording.play(), TARGET, Span(light.start, light.end), [OBJECTIVE])
+        found = capacity(store, TARGET, Span(light.start, light.end), [OBJECTIVE])
         return replace(drills[0].load, rate=lambda _: found.sustainable_requests_per_s, most_in_flight=1500)
 
     return *drills, Drill("at-objective", predicted, seconds=120)

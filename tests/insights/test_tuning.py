@@ -113,3 +113,12 @@ def test_a_log_gives_the_rate_that_was_seen_and_at_saturation_that_is_the_capaci
     light, full = from_log("8-slots"), from_log("2-slots")
     assert (light.low, light.seen_requests_per_s) == (None, pytest.approx(3.7, rel=0.15))
     assert (full.limit, full.sustainable_requests_per_s) == ("slots", pytest.approx(2.2, rel=0.1))
+
+
+def test_at_the_rate_predicted_for_an_objective_clients_got_about_that():
+    start, end = span_of("slots-new", "at-objective")
+    sent = [each for each in recorded("slots-new").requests if start <= each.sent < end]
+    predicted = capacity(watched("slots-new"), "a", span_of("slots-new", "few"), [OBJECTIVE])
+    assert predicted.low < len(sent) / 120 < predicted.high
+    waits = sorted(each.first_token - each.sent for each in sent)
+    assert waits[len(waits) * 9 // 10] == pytest.approx(OBJECTIVE[2], rel=0.2)
