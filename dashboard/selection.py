@@ -56,6 +56,11 @@ class Selection:
     band: Band | None = None
     request: str = ""  # An id, or a part of one.
     baseline: Span | None = None  # A range to compare the window with.
+    series: str = ""  # This and the rest are the Explore tab's.
+    find: str = ""
+    by: str = ""  # Labels with commas between them, or "-" for none. Empty is what suits the series.
+    where: str = ""  # A URL's query of its own, with a value for some labels.
+    buckets: bool = False
 
     @property
     def zone(self) -> tzinfo:
@@ -145,7 +150,7 @@ def _value(name: str, text: str, now: float) -> object:
         case "baseline":
             start, end = sorted(_time(each, now) for each in text.split(":"))
             return Span(start, end)
-        case "all_rows" | "moved":
+        case "all_rows" | "moved" | "buckets":
             return text != "0"
         case "tz":
             return _zone_name(parse_zone(text))

@@ -20,7 +20,6 @@ from sglscope.common.errors import InputError
 from sglscope.dashboard import markup
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import Selection, opening_selection
-from sglscope.dashboard.views.requests import RequestsTab
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.dashboard.views.view import Session
 from sglscope.diagnosis.rules import describe
@@ -42,7 +41,7 @@ def snapshot_html(
     redact: bool = False,
     look: Selection | None = None,
 ) -> str:
-    """`look` is a viewer's choice, of which the report takes the zone, heat map, grouping and release."""
+    """`look` is a viewer's choice, of which the report takes the zone, grouping, release and charts."""
     is_busy = history.origin.live and len(history.targets()) > MOST_TARGETS_IN_PROCESS
     draw = report_html_apart if is_busy else report_html
     redactor = Redactor(history, describe) if redact else None
@@ -57,8 +56,13 @@ def report_html(data: bytes, redacted: bool, look: Selection) -> str:
     """Drawn from the packed data alone, so that it can show nothing that redaction has taken out."""
     excerpt = unpack(data, "")
     selection = replace(opening_selection(excerpt), all_rows=True, heat=look.heat, upgrade_to=look.upgrade_to)
-    scope, session = Scope(excerpt, replace(selection, group=look.group, tz=look.tz)), Session("snapshot")
-    views = [view(scope, session) for view in TABS.values() if view is not RequestsTab or scope.requests]
+    explored = {name: getattr(look, name) for name in ("series", "by", "where", "buckets") if not redacted}
+    scope = Scope(excerpt, replace(selection, group=look.group, tz=look.tz, **explored))
+    is_empty, session = (
+        {"requests": not scope.requests, "explore": not scope.selection.series},
+        Session("snapshot"),
+    )
+    views = [view(scope, session) for key, view in TABS.items() if not is_empty.get(key)]
     views[0].assign_colours()
     groups = {view.key: view.group(None) for view in views}
     for group in groups.values():

@@ -14,6 +14,7 @@ from sglscope.config.settings import Settings
 from sglscope.diagnosis.rules import describe
 from sglscope.storage.formats import DamageError
 from sglscope.storage.history import History
+from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import TENANT_VARIABLE, Api, PrometheusError
 from sglscope.storage.prometheus.history import NoCollectorError, PrometheusHistory
 from sglscope.storage.prometheus.scraped import ANCHORS
@@ -22,6 +23,7 @@ from sglscope.storage.snapshot.archive import unpack
 from sglscope.storage.snapshot.embedding import extract, is_page
 from sglscope.watching.past_logs import open_logs
 from sglscope.watching.scraped import NoServersError, ScrapedFleet
+from sglscope.watching.trial import add_own
 
 PROMETHEUS_TOKEN_VARIABLE = "SGLSCOPE_PROMETHEUS_TOKEN"
 
@@ -42,7 +44,8 @@ def open_files(
         return open_logs(sources, settings, start, end, on_progress)
     if len(sources) > 1:
         raise InputError(f"{stored[0]} is a snapshot or a folder, and has to be given alone.")
-    return open_history(stored[0])
+    add_own(store := open_history(stored[0]), settings)
+    return store
 
 
 def open_range(
@@ -88,7 +91,7 @@ def _is_stored(path: Path) -> bool:
     return False
 
 
-def open_history(path: Path | str) -> History:
+def open_history(path: Path | str) -> Store:
     """A snapshot's HTML file or a recording's folder. Anything else raises InputError."""
     path = Path(path).expanduser()
     try:

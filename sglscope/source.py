@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
-from datetime import UTC, tzinfo
+from datetime import UTC, timedelta, tzinfo
 from math import inf
 from typing import TYPE_CHECKING, Self
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from msgspec import Struct
 
-Duration = str | float
+Duration = str | float | timedelta
 
 _MOST_REPR_LINES = 12
 

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.catalog import LATENCIES, POOL, SERVER
+from sglscope.model.families import Labels
 
 FIRST_TOKEN, LATER_TOKEN = "time_to_first_token_seconds", "inter_token_latency_seconds"
 GENERATION_ROUTES = frozenset(
@@ -58,6 +58,7 @@ _LOADS = frozenset(
     | {"scheduler_idle_seconds_total", "scheduler_stage_seconds_total"}
     | {"per_stage_req_latency_seconds_sum", "per_stage_req_latency_seconds_count"}
 )
+_COPY_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 _LARGEST = 2.0**63
 _RESPONSES, _ACTIVE = "http_responses_total", "http_requests_active"
 _NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES, _ACTIVE)
@@ -94,6 +95,7 @@ class Scrape:
     model: str | None = None
     role: str | None = None
     pipeline_stages: int = 1
+    body: bytes = field(default=b"", repr=False, compare=False)  # For the families, which are decoded later.
 
     @property
     def reporting_ranks(self) -> list[int]:
@@ -115,12 +117,10 @@ class _Labels:
     has_priority: bool
     model: str
     engine: str
+    pairs: Labels  # All but those that tell a scheduler's copies apart.
 
 
-class _Sample(NamedTuple):
-    labels: _Labels
-    upper_bound: float  # NaN unless it is a histogram's bucket
-    value: float
+_Sample = tuple[_Labels, float, float]  # With the upper bound of a bucket or NaN, and the value.
 
 
 def decode_metrics(body: bytes, routes: Collection[str], with_loads: bool = False) -> Scrape:
@@ -130,6 +130,7 @@ def decode_metrics(body: bytes, routes: Collection[str], with_loads: bool = Fals
     scrape = decode_series(_lines(body, _LINE_WITH_LOADS if with_loads else _WANTED_LINE), routes)
     if scrape.routes is None and b"http_requests_total{" in body:  # no reply has been counted yet
         scrape.routes = {}
+    scrape.body = body
     return scrape
 
 
@@ -146,12 +147,12 @@ def decode_series(lines: Iterable[tuple[str, bytes, float]], routes: Collection[
             if _route(label_text) in GENERATION_ROUTES:
                 scrape.open_requests = (scrape.open_requests or 0) + value
         else:
-            series[name].append(_Sample(*_labels_and_bound(label_text), value))
+            series[name].append((*labels_and_bound(label_text), value))
     for name, samples in series.items():
         if name in _LOADS:
             _add_loads(scrape, name, samples)
             continue
-        for labels, upper_bound, value in _without_copies(samples):
+        for labels, upper_bound, value in without_copies(samples):
             if name in _PER_RANK:
                 by_rank = scrape.ranks.setdefault(name, {})
                 by_rank[labels.dp_rank] = by_rank.get(labels.dp_rank, 0) + value
@@ -172,11 +173,11 @@ def _lines(body: bytes, wanted: re.Pattern[bytes]) -> Iterator[tuple[str, bytes,
 
 def _add_loads(scrape: Scrape, name: str, samples: list[_Sample]) -> None:
     if name == "num_running_reqs":
-        first = samples[0].labels
+        first = samples[0][0]
         scrape.model = first.model[: limits.TEXT_CHARS] or None
         scrape.role = first.engine if first.engine in ("prefill", "decode") else None
-        scrape.pipeline_stages = 1 + max(sample.labels.scheduler[1] for sample in samples)
-    for labels, _, value in _without_copies(samples):
+        scrape.pipeline_stages = 1 + max(labels.scheduler[1] for labels, _, _ in samples)
+    for labels, _, value in without_copies(samples):
         if not (labels.has_priority and name in _QUEUES):
             # A pass counts the same with a CUDA graph and without one.
             mode = labels.mode.partition("_")[0] if name == "cuda_graph_passes_total" else labels.mode
@@ -185,7 +186,7 @@ def _add_loads(scrape: Scrape, name: str, samples: list[_Sample]) -> None:
 
 
 @lru_cache(maxsize=32_768)
-def _labels_and_bound(label_text: bytes) -> tuple[_Labels, float]:
+def labels_and_bound(label_text: bytes) -> tuple[_Labels, float]:
     """With `le` cut out, all the buckets of a histogram share one entry in the cache of labels."""
     if bound := _UPPER_BOUND.search(label_text):
         others = label_text[: bound.start()] + label_text[bound.end() :]
@@ -221,12 +222,12 @@ def _count_responses(scrape: Scrape, label_text: bytes, value: float, routes: Co
         count.not_found += int(value) if status == "404" else 0
 
 
-def _without_copies(samples: list[_Sample]) -> list[_Sample]:
+def without_copies(samples: list[_Sample]) -> list[_Sample]:
     """Keep each DP rank's lowest scheduler. Under DP attention its `tp_rank` is seldom 0."""
     lowest: dict[int, tuple[int, int]] = {}
     for labels, _, _ in samples:
         lowest[labels.dp_rank] = min(labels.scheduler, lowest.get(labels.dp_rank, labels.scheduler))
-    return [sample for sample in samples if sample.labels.scheduler == lowest[sample.labels.dp_rank]]
+    return [sample for sample in samples if sample[0].scheduler == lowest[sample[0].dp_rank]]
 
 
 @lru_cache(maxsize=32_768)
@@ -251,4 +252,11 @@ def _labels(text: bytes) -> _Labels:
         bool(labels.get("priority")),
         labels.get("model_name", ""),
         labels.get("engine_type", ""),
+        tuple(
+            sorted(
+                (name, value[: limits.TEXT_CHARS])
+                for name, value in labels.items()
+                if name not in _COPY_LABELS
+            )
+        ),
     )

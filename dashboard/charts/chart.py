@@ -4,16 +4,20 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, Look
-from sglscope.model.catalog import BUILT_IN, LOADS, Catalog, Group, Unit
-from sglscope.model.samples import NO_KEY, Floats
-from sglscope.storage.history import History, Steps
+from sglscope.model.catalog import BUILT_IN, LOADS, SERVER, Catalog, Group, Unit
+from sglscope.model.families import Query
+from sglscope.model.samples import NO_KEY, Floats, Series
+from sglscope.storage.history import History, Steps, fill, validity_s
+from sglscope.storage.queries import answer, bucket_shares
 
-Shape = Literal["ranks", "gap", "combined", "weighted", "shares", "routes", "heat", "points"]
+Shape = Literal[
+    "ranks", "gap", "combined", "weighted", "shares", "routes", "heat", "points", "series", "buckets"
+]
 DOTS = (2, 3)
 _DASHES = (6, 4)
 _LEAST_WEIGHT = 1e-6  # Without it, the line would break whenever all weights are 0.
@@ -33,6 +37,8 @@ class Chart:
     shares: each metric's share of their sum, stacked.
     routes: a line per legacy route.
     heat: a row per rank.
+    series: the `lines` of a query, each a target, labels and a metric.
+    buckets: a heat map of a query's histogram, whose `lines` are bounds.
     points: a point per request. Its metric is a field of Request.
     """
 
@@ -46,6 +52,9 @@ class Chart:
     marks_retractions: bool = False
     wide: bool = False
     catalog: Catalog = BUILT_IN  # The one that declares its metrics.
+    query: Query | None = None
+    lines: tuple[Any, ...] = ()
+    own_unit: Unit | None = None  # For a chart that is not of the catalog's metrics.
 
     @property
     def group(self) -> Group:
@@ -54,7 +63,11 @@ class Chart:
     @property
     def unit(self) -> Unit:
         by_shape: dict[Shape, Unit] = {"shares": "ratio", "routes": "count"}
-        return by_shape.get(self.shape, self.catalog.metrics[self.metrics[0]].unit)
+        return self.own_unit or by_shape.get(self.shape, self.catalog.metrics[self.metrics[0]].unit)
+
+    @property
+    def is_image(self) -> bool:
+        return self.shape in ("heat", "buckets")
 
     @property
     def per_rank(self) -> bool:
@@ -62,8 +75,10 @@ class Chart:
 
     @property
     def why_empty(self) -> str:
+        if self.empty:
+            return self.empty
         needs = f"This needs a server with {self.group.needs}." if self.group.needs else ""
-        return self.empty or f"Nothing in this window. {needs}".strip()
+        return f"Nothing in this window. {needs}".strip()
 
 
 def chart_of(metric: str, catalog: Catalog) -> Chart:
@@ -107,10 +122,16 @@ class Marks:
 
 def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence[str]) -> Marks:
     marks = Marks()
+    if chart.shape == "buckets":
+        return marks
     if chart.shape in ("combined", "weighted", "routes"):
         labels = routes if chart.shape == "routes" else chart.labels
         for i, (label, colour) in enumerate(zip(labels, cycle(chart.colours))):
             marks.lines.append(Line(f"line{i}", colour, label, width=1.8))
+    elif chart.shape == "series":
+        for i, label in enumerate(chart.labels):
+            colour, dotted = Look.of_slot(i)
+            marks.lines.append(Line(f"line{i}", colour, label, dash=DOTS if dotted else (), width=1.8))
     elif chart.shape == "shares":
         for i, (label, colour) in enumerate(zip(chart.labels, _SHARE_COLOURS, strict=False)):
             marks.areas.append(
@@ -134,7 +155,7 @@ def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence
 
 def columns_of(chart: Chart, values: Floats, places: Mapping[int, int], crowded: bool) -> dict[str, Floats]:
     """`values[metric, step, key]`; `places` gives the key of each slot."""
-    if chart.shape == "routes":
+    if chart.shape in ("routes", "series"):
         return {f"line{i}": line for i, line in enumerate(values[0].T)}
     if chart.shape == "combined":
         return {
@@ -198,7 +219,7 @@ def read_values(
 ) -> list[Floats]:
     """For each chart, `values[metric, step, key]`. A silent rank's frozen figures are a gap."""
     wanted: defaultdict[tuple[Group, bool], dict[str, None]] = defaultdict(dict)
-    for name in (name for chart in charts for name in chart.metrics):
+    for name in (name for chart in charts if not chart.own_unit for name in chart.metrics):
         group = history.catalog.group_of[name]
         wanted[group, name in group.charted][name] = None
     by_metric: dict[str, Floats] = {}
@@ -216,7 +237,31 @@ def read_values(
             for name in read.keys() - _TRUE_WHILE_SILENT:
                 read[name][silent] = np.nan
         by_metric |= read
-    return [np.stack([by_metric[name] for name in chart.metrics]) for chart in charts]
+    return [
+        _read_query(history, chart, targets, steps)
+        if chart.own_unit
+        else np.stack([by_metric[name] for name in chart.metrics])
+        for chart in charts
+    ]
+
+
+def _read_query(history: History, chart: Chart, targets: Sequence[str], steps: Steps) -> Floats:
+    grid = np.full((1, len(steps), len(chart.lines)), np.nan)
+    if not chart.query or not chart.lines:
+        return grid
+    valid_s = validity_s(history, history.catalog.group_of.get(chart.metrics[0], SERVER))
+    start, end = steps.edges[0] - valid_s, steps.edges[-1]
+    if chart.shape == "buckets":
+        fill(
+            grid, bucket_shares(history, chart.query, targets, start, end), chart.lines, steps.edges, valid_s
+        )
+        return grid
+    found = answer(history, chart.query, {target for target, *_ in chart.lines}, start, end)
+    for place, (target, key, metric) in enumerate(chart.lines):
+        if series := found.get(target):
+            one = Series((metric,), series.times, series.keys, series[metric][None])
+            fill(grid[:, :, place : place + 1], one, (key,), steps.edges, valid_s)
+    return grid
 
 
 def middles_ms(steps: Steps) -> Floats:

@@ -102,7 +102,7 @@ class ChartGroup:
         ]
         self._drawn = [
             HeatPlot(chart, layout.heat_rows, self._factory, on_pick)
-            if chart.shape == "heat"
+            if chart.is_image
             else LinePlot(chart, marks, f"{index}.", self._source, self._factory, self._markers)
             for index, (chart, marks) in enumerate(zip(layout.charts, self._marks, strict=True))
         ]
@@ -204,7 +204,7 @@ class ChartGroup:
         for index, (chart, part) in enumerate(zip(self.layout.charts, values, strict=True)):
             if index not in self._filled and not np.isnan(part[:2]).all():
                 self._filled.add(index)
-            if chart.shape != "heat":
+            if not chart.is_image:
                 for name, column in columns_of(chart, part, self._places, self.layout.crowded).items():
                     columns[f"{index}.{name}"] = column
         return columns

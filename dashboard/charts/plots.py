@@ -223,6 +223,7 @@ def scale_of(chart: Chart) -> list[str]:
     """The colour of each cell value: a percentage, or a count on a logarithmic scale."""
     levels = np.arange(_UNKNOWN)
     places = levels / 100 if chart.unit == "ratio" else np.log1p(levels) / np.log1p(_LONG_QUEUE)
+    places = places.clip(max=1) * 0.75 if chart.shape == "buckets" else places  # A full bucket is no alarm.
     channels = np.array([np.interp(places, _RAMP[:, 0], _RAMP[:, i]) for i in range(1, 5)]).astype(np.uint8)
     return [f"#{colour.tobytes().hex()}" for colour in channels.T] + ["#00000000"]
 
@@ -238,11 +239,12 @@ class HeatPlot:
         on_pick: Callable[[list[Rank]], None] | None,
     ) -> None:
         self._chart = chart
-        self._per_row = ceil(len(ranks) / _MOST_ROWS)
+        ranks, on_pick = ((), None) if chart.shape == "buckets" else (ranks, on_pick)
+        self._per_row = max(1, ceil(len(ranks) / _MOST_ROWS))
         self._rows = [list(ranks[i : i + self._per_row]) for i in range(0, len(ranks), self._per_row)]
         self._source = models.ColumnDataSource({"image": [], "x": [], "dw": []}, syncable=False)
         self._first = self._width = 0
-        names = [_name(row) for row in reversed(self._rows)]
+        names = [_name(row) for row in reversed(self._rows)] or list(chart.labels[::-1])
         ticks = [len(names) - 0.5 - row for row in range(0, len(names), ceil(len(names) / 10))]
         tooltip = models.CustomJS(
             args={"source": self._source, "names": names, "unit": chart.unit},
@@ -251,7 +253,7 @@ class HeatPlot:
         labels = [
             row[0].target if len(row) > 1 and not row[0].dp_rank else _name(row[:1]) for row in self._rows
         ]
-        axis = named_axis(models.FixedTicker(ticks=ticks), labels[::-1])
+        axis = named_axis(models.FixedTicker(ticks=ticks), labels[::-1] or names)
         self.plot = factory.plot(models.Range1d(0, len(names)), axis, tooltip)
         colours = models.LinearColorMapper(palette=scale_of(chart), low=-0.5, high=_UNKNOWN + 0.5)
         image = models.Image(image="image", x="x", y=0, dw="dw", dh=len(names), color_mapper=colours)

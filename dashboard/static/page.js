@@ -2,6 +2,7 @@
 const REGIONS = ["bar", "pulse", "lead", "cards", "tables", "details"]
 const ACKNOWLEDGE_EVERY = 4
 const STALE_AFTER_MS = 4000
+const TYPING_MS = 200
 const pages = new WeakMap()
 
 class Page {
@@ -44,13 +45,18 @@ class Page {
       const { choose, also = "" } = target.dataset
       if (choose) this.send({ change: `${choose}=${encodeURIComponent(target.value)}&${also}` })
     })
+    app.addEventListener("input", ({ target }) => {
+      if (!("live" in target.dataset)) return
+      clearTimeout(this.typing)
+      this.typing = setTimeout(() => this.send({ change: `${target.name}=${encodeURIComponent(target.value)}` }), TYPING_MS)
+    })
     app.addEventListener("submit", (event) => {
       event.preventDefault()
       const form = event.target
       const fields = new URLSearchParams(new FormData(form))
       if (form.dataset.download) window.open(`${form.dataset.download}?${this.content.query}&${fields}`, "_self")
       else this.send({ [form.dataset.send]: String(fields) })
-      if (form.dataset.send) form.reset()
+      if (form.dataset.send && !form.querySelector("[data-live]")) form.reset()
       form.closest(".menu")?.removeAttribute("open")
     })
     document.addEventListener("visibilitychange", () => {

@@ -10,6 +10,7 @@ import numpy as np
 from sglscope.common.times import Span
 from sglscope.dashboard.charts.chart import Chart, combine
 from sglscope.dashboard.charts.palette import MOST_LINES
+from sglscope.dashboard.charts.series import chart_or_reason
 from sglscope.dashboard.scope import Scope, facets_of
 from sglscope.dashboard.selection import Rank
 from sglscope.dashboard.views.compared import Compared, compared
@@ -191,7 +192,11 @@ class Overview(View):
         charts = list(_LOAD_CHARTS)
         if len(self.scope.ranks) > MOST_LINES:
             charts.append(_HEAT_MAPS.get(self.scope.selection.heat, _HEAT_MAPS["token_usage"]))
-        return charts + (PD_CHARTS if self.sides else [])
+        scope = self.scope
+        own = [
+            self.cached(each, partial(chart_or_reason, each, scope)) for each in scope.history.origin.charts
+        ]
+        return charts + (PD_CHARTS if self.sides else []) + own
 
     @cached_property
     def totals(self) -> Totals:

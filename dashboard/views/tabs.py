@@ -8,6 +8,7 @@ from sglscope.common.times import Span
 from sglscope.dashboard.scope import Scope, facets_of
 from sglscope.dashboard.views.balance import DpBalance
 from sglscope.dashboard.views.deprecations import Deprecations
+from sglscope.dashboard.views.explore import Explore
 from sglscope.dashboard.views.kv_cache import KvCache
 from sglscope.dashboard.views.latency import Latency
 from sglscope.dashboard.views.overview import Overview
@@ -18,7 +19,8 @@ from sglscope.dashboard.views.view import Session, View
 from sglscope.storage.notes import takes_notes
 
 TABS: dict[str, type[View]] = {
-    view.key: view for view in (Overview, RequestsTab, Latency, KvCache, Deprecations, Servers, DpBalance)
+    view.key: view
+    for view in (Overview, RequestsTab, Latency, KvCache, Deprecations, Servers, DpBalance, Explore)
 }
 WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "24h": 86_400}
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, tzinfo
+from functools import cached_property, reduce
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +16,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.times import Range, parse_zone
 
 if TYPE_CHECKING:
+    from sglscope.config.own import Own
     from sglscope.config.settings import Settings
     from sglscope.server.access import Access, OAuth
 
@@ -107,6 +110,9 @@ class WatchFlags:
             "NAME=VALUE", "What users should get, as in ttft_p90=2s, itl_p99=200ms, e2e_p50=30s, errors=1%."
         ),
     ] = None
+    load: Annotated[
+        list[Path] | None, text("FILE", "Run this .py or .ipynb file, and use its rules and charts.")
+    ] = None
     api_key: Annotated[str | None, text("KEY", "The servers' key. Default: SGLANG_API_KEY.")] = None
     api_key_file: Annotated[str | None, text("FILE", "A file that holds the key.")] = None
     router_key: Annotated[
@@ -138,13 +144,16 @@ class WatchFlags:
         """Only what it takes to judge a past, so that the config's keys need not be at hand."""
         from sglscope.config.settings import audit_settings
 
-        return audit_settings(self.config, self.log_timezone, self.slo or (), self.client_header)
+        return self._with_own(
+            audit_settings(self.config, self.log_timezone, self.slo or (), self.client_header)
+        )
 
     def settings(self, targets: Sequence[str] | None, **more: Any) -> "Settings":
         from sglscope.config.settings import settings_from
 
         flags: dict[str, Any] = {name: value or None for name, value in {**asdict(self), **more}.items()}
-        return settings_from(
+        del flags["load"]
+        settings = settings_from(
             targets or (),
             flags.pop("config"),
             flags.pop("log") or (),
@@ -153,6 +162,17 @@ class WatchFlags:
             kv_replay=False if flags.pop("no_kv_replay") else None,
             **flags,
         )
+        return self._with_own(settings)
+
+    def _with_own(self, settings: "Settings") -> "Settings":
+        return replace(settings, own=settings.own.adding(chain(*self._loaded)))
+
+    @cached_property
+    def _loaded(self) -> "Own":
+        """The files are run once, however often settings are asked for."""
+        from sglscope.config.own import Own
+
+        return reduce(Own.loading, self.load or (), Own())
 
 
 @dataclass

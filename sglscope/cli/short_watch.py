@@ -43,7 +43,8 @@ def watch_briefly(settings: Settings, seconds: float | None) -> tuple[dict[str, 
 
 def _worth_waiting_s(collector: Collector) -> float:
     """A queue takes longest to judge: it has to stand for a while, and then a rule has to find its cause."""
-    explained = {found.target for found in collector.store.table(Finding) if RULES[found.rule].explains}
+    explaining = {rule.id for rule in RULES.values() if rule.explains}
+    explained = {found.target for found in collector.store.table(Finding) if found.rule in explaining}
     for row in collector.store.table(Service):
         suspect = row.state in ("degraded", "failing") or (row.wait_s or 0) >= _SUSPECT_WAIT_S
         if row.target not in explained and (suspect or code_of(row.detail) == "queue-unjudged"):

@@ -82,10 +82,11 @@ def open_range(sources: Sequence[str], watching: WatchFlags, times: TimeFlags) -
     """One snapshot, one recording, or any number of logs; and the part of it that was asked for."""
     from sglscope import opening
 
+    settings = times.applied_to(watching.judging())
     gc.disable()  # Reading makes millions of objects and hardly a cycle, and collections would add a tenth.
     try:
         with reading_progress(opening.log_paths(sources)) as on_progress:
-            return opening.open_range(sources, times.applied_to(watching.judging()), times.range, on_progress)
+            return opening.open_range(sources, settings, times.range, on_progress)
     finally:
         gc.enable()
 

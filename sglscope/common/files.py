@@ -24,15 +24,15 @@ def decode_text(data: bytes) -> str:
     return data.decode(encoding or "utf-8", "replace").lstrip("\ufeff")
 
 
-def read_small_text(path: Path, what: str) -> str:
+def read_small_text(path: Path, what: str, most_bytes: int = limits.CONFIG_BYTES) -> str:
     """The text of a file, with its line ends made "\\n". Errors call the file `what`."""
     try:
         with path.expanduser().open("rb") as file:
-            data = file.read(limits.CONFIG_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
-    if len(data) > limits.CONFIG_BYTES:
-        raise InputError(f"The {what} {path} is over the limit of {limits.CONFIG_BYTES // limits.MIB} MiB.")
+    if len(data) > most_bytes:
+        raise InputError(f"The {what} {path} is over the limit of {most_bytes // limits.MIB} MiB.")
     return re.sub(r"\r+\n?", "\n", decode_text(data).rstrip("\x1a\0"))
 
 

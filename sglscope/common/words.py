@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from math import isfinite
 
 from sglscope.common.errors import InputError
@@ -23,9 +23,9 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?|\.\d{1,9})\s*(?:([kmgt])i?)?b?")
 _MOST_NAMED_RANKS = 8
 
 
-def parse_duration(value: str | float) -> float:
+def parse_duration(value: str | float | timedelta) -> float:
     """Seconds from "90", "1.5 min" or "1h30m"."""
-    text = str(value).strip().lower()
+    text = f"{value.total_seconds():f}" if isinstance(value, timedelta) else str(value).strip().lower()
     parts = _PART.findall(text) if len(text) < 100 and not _PART.sub("", text) else []
     units = [unit for _, unit in parts]
     if parts and all(unit in _UNITS for unit in units) and (len(parts) == 1 or all(units)):

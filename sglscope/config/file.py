@@ -11,7 +11,9 @@ from msgspec import Struct, field
 
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
+from sglscope.config.own import Own, chart
 from sglscope.diagnosis.rules import Thresholds
+from sglscope.diagnosis.threshold import threshold
 
 VERSION = 1
 
@@ -57,6 +59,34 @@ class RouteEntry(Struct, frozen=True):
     migration: str | None = None
 
 
+class SeriesEntry(Struct, frozen=True, kw_only=True):
+    """What a rule and a chart have in common."""
+
+    series: str
+    by: list[str] | str | None = None
+    where: dict[str, Any] | None = None
+    per: str | None = None
+
+
+class RuleEntry(SeriesEntry, frozen=True, kw_only=True, rename={"lasting": "for"}):
+    """One entry of `[[rules]]`."""
+
+    name: str
+    above: float | None = None
+    below: float | None = None
+    lasting: Duration = 0
+    severity: str = "warning"
+    remedy: str = ""
+    quantile: str = "p90"
+
+
+class ChartEntry(SeriesEntry, frozen=True, kw_only=True):
+    """One entry of `[[charts]]`."""
+
+    title: str
+    heat: bool = False
+
+
 class Config(Struct, frozen=True):
     """The whole config file, with durations and sizes still as the user wrote them."""
 
@@ -79,6 +109,8 @@ class Config(Struct, frozen=True):
     callers: dict[str, str] = {}
     slo: dict[str, str | float] = {}
     legacy_routes: list[RouteEntry] = []
+    rules: list[RuleEntry] = []
+    charts: list[ChartEntry] = []
     thresholds: Thresholds = field(default_factory=Thresholds)
 
 
@@ -87,6 +119,8 @@ _TABLES: dict[str, type[Struct]] = {
     "targets": TargetEntry,
     "legacy_routes": RouteEntry,
     "thresholds": Thresholds,
+    "rules": RuleEntry,
+    "charts": ChartEntry,
 }
 
 
@@ -100,7 +134,9 @@ def read_config(path: Path) -> Config:
             raise InputError(
                 f"it is of config version {str(version)[:20]}, and this sglscope reads version {VERSION}."
             )
-        return msgspec.convert(_checked(document, Config, "", path.absolute().parent), Config, strict=False)
+        config = msgspec.convert(_checked(document, Config, "", path.absolute().parent), Config, strict=False)
+        own_of(config)
+        return config
     except tomllib.TOMLDecodeError as error:
         hint = " It holds a no-break space, as text from a web page does." if "\xa0" in text else ""
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
@@ -108,9 +144,29 @@ def read_config(path: Path) -> Config:
         raise InputError(f"{path} is nested too deeply to be a config.") from None
     except msgspec.ValidationError as error:
         reason = re.sub("|".join(map(re.escape, _TOML_WORDS)), lambda word: _TOML_WORDS[word[0]], str(error))
-        raise InputError(f"{path}: {reason}.") from None
+        raise InputError(f"{_place(path, text, reason)}: {reason}.") from None
     except (InputError, ValueError) as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{_place(path, text, str(error))}: {error}") from None
+
+
+def own_of(config: Config) -> Own:
+    own = Own()
+    for table, make, entries in (("rules", threshold, config.rules), ("charts", chart, config.charts)):
+        for index, entry in enumerate(entries):
+            try:
+                own = own.adding([make(**msgspec.structs.asdict(entry))])
+            except InputError as error:
+                raise InputError(f"`{table}[{index}]`: {error}") from None
+    return own
+
+
+def _place(path: Path, text: str, reason: str) -> str:
+    """With the line on which a rule or a chart begins, if the reason is about one."""
+    if entry := re.search(r"`(rules|charts)\[(\d+)\]", reason):
+        starts = [found.start() for found in re.finditer(rf"(?im)^[ \t]*\[\[\s*{entry[1]}\s*\]\]", text)]
+        for start in starts[int(entry[2]) :][:1]:
+            return f"{path}, line {text.count(chr(10), 0, start) + 1}"
+    return str(path)
 
 
 def _checked(table: dict[str, Any], shape: type[Struct], place: str, folder: Path) -> dict[str, Any]:
@@ -118,7 +174,7 @@ def _checked(table: dict[str, Any], shape: type[Struct], place: str, folder: Pat
     checked: dict[str, Any] = {}
     for written, value in table.items():
         key = written.strip().lower().replace("-", "_")
-        if key not in shape.__struct_fields__:
+        if key not in shape.__struct_encode_fields__:
             raise InputError(f"`{place}{written[:80]}` is not a setting.{_hint(key, shape)}")
         if key in checked:
             raise InputError(f"`{place}{key}` is given twice.")
@@ -141,5 +197,5 @@ def _hint(key: str, shape: type[Struct]) -> str:
     home = next((name for name, table in _TABLES.items() if key in table.__struct_fields__), None)
     if home and shape is Config:
         return f" It belongs under {home}."
-    known = shape.__struct_fields__
+    known = shape.__struct_encode_fields__
     return did_you_mean(key, known) or f" Those here are {', '.join(known)}."

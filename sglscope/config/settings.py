@@ -15,7 +15,8 @@ from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
 from sglscope.common.times import parse_zone
-from sglscope.config.file import Config, RouteEntry, TargetEntry, TargetOptions, read_config
+from sglscope.config.file import Config, RouteEntry, TargetEntry, TargetOptions, own_of, read_config
+from sglscope.config.own import Own
 from sglscope.deprecations.callers import AddressBook
 from sglscope.deprecations.table import ROUTES, Legacy
 from sglscope.diagnosis.harm import Objective
@@ -56,6 +57,7 @@ class Settings(PollSettings):
     simulated: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
     objectives: tuple[Objective, ...] = ()
+    own: Own = field(default_factory=Own)
 
     routes: Mapping[str, Legacy] = field(default_factory=lambda: ROUTES)
     caller_names: Mapping[str, str] = field(default_factory=dict)  # by address or CIDR range
@@ -156,6 +158,7 @@ def _audit_settings(config: Config) -> Settings:
         caller_names=config.callers,
         log_zone=parse_zone(config.log_timezone) if config.log_timezone else None,
         client_header=config.client_header,
+        own=own_of(config),
     )
 
 

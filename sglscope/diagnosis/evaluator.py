@@ -9,7 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from sglscope.common.errors import InputError
 from sglscope.diagnosis.clients import DURING_S, client_evidence
+from sglscope.diagnosis.guard import PATIENCE_S, Guard, TooSlowError
 from sglscope.diagnosis.harm import KINDS, Objective
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, SharedThresholds, plain
@@ -48,11 +50,13 @@ class Evaluator:
         rules: Iterable[Rule],
         thresholds: SharedThresholds | None = None,
         objectives: Sequence[Objective] = (),
+        own_rules: Sequence[Rule] = (),
     ) -> None:
         self._judges: dict[str, ServiceJudge] = defaultdict(
             lambda: ServiceJudge(thresholds or SharedThresholds(), objectives)
         )
-        self._store, self._rules = store, tuple(rules)
+        self._store, self._rules = store, (*rules, *own_rules)
+        self._guards = {rule.id: Guard(rule) for rule in own_rules}
         self._open: dict[str, dict[str, _OpenFinding]] = {}  # By target, and then by rule.
         self._ended_at: dict[str, dict[str, float]] = defaultdict(dict)
         self._errors: dict[str, Exception] = {}  # By rule, in this evaluation.
@@ -127,9 +131,9 @@ class Evaluator:
         self._publish(server.name, cannot_tell, [judge.service(server, state)])
 
     def _judge(self, rule: Rule, server: Observation) -> Finding | Needs | None:
-        found = None
+        found, caller = None, self._guards.get(rule.id, rule)
         try:
-            if not isinstance(verdict := rule.judge(server), Firing):
+            if not isinstance(verdict := caller.judge(server), Firing):
                 return verdict
             words = f"The rule {rule.id} fires on {server.name}."
             found = Finding(server.name, rule.id, message=words, **vars(verdict))
@@ -148,7 +152,7 @@ class Evaluator:
                 found = replace(found, evidence=found.evidence | self._client(found, current, server.now))
             if current and _facts(current.finding) == _facts(found):
                 return current.finding
-            return rule.in_words(found)
+            return caller.in_words(found)
         except Exception as error:
             self._errors[rule.id] = error
             return found or Needs("a fix, since it failed")  # A finding counts even without its words.
@@ -228,6 +232,12 @@ class Evaluator:
             error = self._errors.pop(rule.id, None)
             # The page gets only the error's type, since its text could quote a reply.
             problem = f"The rule {rule.id} fails with {type(error).__name__}; the others go on. See the log."
+            if isinstance(error, TooSlowError):
+                problem = (
+                    f"The rule {rule.id} takes over {PATIENCE_S:g} s, and is left out; the others go on."
+                )
+            elif isinstance(error, InputError):
+                problem = f"The rule {rule.id} fails; the others go on. {error}"
             if self._store.set_problem(f"rule {rule.id}", problem if error else None) and error:
                 log.error("The rule %s failed", rule.id, exc_info=error)
 

@@ -2,22 +2,26 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from math import inf, isnan, nextafter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from sglscope.collectors.protocol.releases import as_launched, has_flag, pipeline_stages, pool_limit
+from sglscope.common.words import parse_duration
 from sglscope.diagnosis.baseline import Baseline, Pace
 from sglscope.diagnosis.figures import Bools, Condition, Figures, Window, latest_figures, onset, read_window
 from sglscope.diagnosis.harm import Harm, Kind
 from sglscope.diagnosis.ranks import states_in
 from sglscope.model.catalog import LOADS, POOL, SERVER
+from sglscope.model.families import VALUE, Query
 from sglscope.model.messages import code_of
 from sglscope.model.rates import increase
 from sglscope.model.records import INDIRECT_SOURCES, LOG_SOURCE, METRICS_SOURCE, KvStream, Setting, TargetInfo
 from sglscope.model.samples import Floats, Sample, Series, with_keys
 from sglscope.storage.history import History, validity_s
+from sglscope.storage.names import UnknownSeriesError
+from sglscope.storage.queries import answer
 
 if TYPE_CHECKING:
     from sglscope.diagnosis.scrapes import Scrapes
@@ -232,6 +236,17 @@ class Observation:
 
     def recent(self, metrics: Sequence[str], seconds: float) -> Series:
         return self.history.series(self.name, metrics, self.now - seconds, nextafter(self.now, inf))
+
+    def values(self, series: str, last: str | float, **options: Any) -> Floats:
+        """Any series over the last so long, as a time × line array. `options` are those of `Fleet.series`.
+
+        A histogram gives its 90th percentile. If nothing is known, the rule that asks cannot tell.
+        """
+        query, start = Query.of(series, **options), self.now - parse_duration(last)
+        found = answer(self.history, query, [self.name], start, nextafter(self.now, inf)).get(self.name)
+        if found is None or np.isnan(values := found["p90" if len(found.metrics) > 1 else VALUE]).all():
+            raise UnknownSeriesError(f"{series} has no recent value.")
+        return np.asarray(values[~np.isnan(values).all(axis=1)])
 
     def lasting(
         self, condition: Condition, seconds: float, share: float = 1.0, from_start: bool = True

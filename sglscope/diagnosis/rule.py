@@ -1,13 +1,14 @@
 """What a rule is, and what rules share: their verdicts, some thresholds, and how they name flags."""
 
-from math import isfinite
+from inspect import cleandoc
+from math import inf, isfinite
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from sglscope.common.words import counted, listed, sentence, subject
+from sglscope.common.words import counted, listed, number, sentence, subject
 from sglscope.diagnosis.clients import client_sentence
 from sglscope.diagnosis.figures import Bools, Condition, Figures
 from sglscope.diagnosis.harm import Kind, impact
@@ -29,7 +30,10 @@ NEEDS_USAGE = Needs("token usage from /v1/loads (SGLang 0.5.8)")
 class Firing:
     """A rule's verdict that something is wrong. The evidence is named numbers and other plain data."""
 
-    def __init__(self, severity: Severity, dp_ranks: tuple[int, ...], since: float, **evidence: Any) -> None:
+    def __init__(
+        self, severity: Severity, dp_ranks: tuple[int, ...] = (), since: float = inf, **evidence: Any
+    ) -> None:
+        """With no ranks it is about the whole server, and with no `since` it begins now."""
         self.severity: Severity = severity
         self.dp_ranks, self.since = dp_ranks, since
         self.evidence = {name: plain(value) for name, value in evidence.items()}
@@ -75,8 +79,13 @@ class Rule(SharedThresholds, frozen=True):
         raise NotImplementedError
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
-        """The message and the remedy, from a finding and its evidence alone."""
-        raise NotImplementedError
+        """The message and the remedy, from a finding and its evidence alone; by default, the docstring."""
+        what, _, remedy = cleandoc(type(self).__doc__ or f"The rule {self.id} fires.").partition("\n")
+        numbers = ", ".join(
+            f"{name} {number(value) if isinstance(value, float) else value}" for name, value in facts.items()
+        )
+        ranks = f" rank {listed(map(str, found.dp_ranks), 'and')}" if found.dp_ranks else ""
+        return f"{found.target}{ranks}: {what}{numbers and f' ({numbers})'}", " ".join(remedy.split())
 
     def in_words(self, found: Finding) -> Finding:
         message, remedy = self.describe(found, found.evidence)
@@ -199,6 +208,7 @@ def advise_restart(found: Finding) -> str:
 
 def plain(value: Any) -> Any:
     """Evidence is stored as JSON, which has neither NumPy's numbers nor NaN."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     if isinstance(value, float):
         return round(float(value), 4) if isfinite(value) else None
     return value

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.model.catalog import Group
+from sglscope.model.families import OwnChart
 from sglscope.model.samples import Floats
 from sglscope.storage.history import SILENT_S, History, Origin
 
@@ -29,6 +30,7 @@ EVENTS_TABLE = "events"
 TARGETS_TABLE = "targets"
 PAST_TABLE = "past"
 REQUESTS_TABLE = "requests"
+FAMILIES_TABLE = "families"
 
 Kind = Literal["snapshot", "recording"]
 TIME = pa.timestamp("us", "UTC")
@@ -57,6 +59,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     silent_s: Annotated[float, msgspec.Meta(gt=0)] = SILENT_S
     starting_s: Annotated[float, msgspec.Meta(ge=0)] = 300  # Version 1 leaves this value out.
     groups: tuple[Group, ...] = ()  # Those of the catalog that are not built in.
+    charts: tuple[OwnChart, ...] = ()
     end: float | None = None  # this and the rest are a snapshot's
     note: str | None = None
     redacted: bool = False
@@ -66,9 +69,8 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     def of(cls, kind: Kind, history: History) -> Self:
         origin = history.origin
         timing = (origin.silent_s, origin.starting_s)
-        return cls(
-            format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing, history.catalog.added
-        )
+        heading = cls(format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing)
+        return msgspec.structs.replace(heading, groups=history.catalog.added, charts=origin.charts)
 
     def origin(self, title: str) -> Origin:
         return Origin(
@@ -79,6 +81,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
             note=self.note,
             silent_s=self.silent_s,
             starting_s=self.starting_s,
+            charts=self.charts,
         )
 
 
@@ -199,7 +202,14 @@ class SizeLimit:
 def count_values(data: bytes) -> int:
     with as_damage():
         footer = pq.read_metadata(pa.BufferReader(data))
-        return int(footer.num_rows * footer.num_columns)
+        return sum(_values_in(footer.row_group(index)) for index in range(footer.num_row_groups))
+
+
+def _values_in(group: pq.RowGroupMetaData, columns: Collection[str] | None = None) -> int:
+    """A column of lists has more values than rows."""
+    chunks = (group.column(index) for index in range(group.num_columns))
+    wanted = (each for each in chunks if columns is None or each.path_in_schema.partition(".")[0] in columns)
+    return sum(max(each.num_values, group.num_rows) for each in wanted)
 
 
 def decode_parquet(data: bytes, size_limit: SizeLimit, columns: Collection[str] | None = None) -> pa.Table:
@@ -209,7 +219,7 @@ def decode_parquet(data: bytes, size_limit: SizeLimit, columns: Collection[str] 
         leaves = [footer.schema.column(index) for index in range(footer.num_columns)]
         texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
         groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
-        values = sum(group.num_rows for group in groups) * len(leaves if columns is None else columns)
+        values = sum(_values_in(group, columns) for group in groups)
         size_limit.spend(max(values * VALUE_BYTES, sum(group.total_byte_size for group in groups)))
         file = pq.ParquetFile(
             pa.BufferReader(data), metadata=footer, read_dictionary=texts, page_checksum_verification=True

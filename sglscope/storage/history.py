@@ -12,9 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sglscope.model.catalog import LOADS, Catalog, Group
+from sglscope.model.families import OwnChart
 from sglscope.model.records import Event, RowT, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import Floats, Key, Sample, Series, aggregate, with_keys
+from sglscope.storage.families import Families
 
 LONGEST_SCRAPE_INTERVAL_S = 60.0
 SILENT_S, STARTING_S = 10, 1800.0
@@ -38,6 +40,7 @@ class Origin(Struct, frozen=True):
     starting_s: float = STARTING_S  # up to this age, one that has done no work yet is starting
     problems: tuple[str, ...] = ()  # of sglscope's own, such as a full disk
     objectives: tuple[tuple[str, float, float], ...] = ()  # Those that its findings follow.
+    charts: tuple[OwnChart, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +116,11 @@ class History(ABC):
     @abstractmethod
     def _stored_targets(self, at: float | None) -> list[TargetInfo]: ...
 
+    @property
+    def families(self) -> Families:
+        """Everything in the targets' `/metrics`."""
+        return Families()
+
     def requests(self, start: float = -inf, end: float = inf) -> Requests:
         """The requests that were received in a range, in order of time. Only a log tells of them."""
         return Requests.of()
@@ -160,12 +168,12 @@ class History(ABC):
             if is_live_tick:
                 raw = self.series(target, metrics, start - 2 * period_s, end)
                 if len(raw) and raw.times[0] < start:  # then nothing older can matter
-                    _fill(part, raw, wanted, edges, valid_s)
+                    fill(part, raw, wanted, edges, valid_s)
                     continue
             raw_from, merge = -inf, False
             if has_minutes and steps.seconds >= 60:
                 minutes = self.minutes(target, group, maxima, start, end)
-                _fill(part, minutes, wanted, edges, valid_s=0)
+                fill(part, minutes, wanted, edges, valid_s=0)
                 merge = True
                 raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
             elif has_minutes and start < (raw_start := self.raw_start(target, group)):
@@ -173,10 +181,10 @@ class History(ABC):
                 # Without a whole minute before the raw samples, none of them has expired.
                 if len(minutes) and minutes.times[0] + 60 <= raw_start:
                     expired = int(edges[:-1].searchsorted(raw_start))
-                    _fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)
+                    fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)
                     merge = True
             raw = self.series(target, metrics, max(start - valid_s, raw_from), end)
-            _fill(part, raw, wanted, edges, valid_s, merge)
+            fill(part, raw, wanted, edges, valid_s, merge)
         return Series(metrics, edges[:-1], _columns(keys), grid)
 
     def _fleet_keys(self, group: Group, start: float, end: float) -> FleetKeys:
@@ -205,7 +213,7 @@ def validity_s(history: History, group: Group) -> float:
     return max(shortest, 2.5 * max(group.period_s or 0, history.origin.interval_s))
 
 
-def _fill(
+def fill(
     part: Floats, series: Series, keys: tuple[Key, ...], edges: Floats, valid_s: float, merge: bool = False
 ) -> None:
     """Write each step's peak into `part`. With `merge`, a higher value that is already there stays."""

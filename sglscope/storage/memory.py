@@ -18,6 +18,7 @@ from sglscope.model.catalog import BUILT_IN, LOADS, SERVER, Catalog, Group
 from sglscope.model.records import Event, Row, RowT, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import Sample, Series, join
+from sglscope.storage.families import FamilyStore
 from sglscope.storage.history import History, Origin, validity_s
 from sglscope.storage.requests import RequestLog
 from sglscope.storage.timeline import Timeline
@@ -94,6 +95,7 @@ class Store(History):
         self._timelines: dict[tuple[str, str], Timeline] = {}
         self._events: list[Event] = []
         self._tables: dict[type[Row | TargetInfo], dict[str, _States]] = {}
+        self._families = FamilyStore()
         self.request_log = RequestLog()
         self._problems: dict[str, str] = {}
 
@@ -110,6 +112,7 @@ class Store(History):
     def drop_target(self, name: str) -> None:
         with self._lock:
             del self._targets[name]
+            self._families.drop_target(name)
             self._timelines = {key: line for key, line in self._timelines.items() if key[0] != name}
             self._events = [event for event in self._events if event.target != name]
             for table in self._tables.values():
@@ -179,6 +182,14 @@ class Store(History):
     @property
     def catalog(self) -> Catalog:
         return self._catalog
+
+    @property
+    def families(self) -> FamilyStore:
+        return self._families
+
+    @families.setter
+    def families(self, families: FamilyStore) -> None:
+        self._families = families
 
     def now(self) -> float:
         return self.clock()

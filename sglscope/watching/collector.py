@@ -32,6 +32,7 @@ from sglscope.model.samples import Sample
 from sglscope.model.targets import Target, metrics_source, tls_context
 from sglscope.storage.history import Origin
 from sglscope.storage.memory import Store
+from sglscope.watching.families import FamilyWriter
 from sglscope.watching.followed_requests import FollowedRequests
 from sglscope.watching.replay import evaluator_for
 
@@ -58,6 +59,7 @@ class TargetWriter:
             target.name, settings.routes, AddressBook(settings.caller_names), started
         )
         self.requests = FollowedRequests(store, target.name, settings)
+        self.families = FamilyWriter(store, target.name)
         self.logs = [
             LogFollower(log, settings.routes, self._on_logged, settings.log_zone, self._on_log_record)
             for log in target.logs
@@ -98,6 +100,7 @@ class TargetWriter:
 
     def on_scrape(self, now: float, scrape: Scrape) -> None:
         self._metrics.scrape(now, scrape)
+        self.families.add(now, scrape.body)
         self.call_counter.counted(now, scrape.routes)
 
     def on_lone_scrape(self, now: float, scrape: Scrape) -> None:
@@ -253,6 +256,7 @@ class Collector:
             for writer in self.writers.values():
                 writer.write_callers(now, final)
                 writer.requests.write(now)
+                writer.families.write()
             self._evaluator.evaluate(now)
             self._drop_departed(now)
 
@@ -286,6 +290,7 @@ class Collector:
                     writer = TargetWriter(target, self.settings, self.store, follow_kv, since, saw_router)
                 writers[target.name] = writer
             self.writers = writers
+            self.store.families.keeps_all = len(writers) <= limits.FAMILY_TARGETS
 
     async def _poll(self, _: str, writer: TargetWriter, phase: float) -> None:
         try:

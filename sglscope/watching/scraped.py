@@ -21,6 +21,7 @@ from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.storage.prometheus.scraped import Place, Reading, ScrapedServers
 from sglscope.watching.replay import MOST_MOMENTS, Replay, interval_for
+from sglscope.watching.scraped_families import ScrapedFamilies
 
 DEFAULT_PAST_S = 3600
 _SHORTEST_PAST_S = 600
@@ -106,6 +107,10 @@ class ScrapedFleet:
         if end is None:
             self.store.raw_s = max(settings.retention_s, last - first)
             self.store.minutes_s = max(settings.minute_retention_s, last - first)
+        self._families = ScrapedFamilies(
+            api, self._servers, self.store, first, self._step_s, self._step_s > scrape_s
+        )
+        self.store.families = self._families
         self._next_step = ceil(first / self._step_s)
         # The last scrape of a closed range shows only at the step after it.
         self._advance(last if end is None else min(last + self._step_s, until))
@@ -141,7 +146,7 @@ class ScrapedFleet:
         return " ".join(words)
 
     def _advance(self, until: float) -> None:
-        self._api.warning = None
+        self._api.warning, self._families.last = None, until
         for now, readings in self._servers.read(self._next_step, floor(until / self._step_s), self._step_s):
             self._replay.now, self._next_step = now, self._next_step + 1
             for place, reading in readings.items():

@@ -4,6 +4,7 @@ import re
 import ssl
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from math import ceil, inf
 from pathlib import Path
@@ -50,6 +51,10 @@ class _Reply(msgspec.Struct):
     data: _Data | list[dict[str, str]] | None = None
     error: str = ""
     warnings: list[str] = []
+
+
+class _Metadata(msgspec.Struct):
+    data: dict[str, list[dict[str, str]]]
 
 
 class Api:
@@ -109,6 +114,14 @@ class Api:
     def label_sets(self, selector: str, start: float, end: float) -> list[dict[str, str]]:
         data = self._ask("series", {"match[]": selector, "start": start, "end": end})
         return data if isinstance(data, list) else []
+
+    def help_texts(self) -> dict[str, str]:
+        """By the name of the family. Not every kind of Prometheus keeps them."""
+        with suppress(httpx.HTTPError, msgspec.DecodeError, PrometheusError):
+            with self._client.stream("GET", f"{self.url}/api/v1/metadata") as response:
+                reply = msgspec.json.decode(self._read(response.iter_bytes()), type=_Metadata)
+            return {name: entries[0].get("help", "") for name, entries in reply.data.items() if entries}
+        return {}
 
     def held_back_s(self, now: float) -> float:
         """How old data must be to be read. VictoriaMetrics answers for an earlier time than it is asked for.

@@ -20,7 +20,7 @@ _ANCHOR = "|".join(ANCHORS)
 # Without an `up` series, these labels tell servers apart. The first of them makes the best name.
 _PLACE_LABELS = ("pod", "instance", "job", "namespace", "cluster")
 _USUAL_SCRAPE_S = 15
-_SERVERS_PER_QUERY = 32
+_SERVERS_PER_QUERY, _NAMING_SERVERS = 32, 4
 _MOST_EARLIER_RANKS = 8192
 _SERIES_PER_RANK, _POINTS_PER_QUERY = 300, 300_000
 
@@ -107,6 +107,25 @@ class ScrapedServers:
             for batch in self._batches():
                 self._fetch(batch, steps, step_s, readings)
             yield from ((step * step_s, readings[step]) for step in steps)
+
+    def series_names(self, start: float, end: float) -> set[str]:
+        """Those of SGLang that the first few servers have."""
+        selectors = [_select("sglang[:_].+", batch[:_NAMING_SERVERS]) for batch in self._batches()[:1]]
+        return {each["__name__"] for one in selectors for each in self._api.label_sets(one, start, end)}
+
+    def samples(
+        self, name: str, start: float, end: float, step_s: float | None
+    ) -> Iterator[tuple[str, bytes, list[tuple[float, float]]]]:
+        """Each series of one name, with its server and its labels: at steps, or else as it was scraped."""
+        for batch in self._batches():
+            selector = _select(name, batch)
+            if step_s:
+                results = self._api.range(selector, start // step_s * step_s, end, step_s)
+            else:
+                results = self._api.instant(f"{selector}[{ceil(end - start) + 1}s]", end)
+            for result in results:
+                if (place := self._place_of(result.metric)) is not None and place in batch:
+                    yield self.names[place], _as_exported(result.metric, place), result.values
 
     def _fetch(
         self, batch: Sequence[Place], steps: range, step_s: float, into: dict[int, dict[Place, Reading]]

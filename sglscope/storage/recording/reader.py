@@ -22,6 +22,7 @@ from sglscope.model.samples import Sample, Series, join, with_keys
 from sglscope.storage import formats, tables
 from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage, times_in
 from sglscope.storage.memory import Store
+from sglscope.storage.recording.families import RecordedFamilies
 from sglscope.storage.requests import RequestLog
 from sglscope.storage.tables import Layout, RecordT, just_after, layouts_of, records_from_table
 from sglscope.storage.timeline import ChunkedSeries
@@ -240,6 +241,7 @@ class Recording(Store):
         self._reader = reader = FolderReader(folder, self._on_damage)
         self._reading = threading.Lock()
         self._state: Callable[..., list[Any]] = lru_cache(len(TABLES) + 1)(reader.state)
+        self._families = RecordedFamilies(reader, self._reading)
         self._requests = lru_cache(2)(reader.requests)
         self._cache: dict[Part, tuple[dict[str, ChunkedSeries], int]] = {}  # the least recently used first
         self._raw_starts: dict[Group, dict[str, float]] = defaultdict(dict)

@@ -21,6 +21,7 @@ from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, Tar
 from sglscope.model.requests import Requests
 from sglscope.model.samples import Sample
 from sglscope.storage import formats, tables
+from sglscope.storage.family_tables import families_to_table
 from sglscope.storage.formats import DamageError, Manifest
 from sglscope.storage.memory import Store
 from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader, Part, read_manifest
@@ -30,6 +31,7 @@ from sglscope.storage.tables import Layout, layouts_of
 log = logging.getLogger(__name__)
 
 _RESTORED_MOMENTS = 16
+_FAMILIES_EVERY_S = 60  # Each write repeats their labels, which outweigh a scrape's values.
 _BACKLOG_ROWS = 120  # of each series in one file, so that a failing write wastes little
 
 
@@ -48,6 +50,8 @@ class Recorder:
         self._written_events: set[Hashable] = set()
         self._written_rows: dict[str, dict[str, list[Row]]] = {}
         self._recorded_ends: dict[str, float] = {}  # When each target's last request of an earlier run ended.
+        self._families_until: dict[str, float] = {}  # By target.
+        self._families_due = -inf
         self._endings: list[Event] = []  # of the last run's findings, until they are written
 
     def restore(self) -> None:
@@ -69,6 +73,7 @@ class Recorder:
                 self._attempt(self._write)
 
     def close(self) -> None:
+        self._families_due = -inf
         self.flush()
         with self._busy:
             self._closed = True
@@ -161,6 +166,7 @@ class Recorder:
             for layout in layouts_of(self._store.catalog):
                 self._write_samples(writer, layout)
             self._write_events(writer)
+            self._write_families(writer)
             self._store.request_log.record(partial(self._write_requests, writer))
             for name in TABLES:
                 self._write_rows(writer, name)
@@ -213,6 +219,20 @@ class Recorder:
             writer.append(formats.EVENTS_TABLE, tables.records_to_table(Event, new), min(times), max(times))
             self._written_events, self._endings = set(known), []
             writer.merge(formats.EVENTS_TABLE)
+
+    def _write_families(self, writer: FolderWriter) -> None:
+        store = self._store
+        if store.now() < self._families_due:
+            return
+        for info in store.targets():
+            start = tables.just_after(self._families_until.get(info.name, -inf))
+            # A scrape is stored family by family, so the newest may be there only in part.
+            if rows := list(store.families.each([info.name], start, store.families.whole_until(info.name))):
+                first, last = min(own.times[0] for *_, own in rows), max(own.times[-1] for *_, own in rows)
+                writer.append(formats.FAMILIES_TABLE, families_to_table(rows), first, last)
+                self._families_until[info.name] = last
+                writer.merge(formats.FAMILIES_TABLE, ("name", "target", "time"))
+        self._families_due = store.now() + _FAMILIES_EVERY_S
 
     def _write_requests(self, writer: FolderWriter, requests: Requests) -> None:
         """A followed log is read from its start, so it brings what an earlier run has recorded."""

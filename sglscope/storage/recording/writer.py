@@ -40,7 +40,13 @@ class FolderWriter:
             numbers = [
                 f"{kind}/{path.name}" for kind in ("minutes", "samples") for path in folder.glob(f"{kind}/*")
             ]
-            for table in (*numbers, formats.EVENTS_TABLE, formats.REQUESTS_TABLE, *_STATE_TABLES):
+            for table in (
+                *numbers,
+                formats.EVENTS_TABLE,
+                formats.REQUESTS_TABLE,
+                formats.FAMILIES_TABLE,
+                *_STATE_TABLES,
+            ):
                 self._list_files(table)
         except OSError:
             self.close()

@@ -22,7 +22,9 @@ from sglscope.common.limits import MIB
 from sglscope.model.catalog import BUILT_IN
 from sglscope.model.messages import from_words, in_words
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
+from sglscope.model.samples import Series
 from sglscope.storage import formats, tables
+from sglscope.storage.family_tables import FamilyRow, families_from_table, families_to_table
 from sglscope.storage.findings import active_findings, worst_moment
 from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage
 from sglscope.storage.history import History
@@ -113,6 +115,7 @@ def pack(
     packed[formats.REQUESTS_TABLE] = tables.requests_to_table(
         redactor.requests(requests) if redactor else requests
     )
+    packed[formats.FAMILIES_TABLE] = families_to_table(_families(history, excerpt, redactor))
     inflated = sum(table.nbytes for table in packed.values())
     for layout in layouts_of(history.catalog):
         slices = []
@@ -128,6 +131,7 @@ def pack(
         end=float(excerpt.now),
         note=note,
         redacted=redactor is not None,
+        charts=tuple(map(redactor.chart, history.origin.charts)) if redactor else history.origin.charts,
         tables=tuple(name for name, table in packed.items() if len(table)),
     )
     buffer = io.BytesIO()
@@ -137,6 +141,16 @@ def pack(
             archive.writestr(ZipInfo(f"{name}.parquet"), formats.encode_parquet_tightly(packed[name]))
     _refuse_past(buffer.tell(), _PACKED_BYTES, "in the file")
     return buffer.getvalue()
+
+
+def _families(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[FamilyRow]:
+    """Past the limit, only every so many scrapes. Counters lose no count by that."""
+    rows = list(history.families.each([info.name for info in excerpt.targets], excerpt.start, excerpt.end))
+    every = 1 + sum(series.values.size for *_, series in rows) // limits.SNAPSHOT_FAMILY_VALUES
+    for target, family, series in rows:
+        keys = tuple(map(redactor.labels, series.keys)) if redactor else series.keys
+        shown = redactor.target(target) if redactor else target
+        yield shown, family, Series(series.metrics, series.times[::every], keys, series.values[:, ::every])
 
 
 def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[_PastState]:
@@ -235,6 +249,9 @@ class _Unpacker:
         with self._table(formats.REQUESTS_TABLE) as table:
             if table:
                 store.add_requests(tables.requests_from_table(table))
+        with self._table(formats.FAMILIES_TABLE) as table:
+            for target, family, series in families_from_table(table) if table else ():
+                store.families.extend(target, family, series)
         for layout in layouts_of(store.catalog):
             with self._table(layout.name) as table:
                 if table:

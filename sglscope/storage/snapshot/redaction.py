@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from sglscope.model.families import Labels, OwnChart
 from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.storage.history import History
@@ -21,6 +22,15 @@ RecordT = TypeVar("RecordT", bound=Struct)
 _OUR_TERMS = frozenset(
     {"kind", "rule", "severity", "state", "seen_in", "role", "route", "routes", "source", "replacement"}
     | {"migration", "needs", "code", "stage", "fields", "what", "harm", "limit", "ending", "measure"}
+    | {"unit", "quantile"}
+)
+# The labels in /metrics whose values SGLang chooses. Operators and clients choose those of the others.
+_SGLANG_LABELS = frozenset(
+    {"dp_rank", "le", "gt", "mode", "stage", "phase", "kind", "category", "component", "priority", "method"}
+    | {"status_code", "engine_type", "is_streaming", "cache_type", "cache_source", "rank_state", "quantile"}
+)
+_SGLANG_ROUTE = re.compile(
+    r"/(generate|metrics|health|server_info|get_load|v1/(loads|models|(chat/)?completions))"
 )
 _NO_ONE = frozenset({"other addresses", "standard input", "*", "0.0.0.0", "::"})
 _MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # This does not match an id such as org/model.
@@ -95,6 +105,11 @@ class Redactor:
     def record(self, record: RecordT) -> RecordT:
         if isinstance(record, Event) and record.finding:
             return cast(RecordT, Event.about(self.record(record.finding), record.time))
+        if isinstance(record, Finding) and (labels := record.evidence.get("labels")):
+            hidden = record.evidence | {"labels": (alias := self._numbered("label", str(labels)))}
+            record = cast(
+                RecordT, replace(record, evidence=hidden, message=record.message.replace(str(labels), alias))
+            )
         if isinstance(record, Finding) and record.evidence:
             evidence = self._value("evidence", record.evidence)
             if found := self._describe(replace(record, target=self.target(record.target), evidence=evidence)):
@@ -118,6 +133,19 @@ class Redactor:
             aliases = {name: self._numbered(kind, name) for name in names if name not in ("", OTHER_CLIENTS)}
             requests = requests.renamed(field, aliases)
         return requests
+
+    def labels(self, labels: Labels) -> Labels:
+        return tuple((name, self._label(name, value)) for name, value in labels)
+
+    def chart(self, chart: OwnChart) -> OwnChart:
+        where = tuple(
+            (name, tuple(self._label(name, each) for each in own)) for name, own in chart.query.where
+        )
+        return replace(chart, title=self.text(chart.title), query=replace(chart.query, where=where))
+
+    def _label(self, name: str, value: str) -> str:
+        is_sglangs = name in _SGLANG_LABELS or (name == "endpoint" and _SGLANG_ROUTE.fullmatch(value))
+        return value if is_sglangs or not value else self._numbered("label", value)
 
     def _value(self, name: str, value: Any) -> Any:
         """The name of a field, or of a value in a message or in evidence, says what its text is."""

@@ -1,0 +1,68 @@
+"""Decodes every family of `/metrics`, with the copies that schedulers make removed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from math import inf
+from typing import Any
+
+from sglscope.collectors.protocol.metrics import labels_and_bound, without_copies
+from sglscope.common import limits
+from sglscope.common.errors import DecodeError
+from sglscope.model.families import BOUND, Family, Labels
+
+_COMMENT = re.compile(rb"^# (HELP|TYPE) ([\w:]{1,200}) ([^\r\n]*)", re.MULTILINE)
+_LINE = re.compile(rb"\n([\w:]{1,200})(\{[^\n]{0,4096}\})? +(\S+)")
+_KINDS: dict[bytes, Any] = {b"counter": "counter", b"histogram": "histogram"}
+_HELP_CHARS = 400
+Values = dict[Labels, float]
+
+
+def declared_families(body: bytes) -> dict[str, Family]:
+    """By the name of the lines that hold their values."""
+    comments = _COMMENT.findall(body)
+    helps = {name: text for word, name, text in comments if word == b"HELP"}
+    families = (
+        Family(
+            name.decode(),
+            _KINDS.get(text.strip(), "gauge"),
+            helps.get(name, b"")[:_HELP_CHARS].decode(errors="replace"),
+        )
+        for word, name, text in comments
+        if word == b"TYPE" and not name.endswith(b"_created")
+    )
+    return {line_name(each): each for each, _ in zip(families, range(limits.FAMILIES), strict=False)}
+
+
+def line_name(family: Family) -> str:
+    return f"{family.name}_bucket" if family.kind == "histogram" else family.name
+
+
+def decode_families(body: bytes, wanted: dict[str, Family]) -> Iterator[tuple[Family, Values]]:
+    """`wanted` is a part of what `declared_families` gave."""
+    lines: defaultdict[bytes, list[tuple[bytes, bytes]]] = defaultdict(list)
+    for name, labels, value in _LINE.findall(b"\n" + body) if wanted else ():
+        lines[name].append((labels, value))
+    for name, family in wanted.items():
+        yield family, family_values(lines[name.encode()])
+
+
+def family_values(lines: Iterable[tuple[bytes, bytes | float]]) -> Values:
+    """Each line is its labels in braces, and its value. One that cannot be read is left out."""
+    samples = []
+    for text, value in lines:
+        with suppress(DecodeError, ValueError):
+            samples.append((*labels_and_bound(text), float(value)))
+    values: Values = {}
+    for labels, bound, value in without_copies(samples):
+        if abs(value) < inf:
+            # What is left of expert-parallel ranks after that are copies too.
+            values.setdefault(labels.pairs if bound != bound else _with_bound(labels.pairs, bound), value)
+    return values
+
+
+@lru_cache(maxsize=32_768)
+def _with_bound(pairs: Labels, bound: float) -> Labels:
+    return tuple(sorted([*pairs, (BOUND, repr(bound))]))

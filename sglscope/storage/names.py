@@ -1,0 +1,101 @@
+"""Finds a series by its name, among the metrics of the catalog and the families of `/metrics`."""
+
+import re
+from datetime import tzinfo
+from difflib import get_close_matches
+from math import inf
+from typing import NamedTuple
+
+from sglscope.common import limits, words
+from sglscope.common.errors import InputError
+from sglscope.model.catalog import HISTOGRAMS, Unit
+from sglscope.model.families import Family, Query
+from sglscope.storage.history import History
+
+_PREFIX = re.compile(r"^sglang[:_]")
+_SHARE = re.compile(r"(usage|utilization|_rate|_ratio|occupancy)$")
+_MEAN = re.compile(r"(_length|_ms|_seconds|_gb_s)$")
+
+
+class UnknownSeriesError(InputError):
+    """No metric and no family has the name."""
+
+
+class Kind(NamedTuple):
+    """What is known of a series by its name."""
+
+    family: Family
+    unit: Unit
+    is_built_in: bool
+    adds_up: bool  # Whether several make up a sum, or else a mean.
+
+
+def known_series(history: History) -> dict[str, Kind]:
+    """The catalog's metrics, and then the families."""
+    built_in = {name: kind for name in history.catalog.metrics if (kind := _built_in(history, name))}
+    families = sorted(history.families.declared().items())
+    return built_in | {name: _kind_of(family) for name, family in families if name not in built_in}
+
+
+def kind_of(history: History, name: str) -> Kind:
+    """A family's name may lack its prefix, or have the underscore that some collectors put for the colon."""
+    if kind := _built_in(history, name):
+        return kind
+    families, bare = history.families.declared(), _PREFIX.sub("", name.strip())
+    spellings = (f"{prefix}{bare}{end}" for end in ("", "_total") for prefix in ("sglang:", "sglang_", ""))
+    if family := next((families[each] for each in spellings if each in families), None):
+        return _kind_of(family)
+    by_bare = {_PREFIX.sub("", each): each for each in known_series(history)}
+    nearest = [each for each in by_bare if bare.lower() in each] or get_close_matches(bare[:100], by_bare)
+    hint = f" Did you mean {words.listed([by_bare[each] for each in nearest[:3]], 'or')}?" if nearest else ""
+    unseen = "" if families else " Nothing of a server's /metrics has been read."
+    raise UnknownSeriesError(f"There is no metric {name[:200]!r}.{hint}{unseen}")
+
+
+def search(history: History, text: str) -> dict[str, Kind]:
+    """Those with every word in their name or help. The ones that have them in the name come first."""
+    wanted = text.lower().split()
+    known = known_series(history).items()
+    found = [
+        (name, kind)
+        for name, kind in known
+        if all(word in f"{name} {kind.family.help}".lower() for word in wanted)
+    ]
+    return dict(
+        sorted(found, key=lambda pair: (not all(word in pair[0] for word in wanted), pair[1].is_built_in))
+    )
+
+
+def _built_in(history: History, name: str) -> Kind | None:
+    """The catalog's histograms are left to their families, which have the same buckets."""
+    if not (metric := history.catalog.metrics.get(name)) or history.catalog.group_of[name] is HISTOGRAMS:
+        return None
+    family = Family(name, metric.kind, metric.help.replace("`", ""))
+    return Kind(family, "/s" if metric.kind == "counter" else metric.unit, True, metric.combine == "sum")
+
+
+def unit_of(history: History, query: Query) -> Unit:
+    return "number" if query.per else kind_of(history, query.series).unit
+
+
+def limits_of(history: History, name: str, zone: tzinfo) -> str:
+    """What is not kept of a series, in words; or nothing."""
+    kind, said = kind_of(history, name), []
+    if not kind.is_built_in and (since := history.families.kept_since(kind.family.name)):
+        when = (
+            "from its next scrape on" if since == inf else f"since {words.clock(since, history.now(), zone)}"
+        )
+        said.append(
+            f"With over {limits.FAMILY_TARGETS} servers, only what is asked for is kept: this {when}."
+        )
+    if (kept := history.families.cut_at(kind.family.name)) is not None:
+        said.append(f"It has too many series, and only {kept:,} of a server's are kept.")
+    return " ".join(said)
+
+
+def _kind_of(family: Family) -> Kind:
+    name = family.name
+    is_share = family.kind == "gauge" and bool(_SHARE.search(name)) and "token_ratio" not in name
+    unit: Unit = "s" if name.endswith("_seconds") else "ms" if name.endswith("_ms") else "number"
+    unit = "/s" if family.kind == "counter" else "ratio" if is_share else unit
+    return Kind(family, unit, False, family.kind != "gauge" or not (is_share or _MEAN.search(name)))

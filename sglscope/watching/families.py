@@ -1,0 +1,62 @@
+"""Writes every family of a target's scrapes to the store, within the limits."""
+
+from collections import deque
+
+from sglscope.collectors.protocol.families import Values, declared_families, decode_families
+from sglscope.common import limits
+from sglscope.model.families import BOUND, Labels
+from sglscope.storage.memory import Store
+
+_MOST_WAITING = 16
+_DECLARE_EVERY_S = 120  # While no family is wanted.
+
+
+class FamilyWriter:
+    """Decodes one target's scrapes away from the polling thread, which they would hold up."""
+
+    def __init__(self, store: Store, target: str) -> None:
+        self._store, self._target = store, target
+        self._waiting: deque[tuple[float, bytes]] = deque(maxlen=_MOST_WAITING)
+        self._kept: dict[str, set[Labels]] = {}  # Only of the families that were cut.
+        self._declared_at = 0.0
+
+    def add(self, now: float, body: bytes) -> None:
+        families = self._store.families
+        if families.keeps_all or families.asked or now >= self._declared_at + _DECLARE_EVERY_S:
+            self._waiting.append((round(now, 6), body))
+            self._declared_at = now
+
+    def write(self) -> None:
+        families = self._store.families
+        while self._waiting:
+            time, body = self._waiting.popleft()
+            declared = declared_families(body)
+            if len(families.declared()) < limits.FAMILIES:
+                families.declare(declared.values())
+            known = families.declared()
+            wanted = {
+                line: each
+                for line, each in declared.items()
+                if each.name in known and families.is_wanted(each.name)
+            }
+            room = limits.SERIES_PER_TARGET
+            # The smallest come first, so that a family with a series for every URL displaces no other.
+            for family, values in sorted(decode_families(body, wanted), key=lambda pair: len(pair[1])):
+                if len(values) > (most := min(room, limits.SERIES_PER_FAMILY)):
+                    values = self._cut(family.name, values, most)
+                room -= len(values)
+                families.append(self._target, family.name, time, values, time - self._store.raw_s)
+            families.finish_scrape(self._target, time)
+
+    def _cut(self, name: str, values: Values, most: int) -> Values:
+        """Those that were kept before stay, so that their rates go on. A histogram keeps all its buckets."""
+        groups: dict[Labels, list[Labels]] = {}
+        for key in values:
+            groups.setdefault(tuple(pair for pair in key if pair[0] != BOUND), []).append(key)
+        before, kept = self._kept.get(name, set()), Values()
+        for keys in sorted(groups.values(), key=lambda keys: (keys[0] not in before, -values[keys[-1]])):
+            if len(kept) + len(keys) <= most:
+                kept |= {key: values[key] for key in keys}
+        self._kept[name] = set(kept)
+        self._store.families.note_cut(name, len(kept))
+        return kept
