@@ -15,6 +15,7 @@ QUICK = (
     "logs",
     "past_logs",
     "requests",
+    "families",
     "exporter",
 )
 LONG = ("collect", "soak", "watched")

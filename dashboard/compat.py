@@ -10,9 +10,11 @@ from typing import Any, ClassVar
 
 from bokeh.models import UIElement
 from panel.auth import STATE_COOKIE_NAME, OAuthLoginHandler
+from panel.config import _cleanup_panel
 from panel.custom import JSComponent
 from panel.io.notebook import patch_inline_stylesheets
 from panel.io.server import Server
+from panel.io.state import state
 from panel.viewable import Viewable
 from tornado.web import Application
 
@@ -53,6 +55,29 @@ class OAuthFlow(OAuthLoginHandler):
 def tornado_app(server: Server) -> Application:
     app: Application = server._tornado
     return app
+
+
+class CellOutputs:
+    """Lets go of what a cell showed, once that cell is run again or deleted.
+
+    JupyterLab's extension is meant to report that, but in pyviz_comms 3.0 it never opens its channel.
+    """
+
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._cell_of = shell, dict[str, str | None].fromkeys(state._views)
+        shell.events.register("pre_run_cell", self._forget)
+        shell.events.register("post_run_cell", self._note)
+
+    def _forget(self, info: Any) -> None:
+        gone = {info.cell_id, *self._shell.get_parent().get("metadata", {}).get("deletedCells", ())} - {None}
+        for view in [view for view, cell in self._cell_of.items() if cell in gone]:
+            del self._cell_of[view]
+            _cleanup_panel(view)  # type: ignore[no-untyped-call]
+
+    def _note(self, result: Any) -> None:
+        for view, (*_, comm) in list(state._views.items()):
+            if comm and result:
+                self._cell_of.setdefault(view, result.info.cell_id)
 
 
 def inline_all_stylesheets() -> None:

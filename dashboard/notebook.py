@@ -1,12 +1,16 @@
-"""The page and single plots, inside a notebook."""
+"""The page, its parts and single plots, inside a notebook or an app that is made of one."""
 
-import asyncio
 import sys
-import weakref
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import asdict
+from difflib import get_close_matches
+from functools import cache
 from typing import Any
+from urllib.parse import parse_qsl
 
 import holoviews as hv
+import panel as pn
+from msgspec.structs import replace
 
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Range
@@ -14,48 +18,90 @@ from sglscope.dashboard import compat
 from sglscope.dashboard.app.page import Page, PageComponent
 from sglscope.dashboard.charts.chart import chart_of
 from sglscope.dashboard.charts.holoviews import overlay
+from sglscope.dashboard.charts.series import series_chart
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import Selection, opening_selection
+from sglscope.dashboard.ticks import following, repeat, ticks_of
 from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.overview import TOTAL_VS_USED, Overview
+from sglscope.dashboard.views.part import part_named
+from sglscope.dashboard.views.tabs import TABS
 from sglscope.dashboard.views.view import Session
 from sglscope.model.catalog import LATENCIES
+from sglscope.model.families import OwnChart, Query
 from sglscope.storage.history import History
+from sglscope.storage.names import kind_of
 
 CHARTS = {"total_vs_used": TOTAL_VS_USED, "kv_pool": POOL_CHART}
 
 _scripts_in: dict[str | None, int] = {}  # the cell whose output holds the scripts, and which run of it
 
+_watch_outputs = cache(compat.CellOutputs)
 
-def plot(history: History, name: str, selection: Selection) -> Any:
-    if name in LATENCIES:
+
+def plot(history: History, asked: OwnChart, selection: Selection, is_live: bool) -> Any:
+    """A built-in metric that is neither split nor filtered gets the page's own chart."""
+    query, session, name = asked.query, Session("notebook"), asked.query.series
+    is_ours = query == Query(name) and not asked.heat
+    if name in LATENCIES and not history.families.declared():
         raise InputError(f"{name} is a histogram. Plot a percentile of it, such as {LATENCIES[name][0]}_p90.")
-    if name not in (known := [*CHARTS, *history.catalog.metrics]):
-        raise InputError(f"There is no metric {name!r}.{did_you_mean(str(name), known)}")
+    if not (is_ours and name in CHARTS):
+        if near := get_close_matches(name, CHARTS.keys() - {name}, cutoff=0.85):
+            raise InputError(f"There is no metric {name!r}. Did you mean {near[0]}?")
+        kind = kind_of(history, name)
+        is_ours, asked = is_ours and kind.is_built_in, replace(asked, title=kind.family.name)
     _load_scripts()
-    view = Overview(Scope(history, selection), Session("notebook"))
-    view.assign_colours()
-    return overlay(CHARTS.get(name) or chart_of(name, history.catalog), view.scope, view.session.palette)
+
+    def draw() -> Any:
+        view = Overview(Scope(history, selection), session)
+        view.assign_colours()
+        chart = (
+            (CHARTS.get(name) or chart_of(name, history.catalog))
+            if is_ours
+            else series_chart(asked, view.scope)
+        )
+        return overlay(chart, view.scope, session.palette, is_live)
+
+    first = draw()  # A bad label is refused here, and not later inside an output.
+    return following(history, draw) if is_live else first
 
 
-def inline_page(history: History, query: str, asked: Range) -> PageComponent:
+def live(history: History, draw: Callable[[], Any]) -> Any:
+    """A DynamicMap if `draw` gives a HoloViews object, and otherwise a Panel object."""
     _load_scripts()
-    page = Page(history, "notebook", query, opening_selection(history, asked))
-    if history.origin.live:
-        with suppress(RuntimeError):  # a script has no event loop, and nobody to show updates to
-            asyncio.get_running_loop().call_soon(_keep_ticking, weakref.ref(page), history)
+    if isinstance(draw(), hv.core.Dimensioned):
+        return following(history, draw)
+    return pn.panel(pn.bind(lambda _: draw(), ticks_of(history).param.counter))
+
+
+def stacked(plots: list[Any]) -> Any:
+    return hv.Layout(plots).cols(1)
+
+
+def inline_page(history: History, query: str, asked: Range, part_name: str | None = None) -> PageComponent:
+    _check_query(query)
+    _load_scripts()
+    opening = opening_selection(history, asked)
+    if part_name is None:
+        page = Page(history, "notebook", query, opening)
+    else:
+        opening = opening.chosen(query, history)
+        page = Page(history, "notebook", "", opening, part_named(part_name, Scope(history, opening)))
+    repeat(history, page.tick, page.tick_s, page.stop)
     return page.component
 
 
-def _keep_ticking(reference: "weakref.ref[Page]", history: History) -> None:
-    """Update the page until the History ends or the page is garbage-collected."""
-    if (page := reference()) is None:
-        return
-    if history.origin.live:
-        page.tick()
-        asyncio.get_running_loop().call_later(page.tick_s, _keep_ticking, reference, history)
-    else:
-        page.stop()
+def _check_query(query: str) -> None:
+    """A link in a browser opens whatever is wrong with it, but code should be told."""
+    known = [*asdict(Selection()), "start", "from", "to"]
+    for name, value in parse_qsl(query.lstrip("?"), keep_blank_values=True):
+        if name not in known:
+            hint = f" Did you mean tab={name}?" if name in TABS else did_you_mean(name, known)
+            raise InputError(f"The page's URL has no {name!r}.{hint}")
+        if name == "tab" and value and value not in TABS:
+            raise InputError(
+                f"There is no tab {value!r}.{did_you_mean(value, TABS)} The tabs are {', '.join(TABS)}."
+            )
 
 
 def _load_scripts() -> None:
@@ -68,6 +114,7 @@ def _load_scripts() -> None:
         if hv.Store.current_backend not in hv.Store.renderers:
             hv.Store.set_current_backend("bokeh")
         return
+    _watch_outputs(shell)
     request = shell.get_parent().get("metadata", {})
     cell, run = request.get("cellId"), shell.execution_count
     for deleted in request.get("deletedCells", ()):

@@ -24,9 +24,10 @@ from sglscope.dashboard.views.tabs import TABS
 from sglscope.dashboard.views.view import Session
 from sglscope.diagnosis.rules import describe
 from sglscope.storage.history import History
-from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.storage.snapshot.archive import pack
 from sglscope.storage.snapshot.embedding import embed
 from sglscope.storage.snapshot.redaction import Redactor
+from sglscope.storage.snapshot.unpacking import unpack
 
 # Drawing makes the polls of a larger fleet late. For a smaller one, a new process is not worth its second.
 MOST_TARGETS_IN_PROCESS = 32

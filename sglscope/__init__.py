@@ -10,10 +10,24 @@ from typing import TYPE_CHECKING, Any
 from sglscope.common.errors import InputError, SglscopeError
 
 if TYPE_CHECKING:
-    from sglscope.api import Fleet, compare, demo, read, watch
+    from sglscope.api import Firing, Fleet, Rule, attach, chart, compare, demo, read, threshold, watch
 
 __version__ = "0.1.0"
-__all__ = ["Fleet", "InputError", "SglscopeError", "__version__", "compare", "demo", "read", "watch"]
+__all__ = [
+    "Firing",
+    "Fleet",
+    "InputError",
+    "Rule",
+    "SglscopeError",
+    "__version__",
+    "attach",
+    "chart",
+    "compare",
+    "demo",
+    "read",
+    "threshold",
+    "watch",
+]
 
 
 def __getattr__(name: str) -> Any:

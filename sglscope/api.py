@@ -1,8 +1,11 @@
-"""Offers the three ways to get a Fleet, which are `watch`, `demo` and `read`, and `compare` for two."""
+"""Offers the ways to get a Fleet, `compare` for two, and what users' own rules and charts are made of."""
 
+import os
 import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from datetime import UTC, tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,17 +13,23 @@ from weakref import WeakValueDictionary
 
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range, When, parse_zone
+from sglscope.config.own import chart
 from sglscope.config.settings import Settings, assuming_zone, audit_settings, settings_from
+from sglscope.diagnosis.rule import Firing, Rule
+from sglscope.diagnosis.threshold import threshold
 from sglscope.fleet import Fleet
+from sglscope.storage.history import History
 from sglscope.watching.collector import Collector
 from sglscope.watching.running import collecting, demo_spec, simulating
 
 if TYPE_CHECKING:
     from sglscope.comparing import ComparisonReport
 
-__all__ = ["Fleet", "compare", "demo", "read", "watch"]
+__all__ = ["Firing", "Fleet", "Rule", "attach", "chart", "compare", "demo", "read", "threshold", "watch"]
 
 _in_notebook: WeakValueDictionary[Hashable, Fleet] = WeakValueDictionary()
+_served: dict[Hashable, Fleet] = {}
+_sharing = threading.Lock()
 
 
 def watch(
@@ -36,6 +45,7 @@ def watch(
     slo: Mapping[str, str | float] | None = None,
     tz: str | tzinfo | None = None,
     client_header: str | None = None,
+    own: Sequence[object] = (),
 ) -> Fleet:
     """Start watching servers in the background, and return at once.
 
@@ -44,9 +54,11 @@ def watch(
     logged header that names a client. `config` is a TOML file for the rest.
     `slo` says what users should get, as in `{"ttft_p90": "2s", "errors": "1%"}`.
     `tz`, such as "Europe/Paris", is the zone in which times are given and shown.
+    `own` lists rules and charts of your own.
 
     Watching ends with `.close()`, at the end of a `with` block, or when the Fleet is no longer referred to.
     In a notebook it also ends when the same targets are watched again, so a cell can be run over again.
+    Under `panel serve`, all viewers share one Fleet.
     """
     settings = settings_from(
         [target for given in targets for target in _addresses(given)],
@@ -62,7 +74,20 @@ def watch(
         client_header=client_header,
     )
     identity, zone = (*(target.url for target in settings.targets), *settings.file_sd), _zone(tz)
-    return _live(identity, collecting(assuming_zone(settings, zone)), zone)
+    return _live(identity, _store_of(collecting(_with_own(assuming_zone(settings, zone), own))), zone)
+
+
+def attach(
+    url: str, *, token: str | None = None, ca_file: Path | str | None = None, tz: str | tzinfo | None = None
+) -> Fleet:
+    """Follow a running `sglscope serve`, with all of its history and its findings. No server is polled.
+
+    The token defaults to SGLSCOPE_TOKEN. Notes that are added here stay here.
+    """
+    from sglscope.attached import attached
+
+    token = (token or os.environ.get("SGLSCOPE_TOKEN", "")).strip()
+    return _live(("attached", url), attached(str(url), token, Path(ca_file) if ca_file else None), _zone(tz))
 
 
 def demo(
@@ -80,7 +105,7 @@ def demo(
     It comes with a past as long as `history`, which takes some seconds per five minutes to make.
     """
     spec = demo_spec(servers, ranks, scenario, release, seed, history)
-    return _live(spec, simulating(Settings(), spec), _zone(tz))
+    return _live(spec, _store_of(simulating(Settings(), spec)), _zone(tz))
 
 
 def read(
@@ -93,12 +118,13 @@ def read(
     config: Path | str | None = None,
     slo: Mapping[str, str | float] | None = None,
     client_header: str | None = None,
+    own: Sequence[object] = (),
 ) -> Fleet:
     """Open servers' logs, a snapshot, a recording's folder, or the URL of a Prometheus.
 
-    A log is `[name=]path`, where the path may be a glob. Its findings follow the thresholds in `config`, and
-    `slo` and `client_header` as for `watch`. A folder of request records counts as a log.
-    `tz` is the zone in which times are given and shown, and that of a log's times.
+    A log is `[name=]path`, where the path may be a glob or a folder of request records. Its findings follow
+    the thresholds in `config`. `slo`, `client_header` and `own` are as for `watch`. `tz` is the zone in which
+    times are given and shown, and that of a log's times.
 
     `start` and `end` become the defaults of the Fleet's methods. A long log is read in finer steps with them.
 
@@ -110,7 +136,7 @@ def read(
     resources, zone = ExitStack(), _zone(tz)
     asked = Range(start, end, zone or UTC)
     settings = audit_settings(Path(config) if config else None, None, _objectives(slo), client_header)
-    settings = assuming_zone(settings, zone)
+    settings = _with_own(assuming_zone(settings, zone), own)
     if str(source).lower().startswith(("http://", "https://")):
         opened = opening.open_prometheus_range(str(source), settings, asked, labels=labels)
         history, span = resources.enter_context(opened)
@@ -162,12 +188,38 @@ def _addresses(given: object) -> list[str]:
     return list(map(str, addresses))
 
 
-def _live(identity: Hashable, running: AbstractContextManager[Collector], zone: tzinfo | None) -> Fleet:
+def _with_own(settings: Settings, own: Sequence[object]) -> Settings:
+    things = own if isinstance(own, list | tuple | set) else [own]
+    return replace(settings, own=settings.own.adding(things))
+
+
+@contextmanager
+def _store_of(running: AbstractContextManager[Collector]) -> Iterator[History]:
+    with running as collector:
+        yield collector.store
+
+
+def _live(identity: Hashable, running: AbstractContextManager[History], zone: tzinfo | None) -> Fleet:
+    if "panel" in sys.modules and _is_served():
+        # `panel serve` runs the notebook again for each viewer.
+        with _sharing:
+            if identity not in _served or not _served[identity]._history.origin.live:
+                _served[identity] = _started(running, zone)
+            return Fleet(_served[identity]._history, ExitStack(), zone)
     # A notebook keeps old outputs alive, so there the earlier Fleet would never be let go.
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     if shell and (earlier := _in_notebook.get(identity)):
         earlier.close()
-    resources = ExitStack()
-    collector = resources.enter_context(running)
-    _in_notebook[identity] = fleet = Fleet(collector.store, resources, zone)
+    _in_notebook[identity] = fleet = _started(running, zone)
     return fleet
+
+
+def _started(running: AbstractContextManager[History], zone: tzinfo | None) -> Fleet:
+    resources = ExitStack()
+    return Fleet(resources.enter_context(running), resources, zone)
+
+
+def _is_served() -> bool:
+    from sglscope.dashboard.app.page import is_served
+
+    return is_served()

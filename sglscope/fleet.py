@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from sglscope.common import words
 from sglscope.common.errors import InputError
-from sglscope.common.times import Range, Span, When, time_within
+from sglscope.common.times import Span, When, time_within
 from sglscope.config.settings import named_release
 from sglscope.deprecations.verdict import verdict, worst_first
 from sglscope.diagnosis.harm import Objective
-from sglscope.model.catalog import LOADS
+from sglscope.diagnosis.rule import Rule
 from sglscope.model.records import TABLES, Caller, Event, Finding
+from sglscope.plotting import Plotting
 from sglscope.server.report import Report
 from sglscope.server.status import status_of
-from sglscope.source import Duration, Source
+from sglscope.source import Duration
 from sglscope.storage.findings import findings_between
 from sglscope.storage.notes import add_note
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Fleet(Source):
+class Fleet(Plotting):
     """Servers over time, live or from a file. `sglscope.watch`, `read` and `demo` make one.
 
     Wherever a method takes `last`, it is a duration such as "5m" or a number of seconds, counted back from
@@ -34,60 +35,33 @@ class Fleet(Source):
     in the zone that was given as `tz`, and otherwise UTC.
     """
 
-    def frame(
-        self,
-        last: Duration | None = None,
-        group: str | None = None,
-        minutes: bool = False,
-        *,
-        start: When | None = None,
-        end: When | None = None,
-    ) -> pd.DataFrame:
-        """A row per poll and rank: `time`, `target`, `dp_rank` and a column per metric. Unknown is NA.
-
-        The KV and pool figures, which are sampled apart, are those in force at each poll. `group` gives one
-        group as it was sampled instead: loads, kv, pool, server, histograms, routes or health. `minutes`
-        gives each minute's minimum, mean and maximum, which are kept for longer.
-        """
-        from sglscope import frames
-
-        groups = self._history.catalog.groups
-        if group is not None and group not in groups:
-            raise InputError(f"There is no group {group!r}. The groups are {', '.join(groups)}.")
-        bounds = self._bounds(last, start, end)
-        if group is None and not minutes:
-            return frames.in_zone(frames.rank_frame(self._history, *bounds), self._zone)
-        samples = frames.group_frame(self._history, groups[group or LOADS.name], *bounds, minutes)
-        return frames.in_zone(samples, self._zone)
-
-    def plot(
-        self,
-        metric: str,
-        last: Duration | None = None,
-        target: str | None = None,
-        *,
-        start: When | None = None,
-        end: When | None = None,
-    ) -> Any:
-        """A HoloViews overlay of any metric, of "total_vs_used" or of "kv_pool". Each step shows its peak.
-
-        Findings are shaded. Above 16 ranks it has their range, their median and the worst four.
-        """
-        from sglscope.dashboard import notebook
-        from sglscope.dashboard.selection import SHORTEST_WINDOW_S, Selection
-
-        until = self._bounds(last, start, end)[1]
-        first, final = self._span(last, start, end)
-        only = "" if target is None else f"server:{self._named(target)}"
-        window = max(SHORTEST_WINDOW_S, final - first)
-        selection = Selection(window=window, end=None if until == inf else final, only=only)
-        return notebook.plot(self._history, metric, selection.in_zone(self._zone))
-
     def findings(
         self, last: Duration | None = None, *, start: When | None = None, end: When | None = None
     ) -> pd.DataFrame:
         """What the rules found, by onset. `until` is NaT while a finding lasts."""
         return self._records(Finding, findings_between(self._history, *self._bounds(last, start, end)))
+
+    def try_rule(
+        self,
+        rule: Rule | type[Rule],
+        last: Duration | None = None,
+        *,
+        start: When | None = None,
+        end: When | None = None,
+    ) -> pd.DataFrame:
+        """When a rule of your own would have fired, as `findings` would list it. Nothing is changed.
+
+        A rule that raises, or that could never tell, raises InputError.
+        """
+        from sglscope.config.own import Own
+        from sglscope.watching.trial import Trial
+
+        trial = Trial(self._history, Own().adding([rule]).rules, self._span(last, start, end))
+        for name, needs in trial.needs.items():
+            trial.problems = trial.problems or {f"The rule {name} could never tell. It needs {min(needs)}."}
+        if trial.problems:
+            raise InputError(" ".join(sorted(trial.problems)))
+        return self._records(Finding, findings_between(trial))
 
     def events(
         self, last: Duration | None = None, *, start: When | None = None, end: When | None = None
@@ -219,23 +193,12 @@ class Fleet(Source):
         history, span = self._history, self._span(last, start, end)
         if redact:
             from sglscope.diagnosis.rules import describe
-            from sglscope.storage.snapshot.archive import pack, unpack
+            from sglscope.storage.snapshot.archive import pack
             from sglscope.storage.snapshot.redaction import Redactor
+            from sglscope.storage.snapshot.unpacking import unpack
 
             history = unpack(pack(history, *span, redactor=Redactor(history, describe)), "")
         return Report(history, *span, self._zone)
-
-    def dashboard(self, query: str = "") -> Any:
-        """The page, as a Panel object to show in a notebook. `query` is that of its URL, such as "tab=kv".
-
-        It is kept up to date until the Fleet is closed, except while a cell is running.
-        """
-        from sglscope.dashboard import notebook
-
-        first, final = self._default_span or (None, None)
-        page = notebook.inline_page(self._history, query, Range(first, final, self._zone))
-        page.owner = self  # so that collecting goes on for as long as the page is in use
-        return page
 
     def snapshot(
         self,

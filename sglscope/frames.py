@@ -1,6 +1,7 @@
 """Builds the DataFrames of the Python API."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from datetime import tzinfo
 from math import inf
 from typing import get_args
@@ -14,11 +15,13 @@ from sglscope.common import limits
 from sglscope.insights.cache import KV_METRICS_INPUTS, kv_metrics, sizing
 from sglscope.insights.requests import Totals, by_client
 from sglscope.model.catalog import KV, LOADS, POOL, Group
+from sglscope.model.families import VALUE, Family
 from sglscope.model.messages import Message, in_words
 from sglscope.model.requests import AMOUNTS, TEXTS, Requests
 from sglscope.model.samples import Series
 from sglscope.storage.formats import microseconds
 from sglscope.storage.history import History, validity_s
+from sglscope.storage.queries import QUANTILES
 from sglscope.storage.tables import Layout, samples_to_table
 
 _TIMES = ("time", "since", "until", "first_seen", "last_seen", "counted_since", "logged_since")
@@ -83,6 +86,47 @@ def record_frame(shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
         else:
             columns[field.name] = pd.Series(values, dtype=_dtype(field.type))
     return pd.DataFrame(columns)
+
+
+def series_frame(found: Mapping[str, Series], is_histogram: bool) -> pd.DataFrame:
+    labels = sorted({label for series in found.values() for key in series.keys for label, _ in key})
+    metrics = QUANTILES if is_histogram else (VALUE,)
+    # A label may have the name of one of our own columns.
+    titles = {label: f"label_{label}" if label in ("time", "target", *metrics) else label for label in labels}
+    parts = [
+        pd.DataFrame(
+            {
+                "time": microseconds(series.times),
+                "target": target,
+                **{title: dict(key).get(label) for label, title in titles.items()},
+                **{name: series[name][:, place] for name in metrics},
+            }
+        )
+        for target, series in found.items()
+        for place, key in enumerate(series.keys)
+    ]
+    frame = pd.concat(parts) if parts else pd.DataFrame(columns=["time", "target", *metrics], dtype=float)
+    frame = frame.astype(dict.fromkeys(["target", *titles.values()], "string"))
+    if "dp_rank" in frame:
+        frame["dp_rank"] = pd.to_numeric(frame["dp_rank"], errors="coerce").astype("Int64")
+    frame["time"] = pd.to_datetime(frame["time"], unit="us", utc=True).dt.as_unit("us")
+    return frame.sort_values("time", kind="stable", ignore_index=True)
+
+
+def family_frame(families: Sequence[Family]) -> pd.DataFrame:
+    return with_whole_text(record_frame(Family, families))
+
+
+def with_whole_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """pandas would cut each sentence short in a notebook. It stays a plain DataFrame."""
+    reference = weakref.ref(frame)
+
+    def html() -> str | None:
+        with pd.option_context("display.max_colwidth", None):
+            return pd.DataFrame._repr_html_(reference())  # type: ignore[attr-defined, no-any-return]
+
+    object.__setattr__(frame, "_repr_html_", html)
+    return frame
 
 
 def request_frame(requests: Requests) -> pd.DataFrame:

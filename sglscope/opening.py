@@ -19,8 +19,8 @@ from sglscope.storage.prometheus.api import TENANT_VARIABLE, Api, PrometheusErro
 from sglscope.storage.prometheus.history import NoCollectorError, PrometheusHistory
 from sglscope.storage.prometheus.scraped import ANCHORS
 from sglscope.storage.recording.reader import MANIFEST_NAME, Recording, read_manifest
-from sglscope.storage.snapshot.archive import unpack
 from sglscope.storage.snapshot.embedding import extract, is_page
+from sglscope.storage.snapshot.unpacking import unpack
 from sglscope.watching.past_logs import open_logs
 from sglscope.watching.scraped import NoServersError, ScrapedFleet
 from sglscope.watching.trial import add_own

@@ -68,6 +68,12 @@ class Source:
             lines[_MOST_REPR_LINES:] = [f"  and {len(lines) - _MOST_REPR_LINES} more"]
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        """The verdict and the findings as they are now. Unlike `view`, it needs no script."""
+        from sglscope.server.summary import summary_html
+
+        return summary_html(self._history, *self._span(), self._at, self._zone)
+
     def close(self) -> None:
         """Stop collecting. What was collected can still be read."""
         self._resources.close()
@@ -107,7 +113,7 @@ class Source:
     def _records(self, shape: type[Struct], rows: Sequence[Struct]) -> pd.DataFrame:
         from sglscope import frames
 
-        return frames.in_zone(frames.record_frame(shape, rows), self._zone)
+        return frames.with_whole_text(frames.in_zone(frames.record_frame(shape, rows), self._zone))
 
     def _requests(self, last: Duration | None, start: When | None, end: When | None) -> Requests:
         if (

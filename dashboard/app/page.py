@@ -19,6 +19,7 @@ from sglscope.dashboard.charts.group import Actions, ChartGroup, Plots
 from sglscope.dashboard.compat import ScriptedComponent
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import Rank, Selection, opening_selection
+from sglscope.dashboard.views.part import Part, PartView
 from sglscope.dashboard.views.tabs import Bar, view_of
 from sglscope.dashboard.views.view import Session, View, worst_first
 from sglscope.storage.history import History
@@ -30,6 +31,11 @@ _MOST_UNSEEN_BEATS = 12
 _MOST_RANKS_AT_ONCE = 256
 _SLOW_PARTS_S = 2.0
 _SWAP_EVERY_S = 5.0
+
+
+def is_served() -> bool:
+    """Whether this runs for a viewer of a Panel server, and not in a notebook or a script."""
+    return bool(pn.state.curdoc and pn.state.curdoc.session_context)
 
 
 class Content(param.Parameterized):
@@ -51,6 +57,7 @@ class PageComponent(ScriptedComponent):
     content = param.ClassSelector(class_=Content)
     plots = Children()
     live = param.Boolean()
+    is_part = param.Boolean()
 
     owner: object = None  # keeps the source of the data alive for as long as the page
 
@@ -90,8 +97,10 @@ class Page:
         medium: Literal["server", "notebook"],
         query: str = "",
         opening: Selection | None = None,
+        part: Part | None = None,
     ) -> None:
-        self.component = PageComponent(self._on_message, live=history.origin.live)
+        self.component = PageComponent(self._on_message, live=history.origin.live, is_part=part is not None)
+        self._part = part
         self._content: Any = self.component.content
         self._history, self._session = history, Session(medium, opening or opening_selection(history))
         self._selection = self._with(query, self._session.opening)
@@ -129,7 +138,8 @@ class Page:
         self._choose(self._with(query, self._selection))
 
     def _choose(self, selection: Selection) -> None:
-        self._selection = selection
+        # A part has no other tab to go to.
+        self._selection = replace(selection, tab=self._session.opening.tab) if self._part else selection
         with pn.io.hold(freeze=True):
             self._draw(anew=True)
         self._push()
@@ -173,6 +183,10 @@ class Page:
             anew, self._ranks = True, scope.ranks
             self._session.cache.clear()
         view, bar = view_of(scope.selection.tab, scope, self._session), Bar(scope, self._session)
+        if (part := self._part) and (part.macro or part.chart):
+            view = PartView(view_of(part.tab, scope, self._session), part)
+        elif part:
+            view = view_of(part.tab, scope, self._session)
         charts_turn, text_turn = (True, True) if anew else self._turns(scope)
         group, plots = self._group, None
         if group is None or charts_turn:
@@ -185,7 +199,10 @@ class Page:
             parts |= {"lead": view.html("lead"), "tables": view.html("tables")}
         if slow:
             self._slow_parts_at, query = scope.now, scope.selection.query_beside(self._session.opening)
-            parts |= {"bar": bar.html("bar"), "details": view.html("details"), "query": query}
+            parts |= {"details": view.html("details"), "query": query}
+            parts["bar"] = (
+                markup.render_macro("bar.html", "way_back", query) if self._part else bar.html("bar")
+            )
             parts["cards"] = markup.render_macro("cards.html", "cards", view, group.cards)
         changed = {name: str(html) for name, html in parts.items() if html != getattr(self._content, name)}
         self._content.param.update(**changed)
@@ -236,5 +253,5 @@ class Page:
         )
 
     def _push(self) -> None:
-        if self._session.medium == "notebook":
+        if self._session.medium == "notebook" and not is_served():
             pn.io.push_notebook(self.component)

@@ -10,12 +10,15 @@ from bokeh.models import CustomJSTickFormatter, DatetimeTickFormatter, HoverTool
 from numpy.typing import ArrayLike, NDArray
 
 from sglscope.dashboard.charts.chart import Chart, columns_of, marks_of, middles_ms, read_values
-from sglscope.dashboard.charts.group import Layout
+from sglscope.dashboard.charts.group import Layout, window_steps
 from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, Palette
+from sglscope.dashboard.charts.plots import scale_of
 from sglscope.dashboard.scope import Scope
+from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
 
+_WIDTH = 780
 _CLOCK = {
     **dict.fromkeys(("milliseconds", "seconds", "minsec", "minutes"), "%H:%M:%S"),
     **dict.fromkeys(("hourmin", "hours"), "%H:%M"),
@@ -27,16 +30,21 @@ _COMPACT = (
 )
 
 
-def overlay(chart: Chart, scope: Scope, palette: Palette) -> Any:
+def overlay(chart: Chart, scope: Scope, palette: Palette, is_live: bool = False) -> Any:
     layout = Layout.of([chart], scope, palette)
     steps = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s)
+    steps = window_steps(scope, scope.history.start()) if is_live else steps
     (values,) = read_values(scope.history, [chart], scope.ranks_by_target, scope.names, layout.routes, steps)
+    if chart.shape == "buckets":
+        return _styled(_heat_map(chart, values, steps, scope), chart, values, scope, steps)
     columns = columns_of(chart, values, palette.places(scope.ranks), palette.crowded)
     marks = marks_of(chart, layout.slots, palette.crowded, layout.routes)
     times = _times(middles_ms(steps), scope)
     # Plots with one dimension share its axis when they are laid out together, so each metric has its own.
     flat = not (values > 0).any()
-    value = hv.Dimension(chart.metrics[0], label=chart.title, soft_range=(0, 1 if flat else None))
+    value = hv.Dimension(
+        chart.metrics[0].replace(":", "_"), label=chart.title, soft_range=(0, 1 if flat else None)
+    )
     areas = [
         hv.Area(
             (times, columns[area.low], columns[area.high]),
@@ -53,7 +61,9 @@ def overlay(chart: Chart, scope: Scope, palette: Palette) -> Any:
         curves.append(
             hv.Curve((times, columns[line.column]), _time(scope), value, label=label).opts(
                 # A lone line takes the next colour, so that one plot can be told from another laid over it.
-                color=hv.Cycle(list(COLOURS)) if chart.shape == "combined" else line.colour,
+                color=hv.Cycle(list(COLOURS))
+                if chart.shape == "combined" or len(chart.lines) == 1
+                else line.colour,
                 line_dash=list(line.dash),
                 line_width=line.width,
                 tools=[_hover((label, shown), scope)],
@@ -62,23 +72,57 @@ def overlay(chart: Chart, scope: Scope, palette: Palette) -> Any:
         )
     shades, pins = _markers(scope, steps, value)
     # An overlay's own options are lost when it is multiplied, so they go on the pins, which every plot has.
-    pins.opts(
-        title=f"{chart.title}: {chart.why_empty}" if np.isnan(values[:2]).all() else chart.title,
-        width=780,
-        height=max(320, 130 + 17 * len(curves)),
-        xlim=(times[0], times[-1]),
+    _styled(pins, chart, values, scope, steps).opts(
         ylim=(0, None),
         padding=(0, 0.08),
         ylabel="" if chart.unit in ("ratio", "number", "count") else chart.unit,
-        xformatter=DatetimeTickFormatter(**_CLOCK, strip_leading_zeros=False),
         yformatter=CustomJSTickFormatter(code=_PERCENT if chart.unit == "ratio" else _COMPACT),
+        height=max(320, 130 + 17 * len(curves)),
         show_grid=True,
         legend_position="right",
-        active_tools=["pan"],  # wheel zoom would stop a reader from scrolling past the plot
-        hooks=[_suit_any_theme],
         backend="bokeh",
     )
     return hv.Overlay([*areas, *curves, *shades, pins])
+
+
+def _styled(element: Any, chart: Chart, values: Floats, scope: Scope, steps: Steps) -> Any:
+    title = f"{chart.title}, {chart.note}" if chart.query and chart.note else chart.title
+    return element.opts(
+        title=f"{chart.title}: {chart.why_empty}" if np.isnan(values[:2]).all() else title,
+        width=_WIDTH,
+        height=320,
+        xlim=tuple(_times(middles_ms(steps)[[0, -1]], scope)),
+        xformatter=DatetimeTickFormatter(**_CLOCK, strip_leading_zeros=False),
+        active_tools=["pan"],  # wheel zoom would stop a reader from scrolling past the plot
+        hooks=[_suit_any_theme, _shrink_to_fit],
+        backend="bokeh",
+    )
+
+
+def _heat_map(chart: Chart, values: Floats, steps: Steps, scope: Scope) -> Any:
+    rows = np.arange(len(chart.lines) + 1) - 0.5
+    shares = values[0].T[::-1]
+    mesh = hv.QuadMesh(
+        (_times(steps.edges * 1000, scope), rows, np.where(shares > 0, shares, np.nan)),
+        [_time(scope), "bucket"],
+        "share",
+    )
+    ticks = list(enumerate(chart.labels[::-1]))[:: 1 + len(chart.labels) // 14]
+    return mesh.opts(
+        cmap=scale_of(chart)[10:101],
+        clim=(0, 1),
+        yticks=ticks,
+        ylabel="",
+        colorbar=True,
+        line_alpha=0,
+        backend="bokeh",
+    )
+
+
+def _shrink_to_fit(plot: Any, _: object) -> None:
+    """So that two fit side by side, unless the user has chosen a width."""
+    if plot.width == _WIDTH and not plot.responsive:
+        plot.state.update(sizing_mode="stretch_width", width=None, max_width=_WIDTH, min_width=300)
 
 
 def _markers(scope: Scope, steps: Steps, value: Any) -> tuple[list[Any], Any]:

@@ -38,7 +38,7 @@ def series_chart(own: OwnChart, scope: Scope, wide: bool = False) -> Chart:
             else shares.keys[-1:] or (inf,)
         )
         labels = tuple("more" if each == inf else f"≤ {words.quantity(each, unit)}" for each in bounds)
-        note = "each bucket's share of the observations"
+        note = "each bucket's share"
         return Chart(
             own.title,
             (family.name,),

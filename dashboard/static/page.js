@@ -11,7 +11,8 @@ class Page {
     this.content = model.content
     this.ownsWindow = "sglscope" in document.body.dataset
     this.app = document.createElement("div")
-    this.app.className = this.ownsWindow ? "app whole-page" : "app"
+    this.app.className = this.ownsWindow ? "app whole-page" : model.is_part ? "app part" : "app"
+    this.isLeftOver = !this.ownsWindow && wasShownBeforeReload(model.content.id)
     this.app.innerHTML = `<div class="head"><div data-region="bar"></div><p class="banner" role="alert" hidden></p></div>
       <main>${REGIONS.slice(2).map((name) => `<div data-region="${name}"></div>`).join("")}</main>`
     this.alert = this.app.querySelector("[role=alert]")
@@ -33,6 +34,7 @@ class Page {
     app.addEventListener("click", (event) => {
       const { set: change, reveal } = event.target.closest("[data-set]")?.dataset ?? {}
       this.reveal = reveal
+      if (event.target.closest("[data-reset]")) this.send({ query: "" })
       if (change !== undefined) this.send({ change })
       for (const menu of app.querySelectorAll(".menu[open]")) menu.open = menu.contains(event.target) && !change
     })
@@ -127,8 +129,10 @@ class Page {
     this.app.classList.toggle("stale", stale)
     this.alert.hidden = !stale
     if (!stale) return
-    const next = this.ownsWindow ? "Reconnecting…" : "The kernel is busy or has stopped."
-    this.alert.textContent = `No contact with sglscope for ${Math.round(silence / 1000)} s, so this page is out of date. ${next}`
+    const next = this.ownsWindow ? "Reconnecting…" : "If no cell is running, run this one again, or reload the app."
+    this.alert.textContent = this.isLeftOver
+      ? "The browser was reloaded, which cut this output off from the kernel. Run this cell again."
+      : `No contact with sglscope for ${Math.round(silence / 1000)} s, so this page is out of date. ${next}`
     if (!this.ownsWindow || this.probing) return
     this.probing = true
     const reply = await fetch("healthz", { signal: AbortSignal.timeout(3000) }).catch(() => null)
@@ -136,6 +140,17 @@ class Page {
     if (reply?.ok) await new Promise((resolve) => setTimeout(resolve, 1000))
     if (reply?.ok && Date.now() - this.heardAt > STALE_AFTER_MS) location.reload()
     else this.probing = false
+  }
+}
+
+// A notebook restores its outputs after a reload, but not their connections to the kernel.
+function wasShownBeforeReload(id) {
+  const [key, thisLoad] = [`sglscope-output-${id}`, String(performance.timeOrigin)]
+  try {
+    if (!sessionStorage.getItem(key)) sessionStorage.setItem(key, thisLoad)
+    return sessionStorage.getItem(key) !== thisLoad
+  } catch {
+    return false
   }
 }
 

@@ -9,5 +9,5 @@ from tests.drills.tuning import span_of, watched
 if __name__ == "__main__":
     for name in ("2-slots", "8-slots"):
         # They hold the data without the page, which would add 1.5 MB of scripts to each.
-        data = embed(pack(watched(name), *span_of(name, "open")))
+        data = embed(pack(watched(name, "gpu-a"), *span_of(name, "open")))
         Path(__file__).with_name(f"{name}.html").write_text(f"<!DOCTYPE html>\n{data}\n")

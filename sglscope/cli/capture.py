@@ -13,14 +13,14 @@ from urllib.parse import parse_qsl
 import httpx
 from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
+from sglscope.attached import client_of
 from sglscope.cli.flags import TOKEN_VARIABLE, TimeFlags
 from sglscope.cli.printing import console
 from sglscope.common.errors import InputError
-from sglscope.common.proxies import proxy_for
 from sglscope.common.times import Span
 from sglscope.config.settings import Settings
 from sglscope.model.messages import code_of
-from sglscope.model.targets import Target, parse_target, tls_context
+from sglscope.model.targets import Target, parse_target
 from sglscope.server.routes import HEALTH_ROUTE, HEALTHY
 from sglscope.storage.history import History
 from sglscope.storage.notes import add_note
@@ -125,7 +125,7 @@ def _run(command: list[str]) -> int:
 def is_sglscope(url: str, ca_file: Path | None) -> bool:
     with (
         suppress(httpx.HTTPError, ValueError),
-        _client(url, ca_file, _PROBE_TIMEOUT_S) as client,
+        client_of(url, ca_file, _PROBE_TIMEOUT_S) as client,
         client.stream("GET", HEALTH_ROUTE) as reply,
     ):
         return bool(json.loads(next(reply.iter_raw(), b"")) == HEALTHY)  # another body may be endless
@@ -138,7 +138,7 @@ def is_prometheus(url: str, ca_file: Path | None) -> bool:
         return False
     with (
         suppress(httpx.HTTPError),
-        _client(url, ca_file, _PROBE_TIMEOUT_S) as client,
+        client_of(url, ca_file, _PROBE_TIMEOUT_S) as client,
         client.stream("GET", "/api/v1/query", params={"query": "vector(1)"}) as reply,
     ):
         return b'"resultType"' in next(reply.iter_bytes(), b"")
@@ -151,7 +151,7 @@ def from_sglscope(url: str, request: Request, token: str | None, ca_file: Path |
     asked |= {"from": request.times.start, "to": request.times.end, "tz": request.times.tz}
     query = dict(parse_qsl(url.partition("?")[2])) | {name: value for name, value in asked.items() if value}
     try:
-        with _client(url, ca_file, _BUILD_TIMEOUT_S) as client:
+        with client_of(url, ca_file, _BUILD_TIMEOUT_S) as client:
             headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
             reply = client.get("/api/snapshot", params=query, headers=headers)
     except httpx.HTTPError as error:
@@ -167,18 +167,6 @@ def from_sglscope(url: str, request: Request, token: str | None, ca_file: Path |
 
 def _server(url: str) -> Target:
     return parse_target(url.partition("?")[0])
-
-
-def _client(url: str, ca_file: Path | None, timeout_s: float) -> httpx.Client:
-    server = _server(url)
-    return httpx.Client(
-        base_url=server.url,
-        auth=server.basic_auth,
-        verify=tls_context(ca_file),
-        timeout=timeout_s,
-        proxy=None if server.is_local else proxy_for(server.url),
-        trust_env=False,
-    )
 
 
 def _report(history: History, span: Span, request: Request) -> str:

@@ -52,8 +52,8 @@ def opened(
     """The span is None where all of the History was asked for."""
     from sglscope.cli import capture
     from sglscope.common.words import parse_duration
-    from sglscope.storage.snapshot.archive import unpack
     from sglscope.storage.snapshot.embedding import extract_from
+    from sglscope.storage.snapshot.unpacking import unpack
 
     ca_file = watching.ca_path
     prometheus = scraping.url(sources, lambda url: capture.is_prometheus(url, ca_file))

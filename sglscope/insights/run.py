@@ -15,7 +15,7 @@ from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Span
 from sglscope.model.catalog import HISTOGRAMS, SERVER
 from sglscope.model.rates import increase
-from sglscope.model.requests import Outcome, Requests
+from sglscope.model.requests import LONGEST_REQUEST_S, Outcome, Requests
 from sglscope.model.samples import Floats, Key, Series
 from sglscope.storage.history import History
 
@@ -24,7 +24,6 @@ LIMITS = {"slots": "request slots", "kv-memory": "KV memory", "compute": "comput
 QUEUED_SHARE = 0.25  # With a queue for so much of the time, a run has hit a limit.
 
 _LOADS = ("num_running_reqs", "num_waiting_reqs", "max_running_requests", "token_usage")
-_LONGEST_REQUEST_S = 3600
 _MARGIN_S = 75  # A sample at the edge of a range may cover this much time outside it.
 _FULL_SLOTS, _FULL_POOL = (
     0.9,
@@ -48,7 +47,7 @@ class Run:
     @cached_property
     def ended(self) -> Requests:
         """The requests that ended in the range, whenever they arrived."""
-        found = self.history.requests(self.span.start - _LONGEST_REQUEST_S, nextafter(self.span.end, inf))
+        found = self.history.requests(self.span.start - LONGEST_REQUEST_S, nextafter(self.span.end, inf))
         return found.where((found.ends >= self.span.start) & (found.ends <= self.span.end)).of_targets(
             self.targets
         )

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 # A request is `running` while its end can still be expected, and `unfinished` after that.
 Outcome = Literal["ok", "failed", "unfinished", "running"]
 RECORD_FLAGS = "--log-requests --log-requests-level 0 --log-requests-format json"
+LONGEST_REQUEST_S = 3600  # How far back to look for a request that ends at some time.
 TEXTS = ("target", "id", "client", "outcome")
 AMOUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "retractions")
 

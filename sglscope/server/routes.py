@@ -1,6 +1,8 @@
-"""Serves the routes that need no page: health, status and metrics."""
+"""Serves the routes that need no page: health, status, metrics, and the History for a notebook."""
 
 import asyncio
+import re
+from math import inf
 from typing import Any
 
 import msgspec
@@ -11,7 +13,8 @@ from sglscope.server import exporter
 from sglscope.server.status import status_of
 from sglscope.storage.history import History
 
-HEALTH_ROUTE = "/healthz"
+HEALTH_ROUTE, HISTORY_ROUTE = "/healthz", "/api/history"
+LIVE_HEADER = "X-Sglscope-Live"
 HEALTHY = {"sglscope": "ok"}
 REQUEST_BYTES = 1 << 20  # the largest body; a password is all that is ever sent in one
 
@@ -79,6 +82,26 @@ class _Metrics(HistoryHandler):
         self.finish(await asyncio.to_thread(exporter.render, self.history))
 
 
+class _News(HistoryHandler):
+    async def get(self) -> None:
+        from sglscope.storage.snapshot.archive import pack_news
+
+        since = self.get_query_argument("since", None)
+        if since is not None and not re.fullmatch(r"\d{1,10}(\.\d{1,9})?", since):
+            raise InputError("since takes Unix seconds.")
+        for name in self.get_query_arguments("keep"):
+            if name in self.history.families.declared():
+                await asyncio.to_thread(self.history.families.read, name, (), 0, inf)
+        self.set_header("Content-Type", "application/zip")
+        self.set_header(LIVE_HEADER, int(self.history.origin.live))
+        self.finish(await asyncio.to_thread(pack_news, self.history, float(since) if since else None))
+
+
 def plain_routes(history: History) -> list[Route]:
     reading = {"history": history}
-    return [(HEALTH_ROUTE, _Health, {}), ("/api/status", _Status, reading), ("/metrics", _Metrics, reading)]
+    return [
+        (HEALTH_ROUTE, _Health, {}),
+        (HISTORY_ROUTE, _News, reading),
+        ("/api/status", _Status, reading),
+        ("/metrics", _Metrics, reading),
+    ]

@@ -155,6 +155,12 @@ class Store(History):
         with self._lock:
             self._states(row_type, target).put_past(time, rows)
 
+    def keep_for(self, raw_s: float, minutes_s: float) -> None:
+        with self._lock:
+            self.raw_s, self.minutes_s = raw_s, minutes_s
+            for timeline in self._timelines.values():
+                timeline.raw_s, timeline.minutes_s = raw_s, minutes_s
+
     def stop(self) -> None:
         """Nothing more will come. The clock stands still, so that the last figures can still be read."""
         end = self.now()

@@ -174,7 +174,7 @@ class Timeline:
         self.raw = ChunkedSeries(group.names, stagger)
         self.minutes = ChunkedSeries(group.minute_names, stagger)
         self.latest: Sample | None = None
-        self._raw_s, self._minutes_s = raw_s, minutes_s
+        self.raw_s, self.minutes_s = raw_s, minutes_s
 
     def append(self, sample: Sample) -> None:
         time = round(sample.time, 6)
@@ -184,8 +184,8 @@ class Timeline:
             if now_open != was_open:
                 for minute in sorted({was_open, self.latest.time // 60 * 60} - {now_open}):
                     self._close_minute(minute)
-                self.raw.drop_before(min(time - self._raw_s, now_open))
-                self.minutes.drop_before(time - self._minutes_s)
+                self.raw.drop_before(min(time - self.raw_s, now_open))
+                self.minutes.drop_before(time - self.minutes_s)
         self.raw.append(time, sample.keys, sample.values)
         self.latest = replace(sample, time=time)
 

@@ -78,3 +78,15 @@ def wait_for_kernel(page):
     page.wait_for_function(
         "globalThis.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
     )
+
+
+def run_cell(page, place, source=None):
+    page.evaluate(
+        """([place, source]) => {
+            const notebook = jupyterapp.shell.currentWidget.content
+            notebook.activeCellIndex = place
+            if (source) notebook.activeCell.model.sharedModel.setSource(source)
+        }""",
+        [place, source],
+    )
+    command(page, "notebook:run-cell")

@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.lab import command, jupyterlab, notebook_of, wait_for_kernel
+from tests.api.lab import command, jupyterlab, notebook_of, run_cell, wait_for_kernel
 from tests.dashboard.pages import drag
 from tests.support.browser import visiting
 
@@ -25,18 +25,6 @@ def lab(browser, tmp_path_factory):
         expect(visit.page.locator(".jp-Cell").nth(PLOT).locator("canvas").first).to_be_attached()
         yield visit
     assert (visit.strays, visit.errors) == ([], [])
-
-
-def run_cell(page, place, source=None):
-    page.evaluate(
-        """([place, source]) => {
-            const notebook = jupyterapp.shell.currentWidget.content
-            notebook.activeCellIndex = place
-            if (source) notebook.activeCell.model.sharedModel.setSource(source)
-        }""",
-        [place, source],
-    )
-    command(page, "notebook:run-cell")
 
 
 def expect_change(page):

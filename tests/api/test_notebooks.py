@@ -22,6 +22,7 @@ CLAIMS = {
     "4-upgrade-audit": "callers.period_s.notna().sum() == 2"
     " and 'breaks 1' in fleet.upgrade_verdict('0.5.21')",
     "5-cache-sizing": "sizes.saved_share[1] > 0.8 * sizes.saved_share.max() > 0.4",
+    "6-own-rule": "set(fired.values()) == {(1, 0)}",
 }
 
 

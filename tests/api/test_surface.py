@@ -10,8 +10,14 @@ from tests.api.fleets import ROOT
 
 FUNCTIONS = {
     "watch": "(*targets, interval=None, timeout=None, retention=None, api_key=None, ca_file=None, log=(), "
-    "record=None, config=None, slo=None, tz=None)",
-    "read": "(source, *, start=None, end=None, labels=None, tz=None, config=None, slo=None)",
+    "record=None, config=None, slo=None, tz=None, client_header=None, own=())",
+    "read": "(source, *, start=None, end=None, labels=None, tz=None, config=None, slo=None, "
+    "client_header=None, own=())",
+    "attach": "(url, *, token=None, ca_file=None, tz=None)",
+    "compare": "(a, b=None, *, ranges=None, targets=None)",
+    "chart": "(title, series, *, by=None, where=None, per=None, heat=False)",
+    "threshold": "(name, series, *, above=None, below=None, lasting=0, severity='warning', remedy='', "
+    "by=None, where=None, per=None, quantile='p90')",
     "demo": "(scenario='default', *, servers=3, ranks=4, release='0.5.20', seed=1, history='15m', tz=None)",
 }
 METHODS = {
@@ -24,7 +30,15 @@ METHODS = {
     "findings": "(self, last=None, *, start=None, end=None)",
     "frame": "(self, last=None, group=None, minutes=False, *, start=None, end=None)",
     "note": "(self, text, time=None, target=None)",
-    "plot": "(self, metric, last=None, target=None, *, start=None, end=None)",
+    "plot": "(self, metric, last=None, target=None, *, start=None, end=None, "
+    "live=False, by=None, where=None, per=None, heat=False)",
+    "series": "(self, name, last=None, target=None, *, start=None, end=None, by=None, where=None, per=None)",
+    "live": "(self, function, last='5m', series=None, **options)",
+    "view": "(self, name, query='')",
+    "try_rule": "(self, rule, last=None, *, start=None, end=None)",
+    "requests": "(self, last=None, *, start=None, end=None)",
+    "clients": "(self, last=None, *, start=None, end=None)",
+    "capacity": "(self, last=None, *, start=None, end=None, rate=None, slo=None)",
     "report": "(self, last=None, redact=False, *, start=None, end=None)",
     "snapshot": "(self, path, last=None, note=None, redact=False, *, start=None, end=None)",
     "status": "(self)",
@@ -41,9 +55,18 @@ def untyped(function):
 
 
 def test_the_public_names_and_signatures_are_these():
-    assert set(dir(sglscope)) == {*FUNCTIONS, "Fleet", "InputError", "SglscopeError", "__version__"}
+    assert set(dir(sglscope)) == {
+        *FUNCTIONS,
+        "Fleet",
+        "Rule",
+        "Firing",
+        "InputError",
+        "SglscopeError",
+        "__version__",
+    }
     assert {name: untyped(getattr(sglscope, name)) for name in FUNCTIONS} == FUNCTIONS
-    methods = {name: value for name, value in vars(sglscope.Fleet).items() if not name.startswith("_")}
+    members = inspect.getmembers(sglscope.Fleet, inspect.isfunction)
+    methods = {name: value for name, value in members if not name.startswith("_")}
     assert {name: untyped(method) for name, method in methods.items()} == METHODS
 
 

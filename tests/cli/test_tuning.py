@@ -59,7 +59,7 @@ def test_compare_takes_two_ranges_or_two_servers_of_one_source(cli, log, tmp_pat
     [
         (["compare", TWO], "Give two sources"),
         (["compare", TWO, "--range", "1", "--range", "2"], "write FROM..TO"),
-        (["compare", TWO, "--server", "a", "--server", "b"], "No target is named 'b'"),
+        (["compare", TWO, "--server", "gpu-a", "--server", "b"], "No target is named 'b'"),
         (["capacity", TWO, "--rate", "-1"], "not a rate"),
         (["requests", TWO, "--client-header", "a: b"], "name of a header"),
         (["snapshot", "127.0.0.1:9", "-o", "x.html", "--", "no-such-program"], "no such program"),

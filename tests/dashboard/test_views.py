@@ -10,7 +10,8 @@ from sglscope.model.catalog import LOADS
 from sglscope.model.targets import Target
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.fleet import DEFAULT_START
-from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.storage.snapshot.archive import pack
+from sglscope.storage.snapshot.unpacking import unpack
 from sglscope.watching.collector import Collector
 from tests.dashboard.hostile import MARKUP, hostile_store
 from tests.dashboard.pages import lines, page_of, rank_rows, tick, words

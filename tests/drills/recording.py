@@ -51,10 +51,10 @@ class Recording:
         )
         self.log = re.sub(r"/[\w/.-]*real-sglang/[\d.]+|/[\w/.-]*/tests/real", "/opt/sglang", text)
 
-    def play(self, kinds=("server_info", "loads", "metrics", "timeout"), **settings):
+    def play(self, kinds=("server_info", "loads", "metrics", "timeout"), target=TARGET, **settings):
         """The store of a collector that has seen these kinds of reply."""
         replies = (reply for reply in sorted(self.replies, key=lambda reply: reply[0]) if reply[1] in kinds)
-        exchanges = (Exchange(time, TARGET, kind, body and body.encode()) for time, kind, body in replies)
+        exchanges = (Exchange(time, target, kind, body and body.encode()) for time, kind, body in replies)
         return played(exchanges, **settings).store
 
     @contextmanager

@@ -157,11 +157,11 @@ def recorded(name):
 
 
 @cache
-def watched(name):
+def watched(name, target=TARGET):
     """The store of a collector that polled the session's server and followed its log."""
-    store = recorded(name).play()
+    store = recorded(name).play(target=target)
     with tempfile.TemporaryDirectory() as folder:
-        (log := Path(folder, f"{TARGET}.log")).write_text(recorded(name).log, encoding="utf-8")
+        (log := Path(folder, f"{target}.log")).write_text(recorded(name).log, encoding="utf-8")
         store.add_requests(open_logs([str(log)], Settings(log_zone=UTC)).requests())
     return store
 

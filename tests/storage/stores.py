@@ -11,8 +11,9 @@ from sglscope.model.records import Event, Finding, TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.storage.memory import Store
 from sglscope.storage.recording.recorder import Recorder
-from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.storage.snapshot.archive import pack
 from sglscope.storage.snapshot.redaction import Redactor
+from sglscope.storage.snapshot.unpacking import unpack
 from sglscope.storage.tables import Layout
 
 T0 = 1_767_225_600.0  # 2026-01-01, UTC

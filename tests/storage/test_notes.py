@@ -9,8 +9,9 @@ from sglscope.server.exporter import render
 from sglscope.storage.notes import add_note
 from sglscope.storage.prometheus.api import Result, Rows
 from sglscope.storage.prometheus.present import EventLog
-from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.storage.snapshot.archive import pack
 from sglscope.storage.snapshot.redaction import Redactor
+from sglscope.storage.snapshot.unpacking import unpack
 from tests.storage.stores import T0, Harness, record
 
 

@@ -4,7 +4,8 @@ from sglscope.model.catalog import LOADS
 from sglscope.model.records import Event, Finding, Service
 from sglscope.model.samples import Sample
 from sglscope.storage.findings import worst_moment
-from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.storage.snapshot.archive import pack
+from sglscope.storage.snapshot.unpacking import unpack
 from tests.storage.stores import T0, Harness
 
 

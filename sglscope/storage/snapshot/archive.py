@@ -1,15 +1,13 @@
-"""Packs a range of a History into a zip of Parquet tables, and unpacks it. See docs/formats.md."""
+"""Packs a range of a History into a zip of Parquet tables. See docs/formats.md."""
 
+import dataclasses
 import io
-import zlib
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from math import inf
 from typing import Any, Self
-from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+from zipfile import ZipFile, ZipInfo
 
 import msgspec
 import numpy as np
@@ -19,25 +17,26 @@ from msgspec.structs import replace
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
-from sglscope.model.catalog import BUILT_IN
-from sglscope.model.messages import from_words, in_words
+from sglscope.model.messages import in_words
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
+from sglscope.model.requests import LONGEST_REQUEST_S, Requests
 from sglscope.model.samples import Series
 from sglscope.storage import formats, tables
-from sglscope.storage.family_tables import FamilyRow, families_from_table, families_to_table
+from sglscope.storage.family_tables import FamilyRow, families_to_table
 from sglscope.storage.findings import active_findings, worst_moment
-from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage
+from sglscope.storage.formats import Manifest
 from sglscope.storage.history import History
-from sglscope.storage.memory import Store
+from sglscope.storage.notes import NOTE
 from sglscope.storage.requests import thinned
 from sglscope.storage.snapshot.redaction import Redactor
-from sglscope.storage.tables import Layout, RecordT, layouts_of, records_from_table, records_to_table
+from sglscope.storage.tables import Layout, RecordT, layouts_of, records_to_table
 
 _PAST_MOMENTS = 16  # At how many times in its range a snapshot holds the targets and the tables.
-_RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
-_MANIFEST = "manifest.json"
+RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
+MANIFEST = "manifest.json"
+_LATE_S = 30
 _SLICE_S = 900  # of raw samples that are read at once
-_PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # leaves room for base64 and the page
+PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # leaves room for base64 and the page
 _STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller read it
 
 
@@ -51,6 +50,7 @@ class Excerpt:
     targets: list[TargetInfo]
     events: list[Event]
     rows: dict[type[Row], list[Row]]
+    requests: Requests
 
     @classmethod
     def of(cls, history: History, start: float, end: float, targets: Collection[str] | None) -> Self:
@@ -71,10 +71,11 @@ class Excerpt:
                 replace(f, until=None, ending=None) for f in active_findings(history, at) if f.target in names
             ]
         events = [event for event in history.events() if event.target in names or event.target == WHOLE_FLEET]
-        return cls(start, end, now, infos, _events_for(events, start, end, now), rows)
+        requests = history.requests(start, end).of_targets(list(names))
+        return cls(start, end, now, infos, _events_for(events, start, end, now), rows, requests)
 
 
-class _PastState(msgspec.Struct):
+class PastState(msgspec.Struct):
     """One target's rows of one table, as they stood from `time` on."""
 
     time: float
@@ -92,7 +93,30 @@ def pack(
     redactor: Redactor | None = None,
 ) -> bytes:
     """An `end` at or after the History's `now()` takes everything up to and including that moment."""
-    excerpt = Excerpt.of(history, start, end, targets)
+    return _pack(history, Excerpt.of(history, start, end, targets), note, redactor)
+
+
+def pack_news(history: History, since: float | None) -> bytes:
+    """For a reader that follows the History: at first all of it, and then what came after `since`."""
+    excerpt = Excerpt.of(history, history.start() if since is None else since, inf, None)
+    if since is None:
+        return _pack(history, excerpt, most_requests=limits.REQUESTS)
+    # Notes can be put in the past, and a request is known by its arrival but told of at its end.
+    events = [each for each in history.events() if each.time >= since - _LATE_S or each.kind == NOTE]
+    lately = history.requests(since - LONGEST_REQUEST_S).single()
+    requests = lately.where((lately.ends >= since - _LATE_S) | np.isnan(lately["e2e_s"]))
+    return _pack(history, dataclasses.replace(excerpt, events=events, requests=requests), is_update=True)
+
+
+def _pack(
+    history: History,
+    excerpt: Excerpt,
+    note: str | None = None,
+    redactor: Redactor | None = None,
+    most_requests: int = limits.SNAPSHOT_REQUESTS,
+    is_update: bool = False,
+) -> bytes:
+    """An update has no past states and no minutes, and is packed quickly rather than tightly."""
     shown: Callable[[str], str] = redactor.target if redactor else str
     if note:
         if len(note) > formats.NOTE_CHARS:
@@ -105,13 +129,12 @@ def pack(
     packed = {
         formats.TARGETS_TABLE: records(TargetInfo, excerpt.targets),
         formats.EVENTS_TABLE: records(Event, excerpt.events),
-        formats.PAST_TABLE: records_to_table(_PastState, list(_past_states(history, excerpt, redactor))),
+        formats.PAST_TABLE: records_to_table(
+            PastState, [] if is_update else list(_past_states(history, excerpt, redactor))
+        ),
         **{formats.named_table(name): records(row, excerpt.rows[row]) for name, row in TABLES.items()},
     }
-    requests = history.requests(excerpt.start, excerpt.end).of_targets(
-        [info.name for info in excerpt.targets]
-    )
-    requests = thinned(requests, limits.SNAPSHOT_REQUESTS)
+    requests = thinned(excerpt.requests, most_requests)
     packed[formats.REQUESTS_TABLE] = tables.requests_to_table(
         redactor.requests(requests) if redactor else requests
     )
@@ -119,12 +142,13 @@ def pack(
     inflated = sum(table.nbytes for table in packed.values())
     for layout in layouts_of(history.catalog):
         slices = []
-        for table in _slices(history, excerpt, layout, shown):
+        for table in () if is_update and layout.per_minute else _slices(history, excerpt, layout, shown):
             slices.append(table)
             inflated += table.nbytes + len(table) * formats.VALUE_BYTES
             _refuse_past(inflated, formats.INFLATED_BYTES, "in memory")
         if slices:
-            packed[layout.name] = formats.to_deltas(pa.concat_tables(slices), layout.metrics)
+            whole = pa.concat_tables(slices)
+            packed[layout.name] = whole if is_update else formats.to_deltas(whole, layout.metrics)
 
     manifest = msgspec.structs.replace(
         Manifest.of("snapshot", history),
@@ -134,18 +158,19 @@ def pack(
         charts=tuple(map(redactor.chart, history.origin.charts)) if redactor else history.origin.charts,
         tables=tuple(name for name, table in packed.items() if len(table)),
     )
-    buffer = io.BytesIO()
+    buffer, encode = io.BytesIO(), formats.encode_parquet if is_update else formats.encode_parquet_tightly
     with ZipFile(buffer, "w") as archive:
-        archive.writestr(ZipInfo(_MANIFEST), msgspec.json.encode(manifest))
+        archive.writestr(ZipInfo(MANIFEST), msgspec.json.encode(manifest))
         for name in manifest.tables:
-            archive.writestr(ZipInfo(f"{name}.parquet"), formats.encode_parquet_tightly(packed[name]))
-    _refuse_past(buffer.tell(), _PACKED_BYTES, "in the file")
+            archive.writestr(ZipInfo(f"{name}.parquet"), encode(packed[name]))
+    _refuse_past(buffer.tell(), PACKED_BYTES, "in the file")
     return buffer.getvalue()
 
 
 def _families(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[FamilyRow]:
     """Past the limit, only every so many scrapes. Counters lose no count by that."""
-    rows = list(history.families.each([info.name for info in excerpt.targets], excerpt.start, excerpt.end))
+    start = excerpt.start - _LATE_S  # A rate needs the scrape before.
+    rows = list(history.families.each([info.name for info in excerpt.targets], start, excerpt.end))
     every = 1 + sum(series.values.size for *_, series in rows) // limits.SNAPSHOT_FAMILY_VALUES
     for target, family, series in rows:
         keys = tuple(map(redactor.labels, series.keys)) if redactor else series.keys
@@ -153,7 +178,7 @@ def _families(history: History, excerpt: Excerpt, redactor: Redactor | None) -> 
         yield shown, family, Series(series.metrics, series.times[::every], keys, series.values[:, ::every])
 
 
-def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[_PastState]:
+def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[PastState]:
     before: dict[tuple[str, str], list[Any]] = {}
     names = [info.name for info in excerpt.targets]
     times = (
@@ -169,10 +194,10 @@ def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) 
         for table, row_type in TABLES.items():
             for row in history.table(row_type, at=at):
                 state.setdefault((table, row.target), []).append(row)
-        for table, name in product(_RECORD_TYPES, names):
+        for table, name in product(RECORD_TYPES, names):
             if (rows := state.get((table, name), [])) != before.get((table, name), []):
                 shown = map(redactor.record, rows) if redactor else rows
-                yield _PastState(
+                yield PastState(
                     at, table, redactor.target(name) if redactor else name, [*map(in_words, shown)]
                 )
         before = state
@@ -207,93 +232,6 @@ def _slices(
         for name in raw_starts:
             yield table(name, start, min(start + _SLICE_S, excerpt.end))
         start += _SLICE_S
-
-
-def unpack(data: bytes, title: str) -> Store:
-    """`title` names the file, on the page and in errors."""
-    try:
-        with ZipFile(io.BytesIO(data)) as archive:
-            return _Unpacker(archive, title).store()
-    except DamageError as error:
-        raise InputError(f"{title} is damaged: {error}.") from None
-    except InputError:
-        raise
-    except (BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError):
-        raise InputError(f"{title} is damaged: its data was cut short or changed.") from None
-
-
-class _Unpacker:
-    def __init__(self, archive: ZipFile, title: str) -> None:
-        self._archive, self._title = archive, title
-        self._size_limit = SizeLimit()
-        text = self._member(_MANIFEST, formats.MANIFEST_BYTES)
-        self._manifest = formats.decode_manifest(text, "snapshot", title)
-
-    def store(self) -> Store:
-        manifest = self._manifest
-        if (end := manifest.end) is None:
-            raise DamageError("its manifest has no end time")
-        catalog = BUILT_IN.including(*manifest.groups)
-        store = Store(manifest.origin(self._title), inf, inf, clock=lambda: end, catalog=catalog)
-        for info in self._records(formats.TARGETS_TABLE, TargetInfo):
-            store.put_target(info)
-        for event in self._records(formats.EVENTS_TABLE, Event):
-            store.add_event(event)
-        for name, row_type in TABLES.items():
-            by_target: dict[str, list[Row]] = defaultdict(list)
-            for row in self._records(formats.named_table(name), row_type):
-                by_target[row.target].append(row)
-            for target, rows in by_target.items():
-                store.put_rows(row_type, target, rows)
-        self._load_past(store)
-        with self._table(formats.REQUESTS_TABLE) as table:
-            if table:
-                store.add_requests(tables.requests_from_table(table))
-        with self._table(formats.FAMILIES_TABLE) as table:
-            for target, family, series in families_from_table(table) if table else ():
-                store.families.extend(target, family, series)
-        for layout in layouts_of(store.catalog):
-            with self._table(layout.name) as table:
-                if table:
-                    for target, run in tables.samples_from_table(
-                        layout, formats.from_deltas(table), self._size_limit
-                    ):
-                        layout.load(store, target, run)
-        return store
-
-    def _load_past(self, store: Store) -> None:
-        with self._table(formats.PAST_TABLE) as table, as_damage():
-            for state in records_from_table(_PastState, table) if table else ():
-                if record_type := _RECORD_TYPES.get(state.table):
-                    rows = [msgspec.convert(from_words(row), record_type) for row in state.rows]
-                    store.put_past(record_type, state.target, rows, state.time)
-        if table is None:  # Version 0.1 stored only the end, which then has to stand for the whole range.
-            for row_type, info in product(TABLES.values(), store.targets()):
-                store.put_past(row_type, info.name, store.table(row_type, info.name), -inf)
-
-    def _records(self, name: str, record_type: type[RecordT]) -> list[RecordT]:
-        with self._table(name) as table:
-            return records_from_table(record_type, table) if table else []
-
-    @contextmanager
-    def _table(self, name: str) -> Iterator[pa.Table | None]:
-        """Damage that is found while the table is in use is reported under its name."""
-        data = self._member(f"{name}.parquet", _PACKED_BYTES) if name in self._manifest.tables else None
-        try:
-            yield None if data is None else formats.decode_parquet(data, self._size_limit)
-        except DamageError as error:
-            raise DamageError(f"the table {name} cannot be read, as {error}") from None
-
-    def _member(self, name: str, limit: int) -> bytes:
-        if name not in self._archive.namelist():
-            raise DamageError(f"{name} is missing")
-        member = self._archive.getinfo(name)
-        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
-            raise DamageError(f"{name} is neither stored nor deflated")
-        if member.file_size > limit:
-            raise DamageError(f"{name} is larger than the limit of {limit // MIB} MiB")
-        with self._archive.open(member) as file:
-            return file.read(member.file_size)
 
 
 def _events_for(events: list[Event], start: float, end: float, now: float) -> list[Event]:

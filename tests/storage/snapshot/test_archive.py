@@ -14,7 +14,8 @@ from sglscope.model.catalog import LOADS
 from sglscope.model.records import Caller, Event, Finding
 from sglscope.model.samples import Sample
 from sglscope.storage.history import Steps
-from sglscope.storage.snapshot.archive import pack, unpack
+from sglscope.storage.snapshot.archive import pack
+from sglscope.storage.snapshot.unpacking import unpack
 from tests.storage.stores import T0, Harness, assert_same_frames, repacked, seconds_in
 
 

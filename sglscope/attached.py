@@ -1,0 +1,146 @@
+"""Follows a running sglscope: it copies its History once, and then what is new. No server is polled."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import inf, isnan
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+from sglscope.common.errors import InputError
+from sglscope.common.proxies import proxy_for
+from sglscope.common.workers import Workers
+from sglscope.config.settings import Settings
+from sglscope.model.catalog import LOADS
+from sglscope.model.families import VALUE
+from sglscope.model.records import TABLES
+from sglscope.model.requests import LONGEST_REQUEST_S, Requests
+from sglscope.model.samples import Sample
+from sglscope.model.targets import parse_target, tls_context
+from sglscope.server.routes import HISTORY_ROUTE, LIVE_HEADER
+from sglscope.storage.memory import Store
+from sglscope.storage.requests import RequestLog
+from sglscope.storage.snapshot.unpacking import unpack
+from sglscope.storage.tables import Layout
+
+_UPDATE_EVERY_S = 1.0
+_OVERLAP_S = 5  # A sample is stored a moment after its time.
+_TIMEOUT = httpx.Timeout(300, connect=3)
+
+
+def client_of(url: str, ca_file: Path | None, timeout: float | httpx.Timeout) -> httpx.Client:
+    """A client for a running sglscope. A URL that was copied from the page loses its query."""
+    server = parse_target(url.partition("?")[0])
+    return httpx.Client(
+        base_url=server.url,
+        auth=server.basic_auth,
+        verify=tls_context(ca_file),
+        timeout=timeout,
+        proxy=None if server.is_local else proxy_for(server.url),
+        trust_env=False,
+    )
+
+
+@contextmanager
+def attached(url: str, token: str | None, ca_file: Path | None) -> Iterator[Store]:
+    with client_of(url, ca_file, _TIMEOUT) as client:
+        if token:
+            client.headers = httpx.Headers({b"Authorization": f"Bearer {token}".encode()})
+        copy = _Copy(client)
+        workers = Workers(copy.store.set_problem)
+        if copy.store.origin.live:
+            workers.repeat("attachment", _UPDATE_EVERY_S, copy.update)
+        try:
+            yield copy.store
+        finally:
+            workers.stop()
+            copy.store.stop()
+
+
+class _Copy:
+    """A store that is kept like that of another sglscope."""
+
+    def __init__(self, client: httpx.Client) -> None:
+        self._client, self._url = client, str(client.base_url).rstrip("/")
+        self.store = store = self._fetch({})
+        self._until = store.now()
+        self._clock_ahead_s = self._until - time.time()
+        # From here on the store adds requests itself, and holds apart those that may still end.
+        first, store.request_log = store.requests(), RequestLog()
+        self._known: set[tuple[str, str]] = set()
+        is_recent = first["time"] >= self._until - LONGEST_REQUEST_S
+        store.add_requests(first.where(~is_recent | (first["id"] == "")))
+        self._add_requests(first.where(is_recent).single())
+        if self._is_live:
+            raw_s = max(
+                (self._until - store.raw_start(info.name, LOADS) for info in store.targets()), default=0
+            )
+            store.keep_for(max(Settings.retention_s, raw_s), max(Settings.minute_retention_s, raw_s))
+            store.update_origin(live=True, title=None)
+            store.clock = lambda: time.time() + self._clock_ahead_s
+
+    def update(self) -> None:
+        store = self.store
+        try:
+            news = self._fetch({"since": f"{self._until - _OVERLAP_S:.3f}", "keep": store.families.asked})
+        except InputError as error:
+            store.set_problem("attachment", str(error))
+            return
+        store.set_problem("attachment", None)
+        self._until, self._clock_ahead_s = news.now(), news.now() - time.time()
+        self._add(news)
+
+    def _fetch(self, query: dict[str, str | list[str]]) -> Store:
+        try:
+            reply = self._client.get(HISTORY_ROUTE, params=query)
+        except httpx.HTTPError as error:
+            raise InputError(
+                f"The sglscope at {self._url} does not answer: {type(error).__name__}."
+            ) from None
+        if reply.status_code == 401:
+            raise InputError(f"{self._url} needs its token. Set SGLSCOPE_TOKEN, or pass `token`.")
+        if reply.status_code == 400:
+            raise InputError(f"{self._url} gave no history: {reply.text[:300]}")
+        if reply.headers.get("Content-Type") != "application/zip":
+            raise InputError(
+                f"{self._url} is not a running sglscope of this release. To poll a server, use `watch`."
+            )
+        self._is_live = reply.headers.get(LIVE_HEADER) == "1"
+        return unpack(reply.content, self._url)
+
+    def _add(self, news: Store) -> None:
+        store, names = self.store, [info.name for info in news.targets()]
+        for info in store.targets():
+            if info.name not in names:
+                store.drop_target(info.name)
+        for info in news.targets():
+            store.put_target(info)
+            for row_type in TABLES.values():
+                store.put_rows(row_type, info.name, news.table(row_type, info.name))
+            for group in news.catalog.groups.values():
+                for run in Layout(group).runs(news, info.name, -inf, inf):
+                    last = store.timeline(info.name, group).latest
+                    for row in np.flatnonzero(run.times > (last.time if last else -inf)):
+                        store.append(
+                            info.name, Sample(group, float(run.times[row]), run.keys, run.values[:, row])
+                        )
+        for event in news.events():
+            if event not in store.events(event.time - 1e-3, event.time + 1e-3):
+                store.add_event(event)
+        store.families.declare(news.families.declared().values())
+        for target, family, series in news.families.each(names, -inf, inf):
+            for at, row in zip(series.times.tolist(), series[VALUE].tolist(), strict=True):
+                values = {key: value for key, value in zip(series.keys, row, strict=True) if not isnan(value)}
+                store.families.append(target, family.name, at, values, at - store.raw_s)
+        self._add_requests(news.requests())
+
+    def _add_requests(self, requests: Requests) -> None:
+        """Those without an end may still get one, so each update replaces them."""
+        has_ended = ~np.isnan(requests["e2e_s"])
+        self.store.request_log.put_open("", requests.where(~has_ended))
+        keys = list(zip(requests["target"], requests["id"], strict=True))
+        is_new = np.array([key not in self._known for key in keys], bool)
+        self.store.add_requests(requests.where(has_ended & is_new))
+        self._known = {key for key, ended in zip(keys, has_ended, strict=True) if ended}
