@@ -1,4 +1,4 @@
-"""Users' own rules and charts: from the config, from Python and from files; live, attached and on the past."""
+"""Users' own rules and charts, from the config, Python and files: live, attached and on the past."""
 
 import json
 import threading

@@ -48,7 +48,8 @@ def test_every_family_is_found_and_plots(fleet):
     assert dict(fleet.metrics("sglang:")[["name", "kind"]].to_numpy()).items() >= TYPES.items()
     for number, (name, kind) in enumerate(TYPES.items()):
         plot = fleet.plot(name)
-        assert len(plot.traverse(specs=[hv.Curve])) > 0, name
+        has_values = re.search(rf"(?m)^{name}(_bucket)?(\{{.*\}})? (?!NaN)", SCRAPES[-1][1])
+        assert bool(plot.traverse(specs=[hv.Curve])) == bool(has_values), name
         if kind == "histogram" or number % 10 == 0:  # Drawing takes a fifth of a second each.
             hv.render(fleet.plot(name, heat=True) if kind == "histogram" else plot)
 
@@ -127,7 +128,7 @@ def test_names_complete_and_results_show_whole(fleet):
     assert fleet.metrics.sglang_num_queue_reqs == "sglang:num_queue_reqs"
     findings = fleet.findings()
     assert findings.remedy.iloc[-1] in findings._repr_html_()
-    assert "waiting for a request slot" in fleet._repr_html_()
+    assert findings.message.iloc[-1] in fleet._repr_html_()
 
 
 def test_a_family_with_a_series_for_every_url_is_cut_and_says_so(enter):
