@@ -71,7 +71,7 @@ def live(history: History, draw: Callable[[], Any]) -> Any:
     _load_scripts()
     if isinstance(draw(), hv.core.Dimensioned):
         return following(history, draw)
-    return pn.panel(pn.bind(lambda _: draw(), ticks_of(history).param.counter))
+    return pn.panel(pn.bind(lambda _: draw(), ticks_of(history).param.counter), inplace=True)
 
 
 def stacked(plots: list[Any]) -> Any:

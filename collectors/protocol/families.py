@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from math import inf
+from textwrap import shorten
 from typing import Any
 
 from sglscope.collectors.protocol.metrics import labels_and_bound, without_copies
@@ -25,15 +26,17 @@ def declared_families(body: bytes) -> dict[str, Family]:
     comments = _COMMENT.findall(body)
     helps = {name: text for word, name, text in comments if word == b"HELP"}
     families = (
-        Family(
-            name.decode(),
-            _KINDS.get(text.strip(), "gauge"),
-            helps.get(name, b"")[:_HELP_CHARS].decode(errors="replace"),
-        )
+        _family(name, text.strip(), helps.get(name, b""))
         for word, name, text in comments
         if word == b"TYPE" and not name.endswith(b"_created")
     )
     return {line_name(each): each for each, _ in zip(families, range(limits.FAMILIES), strict=False)}
+
+
+@lru_cache(maxsize=limits.FAMILIES)
+def _family(name: bytes, kind: bytes, help: bytes) -> Family:
+    text = shorten(help[: 2 * _HELP_CHARS].decode(errors="replace"), _HELP_CHARS, placeholder="…")
+    return Family(name.decode(), _KINDS.get(kind, "gauge"), text)
 
 
 def line_name(family: Family) -> str:
