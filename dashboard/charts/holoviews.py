@@ -103,14 +103,15 @@ def _heat_map(chart: Chart, values: Floats, steps: Steps, scope: Scope) -> Any:
     rows = np.arange(len(chart.lines) + 1) - 0.5
     shares = values[0].T[::-1]
     mesh = hv.QuadMesh(
-        (_times(steps.edges * 1000, scope), rows, np.where(shares > 0, shares, np.nan)),
+        (_times(steps.edges * 1000, scope), rows, np.nan_to_num(shares)),
         [_time(scope), "bucket"],
         "share",
     )
     ticks = list(enumerate(chart.labels[::-1]))[:: 1 + len(chart.labels) // 14]
     return mesh.opts(
         cmap=scale_of(chart)[10:101],
-        clim=(0, 1),
+        clim=(0.001, 1),
+        clipping_colors={"min": "transparent"},
         yticks=ticks,
         ylabel="",
         colorbar=True,
@@ -121,7 +122,7 @@ def _heat_map(chart: Chart, values: Floats, steps: Steps, scope: Scope) -> Any:
 
 def _shrink_to_fit(plot: Any, _: object) -> None:
     """So that two fit side by side, unless the user has chosen a width."""
-    if plot.width == _WIDTH and not plot.responsive:
+    if plot.state.width == _WIDTH and plot.state.sizing_mode in (None, "fixed"):
         plot.state.update(sizing_mode="stretch_width", width=None, max_width=_WIDTH, min_width=300)
 
 

@@ -24,7 +24,9 @@ def lab(browser, tmp_path_factory):
         command(visit.page, "notebook:run-all-cells")
         expect(visit.page.locator(".jp-Cell").nth(PLOT).locator("canvas").first).to_be_attached()
         yield visit
-    assert (visit.strays, visit.errors) == ([], [])
+    # The kernel closes the channels of outputs from before a reload, which the browser no longer knows.
+    errors = [error for error in visit.errors if not error.startswith("Comm not found")]
+    assert (visit.strays, errors) == ([], [])
 
 
 def expect_change(page):

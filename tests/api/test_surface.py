@@ -111,7 +111,7 @@ def test_the_repr_says_what_is_watched_and_what_is_wrong(real):
         (lambda fleet: fleet.frame(group="load"), "The groups are loads, kv"),
         (lambda fleet: fleet.plot("num_waiting"), "Did you mean num_waiting_reqs"),
         (lambda fleet: fleet.plot("waiting"), "Did you mean num_waiting_reqs"),
-        (lambda fleet: fleet.plot("queue_time_seconds"), "such as queue_time_p90"),
+        (lambda fleet: fleet.plot("queue_time_second"), "Did you mean sglang:queue_time_seconds"),
         (lambda fleet: fleet.plot("token_usage", target="gpu_a"), "Did you mean gpu-a"),
         (lambda fleet: fleet.cache_sizing(target="b"), "No target is named 'b'"),
         (lambda fleet: fleet.table("kv"), "The tables are"),

@@ -150,7 +150,14 @@ def private_names():
 
 def test_only_compat_uses_private_names(private_names):
     assert {path: names for path, names in private_names.items() if names} == {
-        "dashboard/compat.py": {"_esm", "_preprocessing_hooks", "_stylesheets", "_tornado"}
+        "dashboard/compat.py": {
+            "_cleanup_panel",
+            "_esm",
+            "_preprocessing_hooks",
+            "_stylesheets",
+            "_tornado",
+            "_views",
+        }
     }
 
 

@@ -242,7 +242,7 @@ def test_a_prompt_that_quotes_log_lines_is_not_taken_for_them(tmp_path):
         "\n", "\\n"
     )
     log = launch(0) + busy(2, 10)
-    assert summary(read(tmp_path, log + line(5, f"Receive: obj=Req(text='{quoted}')"))) == summary(
+    assert summary(read(tmp_path, log + line(5, f"Receive: obj=Req(text='{quoted}', rid='r')"))) == summary(
         read(tmp_path, log)
     )
 
