@@ -1,15 +1,17 @@
 """Parses SGLang's release numbers, and tells which launch flags each release has."""
 
+import lzma
 import re
 from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
 
 from sglscope.model.records import Setting
 
-Release = tuple[int, int, int]
+Release = tuple[int, ...]  # A post release has a fourth number.
 
-NEWEST: Release = (1, 0, 1)
-
-_NUMBER = re.compile(r"\s*v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?!\d)", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?!\d)(?:\.?post(\d{1,4}))?", re.IGNORECASE)
 # The oldest release that is known to have the flag, for when /server_info has not been read.
 _KNOWN_FROM: dict[str, Release] = {"soft_watchdog_timeout": (0, 5, 7)}
 # The settings beside which a flag stops the launch, or is ignored.
@@ -29,8 +31,25 @@ def parse_release(text: str | None) -> Release | None:
     return release if any(release) else None
 
 
+def exact_release(text: str | None) -> Release | None:
+    """As `parse_release`, but with the number of a post release, since those add and remove flags too."""
+    match, release = _NUMBER.match(text or ""), parse_release(text)
+    return (*release, int(match[4])) if match and release and match[4] else release
+
+
 def format_release(release: Release) -> str:
-    return ".".join(map(str, release))
+    return ".".join(map(str, release[:3])) + "".join(f".post{number}" for number in release[3:])
+
+
+DATA_FILE = Path(__file__).with_name("releases.json.xz")  # `make releases` writes it.
+SECTIONS = msgspec.json.decode(lzma.decompress(DATA_FILE.read_bytes()), type=dict[str, msgspec.Raw])
+RELEASES = tuple(filter(None, map(exact_release, msgspec.json.decode(SECTIONS["releases"]))))
+NEWEST = RELEASES[-1]
+
+
+def known_release(release: Release) -> Release | None:
+    """The release itself, or the next if it was never published. None if it is outside those that we know."""
+    return next(each for each in RELEASES if each >= release) if RELEASES[0] <= release <= NEWEST else None
 
 
 def has_flag(name: str, settings: Mapping[str, Setting], version: str | None) -> bool:

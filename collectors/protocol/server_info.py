@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglscope.collectors.protocol.json_body import decode_reply, short_text
+from sglscope.collectors.protocol.launch import read_launch
 from sglscope.collectors.protocol.releases import parse_release
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
@@ -69,6 +70,9 @@ class ServerInfo:
     kv_publisher: KvPublisher | None
     node: Node | None = None  # Only the Rust front end has one.
     served: tuple[int, ...] | None = None  # These are the target's ranks, where it does not stand for all.
+    flags: str | None = None  # These two are as in TargetInfo.
+    possible_flags: str | None = None
+    unlogged_paths: tuple[str, ...] = ()  # A request whose path begins with one of these gets no access line.
 
 
 def decode_server_info(body: bytes) -> ServerInfo:
@@ -81,6 +85,8 @@ def decode_server_info(body: bytes) -> ServerInfo:
         (_whole(info.get("dp_size")) or 1) * (_whole(info.get("attn_dp_size")) or 1)
     )
     node = _node(_object(info.get("deployment_info")))
+    flags, possible_flags = read_launch(info) or (None, None)
+    unlogged = info.get("uvicorn_access_log_exclude_prefixes")
     return ServerInfo(
         version=version,
         model=_model(info.get("served_model_name") or info.get("model_path")),
@@ -89,6 +95,9 @@ def decode_server_info(body: bytes) -> ServerInfo:
         kv_publisher=_publisher(advertised, _kv_config(info.get("kv_events_config")), version),
         node=node,
         served=tuple(each.rank for each in node.listeners) if node else None,
+        flags=flags,
+        possible_flags=possible_flags or None,
+        unlogged_paths=tuple(filter(None, map(short_text, unlogged))) if isinstance(unlogged, list) else (),
     )
 
 

@@ -1,0 +1,1 @@
+"""Reads SGLang's published releases, without running them, into one data file."""
