@@ -11,6 +11,7 @@ from datetime import tzinfo
 from pathlib import Path
 
 from sglscope.collectors.logs import tails
+from sglscope.collectors.logs.evidence import LogEvidence
 from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.logs.files import expand
 from sglscope.collectors.logs.lifecycle import OnRecord
@@ -34,7 +35,6 @@ class LogStatus:
 
     pattern: str
     saw_access_line: bool
-    first_time: float | None
     caught_up: bool
     """Whether all that was there at the start has been delivered."""
     problem: Message | None
@@ -54,12 +54,13 @@ class LogFollower:
     ) -> None:
         self._pattern = pattern
         self._on_calls = on_calls
-        self._known_logs = tails.KnownLogs(routes, zone, on_record)
+        self.evidence = LogEvidence(is_followed=True)
+        self._known_logs = tails.KnownLogs(routes, zone, self.evidence, on_record)
         self._tails: dict[tuple[int, int], Tail] = {}  # By device and inode, which survive a rename.
         self._problems: list[Message] = []
         self._crash: Message | None = None
         self._caught_up = False
-        self._status = LogStatus(pattern, False, None, False, None)
+        self._status = LogStatus(pattern, False, False, None)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"sglscope log {pattern}", daemon=True)
 
@@ -97,7 +98,7 @@ class LogFollower:
                 self._read_history(tail)
             else:
                 self._deliver(tail.read())
-        self._caught_up = True
+        self._caught_up = self.evidence.is_caught_up = True
         self._publish()
 
     def _read_history(self, pipe: PipeTail) -> None:
@@ -178,7 +179,6 @@ class LogFollower:
         self._status = LogStatus(
             self._pattern,
             self._known_logs.saw_access_line,
-            self._known_logs.first_time,
             self._caught_up,
             problems[0] if problems else self._crash,
         )

@@ -15,6 +15,7 @@ from datetime import tzinfo
 from io import FileIO
 from pathlib import Path
 
+from sglscope.collectors.logs.evidence import EvidenceReader, LogEvidence, warned_calls
 from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.logs.lifecycle import EXTRACTORS, Lifecycle, OnRecord
 from sglscope.common.errors import InputError
@@ -43,17 +44,21 @@ class KnownLogs:
     A log is known by its first access line, because every run of SGLang begins with the same warnings.
     """
 
-    def __init__(self, routes: Iterable[str], zone: tzinfo | None, on_record: OnRecord | None = None) -> None:
+    def __init__(
+        self,
+        routes: Iterable[str],
+        zone: tzinfo | None,
+        evidence: LogEvidence,
+        on_record: OnRecord | None = None,
+    ) -> None:
         """`on_record` is told of starts and crashes, and again if a copy of a log repeats them."""
-        self.routes, self.zone, self.on_record = tuple(routes), zone, on_record
+        self.routes, self.zone, self.evidence, self.on_record = tuple(routes), zone, evidence, on_record
         self.saw_access_line = False
-        self.first_time: float | None = None
         self._logs: dict[tuple[Path, str, int], _KnownLog] = {}
 
-    def recognise(self, path: str, first_access_line: str) -> _KnownLog:
-        self.saw_access_line = True
+    def recognise(self, path: str, first_line: str) -> _KnownLog:
         real = Path(os.path.realpath(path))
-        key = (real.parent, _ROTATION_SUFFIX.sub("", real.name), hash(first_access_line))
+        key = (real.parent, _ROTATION_SUFFIX.sub("", real.name), hash(first_line))
         log = self._logs.pop(key, None)
         # If all of the known log is from one second, a new log under its name can begin with the same line.
         if log is None or (log.path == path and not log.spans_time):
@@ -64,31 +69,47 @@ class KnownLogs:
         return log
 
 
+class _Unseen:
+    """Passes on those of a file's calls that no copy of the file has delivered."""
+
+    def __init__(self, log: _KnownLog) -> None:
+        self.log, self._decoded = log, 0
+
+    def of(self, calls: list[Call]) -> list[Call]:
+        repeated = self.log.delivered - self._decoded
+        self._decoded += len(calls)
+        self.log.delivered = max(self.log.delivered, self._decoded)
+        return calls[repeated:]
+
+
 class NewCallDecoder(LogDecoder):
-    """A decoder that leaves out the calls already delivered from a copy of the same log."""
+    """A decoder that adds SGLang's warnings to the calls, and leaves out what a copy of the log has given."""
 
     def __init__(self, path: str, known_logs: KnownLogs) -> None:
-        super().__init__(known_logs.routes, known_logs.zone, EXTRACTORS if known_logs.on_record else ())
+        self._evidence = EvidenceReader(known_logs.evidence, known_logs.routes, known_logs.zone)
+        extractors = EXTRACTORS if known_logs.on_record else ()
+        super().__init__(known_logs.routes, known_logs.zone, extractors, self._evidence.read)
         self._lifecycle = Lifecycle()
         self._path, self._known_logs = path, known_logs
-        self._log: _KnownLog | None = None
-        self._decoded = 0
+        self._calls: _Unseen | None = None
+        self._warnings: _Unseen | None = None  # They may be in a file that has no access line.
 
     def _take(self, records: list[object]) -> list[Call]:
-        if on_record := self._known_logs.on_record:
+        known = self._known_logs
+        if on_record := known.on_record:
             for record in self._lifecycle.add(records):
                 on_record(record)
-        calls = super()._take(records)
-        if self.first_access_line is None:
-            return calls
-        self._log = self._log or self._known_logs.recognise(self._path, self.first_access_line)
-        if self.first_time is not None:
-            self._known_logs.first_time = min(self.first_time, self._known_logs.first_time or self.first_time)
-            self._log.spans_time |= self.first_time != self.last_time
-        repeated = self._log.delivered - self._decoded
-        self._decoded += len(calls)
-        self._log.delivered = max(self._log.delivered, self._decoded)
-        return calls[repeated:]
+        calls, warnings = self._evidence.with_fallbacks(super()._take(records)), warned_calls(records)
+        if warnings:
+            self._warnings = self._warnings or _Unseen(known.recognise(self._path, repr(warnings[0])))
+            warnings = self._warnings.of(warnings)
+        if self.first_access_line is not None:
+            known.saw_access_line = True
+            self._calls = self._calls or _Unseen(known.recognise(self._path, self.first_access_line))
+            calls = self._calls.of(calls)
+        for unseen in filter(None, (self._calls, self._warnings)):
+            unseen.log.spans_time |= self.first_time != self.last_time
+        return calls + warnings
 
 
 def explain(path: str, error: OSError | InputError) -> Message:

@@ -1,15 +1,15 @@
-"""Shows who calls legacy routes, and what an upgrade would break."""
+"""Shows what an upgrade would break: the servers' launch flags, and the callers of legacy routes."""
 
 from functools import cached_property
 from urllib.parse import quote
 
-from sglscope.collectors.protocol.releases import NEWEST, Release, format_release, parse_release
+from sglscope.collectors.protocol.releases import NEWEST, Release, exact_release, format_release
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.deprecations import verdict
 from sglscope.deprecations.table import BRIDGED, ROUTES
 from sglscope.deprecations.verdict import callers_csv
-from sglscope.model.records import Caller, Visibility
+from sglscope.model.records import Caller, TargetInfo, Visibility
 
 _CALLS = Chart(
     "Legacy calls",
@@ -22,7 +22,7 @@ _CALLS = Chart(
 
 
 class Deprecations(View):
-    """The tab that lists the callers of legacy routes."""
+    """The tab that lists the launch flags to change and the callers of legacy routes."""
 
     key, title = "deprecations", "Deprecations"
 
@@ -39,27 +39,37 @@ class Deprecations(View):
 
     @property
     def release(self) -> Release:
-        return parse_release(self.scope.selection.upgrade_to) or NEWEST
+        return exact_release(self.scope.selection.upgrade_to) or NEWEST
+
+    @cached_property
+    def servers(self) -> list[TargetInfo]:
+        return [target for target in self.scope.targets if target.state != "departed"]
 
     @property
-    def releases(self) -> list[tuple[str, bool]]:
-        """Each release that can be chosen, and whether it is the chosen one."""
-        offered = sorted({self.release, *verdict.releases_to_offer(self.callers)}, reverse=True)
-        return [(format_release(release), release == self.release) for release in offered]
+    def release_name(self) -> str:
+        return format_release(self.release)
 
     @property
+    def releases(self) -> list[str]:
+        return list(map(format_release, verdict.releases_to_offer(self.servers)))
+
+    @cached_property
+    def flags(self) -> list[verdict.FlagRow]:
+        return verdict.flag_rows(self.servers, self.release)
+
+    @cached_property
     def verdict(self) -> verdict.Verdict:
-        present = [target.name for target in self.scope.targets if target.state != "departed"]
-        return verdict.verdict(self.scope.history, present, self.release, self.scope.at)
+        names = [target.name for target in self.servers]
+        return verdict.verdict(self.scope.history, names, self.release, self.scope.at)
 
     def breaks(self, row: Caller) -> bool:
         return verdict.breaks_in(row, self.release)
 
     @property
     def notices(self) -> list[tuple[str, str]]:
-        return by_reason(
-            {visibility.target: visibility.log_detail for visibility in self.scope.table(Visibility)}
-        )
+        """What is wrong with the logs, apart from what the verdict says already."""
+        details = {row.target: row.log_detail for row in self.scope.table(Visibility)}
+        return [notice for notice in by_reason(details) if notice[1] != self.verdict.reason]
 
     @property
     def migrations(self) -> list[tuple[Caller, tuple[tuple[str, str], ...]]]:

@@ -1,1 +1,1 @@
-"""Tells what SGLang has deprecated, and who still uses it."""
+"""Tells what an upgrade of SGLang would break: launches, callers, source code and dashboards."""

@@ -3,11 +3,8 @@
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
-from itertools import pairwise
-from math import floor
-from statistics import median
+from math import floor, inf
 from typing import Literal, NamedTuple
 
 from sglscope.collectors.logs.extractors import Call
@@ -15,13 +12,13 @@ from sglscope.collectors.protocol.metrics import RouteCount
 from sglscope.collectors.protocol.releases import format_release, parse_release
 from sglscope.common import limits
 from sglscope.common.errors import InputError
+from sglscope.deprecations.counts import CallCount, Reading, RouteTotals
 from sglscope.deprecations.table import BRIDGED, Legacy
-from sglscope.model.records import Caller
+from sglscope.model.records import OVERFLOW, Caller
 
-OVERFLOW = "other addresses"
 _PLAUSIBLE_DELAY_S = 60
 _UNSETTLED_SCRAPES = 256
-_REMEMBERED_TIMES = 17
+_UNSETTLED_WARNINGS = 4096
 
 
 class AddressBook:
@@ -49,104 +46,10 @@ def _network(text: str) -> IPv4Network | IPv6Network:
         raise InputError(f"{text!r} is neither an address nor a range such as 10.0.0.0/8.") from None
 
 
-@dataclass(slots=True)
-class CallCount:
-    """How often and when one caller has called one route."""
-
-    calls: int = 0
-    calls_before: int = 0
-    first_seen: float | None = None
-    last_seen: float | None = None
-    not_found: bool = False  # Whether the latest call got a 404.
-    user_agent: str | None = None
-    _times: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_TIMES))
-
-    def saw(self, time: float | None, not_found: bool) -> None:
-        if time is None or self.last_seen is None or time >= self.last_seen:
-            self.not_found = not_found
-            if time is not None:
-                self.last_seen = time
-                self._times.append(time)
-        if time is not None and (self.first_seen is None or time < self.first_seen):
-            self.first_seen = time
-
-    def per_minute(self, calls: int) -> float | None:
-        """The rate of `calls` calls from the first to the last."""
-        if self.first_seen is None or self.last_seen is None:
-            return None
-        seconds = self.last_seen - self.first_seen
-        return round(60 * (calls - 1) / seconds, 2) if calls > 1 and seconds >= 1 else None
-
-    def period_s(self) -> float | None:
-        gaps = [later - earlier for earlier, later in pairwise(self._times)]
-        if len(gaps) < 3 or (usual := median(gaps)) < 1:
-            return None
-        # A gap may be off by a second, because logs give whole seconds.
-        regular = sum(abs(gap - usual) <= max(1, usual / 10) for gap in gaps)
-        return round(usual) if regular >= 0.75 * len(gaps) else None
-
-
-class Reading(NamedTuple):
-    """A route's counter at one scrape, with the calls that were logged or made by us until then."""
-
-    counted: int  # This keeps growing when the server restarts.
-    not_found: bool  # Whether the latest calls got a 404.
-    logged_since: int
-    own_made: int
-
-
-@dataclass(slots=True)
-class RouteTotals:
-    """Subtracts the calls with a known caller from one route's counter, so that none is counted twice."""
-
-    logged_before: int = 0
-    logged_since: int = 0
-    own_logged: int = 0
-    own_made: int = 0
-    unknown: CallCount = field(default_factory=CallCount)
-    _counted: int = 0
-    _counter: tuple[int, int] = (0, 0)
-    _not_found: bool = False
-    _first: Reading | None = None
-    _most_unknown: int = 0
-
-    def read(self, calls: int, not_found: int) -> Reading:
-        before = self._counter if calls >= self._counter[0] else (0, 0)
-        if calls > before[0]:
-            self._counted += calls - before[0]
-            self._not_found = not_found > before[1]
-        self._counter = (calls, not_found)
-        reading = Reading(self._counted, self._not_found, self.logged_since, self.own_made)
-        self._first = self._first or reading
-        return reading
-
-    def restart(self) -> None:
-        self._counter = (0, 0)
-
-    def settle(self, time: float, reading: Reading) -> int:
-        """Work out the unknown calls as of a reading. Returns how many of them are new.
-
-        Later log lines are subtracted too, because a late count does less harm than an invented caller.
-        """
-        first = self._first or reading
-        # A log can go back to earlier processes, whose calls this counter never had.
-        old_and_logged = min(self.logged_before, first.counted)
-        before = max(0, first.counted - old_and_logged - first.logged_since - first.own_made)
-        explained = old_and_logged + self.logged_since + max(self.own_logged, reading.own_made)
-        self.unknown.calls, self.unknown.calls_before = max(0, reading.counted - explained), before
-        new = max(0, self.unknown.calls - max(before, self._most_unknown))
-        if new:
-            self._most_unknown = self.unknown.calls
-            self.unknown.saw(time, reading.not_found)
-        elif self.unknown.last_seen is None:
-            self.unknown.not_found = first.not_found
-        return new
-
-
 class _Key(NamedTuple):
     route: str
     caller: str | None
-    seen_in: Literal["log", "counter", "bridge"]
+    seen_in: Literal["log", "counter", "bridge", "warning"]
     own: bool = False
 
 
@@ -160,9 +63,12 @@ class CallCounter:
         self._counts: dict[_Key, CallCount] = {}
         self._totals = {route: RouteTotals() for route in routes}
         self._unsettled: deque[tuple[float, dict[str, Reading]]] = deque(maxlen=_UNSETTLED_SCRAPES)
+        self._warned: deque[tuple[float, str, int]] = deque(maxlen=_UNSETTLED_WARNINGS)
+        self._evicted_weight = 0
         self._by_second: defaultdict[str, Counter[int]] = defaultdict(Counter)
 
     def logged(self, calls: Iterable[Call], backlog: bool, now: float) -> None:
+        warned = set()
         with self._lock:
             for call in calls:
                 time = call.time
@@ -170,14 +76,22 @@ class CallCounter:
                 if not backlog and (time is None or abs(now - time) > _PLAUSIBLE_DELAY_S):
                     time = now
                 before = backlog and (time is None or not self._started <= time <= now)
-                self._count(call, "log", time, before)
                 totals = self._totals[call.route]
+                if call.is_warning:
+                    totals.warned.add(call.times, time, before, not_found=False)
+                    warned.add(call.route)
+                    continue
+                self._count(call, "log", time, before)
+                totals.answered += call.times * (call.status != 404 and (before or not call.own))
                 if before:
-                    totals.logged_before += 1
+                    totals.logged_before += call.times
                 elif call.own:
-                    totals.own_logged += 1
+                    totals.own_logged += call.times
                 else:
-                    totals.logged_since += 1
+                    totals.logged_since += call.times
+            self._warned.extend(
+                (-inf if backlog else now, route, self._totals[route].warned.calls) for route in warned
+            )
 
     def bridged(self, call: Call) -> None:
         with self._lock:
@@ -206,8 +120,11 @@ class CallCounter:
                 totals.restart()
 
     def settle(self, read_before: float) -> None:
-        """Compare the logs with the counter readings that are old enough for their lines to have arrived."""
+        """Compare the logs with the readings and warnings old enough for their lines to have come."""
         with self._lock:
+            while self._warned and self._warned[0][0] <= read_before:
+                _, route, calls = self._warned.popleft()
+                self._totals[route].settled_warnings = calls
             while self._unsettled and self._unsettled[0][0] <= read_before:
                 time, readings = self._unsettled.popleft()
                 for route, reading in readings.items():
@@ -228,8 +145,11 @@ class CallCounter:
     def rows(self, version: str | None) -> list[Caller]:
         with self._lock:
             counts = dict(self._counts)
+            _keep_heaviest(counts)
             for route, totals in self._totals.items():
-                if totals.unknown.calls:
+                if (unmatched := totals.unmatched_warnings()).calls > totals.unknown.calls:
+                    counts[_Key(route, None, "warning")] = unmatched
+                elif totals.unknown.calls:
                     counts[_Key(route, None, "counter")] = totals.unknown
                 if totals.own_made and not totals.own_logged:
                     counts[_Key(route, None, "counter", own=True)] = CallCount(totals.own_made)
@@ -237,16 +157,15 @@ class CallCounter:
 
     def _count(self, call: Call, seen_in: Literal["log", "bridge"], time: float | None, before: bool) -> None:
         key = _Key(call.route, call.caller, seen_in, call.own)
-        if key not in self._counts and len(self._counts) >= limits.CALLERS_PER_TARGET:
-            key = key._replace(caller=OVERFLOW)
         if (count := self._counts.get(key)) is None:
-            count = self._counts[key] = CallCount()
-        count.calls += 1
-        count.calls_before += before
+            if len(self._counts) >= 2 * limits.CALLERS_PER_TARGET:
+                self._evicted_weight = max(self._evicted_weight, _keep_heaviest(self._counts))
+            count = self._counts[key] = CallCount(head_start=self._evicted_weight)
+        count.add(call.times, time, before, call.status == 404)
+        count.fallbacks += call.is_fallback
         count.user_agent = call.user_agent or count.user_agent
-        count.saw(time, call.status == 404)
         if time is not None and not before and not call.own:
-            self._by_second[call.route][floor(time)] += 1
+            self._by_second[call.route][floor(time)] += call.times
 
     def _row(self, key: _Key, count: CallCount, version: str | None) -> Caller:
         legacy, release = BRIDGED.get(key.route) or self._routes[key.route], parse_release(version)
@@ -271,4 +190,23 @@ class CallCounter:
             last_seen=count.last_seen,
             per_minute=count.per_minute(count.calls - calls_before if by_counter else count.calls),
             period_s=None if by_counter else count.period_s(),
+            fallback=count.fallbacks == count.calls,
         )
+
+
+def _keep_heaviest(counts: dict[_Key, CallCount]) -> int:
+    """Merge the callers past the limit into one row a route. Returns the greatest weight among them.
+
+    This is the Space-Saving algorithm: a newcomer starts with the weight of those that were evicted, so a
+    caller with more than a thousandth of the calls is kept, however late it comes.
+    """
+    named = [key for key in counts if key.caller != OVERFLOW and not key.own]
+    if len(named) <= limits.CALLERS_PER_TARGET:
+        return 0
+    named.sort(key=lambda key: -counts[key].weight)
+    heaviest, others = counts[named[limits.CALLERS_PER_TARGET]].weight, defaultdict(list)
+    for key in named[limits.CALLERS_PER_TARGET :]:
+        others[key._replace(caller=OVERFLOW)].append(counts.pop(key))
+    for key, evicted in others.items():
+        counts[key] = CallCount.total([counts.get(key, CallCount()), *evicted])
+    return heaviest

@@ -1,4 +1,4 @@
-"""Tells a use of a legacy route, field or import from a comment or something else of the same name."""
+"""Tells a use of a legacy route or field from a comment or something else of the same name."""
 
 import re
 from bisect import bisect_right
@@ -10,7 +10,9 @@ from sglscope.deprecations.table import Legacy
 _SLASHES = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
 _CHARACTER = r"'(?:[^'\\\n]|\\[^\n][^'\n]{0,8})'"
 _RAW = r'\bb?r(?P<fence>#*)".*?(?:"(?P=fence)|\Z)'
-_CONFIG_NAME = re.compile(r"(?:dockerfile|containerfile|makefile|justfile|caddyfile|crontab|\.env)(?:[.-]|$)")
+_CONFIG_NAME = re.compile(
+    r"(?:dockerfile|containerfile|(?:gnu)?makefile|procfile|jenkinsfile|justfile|caddyfile|crontab|\.env)(?:[.-]|$)"
+)
 _CONFIG_FOLDERS = frozenset({"sites-available", "sites-enabled", "cron.d"})
 _END_OF_STATEMENT = re.compile(r"[ \t]*(?:#|\n|\Z)")
 _START_OF_STATEMENT = re.compile(r"(?<!\\\n)^[ \t]*[rRuU]?\Z", re.MULTILINE)
@@ -46,10 +48,6 @@ _CALL_OR_WRITE = re.compile(r"""\s*(?:\(|::<)|["']?\]?\s*=(?!=)""")
 _DECLARATION = re.compile(r"""\s*(?:pub(?:\(\w+\))? |readonly )?""")
 _TYPE = re.compile(r"\??:\s*(?:(?!True|False|None)[A-Z]|dict|\{\s*\w+\??:\s*number|serde_json)")
 _DESTRUCTURING = re.compile(r"[\w\s,:]*\}\s*=(?![=>])\s*([^;\n]*)")
-_FROM_SGLANG = re.compile(
-    r"\bfrom\s+(?:sglang(?:\.\w+)*|\.[\w.]*io_struct)\s+import\b[ \t]*(\([^)]*\)|(?:\\\n|[^\n;])*)"
-)
-_MODULE_ALIAS = re.compile(r"\bio_struct\s+as\s+(\w+)")
 
 
 class Language:
@@ -91,7 +89,7 @@ _SUFFIXES = {
     LIKE_C: "java kt scala cs c cc cpp h hpp",
     JSON: "json jsonc",
     SHELL_OR_CONFIG: "sh bash zsh ksh fish ps1 sbatch slurm yaml yml toml conf nginx cfg ini env service "
-    "tf hcl tpl tmpl template j2 mk dockerfile",
+    "tf hcl tpl tmpl template j2 jinja jinja2 mk make dockerfile def pbs rules promql jsonnet libsonnet",
 }
 _BY_SUFFIX = {f".{suffix}": language for language, names in _SUFFIXES.items() for suffix in names.split()}
 
@@ -166,15 +164,13 @@ def may_use(source: str, legacy: Legacy) -> bool:
     if legacy.kind == "field":
         name = legacy.name.rpartition(".")[2]
         return any(spelling in source for spelling in _spellings(name))
-    return legacy.name.strip("/") in source
+    return legacy.kind == "route" and legacy.name.strip("/") in source
 
 
 def find_uses(code: Code, legacy: Legacy) -> Iterator[int]:
     """The offset of each use."""
     if legacy.kind == "route":
         return _route_uses(code, legacy.name.strip("/"))
-    if legacy.kind == "import":
-        return _import_uses(code, legacy.name)
     owner, _, field = legacy.name.rpartition(".")
     return _owned_field_uses(code, owner, field) if owner else _loads_field_uses(code, legacy)
 
@@ -289,22 +285,3 @@ def _spellings(name: str) -> tuple[str, ...]:
 
 def _any_spelling(name: str) -> str:
     return f"(?:{'|'.join(map(re.escape, _spellings(name)))})"
-
-
-# Imports
-
-
-def _import_uses(code: Code, name: str) -> Iterator[int]:
-    """Where the name is imported from SGLang. Other packages may define the same name."""
-    imports = list(_FROM_SGLANG.finditer(code.text))
-    takes_all = any(statement[1].strip() == "*" for statement in imports)
-    modules = "|".join(["io_struct", *_MODULE_ALIAS.findall(code.text)])
-    attribute = re.compile(rf"""\b(?:{modules})\.$|getattr\([\w.]*(?:{modules}),\s*["']$""")
-    for match in re.finditer(rf"\b{re.escape(name)}\b", code.text):
-        start = match.start()
-        if (
-            any(statement.start(1) <= start < statement.end(1) for statement in imports)
-            or (takes_all and not code.in_string(start))
-            or (attribute.search(code.line_before(start)) and "sglang" in code.text)
-        ):
-            yield start

@@ -1,20 +1,39 @@
-"""Lists everything that SGLang has deprecated or removed, and what to use instead."""
+"""Holds the written migrations, for the changes whose cure is more than a new name."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from sglscope.collectors.protocol.releases import Release
+from sglscope.collectors.protocol import facts
+from sglscope.collectors.protocol.releases import Release, format_release
 
 # Only the bridge can tell who wants `aggregate`, and lists those callers under this name.
 LOADS_WITH_AGGREGATE = "/v1/loads (aggregate)"
 
 
+Kind = Literal["route", "field", "import", "module", "flag", "argument", "variable", "metric"]
+# Why a use fails. gone: the release lacks it. refused: the release stops with an error. ignored: nothing
+# reads it. ambiguous: it abbreviates several flags. value: the flag takes other values. newer: only later
+# releases have it. unknown: no release has it.
+Cause = Literal["gone", "refused", "ignored", "ambiguous", "value", "newer", "unknown"]
+
+_FATES: dict[Cause, str] = {
+    "gone": "gone from {}",
+    "refused": "refused from {}",
+    "ignored": "ignored from {}",
+    "ambiguous": "ambiguous from {}",
+    "value": "not accepted from {}",
+    "newer": "only in later releases",
+    "unknown": "in no release that sglscope knows",
+}
+
+
 @dataclass(frozen=True)
 class Legacy:
-    """A route, a field of a reply, or an importable name that clients should stop using."""
+    """Something of SGLang's that its users should stop using."""
 
     name: str
-    kind: Literal["route", "field", "import"]
+    kind: Kind
     replacement: str | None
     deprecated_in: Release | None
     """None if it was removed without notice."""
@@ -23,6 +42,21 @@ class Legacy:
     migration: str
     fields: tuple[tuple[str, str], ...] = ()
     """Each old field, with the expression that gives its value from the replacement."""
+    cause: Cause = "gone"
+
+    @property
+    def fate(self) -> str:
+        return _FATES[self.cause].format(format_release(self.removed_in)) if self.removed_in else "deprecated"
+
+    @property
+    def stops_launch(self) -> bool:
+        return self.kind == "flag" or self.cause == "refused"
+
+    @property
+    def removal(self) -> str | None:
+        """The release that removed it, as text. None also where the older releases lack it too."""
+        was_there = self.cause not in ("newer", "unknown")
+        return format_release(self.removed_in) if self.removed_in and was_there else None
 
     def breaks_in(self, release: Release) -> bool:
         return self.removed_in is not None and release >= self.removed_in
@@ -56,7 +90,7 @@ def _load_message(direction: str) -> Legacy:
     return Legacy(f"GetLoadReq{direction}", "import", "/v1/loads", None, (0, 5, 11), migration)
 
 
-LEGACY: tuple[Legacy, ...] = (
+_WRITTEN = (
     Legacy(
         name="/get_load",
         kind="route",
@@ -133,6 +167,30 @@ LEGACY: tuple[Legacy, ...] = (
     _load_message("Input"),
     _load_message("Output"),
 )
+
+FLAG_MIGRATIONS = {
+    "--enable-dp-attention": "Replace --dp-size N --enable-dp-attention with --attn-dp-size N. "
+    "Do not keep --dp-size: it now counts whole replicas, each of which needs its own GPUs.",
+    "--monokernel-backend": "Use --enable-amd-monokernel for amd, and --enable-nvidia-megakernel for msa.",
+    "--grpc-mode": "It now needs --encoder-only. To serve generation over gRPC, use --grpc-port.",
+}
+# These launches pass the parser, and stop in a later check: the flag, the one that it needs, and from when.
+NEEDED_BESIDE: dict[str, tuple[str, Release]] = {"--grpc-mode": ("--encoder-only", (1, 0, 1))}
+
+
+def _other_routes() -> Iterator[Legacy]:
+    """The retired routes that have no written migration."""
+    for name, changes in facts.timelines("routes").items():
+        *_, (since, last) = changes.items()
+        if last.state != "ok" and all(name != legacy.name for legacy in _WRITTEN):
+            warned = next(
+                (release for release, found in changes.items() if found.state == "deprecated"), None
+            )
+            migration = f"Call {last.use} instead." if last.use else "SGLang names no replacement."
+            yield Legacy(name, "route", last.use, warned, None if last.works else since, migration)
+
+
+LEGACY = (*_WRITTEN, *_other_routes())
 
 ROUTES: dict[str, Legacy] = {legacy.name: legacy for legacy in LEGACY if legacy.kind == "route"}
 

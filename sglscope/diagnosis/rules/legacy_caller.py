@@ -12,7 +12,7 @@ from sglscope.diagnosis.rule import (
     Seconds,
     Verdict,
 )
-from sglscope.model.records import Caller, Finding, Severity, Visibility
+from sglscope.model.records import OVERFLOW, Caller, Finding, Severity, Visibility
 
 _MOST_NAMED = 2
 
@@ -21,8 +21,9 @@ class LegacyCaller(Rule, frozen=True):
     """A client other than sglscope called a legacy route in the last `legacy_recent_s` seconds. It is
     **info** until one client has made `legacy_calls` calls. Then it is **critical** if the route is gone and
     calls get 404, else a **warning**. Calls that a counter already held at first contact have no time, so
-    they are **info**, for that long after the start. Older calls remain in the list of callers. Needs
-    `--enable-metrics`, or the access log (`--log`), which also shows who calls.
+    they are **info**, for that long after the start. A client that only falls back to the route stays
+    **info**. Older calls remain in the list of callers. Needs `--enable-metrics`, or the access log
+    (`--log`), which also shows who calls.
 
     Move the client to the replacement route that the remedy names.
     """
@@ -39,8 +40,8 @@ class LegacyCaller(Rule, frozen=True):
             repeated = [
                 row
                 for row in recent
-                if row.calls - row.calls_before >= self.legacy_calls
-                or (row.seen_in != "counter" and row.calls >= self.legacy_calls)
+                if not row.fallback
+                and row.calls - row.calls_before * (row.seen_in == "counter") >= self.legacy_calls
             ]
             broken = any(row.state == "broken" for row in repeated)
             since = min(row.first_seen or server.now for row in recent)
@@ -76,13 +77,15 @@ class LegacyCaller(Rule, frozen=True):
             if facts["replacement"]
             else "Stop the client's calls."
         )
-        if not facts["client"]:
+        if facts.get("only_warned"):
+            remedy += " To see who calls, let the route's access lines into the log."
+        elif not facts["client"]:
             remedy += " To see who calls, give sglscope the server's access log with --log."
         return words, remedy
 
 
 def _firing(rows: list[Caller], severity: Severity, since: float) -> Firing:
-    worst = max(rows, key=lambda row: (row.state == "broken", row.caller is not None, row.calls))
+    worst = max(rows, key=lambda row: (row.state == "broken", row.caller not in (None, OVERFLOW), row.calls))
     others = [row for row in rows if row is not worst]
     named = sorted({row.name or row.caller for row in others if row.caller})
     facts = {name: getattr(worst, name) for name in ("route", "calls", "state", "removed_in", "replacement")}
@@ -91,6 +94,7 @@ def _firing(rows: list[Caller], severity: Severity, since: float) -> Firing:
         "other_calls": sum(row.calls for row in others),
     }
     facts |= {"clients": named if len(named) <= _MOST_NAMED else [], "other_clients": len(named)}
+    facts["only_warned"] = worst.seen_in == "warning"
     facts["undated"] = worst.last_seen is None
     facts["some_unknown"] = not all(row.caller for row in others)
     return Firing(severity, (), since, client=worst.name or worst.caller, **facts)
