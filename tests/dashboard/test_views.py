@@ -118,6 +118,16 @@ def test_the_verdict_follows_the_chosen_release(incident):
     assert "Safe: 0.5.20 breaks no caller" in words(page, "lead")
 
 
+def test_launch_flags_are_shown_beside_the_callers_and_only_newer_releases_are_offered():
+    store = played(recorded_exchanges(Recording("0.5.12"))).store
+    store.update_target("a", flags="--dp-size 4 --enable-dp-attention")
+    page = page_of(store, "tab=deprecations")
+    assert words(page, "lead").startswith("a would not start on 1.0.1")
+    assert "--dp-size 4 --enable-dp-attention --attn-dp-size 4 a refused from 1.0.1" in words(page, "lead")
+    assert "--cuda-graph-max-bs-decode 32" in words(page, "lead").partition("Possible launch flags")[2]
+    assert re.findall(r"<option[^>]*>([^<]*)", page.component.content.lead)[-1] == "0.5.12.post1"
+
+
 def test_a_tabs_count_is_red_only_once_something_fails(incident):
     def tones(store):
         return re.findall(r'class="count (\w+)"', page_of(store).component.content.bar)

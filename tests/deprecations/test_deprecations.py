@@ -3,10 +3,12 @@ import json
 import pytest
 
 from sglscope.collectors.logs.extractors import LogDecoder
-from sglscope.collectors.protocol.releases import parse_release
+from sglscope.collectors.protocol import facts
+from sglscope.collectors.protocol.releases import RELEASES, parse_release
 from sglscope.deprecations.table import LEGACY, ROUTES
 from tests.support.recordings import SERVERS, Recording
 
+MESSAGES = "sglang.srt.managers.io_struct"
 BY_NAME = {legacy.name: legacy for legacy in LEGACY}
 
 
@@ -29,6 +31,17 @@ def test_real_servers_answer_and_warn_as_the_table_says(recording):
         legacy = ROUTES[call.route]
         assert (call.status == 404) == legacy.breaks_in(release)
         assert (call.route in decoder.warnings) == (call.status == 200 and legacy.deprecated_in <= release)
+
+
+def test_the_written_migrations_agree_with_the_releases():
+    for legacy in LEGACY:
+        # These two answer only 404 for a while before they go.
+        if legacy.kind == "route" and "weight_version" not in legacy.name:
+            gone = [since for since, fact in facts.timelines("routes")[legacy.name].items() if not fact.works]
+            assert gone == [legacy.removed_in] * bool(legacy.removed_in)
+        elif legacy.kind == "import":
+            lost = (each for each in RELEASES if facts.lost_name(MESSAGES, legacy.name, each) is not None)
+            assert next(lost) == legacy.removed_in
 
 
 def first_reply(name, file):

@@ -98,7 +98,7 @@ NO_USES = [
     ("a.py", LOADS + 'meta = out["meta_info"]\nnum_running_reqs = reply["loads"][0]["num_running_reqs"]'),
     ("a.py", 'info = out["meta_info"]\ninfo = loads[0]\nn = info["num_running_reqs"]'),
     ("a.rs", "struct MetaInfo {\n    id: String,\n}\nstruct Load {\n    num_running_reqs: u32,\n}"),
-    ("a.py", "from sglang.srt.managers.io_struct import GetLoadsReqInput\n# GetLoadReqInput is gone"),
+    ("a.py", "from sglang.srt.managers.io_struct import GenerateReqInput\n# GetLoadReqInput is gone"),
     ("a.py", "import sglang\nfrom tokenspeed.io_struct import GetLoadReqInput"),
     ("a.py", "import sglang\nclass WatchLoadUpdateReq: ..."),
 ]

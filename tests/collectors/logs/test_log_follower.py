@@ -3,7 +3,7 @@ import os
 import shutil
 import sys
 import threading
-from datetime import UTC, datetime
+from datetime import UTC
 
 import psutil
 import pytest
@@ -77,8 +77,7 @@ def test_what_the_file_holds_is_backlog_and_the_rest_is_live(follow, log):
     follower = follow(log)
     append(log, lines(3))
     assert (follower.backlog, follower.until(3)) == ([1, 2], [3])
-    began = datetime(2026, 12, 25, 12, 0, 1, tzinfo=UTC).timestamp()
-    assert follower.status() == logs.LogStatus(str(log), True, began, True, None)
+    assert follower.status() == logs.LogStatus(str(log), True, True, None)
 
 
 def test_backlog_comes_oldest_first_whatever_the_names_and_dates(follow, tmp_path):
