@@ -5,7 +5,7 @@ LINKS := sglscope/collectors sglscope/dashboard
 # The tests start dozens of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run lab test test-fast test-real drills lint wheel bench screenshots
+.PHONY: run lab test test-fast test-real drills lint wheel bench screenshots releases
 
 # The page of the simulated fleet, or with TARGET="gpu-a:30000 gpu-b:30000", of real servers.
 run: .venv/has-base
@@ -47,6 +47,10 @@ bench: .venv/has-browser
 
 screenshots: .venv/has-browser
 	$(BIN)/python -m benchmarks.screenshots
+
+# Reads SGLang's releases again, for the upgrade gate. NEW=1.0.2 adds one.
+releases: .venv/has-base
+	$(BIN)/python -m scripts.releases $(NEW)
 
 .venv/has-browser: .venv/has-dev
 	$(BIN)/python -m tests.support.browser

@@ -17,6 +17,7 @@ QUICK = (
     "requests",
     "families",
     "exporter",
+    "scan",
 )
 LONG = ("collect", "soak", "watched")
 

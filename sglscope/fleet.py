@@ -106,8 +106,7 @@ class Fleet(Plotting):
     def upgrade_verdict(self, release: str) -> str:
         """What upgrading to that release would break, in words, or why that cannot be seen."""
         names = [target.name for target in self._history.targets() if target.state != "departed"]
-        found = verdict(self._history, names, named_release(release))
-        return f"{found.headline}. {found.detail}"
+        return str(verdict(self._history, names, named_release(release)))
 
     def cache_sizing(
         self,

@@ -59,6 +59,8 @@ class LoadsWriter:
             version=info.version or self._store.target(self._target).version,
             model=info.model,
             settings=info.settings,
+            flags=info.flags,
+            possible_flags=info.possible_flags,
             info_detail=None,
         )
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, tzinfo
 from email.utils import parsedate_to_datetime
@@ -27,7 +27,8 @@ _OWN_QUERY = "source=sglscope"
 _REDIRECTS = frozenset({301, 302, 307, 308})
 # The request is the first thing in quotes, which rules out a lookalike in a Referer or a User-Agent.
 _REQUEST = re.compile(rf'([^"]{{0,{MAX_PREFIX_CHARS}}}+)"[A-Z]+ (\S+) HTTP/[\d.]+" ([0-9]{{3}})(.*)')
-_STATUS_PHRASE = re.compile(r"(?:\s[A-Za-z \t\ufffd-]*)?")
+_STATUS_PHRASE = re.compile(r"(?:\s[A-Za-z \t\ufffd-]*)?(?:\]|\[repeated \d+x across cluster\].*)?")
+_REPEATED = re.compile(r"\[repeated (\d{1,9})x across cluster\]|message repeated (\d{1,9}) times: \[")
 _NGINX_HEAD = re.compile(r"(?<!\S)(\S+) - [^\[]{1,256} \[(\d\d/\w{3}/\d{4}:[\d:]{8} [+-]\d{4})\] $")
 _NGINX_TAIL = re.compile(r' (?:\d+|-)(?: "(?:[^"\\]++|\\.)*+" "((?:[^"\\]++|\\.)*+)")?')
 _ADDRESS = re.compile(r"[\w.:%-]+$", re.ASCII)
@@ -56,12 +57,21 @@ class Call(NamedTuple):
     status: int
     user_agent: str | None = None
     own: bool = False
+    times: int = 1  # Ray and syslog fold several lines into one.
+    is_fallback: bool = False
+
+    @property
+    def is_warning(self) -> bool:
+        """Whether this is only SGLang's warning of a call, which names no caller."""
+        return not self.caller
 
 
 class RouteWarning(Struct, frozen=True):
     """SGLang's warning that a deprecated route was called."""
 
     route: str
+    time: float | None
+    times: int
 
 
 class ServerRelease(Struct, frozen=True):
@@ -117,12 +127,20 @@ def _extract_call(routes: dict[str, str], line: Line) -> Call | None:
     if route is None:
         return None
     own = _OWN_QUERY in query.split("&")
-    return Call(request.time, request.caller, route, request.status, request.user_agent, own)
+    times = 1 if request.through_proxy else repetitions(line.text)
+    return Call(request.time, request.caller, route, request.status, request.user_agent, own, times)
+
+
+def repetitions(text: str) -> int:
+    found = _REPEATED.search(text) if "repeated" in text else None
+    return max(1, int(found[1] or found[2])) if found else 1
 
 
 def _extract_warning(routes: dict[str, str], line: Line) -> RouteWarning | None:
     found = line.search(_WARNING)
-    return RouteWarning(routes[found[1]]) if found and found[1] in routes else None
+    if found is None or found[1] not in routes:
+        return None
+    return RouteWarning(routes[found[1]], line.time, repetitions(line.text))
 
 
 def _extract_release(line: Line) -> ServerRelease | None:
@@ -151,7 +169,11 @@ class LogDecoder:
     """Decodes the calls in one log, chunk by chunk. Its methods follow those of LogReader."""
 
     def __init__(
-        self, routes: Iterable[str], zone: tzinfo | None = None, more: Iterable[Extractor] = ()
+        self,
+        routes: Iterable[str],
+        zone: tzinfo | None = None,
+        more: Iterable[Extractor] = (),
+        on_block: Callable[[bytes], None] | None = None,
     ) -> None:
         self.warnings: Counter[str] = Counter()
         """SGLang's deprecation warnings by route. Each stands beside an access line, so none is a call."""
@@ -162,7 +184,7 @@ class LogDecoder:
         self.last_time: float | None = None
         self._span: list[float] = []
         self._closing_time: float | None = None
-        self._reader = LogReader((*extractors(routes), *more), zone)
+        self._reader = LogReader((*extractors(routes), *more), zone, on_block)
         self.buffer = self._reader.buffer
 
     @property

@@ -4,26 +4,26 @@ These lines can hold keys and prompts. So only allowed settings, numbers, names 
 listed here are taken from them, and nothing is evaluated.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from math import nan
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sglscope.collectors.logs.reader import Extractor, Line, writer_of
 from sglscope.collectors.protocol.request_records import RECORD_START, RequestRecord, decode_record
-from sglscope.collectors.protocol.server_info import ALLOWED_SETTINGS, ServerInfo, decode_server_info
+from sglscope.collectors.protocol.server_info import ServerInfo, decode_server_info
 from sglscope.model.messages import Message, message
 
 _START = re.compile(r"server_args=(?:ServerArgs\(|\{)")
 _STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 # Every value is matched whole, so that a name within another setting's text is not taken for a setting.
 _SETTING = re.compile(rf"(?:'(\w++)': |(\w++)=)({_STRING}|[-\w.]++)?(?:, )?|{_STRING}")
-_WANTED = {*ALLOWED_SETTINGS, "decode_log_interval", "served_model_name", "model_path"}
+_UNLOGGED = re.compile(r"(uvicorn_access_log_exclude_prefixes)(?:=|': )\[([^\]]*)\]")
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _LIMITS = re.compile(r"max_total_num_tokens=(\d{1,12}), .*max_running_requests=(\d{1,9})")
 _RETRACTION = re.compile(
@@ -111,23 +111,24 @@ class _TracebackLine(Struct, frozen=True):
     is_memory: bool = False
 
 
-def _start(line: Line) -> Start | None:
+def extract_start(line: Line) -> Start | None:
     if line.time is None or not (found := line.search(_START)):
         return None
     fields: dict[str, object] = {}
     for quoted, bare, text in _SETTING.findall(line.text, found.end()):
-        if (name := quoted or bare) in _WANTED and text:
-            with suppress(ValueError):
-                value = (
-                    text[1:-1]
-                    if text[0] in "'\""
-                    else _CONSTANTS[text]
-                    if text in _CONSTANTS
-                    else json.loads(text)
-                )
-                fields.setdefault(name, value)
+        if not text or (name := quoted or bare) in fields:
+            continue
+        if text in _CONSTANTS:
+            fields[name] = _CONSTANTS[text]
+        elif text[0] in "'\"":
+            fields[name] = text[1:-1]
+        else:
+            with suppress(msgspec.DecodeError):
+                fields[name] = msgspec.json.decode(text)
+    if unlogged := _UNLOGGED.search(line.text):
+        fields[unlogged[1]] = re.findall("'([^']+)'", unlogged[2])
     steps = fields.get("decode_log_interval")
-    info = decode_server_info(json.dumps(fields).encode())
+    info = decode_server_info(msgspec.json.encode(fields))
     return Start(line.time, writer_of(line.text), None, info, steps if isinstance(steps, int) else 40)
 
 
@@ -200,7 +201,7 @@ _OCCURRENCE_WORDS: tuple[bytes, ...] = (
 )
 _OCCURRENCE_WORDS += (b"S(?:IGQUIT|IGTERM|hutting down)", b"Cache flushed", b"Health check failed")
 EXTRACTORS = (
-    Extractor(rb"server_args=", _start),
+    Extractor(rb"server_args=", extract_start),
     Extractor(rb"max_total_num_tokens=", _limits),
     Extractor(rb"#retracted_reqs", _retraction),
     *(Extractor(word, _request) for word in (rb'"request(?:\.[rf]|_param)', b": obj=")),

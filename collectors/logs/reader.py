@@ -248,10 +248,15 @@ class Extractor(NamedTuple):
 class LogReader:
     """Turns one log into records, in the order of its lines and in constant memory."""
 
-    def __init__(self, extractors: Sequence[Extractor], zone: tzinfo | None = None) -> None:
+    def __init__(
+        self,
+        extractors: Sequence[Extractor],
+        zone: tzinfo | None = None,
+        on_block: Callable[[bytes], None] | None = None,
+    ) -> None:
         """Times without a zone are taken to be in `zone`, by default the local one."""
         self.buffer = LineBuffer()
-        self._extractors, self._zone = extractors, zone
+        self._extractors, self._zone, self._on_block = extractors, zone, on_block
 
     def feed(self, chunk: bytes) -> Iterator[list[object]]:
         """The records come in lists of bounded length, since gzip can hide a million in a small chunk."""
@@ -265,6 +270,8 @@ class LogReader:
         return self.records(self.buffer.finish())
 
     def records(self, block: bytes) -> list[object]:
+        if self._on_block:
+            self._on_block(block)
         selected = defaultdict[tuple[int, int], dict[Callable[[Line], object], None]](dict)
         for extractor in self._extractors:
             for span in self._select(extractor, block):

@@ -8,6 +8,7 @@ from datetime import tzinfo
 from math import inf
 
 from sglscope.collectors.logs import lifecycle
+from sglscope.collectors.logs.evidence import EvidenceReader, LogEvidence, warned_calls
 from sglscope.collectors.logs.extractors import Call, ServerRelease, call_extractors
 from sglscope.collectors.logs.files import CUT_SHORT, Progress, chunks
 from sglscope.collectors.logs.forms import BulkReader
@@ -49,12 +50,13 @@ class ServerLog:
         self.damaged_files = 0
         self.last_time = -inf  # Of any line, since a server that hangs goes on answering polls.
         self._extractors, self._zone = (*lifecycle.EXTRACTORS, *call_extractors(routes)), zone
-        self._on_calls = on_calls
+        self._on_calls, self._routes, self.evidence = on_calls, routes, LogEvidence()
 
     def read(self, path: str, span: tuple[float, float], on_progress: Progress) -> None:
         """Only the batches and answers within `span` are kept."""
         reader, life = LogReader(self._extractors, self._zone), lifecycle.Lifecycle()
         held, last_line, latest = list[bytes](), b"", latest_plausible_time()
+        evidence = EvidenceReader(self.evidence, self._routes, self._zone)
 
         def take(block: bytes) -> None:
             nonlocal last_line
@@ -65,7 +67,9 @@ class ServerLog:
             rows, rest = self.bulk.read(block)
             self.summary.add(each.within(*span) for each in rows)
             records = reader.records(rest)
-            self._on_calls([each for each in records if isinstance(each, Call)])
+            evidence.read(block)
+            calls = evidence.with_fallbacks([each for each in records if isinstance(each, Call)])
+            self._on_calls(calls + warned_calls(records))
             self.release = next((r.version for r in records if isinstance(r, ServerRelease)), self.release)
             for record in life.add(records):
                 if isinstance(record, lifecycle.RequestLine):

@@ -209,6 +209,7 @@ class LogWriter:
         self._store.update_target(
             self._target, settings=info.settings, model=info.model, role=role, info_detail=message("from-log")
         )
+        self._store.update_target(self._target, flags=info.flags, possible_flags=info.possible_flags)
         self._ranks, self._tensor_ranks = {rank: _Rank() for rank in range(info.rank_count)}, {}
         self._limits, self._end, self._is_starting, self._pauses = None, None, True, Pauses()
         self._steps_per_line, self._is_stalled, self._ran_at = start.steps_per_line, False, None

@@ -4,11 +4,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import tzinfo
+from math import inf
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from sglscope.cli.sources import reading_progress
+from sglscope.collectors.logs.evidence import LogEvidence
 from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.logs.files import by_server, read_log
 from sglscope.collectors.logs.tails import KnownLogs, NewCallDecoder
@@ -17,8 +19,9 @@ from sglscope.common.errors import InputError
 from sglscope.common.times import Range, Span
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
+from sglscope.deprecations.visibility import doubt_about
 from sglscope.model.messages import message
-from sglscope.model.records import Caller
+from sglscope.model.records import Caller, TargetInfo
 
 
 @dataclass
@@ -29,7 +32,9 @@ class Reading:
     zone: tzinfo
     rows: list[Caller] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    blind: list[str] = field(default_factory=list)  # the servers whose logs have no access line
+    blind: list[str] = field(default_factory=list)  # the servers whose logs may lack calls
+    launches: list[TargetInfo] = field(default_factory=list)  # from each server's latest start line
+    spans: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # when each log was alive
     times: list[float] = field(default_factory=list)
 
     @property
@@ -38,18 +43,28 @@ class Reading:
             return "in these logs"
         return f"from {Span(min(self.times), max(self.times)).in_words(self.zone)}"
 
+    @property
+    def alive_s(self) -> float:
+        """For how long the log was alive, of the server for which that is shortest."""
+        first, last = min(self.times, default=0), max(self.times, default=0)
+        seen = (spans for server, spans in self.spans.items() if server not in self.blind)
+        return min(
+            (sum(max(0, min(end, last) - max(start, first)) for start, end in spans) for spans in seen),
+            default=0,
+        )
+
 
 def read_logs(arguments: Sequence[str], settings: Settings, asked: Range) -> Reading:
     servers, names = by_server(arguments), AddressBook(settings.caller_names)
     paths = [path for files in servers.values() for path in files]
     reading = Reading(len(servers), asked.zone)
     counters = {server: CallCounter(server, settings.routes, names, time.time()) for server in servers}
-    releases = dict.fromkeys(servers)
+    releases, evidence = dict.fromkeys(servers), {server: LogEvidence() for server in servers}
     # What a range means depends on what the logs cover, so its calls are held until all have been read.
     held: dict[str, list[Call]] = {server: [] for server in servers}
     with reading_progress(paths) as on_progress:
         for server, files in servers.items():
-            known_logs = KnownLogs(settings.routes, settings.log_zone)
+            known_logs = KnownLogs(settings.routes, settings.log_zone, evidence[server])
             for path in sorted(files, key=_modified):  # so that the last release and status are the newest
                 decoder = NewCallDecoder(path, known_logs)
                 calls = read_log(path, decoder, on_progress)
@@ -63,7 +78,18 @@ def read_logs(arguments: Sequence[str], settings: Settings, asked: Range) -> Rea
     if asked:
         _count_within(asked, held, counters, reading)
     for server, counter in counters.items():
-        reading.rows += [replace(row, calls_before=0) for row in counter.rows(releases[server])]
+        counter.settle(inf)
+        rows, log = counter.rows(releases[server]), evidence[server]
+        reading.rows += [replace(row, calls_before=0) for row in rows]
+        reading.spans[server] = list(log.spans)
+        if server not in reading.blind and (doubt := doubt_about([log], settings.routes, rows)):
+            reading.blind.append(server)
+            reading.remarks.append(f"{server}: {doubt}")
+        if log.start and (info := log.start.info).flags is not None:
+            launch = TargetInfo(
+                server, "", version=releases[server], flags=info.flags, possible_flags=info.possible_flags
+            )
+            reading.launches.append(launch)
     return reading
 
 
@@ -76,7 +102,7 @@ def _count_within(
     for server, calls in held.items():
         within = (call for call in calls if call.time is not None and start <= call.time <= end)
         counters[server].logged(within, backlog=True, now=0)
-        if untimed := sum(call.time is None for call in calls):
+        if untimed := sum(call.time is None and not call.is_warning for call in calls):
             reading.remarks.append(f"{server}: left out {words.counted(untimed, 'call')} without a time.")
 
 

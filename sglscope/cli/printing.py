@@ -13,10 +13,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from sglscope.collectors.protocol.releases import Release, format_release
 from sglscope.common import words
 from sglscope.common.times import Span
-from sglscope.deprecations.scan import Use
 from sglscope.model.records import CannotTell
 from sglscope.storage.findings import MANY_SERVERS, worst_moment
 from sglscope.storage.history import History
@@ -201,27 +199,13 @@ def print_callers(callers: Sequence[dict[str, Any]], zone: tzinfo) -> None:
         console().print(table, soft_wrap=True)
 
 
-def print_uses(uses: Sequence[Use], release: Release) -> None:
-    """Print each legacy name once, with its migration and the places that use it."""
-    out = console()
-    for legacy in dict.fromkeys(use.legacy for use in uses):
-        fate = f"gone from {format_release(legacy.removed_in)}" if legacy.removed_in else "deprecated"
-        say(plain(legacy.name, "bold"), plain(fate, "bold red" if legacy.breaks_in(release) else "yellow"))
-        say(plain(legacy.migration, "dim"), indent=2)
-        for use in uses:
-            if use.legacy == legacy:
-                cell = f" (cell {use.cell})" if use.cell else ""
-                out.print(plain(f"  {use.path}:{use.line}{cell}", "cyan"), plain(use.text), soft_wrap=True)
-        print()
-
-
 def _caller_row(row: dict[str, Any], zone: tzinfo) -> tuple[object, ...]:
     return (
         row["caller"] or "unknown",
         words.whole(row["calls"]),
         words.duration(row["period_s"]),
         row["last_seen"] and words.clock(datetime.fromisoformat(row["last_seen"]).timestamp(), None, zone),
-        " · ".join(filter(None, (row["name"], row["user_agent"]))),
+        " · ".join(filter(None, (row["name"], row["user_agent"], row["fallback"] and "a fallback"))),
     )
 
 

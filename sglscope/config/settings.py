@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from sglscope.collectors.protocol.releases import Release, parse_release
+from sglscope.collectors.protocol.releases import Release, exact_release
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
@@ -144,7 +144,7 @@ def read_secret(path: Path, what: str) -> str:
 
 
 def named_release(text: str) -> Release:
-    if release := parse_release(text):
+    if release := exact_release(text):
         return release
     raise InputError(f"{text!r} is not a release of SGLang. Write one such as 0.5.21.")
 

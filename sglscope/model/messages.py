@@ -144,6 +144,13 @@ WORDS = {
     "(by default, --log-level) is warning or above, none with --enable-http2, and none for paths in "
     "--uvicorn-access-log-exclude-prefixes. The Rust frontend's format is not known. "
     "The log of an nginx in front of the server will also do.",
+    "log-stopped": "This log has stopped: its last access line is from {time}. Check that the server still "
+    "writes to this file, and that --log-timezone is right.",
+    "log-folded": "Some access lines were folded into a count, so callers may be missing. "
+    "Under Ray, set RAY_DEDUP_LOGS=0; in syslog or journald, turn off the reduction of repeated lines.",
+    "log-filtered": "--uvicorn-access-log-exclude-prefixes keeps the calls of {routes} out of the log.",
+    "log-unmatched": "SGLang warns of calls of {routes} that have no access line, "
+    "so their caller is unknown. Those lines are filtered out, or went to another file.",
     # What a server that is read from its log lacks.
     "from-log": "Read from its log.",
     "log-zone-assumed": "Its times name no zone, and were taken to be in {zone}; --log-timezone "

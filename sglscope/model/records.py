@@ -23,6 +23,7 @@ Severity = Literal["info", "warning", "critical"]
 LOG_SOURCE, METRICS_SOURCE = INDIRECT_SOURCES = ("log", "/metrics")
 
 WHOLE_FLEET = ""  # The target of a note that is about no one server.
+OVERFLOW = "other addresses"  # The caller that stands for those past the limit.
 
 EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
 
@@ -31,7 +32,7 @@ class TargetInfo(Struct, frozen=True):
     """What is known about one server at one time."""
 
     OUTLINE: ClassVar[tuple[str, ...]] = ("state", "detail", "version", "source", "model", "role", "labels")
-    OUTLINE += ("settings", "info_detail", "metrics_detail", "kv_detail")
+    OUTLINE += ("settings", "info_detail", "metrics_detail", "kv_detail", "flags", "possible_flags")
 
     name: str
     url: str
@@ -50,6 +51,8 @@ class TargetInfo(Struct, frozen=True):
     metrics_detail: Text | None = message("not-scraped")
     kv_detail: Text | None = message("no-server-info")
     bad_replies: dict[str, int] = {}  # by what was wrong with them
+    flags: str | None = None  # Its launch flags, without any value that could be a secret.
+    possible_flags: str | None = None  # Those that it either was given or chose by itself.
 
     @property
     def lacks_metrics(self) -> bool:
@@ -221,13 +224,13 @@ class Caller(Row, frozen=True):
     OUTLINE = ("route", "caller", "state")
 
     route: str
-    caller: str | None  # None for calls that a counter shows and no log explains
+    caller: str | None  # None for calls that a counter or a warning shows and no access line explains
     calls: int
     state: Literal["deprecated", "broken"]
     replacement: str | None = None
     removed_in: str | None = None
     migration: str = ""
-    seen_in: Literal["log", "counter", "bridge"] = "log"
+    seen_in: Literal["log", "counter", "bridge", "warning"] = "log"
     own: bool = False  # sglscope's
     name: str | None = None  # what the config calls the address
     user_agent: str | None = None
@@ -236,6 +239,7 @@ class Caller(Row, frozen=True):
     last_seen: float | None = None
     per_minute: float | None = None
     period_s: float | None = None  # if the calls are regular
+    fallback: bool = False  # Whether each call followed a 404 from the replacement.
 
 
 class Visibility(Row, frozen=True):

@@ -25,6 +25,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.workers import Workers
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
+from sglscope.deprecations.visibility import doubt_about, followed_since
 from sglscope.model.catalog import KV, ROUTES
 from sglscope.model.messages import Message, message
 from sglscope.model.records import Caller, Event, TargetInfo, Visibility
@@ -64,7 +65,8 @@ class TargetWriter:
             LogFollower(log, settings.routes, self._on_logged, settings.log_zone, self._on_log_record)
             for log in target.logs
         ]
-        self._store, self._follow_kv, self._started = store, follow_kv, started
+        self._store, self._follow_kv, self._routes = store, follow_kv, settings.routes
+        self._unlogged_paths: tuple[str, ...] | None = None  # until /server_info has been read
         self._saw_router = saw_router
         self._loads = LoadsWriter(store, target.name, self._on_restart)
         self._metrics = MetricsWriter(store, target.name)
@@ -93,6 +95,7 @@ class TargetWriter:
 
     def on_server_info(self, info: ServerInfo) -> None:
         self._loads.server_info(self._store.now(), info)
+        self._unlogged_paths = info.unlogged_paths
         self._follow_kv(self.target.name, plan_feeds(self.target, info))
 
     def on_server_info_failure(self, detail: Message) -> None:
@@ -137,22 +140,21 @@ class TargetWriter:
 
     def write_callers(self, now: float, final: bool = False) -> None:
         """`final`: there will be no later chance, so do not wait for log lines."""
-        name, logs = self.target.name, [log.status() for log in self.logs]
-        if all(log.caught_up for log in logs):
-            self.call_counter.settle(now - _LOG_DELAY_S if logs and not final else now)
-        self._store.put_rows(Caller, name, self.call_counter.rows(self._store.target(name).version))
+        name = self.target.name
+        if all(log.status().caught_up for log in self.logs):
+            self.call_counter.settle(now - _LOG_DELAY_S if self.logs and not final else now)
+        rows = self.call_counter.rows(self._store.target(name).version)
+        self._store.put_rows(Caller, name, rows)
 
-        log_starts = [min(log.first_time or now, self._started) for log in logs if log.saw_access_line]
-        detail = next((log.problem for log in logs if log.problem), None)
-        if logs and not log_starts and detail is None:
-            detail = message("log-no-access-line" if all(log.caught_up for log in logs) else "log-being-read")
-        visibility = Visibility(name, self.call_counter.counted_since, min(log_starts, default=None), detail)
+        doubt = doubt_about([log.evidence for log in self.logs], self._routes, rows, self._unlogged_paths)
+        logged = followed_since(self.logs, doubt, now, self._store.origin.interval_s)
+        visibility = Visibility(name, self.call_counter.counted_since, *logged)
         self._store.put_rows(Visibility, name, [visibility])
 
         if now >= self._rate_due and (calls := self.call_counter.in_last_minute(now)):
             self._rate_due = now + (ROUTES.period_s or 0)
             sample = Sample.unknown(ROUTES, now, tuple(calls))
-            if log_starts or visibility.counted_since is not None or any(calls.values()):
+            if visibility.logged_since or visibility.counted_since is not None or any(calls.values()):
                 sample["legacy_calls_per_min"] = list(calls.values())
             self._store.append(name, sample)
 
@@ -164,6 +166,11 @@ class TargetWriter:
         self.requests.add(record)
         if isinstance(record, Start):
             event = Event(record.time, name, "start", message("started"))
+            starts = [log.evidence.start.time for log in self.logs if log.evidence.start]
+            if self._unlogged_paths is None and record.time >= max(starts, default=0):
+                self._store.update_target(
+                    name, flags=record.info.flags, possible_flags=record.info.possible_flags
+                )
         elif isinstance(record, Occurrence) and record.kind != "clear":  # KV events tell of those.
             event = Event(
                 record.time, name, record.kind, record.what, () if record.rank is None else (record.rank,)

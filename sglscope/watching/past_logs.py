@@ -22,6 +22,7 @@ from sglscope.common import limits, words
 from sglscope.common.errors import InputError
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
+from sglscope.deprecations.visibility import doubt_about, logged_since
 from sglscope.model.messages import Message, message
 from sglscope.model.records import LOG_SOURCE, Caller, TargetInfo, Visibility
 from sglscope.model.requests import Requests
@@ -80,7 +81,13 @@ def open_logs(
     if not replay.store.targets():
         raise InputError(f"{replay.store.origin.title} has no line of SGLang in that range of time.")
     for name, log in logs.items():
-        _put_callers(replay.store, list(servers[name].values()), callers[name].rows(log.release))
+        callers[name].settle(inf)
+        rows = callers[name].rows(log.release)
+        _put_callers(replay.store, list(servers[name].values()), rows)
+        seen = logged_since([log.evidence], doubt_about([log.evidence], settings.routes, rows), log.last_time)
+        for info in replay.store.targets():
+            if info.name in servers[name].values():
+                replay.store.put_rows(Visibility, info.name, [Visibility(info.name, None, *seen)])
     return replay.store
 
 

@@ -118,7 +118,7 @@ TARGETS = Layout(
     _gauge("target_info", "A server, its state and its labels"),
     (
         *("url", "state", "detail", "version", "source", "model", "role", "settings", "dp_ranks"),
-        *("info_detail", "metrics_detail", "kv_detail"),
+        *("info_detail", "metrics_detail", "kv_detail", "flags", "possible_flags"),
     ),
     _codes("target"),
 )
@@ -210,7 +210,7 @@ TABLES: dict[type[Row], Layout] = {
             "period_s": _gauge("legacy_call_period_seconds", "Their period, if they are regular"),
         },
         _gauge("legacy_caller_info", "A client of a legacy route, and what it should call instead"),
-        ("state", "replacement", "removed_in", "migration", "name", "user_agent"),
+        ("state", "replacement", "removed_in", "migration", "name", "user_agent", "fallback"),
     ),
     Visibility: Layout(
         ("target",),

@@ -22,7 +22,7 @@ RecordT = TypeVar("RecordT", bound=Struct)
 _OUR_TERMS = frozenset(
     {"kind", "rule", "severity", "state", "seen_in", "role", "route", "routes", "source", "replacement"}
     | {"migration", "needs", "code", "stage", "fields", "what", "harm", "limit", "ending", "measure"}
-    | {"unit", "quantile"}
+    | {"unit", "quantile", "flags", "possible_flags"}
 )
 # The labels in /metrics whose values SGLang chooses. Operators and clients choose those of the others.
 _SGLANG_LABELS = frozenset(
