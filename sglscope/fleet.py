@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 from collections.abc import Mapping
 from math import inf
 from pathlib import Path
@@ -24,6 +25,13 @@ from sglscope.storage.notes import add_note
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+class Prose(str):
+    """Text that a notebook shows as a paragraph, and not as one long line in quotes."""
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(self)}</p>"
 
 
 class Fleet(Plotting):
@@ -106,7 +114,7 @@ class Fleet(Plotting):
     def upgrade_verdict(self, release: str) -> str:
         """What upgrading to that release would break, in words, or why that cannot be seen."""
         names = [target.name for target in self._history.targets() if target.state != "departed"]
-        return str(verdict(self._history, names, named_release(release)))
+        return Prose(verdict(self._history, names, named_release(release)))
 
     def cache_sizing(
         self,
