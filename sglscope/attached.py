@@ -79,6 +79,8 @@ class _Copy:
             )
             store.keep_for(max(Settings.retention_s, raw_s), max(Settings.minute_retention_s, raw_s))
             store.update_origin(live=True, title=None)
+            for problem in store.origin.problems:  # From now on, each update brings them.
+                store.set_problem(problem, None)
             store.clock = lambda: time.time() + self._clock_ahead_s
 
     def update(self) -> None:
@@ -90,6 +92,7 @@ class _Copy:
             return
         store.set_problem("attachment", None)
         self._until, self._clock_ahead_s = news.now(), news.now() - time.time()
+        store.set_problem("the other sglscope", " ".join(news.origin.problems) or None)
         self._add(news)
 
     def _fetch(self, query: dict[str, str | list[str]]) -> Store:

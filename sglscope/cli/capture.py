@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
 from sglscope.attached import client_of
 from sglscope.cli.flags import TOKEN_VARIABLE, TimeFlags
-from sglscope.cli.printing import console
+from sglscope.cli.printing import console, say
 from sglscope.common.errors import InputError
 from sglscope.common.times import Span
 from sglscope.config.settings import Settings
@@ -175,4 +175,7 @@ def _report(history: History, span: Span, request: Request) -> str:
 
     start = span.end - request.last_s if request.last_s else span.start
     look = Selection().in_zone(request.times.range.zone)
-    return snapshot_html(history, start, span.end, None, request.note, request.redact, look)
+    html = snapshot_html(history, start, span.end, None, request.note, request.redact, look)
+    for problem in history.origin.problems:  # Damage shows only once the data has been read.
+        say(f"sglscope: {problem}", stderr=True)
+    return html

@@ -63,6 +63,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     end: float | None = None  # this and the rest are a snapshot's
     note: str | None = None
     redacted: bool = False
+    problems: tuple[str, ...] = ()  # Those of its source, such as a damaged file.
     tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
 
     @classmethod
@@ -82,6 +83,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
             silent_s=self.silent_s,
             starting_s=self.starting_s,
             charts=self.charts,
+            problems=self.problems,
         )
 
 

@@ -97,7 +97,7 @@ class Store(History):
         self._tables: dict[type[Row | TargetInfo], dict[str, _States]] = {}
         self._families = FamilyStore()
         self.request_log = RequestLog()
-        self._problems: dict[str, str] = {}
+        self._problems = {problem: problem for problem in self._origin.problems}
 
     # Writing
 
@@ -117,6 +117,13 @@ class Store(History):
             self._events = [event for event in self._events if event.target != name]
             for table in self._tables.values():
                 table.pop(name, None)
+
+    def drop_raw(self, name: str) -> None:
+        """Keep only the minutes of a target that gets no more samples."""
+        self._families.drop_target(name)
+        for group in self._catalog.groups:
+            if timeline := self._timelines.get((name, group)):
+                timeline.keep_only_minutes()
 
     def timeline(self, target: str, group: Group) -> Timeline:
         if (timeline := self._timelines.get((target, group.name))) is None:

@@ -197,6 +197,14 @@ class Timeline:
                 self.group, float(series.times[-1]), series.keys, series.values[:, -1].copy()
             )
 
+    def keep_only_minutes(self) -> None:
+        """For a target that has left, since it is the next sample that makes the older ones expire."""
+        if self.latest is not None:
+            for minute in sorted({(self.latest.time - shift) // 60 * 60 for shift in (self._stagger, 0)}):
+                self._close_minute(minute)
+            self.raw, self.latest = ChunkedSeries(self.group.names), None
+            self.minutes.extend(join(self.minutes.metrics, []))  # This packs its open chunk.
+
     def start(self) -> float:
         """When the oldest data is from. A minute counts only if it is over before the raw samples begin."""
         raw, minute = ((part.span() or (inf,))[0] for part in (self.raw, self.minutes))

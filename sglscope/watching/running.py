@@ -17,7 +17,8 @@ from sglscope.model.targets import Target
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
-from sglscope.watching.collector import EVALUATE_EVERY_S, Collector, TargetWriter
+from sglscope.watching.collector import EVALUATE_EVERY_S, Collector
+from sglscope.watching.target_writer import TargetWriter
 
 MOST_DEMO_HISTORY_S = 3600
 MOST_DEMO_RANKS = 2048

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import inf, nextafter
 
 import numpy as np
+from msgspec.structs import replace
 
 from sglscope.common.times import Span
 from sglscope.config.settings import Settings
@@ -23,13 +24,14 @@ class Trial(Store):
     """Shows the rules another History as it was at `now`, and keeps what they find to itself."""
 
     def __init__(self, past: History, rules: Sequence[Rule], span: Span) -> None:
-        super().__init__(past.origin, inf, inf, clock=lambda: self._now, catalog=past.catalog)
+        super().__init__(
+            replace(past.origin, problems=()), inf, inf, clock=lambda: self._now, catalog=past.catalog
+        )
         self._past, self._now = past, span.start
         self.problems: set[str] = set()
         self.needs: dict[str, set[str]] = {}  # For each rule that could never tell, what it lacked.
         if isinstance(past.families, FamilyStore):
             self.families = past.families
-        self.update_origin(problems=())
         evaluator, judged = Evaluator(self, (), own_rules=rules), set[str]()
         step_s = max(past.origin.interval_s, interval_for(span.end - span.start, len(past.targets())))
         for now in [*np.arange(*span, step_s).tolist(), span.end]:

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from sglscope.collectors import poller
 from sglscope.simulation.exchange import Exchange
-from sglscope.watching.collector import TargetWriter
+from sglscope.watching.target_writer import TargetWriter
 from tests.drills.client import Request
 from tests.support.playing import played
 

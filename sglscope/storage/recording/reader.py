@@ -32,6 +32,7 @@ MANIFEST_NAME = "sglscope-recording.json"
 _PART_NAME = re.compile(rf"v{formats.VERSION}_(\d{{10}})-(\d{{10}})_(\d{{1,18}})-(\d{{1,18}})\.parquet")
 T = TypeVar("T")
 _DEPARTED = {"state": "departed", "detail": message("not-recorded"), "failed_polls": 0, "aggregate": {}}
+_MOST_NAMED_FILES = 5
 CACHED_VALUES = 64_000_000  # enough for the longest window that charts draw from raw samples, at 64 ranks
 
 
@@ -238,6 +239,7 @@ class Recording(Store):
         title = folder.resolve().name
         super().__init__(manifest.origin(title), inf, inf, catalog=BUILT_IN.including(*manifest.groups))
         raw_layouts = [Layout(group) for group in self.catalog.groups.values()]
+        self._damaged: set[Path] = set()
         self._reader = reader = FolderReader(folder, self._on_damage)
         self._reading = threading.Lock()
         self._state: Callable[..., list[Any]] = lru_cache(len(TABLES) + 1)(reader.state)
@@ -317,7 +319,11 @@ class Recording(Store):
         return self._cache[part][0]
 
     def _on_damage(self, part: Part, error: DamageError) -> None:
-        self.set_problem(f"damage in {part.path.parent}", part.problem(error))
+        self._damaged.add(part.path)
+        if len(self._damaged) <= _MOST_NAMED_FILES:
+            self.set_problem(f"damage in {part.path}", part.problem(error))
+        else:
+            self.set_problem("damage", f"In all, {len(self._damaged):,} files are damaged and were skipped.")
 
 
 def _decode(layout: Layout, part: Part) -> tuple[dict[str, ChunkedSeries], int]:

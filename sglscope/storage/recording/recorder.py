@@ -13,6 +13,7 @@ import numpy as np
 import pandas  # noqa: F401 - or Arrow imports it in the first flush, which may be the last one before an exit
 from msgspec.structs import replace
 
+from sglscope.common import words
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
 from sglscope.model.catalog import LOADS, Catalog
@@ -43,7 +44,8 @@ class Recorder:
         self._new_writer = partial(FolderWriter, self._folder, max_bytes, max_age_s, self._on_damage)
         self._writer: FolderWriter | None = None
         self._busy = threading.Lock()
-        self._closed = False
+        self._closed = self._is_paused = False
+        self._written_at = store.now()
         self._declared: Catalog | None = None  # As the manifest has it.
         self._damaged: dict[Path, str] = {}
         self._written_until: dict[tuple[Layout, str], float] = {}
@@ -76,6 +78,11 @@ class Recorder:
         self._families_due = -inf
         self.flush()
         with self._busy:
+            if not self._closed and self._is_paused:
+                lost = words.duration(round(self._store.now() - self._written_at))
+                log.error(
+                    "Recording to %s ended while it was paused, so its last %s are lost.", self._folder, lost
+                )
             self._closed = True
             self._close_writer()
 
@@ -88,6 +95,10 @@ class Recorder:
             cause = _cause(error.__cause__) if isinstance(error.__cause__, OSError) else str(error)
         except OSError as error:
             cause = _cause(error)
+        self._is_paused, self._written_at = (
+            cause is not None,
+            self._written_at if cause else self._store.now(),
+        )
         self._report(
             "recording",
             cause

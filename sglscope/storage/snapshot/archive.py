@@ -155,6 +155,7 @@ def _pack(
         end=float(excerpt.now),
         note=note,
         redacted=redactor is not None,
+        problems=tuple(map(redactor.text if redactor else formats.encodable, history.origin.problems)),
         charts=tuple(map(redactor.chart, history.origin.charts)) if redactor else history.origin.charts,
         tables=tuple(name for name, table in packed.items() if len(table)),
     )
