@@ -167,6 +167,8 @@ def compare(
         raise InputError('Each of the ranges is a start and an end, as in ("10:00", "10:05").')
     if b is None and ranges is None and targets is None:
         raise InputError("Give two sources; or one, with two ranges or two targets.")
+    if not isinstance(a, Fleet | Path | str) or not isinstance(b, Fleet | Path | str | None):
+        raise InputError("Each side is a Fleet, or a path or URL that `read` opens.")
     first = a if isinstance(a, Fleet) else read(a)
     second = first if b is None else b if isinstance(b, Fleet) else read(b)
     return ComparisonReport((first, second), ranges or [(None, None)] * 2, targets or [None] * 2)

@@ -27,6 +27,7 @@ from sglscope.storage.tables import Layout
 
 _UPDATE_EVERY_S = 1.0
 _OVERLAP_S = 5  # A sample is stored a moment after its time.
+_REPEATED_WITHIN_S = 120
 _TIMEOUT = httpx.Timeout(300, connect=3)
 
 
@@ -69,7 +70,7 @@ class _Copy:
         self._clock_ahead_s = self._until - time.time()
         # From here on the store adds requests itself, and holds apart those that may still end.
         first, store.request_log = store.requests(), RequestLog()
-        self._known: set[tuple[str, str]] = set()
+        self._known: dict[tuple[str, str, float], float] = {}  # When each recent request ended.
         is_recent = first["time"] >= self._until - LONGEST_REQUEST_S
         store.add_requests(first.where(~is_recent | (first["id"] == "")))
         self._add_requests(first.where(is_recent).single())
@@ -143,7 +144,9 @@ class _Copy:
         """Those without an end may still get one, so each update replaces them."""
         has_ended = ~np.isnan(requests["e2e_s"])
         self.store.request_log.put_open("", requests.where(~has_ended))
-        keys = list(zip(requests["target"], requests["id"], strict=True))
+        keys = list(zip(requests["target"], requests["id"], requests["time"].round(3), strict=True))
         is_new = np.array([key not in self._known for key in keys], bool)
         self.store.add_requests(requests.where(has_ended & is_new))
-        self._known = {key for key, ended in zip(keys, has_ended, strict=True) if ended}
+        ends = zip(keys, requests.ends, has_ended, strict=True)
+        known = self._known | {key: end for key, end, ended in ends if ended}
+        self._known = {key: end for key, end in known.items() if end > self._until - _REPEATED_WITHIN_S}

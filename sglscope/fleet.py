@@ -168,6 +168,8 @@ class Fleet(Plotting):
         from sglscope.insights.capacity import Capacity, capacity, check_rate
 
         check_rate(rate)
+        if not isinstance(slo, Mapping | None):
+            raise InputError('slo takes objectives with their values, as in {"ttft_p90": "2s"}.')
         objectives = [Objective.parse(name, value) for name, value in (slo or {}).items()]
         found = [
             capacity(self._history, name, self._span(last, start, end), objectives) for name in self._names()

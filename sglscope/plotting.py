@@ -180,6 +180,9 @@ class Plotting(Source):
         """
         from sglscope.dashboard import notebook
 
+        if not callable(function):
+            raise InputError("live takes a function of a frame. For a metric, use plot(metric, live=True).")
+
         def draw() -> Any:
             return function(
                 self.frame(last, **options) if series is None else self.series(series, last, **options)

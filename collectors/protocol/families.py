@@ -9,6 +9,7 @@ from math import inf
 from textwrap import shorten
 from typing import Any
 
+from sglscope.collectors.protocol import facts
 from sglscope.collectors.protocol.metrics import labels_and_bound, without_copies
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
@@ -18,6 +19,7 @@ _COMMENT = re.compile(rb"^# (HELP|TYPE) ([\w:]{1,200}) ([^\r\n]*)", re.MULTILINE
 _LINE = re.compile(rb"\n([\w:]{1,200})(\{[^\n]{0,4096}\})? +(\S+)")
 _KINDS: dict[bytes, Any] = {b"counter": "counter", b"histogram": "histogram"}
 _HELP_CHARS = 400
+_PATH, OTHER_PATHS = "endpoint", "(other paths)"
 Values = dict[Labels, float]
 
 
@@ -61,9 +63,21 @@ def family_values(lines: Iterable[tuple[bytes, bytes | float]]) -> Values:
     values: Values = {}
     for labels, bound, value in without_copies(samples):
         if abs(value) < inf:
-            # What is left of expert-parallel ranks after that are copies too.
-            values.setdefault(labels.pairs if bound != bound else _with_bound(labels.pairs, bound), value)
-    return values
+            key = labels.pairs if bound != bound else _with_bound(labels.pairs, bound)
+            values.setdefault(key, value)  # What is left of expert-parallel ranks are copies too.
+    shown: Values = {}
+    for key, value in values.items():
+        own = _without_odd_path(key)
+        shown[own] = shown.get(own, 0) + value
+    return shown
+
+
+@lru_cache(maxsize=32_768)
+def _without_odd_path(key: Labels) -> Labels:
+    """A client chooses the path that it asks for, and can put a key or a name into it."""
+    if not (path := dict(key).get(_PATH)) or path in facts.timelines("routes") or path == "/metrics":
+        return key
+    return tuple((name, OTHER_PATHS if name == _PATH else value) for name, value in key)
 
 
 @lru_cache(maxsize=32_768)

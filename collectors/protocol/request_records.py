@@ -20,7 +20,7 @@ RECORD_START = re.compile(
 
 _Amount = Annotated[float, Meta(ge=0, lt=2**32)] | None
 _STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
-_STRINGS = re.compile(_STRING)
+_STRINGS, _ESCAPED = re.compile(_STRING), re.compile(r"""\\(['"\\])""")
 # Every string is matched whole, so that nothing in a prompt is taken for a field.
 _REPR = re.compile(
     rf"""(Receive|Finish): obj=\w+(\((?:[^'")]++|{_STRING}|\)(?!, (?:multimodal|headers|out)=|$))*+)\)"""
@@ -170,8 +170,8 @@ def _decode_repr(text: str) -> RequestRecord | None:
 
 
 def _texts(reprs: str) -> list[str]:
-    """Escapes are left as they are, since these only serve as names."""
-    return [each[1:-1] for each in _STRINGS.findall(reprs)]
+    """Other escapes than those of quotes are left as they are, since these only serve as names."""
+    return [_ESCAPED.sub(r"\1", each[1:-1]) for each in _STRINGS.findall(reprs)]
 
 
 def _strict(text: bytes) -> bytes:

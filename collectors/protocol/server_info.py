@@ -24,6 +24,8 @@ ALLOWED_SETTINGS = (
     *("device", "enable_mixed_chunk", "enable_streaming_session", "num_reserved_decode_tokens"),
     *("cuda_graph_max_bs", "cuda_graph_max_bs_decode", "max_mamba_cache_size", "mamba_full_memory_ratio"),
     *("max_loras_per_batch", "max_device_loras", "load_snapshot_publish_interval", "pp_max_micro_batch_size"),
+    *("quantization", "dtype", "attention_backend", "max_prefill_tokens", "enable_torch_compile"),
+    *("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens"),
 )
 
 _TCP = re.compile(r"tcp://(?P<host>[\w.*:\[\]-]{1,255}):(?P<port>\d{1,5})")

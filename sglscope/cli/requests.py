@@ -132,7 +132,8 @@ def _print_all(history: "History", found: "Requests", most: int, zone: tzinfo) -
     clients, count = insights.by_client(found, max(most, _USUAL_ROWS))
     print()
     if not any(clients):
-        say(plain(insights.NO_CLIENTS, "dim"))
+        if not any(history.requests()["client"]):
+            say(plain(insights.NO_CLIENTS, "dim"))
         return
     print("Clients" + f", the largest {len(clients)} of {count:,}" * (count > len(clients)))
     rows_of_clients = [

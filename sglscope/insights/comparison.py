@@ -3,31 +3,27 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import hypot, isnan, nan, sqrt
+from math import hypot, isnan, log, sqrt
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sglscope.common import words
 from sglscope.common.errors import InputError
-from sglscope.insights.run import LIMITS, QUEUED_SHARE, Blocks, Run
-from sglscope.model.catalog import LATENCIES, Unit
-from sglscope.model.rates import histogram_quantile
+from sglscope.insights import measures
+from sglscope.insights.measures import FEWEST_BLOCKS, MOST_BLOCKS, Ways
+from sglscope.insights.run import LIMITS, Blocks, Run
+from sglscope.model.catalog import Unit
 from sglscope.model.records import Setting
-from sglscope.model.samples import Floats
 
 Side = Literal["A", "B"]
-_Chosen = NDArray[np.bool_]
-_Measure = Callable[[_Chosen], float]  # A figure, from some of a run's blocks.
 
-_FEWEST_BLOCKS, _MOST_BLOCKS, _BLOCK_S = 4, 12, 5
-# Student's t at 99%, by the number of blocks. It is strict because a comparison has several figures.
-_T = dict(enumerate((5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11), _FEWEST_BLOCKS))
+_BLOCK_S, _RARELY = 5, 0.05
 _LEAST_CHANGE, _MANY_FAILURES = 0.1, 0.05
 _RATES, _RATE_MARGIN, _ASSUMED_REQUESTS = ("/s", "tokens/s"), 0.4, 30
+_WIDEST_MARGIN = log(4)  # No run is so noisy that a larger factor means nothing.
+_ALIKE_FACTOR = 1.5  # Medians that are further apart are not alike, even if the runs are too short to tell.
 _LEAST_DIFFERENCE: dict[Unit, float] = {"s": 0.002, "ratio": 0.01, "number": 0.5}
-_HISTOGRAMS = {f"{prefix}_s": name for name, (prefix, _) in LATENCIES.items()}
 
 
 class Figure(NamedTuple):
@@ -58,91 +54,6 @@ class Figure(NamedTuple):
         return f"{float(f'{max(factor, 1 / factor):.2g}'):,g}× {'higher' if factor > 1 else 'lower'}"
 
 
-def _ratio(part: Floats, whole: Floats) -> _Measure:
-    return lambda chosen: float(part[chosen].sum() / total) if (total := whole[chosen].sum()) > 0 else nan
-
-
-def _of_records(blocks: Blocks, field: str, percentile: int) -> _Measure:
-    served = blocks.run.requests.where(blocks.run.requests["outcome"] == "ok")
-    places = blocks.place_of(served["time"])
-    return lambda chosen: served.where(chosen[places]).percentile(field, percentile)
-
-
-def _of_histogram(blocks: Blocks, field: str, percentile: int) -> _Measure:
-    bounds, counts = blocks.buckets(_HISTOGRAMS[field])
-    return lambda chosen: histogram_quantile(percentile / 100, bounds, counts[:, chosen].sum(axis=1))
-
-
-def _while_arriving(arrivals: Floats, seconds: Floats) -> _Measure:
-    """The time in which a queue only drains is no part of the load."""
-    return _ratio(arrivals, seconds * (np.cumsum(arrivals[::-1])[::-1] > arrivals.sum() / 100))
-
-
-_Ways = Iterator[tuple[str, str, Unit, list[_Measure]]]  # Each figure with the ways to it, the best first.
-
-
-def _outcomes(blocks: Blocks) -> _Ways:
-    requests, scraped, seconds = blocks.run.requests, blocks.scraped, blocks.seconds
-    answered, failed = blocks.of_ended("requests"), blocks.of_ended("requests", "failed")
-    ways = [_ratio(answered, seconds), _ratio(blocks.scraped_answers(), scraped())]
-    yield "requests_per_s", "Answered requests", "/s", ways
-    ways = [
-        _ratio(scraped("new_output_tokens"), scraped()),
-        _ratio(blocks.of_ended("output_tokens"), seconds),
-        _ratio(blocks.grown("decode_generated_tokens"), seconds),
-    ]
-    yield "output_tokens_per_s", "Output tokens", "tokens/s", ways
-    ways = [_ratio(scraped("new_failures"), scraped("new_requests")), _ratio(failed, answered + failed)]
-    yield "failed_share", "Failed", "ratio", ways
-    for field, label in (("ttft_s", "First token"), ("e2e_s", "Whole answer")):
-        for percentile in (50, 90):
-            ways = [way(blocks, field, percentile) for way in (_of_records, _of_histogram)]
-            yield f"{field[:-2]}_p{percentile}_s", f"{label}, p{percentile}", "s", ways
-    later_s = np.nan_to_num(requests["e2e_s"] - requests["ttft_s"])
-    later = (blocks.of_requests(each * (later_s > 0)) for each in (later_s, requests["output_tokens"] - 1))
-    ways = [_ratio(scraped("new_later_tokens", "itl_mean_s"), scraped("new_later_tokens")), _ratio(*later)]
-    yield "itl_mean_s", "Between tokens, mean", "s", ways
-    yield (
-        "waiting_mean",
-        "Waiting requests, mean",
-        "number",
-        [_ratio(blocks.level("num_waiting_reqs"), seconds)],
-    )
-
-
-def _load(blocks: Blocks) -> _Ways:
-    requests, scraped, seconds = blocks.run.requests, blocks.scraped, blocks.seconds
-    arrivals, logged = blocks.grown("total_received_reqs"), blocks.of_requests(requests["requests"])
-    ways = [
-        _while_arriving(logged, seconds),
-        _while_arriving(arrivals, seconds),
-        _ratio(scraped("new_requests"), scraped()),
-    ]
-    yield "arrivals_per_s", "Arriving requests", "/s", ways
-    ways = [
-        _ratio(blocks.level("num_running_reqs") + blocks.level("num_waiting_reqs"), seconds),
-        _ratio(blocks.of_requests(requests["e2e_s"] * requests["weight"]), seconds),
-    ]
-    yield "in_flight_mean", "Requests at once, mean", "number", ways
-    answered = blocks.of_requests(requests["requests"] * (requests["outcome"] == "ok"))
-    for name, label in (("prompt_tokens", "Prompt tokens"), ("output_tokens", "Output tokens")):
-        ways = [
-            _ratio(blocks.of_requests(requests[name]), answered),
-            _ratio(scraped(f"new_{name}"), blocks.scraped_answers()),
-        ]
-        yield f"{name}_mean", f"{label} per request", "number", ways
-
-
-def _estimate(measure: _Measure, count: int) -> tuple[float, float]:
-    """A figure, and the margin of its logarithm: by how much it varies as each block is left out in turn."""
-    value = measure(np.ones(count, bool))
-    without = np.array([measure(np.arange(count) != block) for block in range(count)])
-    without = without[~np.isnan(without)]
-    if not value > 0 or len(without) < 2:
-        return value, 0 if value == 0 else nan
-    return value, _T[count] * sqrt(count - 1) * float(without.std()) / value
-
-
 @dataclass(frozen=True)
 class Comparison:
     """Run B against run A."""
@@ -161,7 +72,7 @@ class Comparison:
 
     @cached_property
     def outcomes(self) -> list[Figure]:
-        figures = list(self._figures(_outcomes))
+        figures = list(self._figures(measures.outcomes))
         if any(each.unit == "s" for each in figures):  # The queue only stands in for latencies.
             figures = [each for each in figures if each.name != "waiting_mean"]
         # A server with room to spare answers as many as are sent, which is no merit.
@@ -171,7 +82,7 @@ class Comparison:
 
     @cached_property
     def load(self) -> list[Figure]:
-        return list(self._figures(_load))
+        return list(self._figures(measures.load))
 
     @cached_property
     def load_differs(self) -> list[Figure]:
@@ -188,20 +99,16 @@ class Comparison:
 
     @property
     def verdict(self) -> Literal["A", "B", "alike", "mixed", "unknown"]:
-        # A larger batch slows each token, which matters less if the whole answer still comes sooner.
         won = [each for each in self.outcomes if each.better]
-        winners = {
-            each.better for each in [each for each in won if each.name != "itl_mean_s"] or won if each.better
-        }
-        return (
-            "mixed"
-            if len(winners) > 1
-            else winners.pop()
-            if winners
-            else "alike"
-            if self.outcomes
-            else "unknown"
-        )
+        # Latencies are those of the requests that were answered, so losing the slow ones improves them.
+        failures = [each for each in won if each.unit == "ratio" and abs(each.a - each.b) >= _MANY_FAILURES]
+        # A larger batch slows each token, which matters less if the whole answer still comes sooner.
+        deciding = failures or [each for each in won if each.name != "itl_mean_s"] or won
+        if winners := {each.better for each in deciding if each.better}:
+            return "mixed" if len(winners) > 1 else winners.pop()
+        medians = [sorted((each.a, each.b)) for each in self.outcomes if "_p50" in each.name]
+        is_unclear = any(high > _ALIKE_FACTOR * low + _LEAST_DIFFERENCE["s"] for low, high in medians)
+        return "unknown" if is_unclear or not self.outcomes else "alike"
 
     @property
     def headline(self) -> str:
@@ -210,7 +117,9 @@ class Comparison:
         return {
             "alike": "The two are alike: what their users got differs by no more than noise.",
             "mixed": "Neither is better in every way.",
-            "unknown": "The two sources have no figure in common.",
+            "unknown": "Cannot tell: the runs are too short or too uneven."
+            if self.outcomes
+            else "The two sources have no figure in common.",
         }[verdict]
 
     @property
@@ -256,7 +165,7 @@ class Comparison:
     @cached_property
     def _blocks(self) -> list[Blocks]:
         lengths = (run.busy.end - run.busy.start for run in self.runs.values() if run.busy)
-        counts = (min(max(int(seconds // _BLOCK_S), _FEWEST_BLOCKS), _MOST_BLOCKS) for seconds in lengths)
+        counts = (min(max(int(seconds // _BLOCK_S), FEWEST_BLOCKS), MOST_BLOCKS) for seconds in lengths)
         return list(map(Blocks, self.runs.values(), counts))
 
     @cached_property
@@ -267,16 +176,18 @@ class Comparison:
         )
         return max(_RATE_MARGIN, 3 * sqrt(sum(1 / (count or _ASSUMED_REQUESTS) for count in counts)))
 
-    def _figures(self, ways_of: Callable[[Blocks], _Ways]) -> Iterator[Figure]:
+    def _figures(self, ways_of: Callable[[Blocks], Ways]) -> Iterator[Figure]:
         """Each is taken the same way in both runs."""
-        estimate_a, estimate_b = (partial(_estimate, count=len(each.seconds)) for each in self._blocks)
+        estimate_a, estimate_b = (
+            partial(measures.estimate, count=len(each.seconds)) for each in self._blocks
+        )
         for (name, label, unit, ways_a), (*_, ways_b) in zip(*map(ways_of, self._blocks), strict=True):
             for (a, margin_a), (b, margin_b) in zip(
                 map(estimate_a, ways_a), map(estimate_b, ways_b), strict=True
             ):
                 if not isnan(a + b):
                     margin = hypot(margin_a, margin_b)
-                    margin = min(margin, self._widest_rate_margin) if unit in _RATES else margin
+                    margin = min(margin, self._widest_rate_margin if unit in _RATES else _WIDEST_MARGIN)
                     yield Figure(name, label, unit, a, b, _differ(a, b, margin, unit), None)
                     break
 
@@ -333,7 +244,7 @@ def _bound(run: Run) -> str:
     limit, share = run.limit
     if limit:
         return f"was bound by {LIMITS[limit]}: requests waited {share:.0%} of the time"
-    return "hit no limit" if share < QUEUED_SHARE else f"had requests waiting {share:.0%} of the time"
+    return "hit no limit" if share < _RARELY else f"had requests waiting {share:.0%} of the time"
 
 
 def _run_record(run: Run) -> dict[str, Any]:

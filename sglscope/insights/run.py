@@ -15,6 +15,7 @@ from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Span
 from sglscope.model.catalog import HISTOGRAMS, SERVER
 from sglscope.model.rates import increase
+from sglscope.model.records import LOG_SOURCE
 from sglscope.model.requests import LONGEST_REQUEST_S, Outcome, Requests
 from sglscope.model.samples import Floats, Key, Series
 from sglscope.storage.history import History
@@ -155,7 +156,10 @@ class Blocks:
         return sums.astype(float) if len(times) else self.seconds * nan
 
     def _grown(self, counter: str) -> Floats:
-        """How much a counter of the ranks grew."""
+        """How much a counter of the ranks grew. A log's counters cover only some of its steps."""
+        infos = self.run.history.targets()
+        if any(info.source == LOG_SOURCE and info.name in self.run.targets for info in infos):
+            return self.seconds * nan
         return self._added(
             (counter,), lambda series: _summed(increase(series.values[0, :-1], series.values[0, 1:]))
         )

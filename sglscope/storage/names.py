@@ -46,6 +46,8 @@ def kind_of(history: History, name: str) -> Kind:
     if family := next((families[each] for each in spellings if each in families), None):
         return _kind_of(family)
     by_bare = {_PREFIX.sub("", each): each for each in known_series(history)}
+    # Those come first that are of the kind that was asked for, with a prefix or without.
+    by_bare = dict(sorted(by_bare.items(), key=lambda pair: (pair[0] == pair[1]) == (bare != name)))
     nearest = [each for each in by_bare if bare.lower() in each] or get_close_matches(bare[:100], by_bare)
     hint = f" Did you mean {words.listed([by_bare[each] for each in nearest[:3]], 'or')}?" if nearest else ""
     unseen = "" if families else " Nothing of a server's /metrics has been read."
@@ -54,7 +56,7 @@ def kind_of(history: History, name: str) -> Kind:
 
 def search(history: History, text: str) -> dict[str, Kind]:
     """Those with every word in their name or help. The ones that have them in the name come first."""
-    wanted = text.lower().split()
+    wanted = str(text or "").lower().split()
     known = known_series(history).items()
     found = [
         (name, kind)

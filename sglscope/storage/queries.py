@@ -1,6 +1,7 @@
 """Answers a Query in the way that its series' type asks for: as it is, as a rate, or as quantiles."""
 
 from collections.abc import Collection, Iterator
+from difflib import get_close_matches
 from math import nan
 
 import numpy as np
@@ -17,6 +18,7 @@ from sglscope.storage.names import Kind, kind_of
 QUANTILES = tuple(f"p{each}" for each in PERCENTILES)
 QUANTILE_WINDOW_S = 60
 
+_NEARLY_THE_SAME = 0.85
 _RANK, _PRIORITY = "dp_rank", "priority"
 
 
@@ -139,6 +141,16 @@ def _lines(
     if checks and labels and (unknown := [each for each in named if each not in {*labels, "target", _RANK}]):
         hint = did_you_mean(unknown[0], labels) or f" It has {words.listed(sorted(labels), 'and')}."
         raise InputError(f"{kind.family.name} has no label {unknown[0][:100]!r}.{hint}")
+    for label, wanted in query.where:
+        seen = {
+            value for series in raw.values() for key in series.keys for name, value in key if name == label
+        }
+        # A value that is absent may only not have occurred yet, as with a status of 503.
+        for value in (each for each in wanted if each not in seen and not each[-1:].isdecimal()):
+            if near := get_close_matches(value, seen, 1, _NEARLY_THE_SAME):
+                raise InputError(
+                    f"{kind.family.name} has no {label} {value[:100]!r}. Did you mean {near[0]}?"
+                )
     for target, series in raw.items():
         keys = _chosen(series.keys, query, target, is_gauge)
         if not keys:

@@ -98,7 +98,7 @@ class Collector:
         with self._evaluating:
             for writer in self.writers.values():
                 writer.write_callers(now, final)
-                writer.requests.write(now)
+                writer.requests.write(now, all(log.status().caught_up for log in writer.logs))
                 writer.families.write()
             self._evaluator.evaluate(now)
             self._drop_departed(now)

@@ -40,7 +40,7 @@ class FamilyWriter:
                 if each.name in known and families.is_wanted(each.name)
             }
             room = limits.SERIES_PER_TARGET
-            # The smallest come first, so that a family with a series for every URL displaces no other.
+            # The smallest come first, so that a family with a series for every user displaces no other.
             for family, values in sorted(decode_families(body, wanted), key=lambda pair: len(pair[1])):
                 if len(values) > (most := min(room, limits.SERIES_PER_FAMILY)):
                     values = self._cut(family.name, values, most)

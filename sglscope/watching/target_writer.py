@@ -47,7 +47,7 @@ class TargetWriter:
         self.call_counter = CallCounter(
             target.name, settings.routes, AddressBook(settings.caller_names), started
         )
-        self.requests = FollowedRequests(store, target.name, settings)
+        self.requests = FollowedRequests(store, target.name, settings, len(target.logs))
         self.families = FamilyWriter(store, target.name)
         self.logs = [
             LogFollower(log, settings.routes, self._on_logged, settings.log_zone, self._on_log_record)
@@ -124,7 +124,7 @@ class TargetWriter:
     def close(self) -> None:
         for log in self.logs:
             log.close()
-        self.requests.write(self._store.now(), final=True)
+        self.requests.write(self._store.now(), caught_up=True, final=True)
 
     def write_callers(self, now: float, final: bool = False) -> None:
         """`final`: there will be no later chance, so do not wait for log lines."""

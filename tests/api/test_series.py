@@ -10,6 +10,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import sglscope
+from sglscope.collectors.protocol.families import OTHER_PATHS, family_values
 from sglscope.common import limits
 from sglscope.storage.prometheus.api import Api
 from sglscope.storage.recording.recorder import Recorder
@@ -113,6 +114,11 @@ def test_copies_across_tensor_parallel_ranks_are_removed():
         (lambda fleet: fleet.series("sglang:num_gramar_queue"), "Did you mean sglang:num_grammar_queue_reqs"),
         (lambda fleet: fleet.plot("realtime_tokens_total", by="mod"), "Did you mean mode?"),
         (lambda fleet: fleet.plot("token_usage", heat=True), "only a histogram"),
+        (
+            lambda fleet: fleet.series("realtime_tokens_total", where={"mode": "decod"}),
+            "Did you mean decode?",
+        ),
+        (lambda fleet: fleet.series("sglang:queue_time"), "Did you mean sglang:queue_time_seconds"),
         (lambda fleet: fleet.series(3), "given by its name"),
         (lambda fleet: fleet.dashboard("tab=kvv"), "Did you mean kv?"),
         (lambda fleet: fleet.view("rank"), "Did you mean ranks?"),
@@ -131,10 +137,8 @@ def test_names_complete_and_results_show_whole(fleet):
     assert findings.message.iloc[-1] in fleet._repr_html_()
 
 
-def test_a_family_with_a_series_for_every_url_is_cut_and_says_so(enter):
-    urls = "".join(
-        f'sglang:hits_total{{endpoint="/{n}"}} {n}\n' for n in range(limits.SERIES_PER_FAMILY + 50)
-    )
+def test_a_family_with_a_series_for_every_user_is_cut_and_says_so(enter):
+    urls = "".join(f'sglang:hits_total{{user="{n}"}} {n}\n' for n in range(limits.SERIES_PER_FAMILY + 50))
     body = f"# TYPE sglang:hits_total counter\n{urls}# TYPE sglang:small gauge\nsglang:small 7\n"
     server = enter(ScriptedServer({"/v1/loads": reply(loads_body), "/metrics": reply(body.encode())}))
     fleet = enter(sglscope.watch(server.url))
@@ -158,3 +162,8 @@ def test_a_large_fleet_keeps_only_what_is_asked_for(enter, collect, monkeypatch)
     }
     with pytest.warns(UserWarning, match=r"since \d\d:"):
         assert len(fleet.series("sglang:token_usage"))
+
+
+def test_paths_that_clients_make_up_are_not_kept():
+    lines = [(f'{{endpoint="{path}"}}'.encode(), 2) for path in ("/generate", "/key/sk-1", "/key/sk-2")]
+    assert family_values(lines) == {(("endpoint", "/generate"),): 2, (("endpoint", OTHER_PATHS),): 4}

@@ -1,5 +1,6 @@
 """Comparisons and capacity, on recordings of real SGLang 1.0.1 and against what its clients measured."""
 
+import re
 from datetime import UTC
 from functools import cache
 
@@ -122,3 +123,22 @@ def test_at_the_rate_predicted_for_an_objective_clients_got_about_that():
     assert predicted.low < len(sent) / 120 < predicted.high
     waits = sorted(each.first_token - each.sent for each in sent)
     assert waits[len(waits) * 9 // 10] == pytest.approx(OBJECTIVE[2], rel=0.2)
+
+
+def test_a_run_whose_slow_requests_were_given_up_is_the_worse_one(tmp_path):
+    def is_slow(line):
+        return (found := re.search(r'"e2e_latency": ([\d.]+)', line)) and float(found[1]) > 3
+
+    def run_of(lines):
+        (path := tmp_path / "a.log").write_text("".join(lines))
+        return Run(open_logs([str(path)], Settings(log_zone=UTC)), span_of("records", "flood"), ["a"])
+
+    lines = recorded("records").log.splitlines(keepends=True)
+    assert Comparison(run_of(lines), run_of(line for line in lines if not is_slow(line))).verdict == "A"
+
+
+def test_a_log_without_records_gives_no_output_rate(tmp_path):
+    (path := tmp_path / "a.log").write_text(recorded("slots").log)
+    history = open_logs([str(path)], Settings(log_zone=UTC))
+    found = Comparison(*(Run(history, span_of("slots", each), ["a"]) for each in ("short", "long")))
+    assert "output_tokens_per_s" not in [each.name for each in found.outcomes]

@@ -11,8 +11,10 @@ import pytest
 
 import sglscope
 from sglscope.config.settings import Settings
+from sglscope.model.targets import Target
 from sglscope.storage.findings import findings_between
 from sglscope.storage.recording.recorder import Recorder
+from sglscope.watching.collector import Collector
 from sglscope.watching.past_logs import open_logs
 from tests.drills.tuning import EXPORT, MARKER, recorded, span_of
 from tests.support.waiting import wait_for
@@ -154,23 +156,33 @@ def test_an_old_release_gives_what_it_has_and_an_abort_is_a_failure(tmp_path):
     )
 
 
-def test_a_followed_log_shows_a_request_as_running_then_as_ended_and_is_recorded_once(
-    tmp_path, worker, collect
-):
+def test_a_followed_request_is_running_then_ended_and_is_recorded_once(tmp_path, worker):
     arrival, end = (line for line in LINES if ANSWERED[0].id in line)
     (log := tmp_path / "a.log").write_text(arrival)
-    server, options = worker(), {"logs": (str(log),)}
+    settings = Settings((Target("a", worker().url, logs=(str(log),)),), log_zone=UTC)
 
-    def outcomes(collector):
-        collector.store.clock = lambda: ANSWERED[0].sent + 5
-        return collector.store.requests()["outcome"].tolist()
+    def follow(*steps):
+        collector = Collector(settings)
+        store = collector.store
+        store.clock = lambda: ANSWERED[0].sent + 5
+        with collector, log.open("a", buffering=1) as file:
+            for line, outcome in steps:
+                file.write(line)
+                wait_for(lambda outcome=outcome: store.requests()["outcome"].tolist() == [outcome])
+        Recorder(store, tmp_path / "rec", 1 << 30, 1e9).close()
 
-    for run in range(2):
-        collector = collect(server.url, options=options, log_zone=UTC)
-        if not run:
-            wait_for(lambda: outcomes(collector) == ["running"])  # noqa: B023
-            log.write_text(arrival + end)
-        wait_for(lambda: outcomes(collector) == ["ok"])  # noqa: B023
-        collector.close()
-        Recorder(collector.store, tmp_path / "rec", 1 << 30, 1e9).close()
+    follow(("", "running"), (end, "ok"))
+    follow(("", "ok"))
     assert sglscope.read(tmp_path / "rec").requests().id.tolist() == [ANSWERED[0].id]
+
+
+def test_a_followed_export_beside_its_log_loses_no_client(tmp_path, history, worker, collect):
+    (export := tmp_path / EXPORT.stem).write_bytes(lzma.decompress(EXPORT.read_bytes()))
+    (log := tmp_path / "a.log").write_text(REAL.log, encoding="utf-8")
+    collector = collect(
+        worker().url, options={"logs": (str(export), str(log))}, log_zone=UTC, minute_retention_s=1e9
+    )
+    (writer,) = collector.writers.values()
+    wait_for(lambda: all(each.status().caught_up for each in writer.logs))
+    collector.close()
+    assert Counter(collector.store.requests()["client"]) == Counter(history.requests()["client"])

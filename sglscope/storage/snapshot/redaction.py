@@ -28,9 +28,7 @@ _OUR_TERMS = frozenset(
 _SGLANG_LABELS = frozenset(
     {"dp_rank", "le", "gt", "mode", "stage", "phase", "kind", "category", "component", "priority", "method"}
     | {"status_code", "engine_type", "is_streaming", "cache_type", "cache_source", "rank_state", "quantile"}
-)
-_SGLANG_ROUTE = re.compile(
-    r"/(generate|metrics|health|server_info|get_load|v1/(loads|models|(chat/)?completions))"
+    | {"endpoint"}
 )
 _NO_ONE = frozenset({"other addresses", "standard input", "*", "0.0.0.0", "::"})
 _MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # This does not match an id such as org/model.
@@ -144,8 +142,7 @@ class Redactor:
         return replace(chart, title=self.text(chart.title), query=replace(chart.query, where=where))
 
     def _label(self, name: str, value: str) -> str:
-        is_sglangs = name in _SGLANG_LABELS or (name == "endpoint" and _SGLANG_ROUTE.fullmatch(value))
-        return value if is_sglangs or not value else self._numbered("label", value)
+        return value if name in _SGLANG_LABELS or not value else self._numbered("label", value)
 
     def _value(self, name: str, value: Any) -> Any:
         """The name of a field, or of a value in a message or in evidence, says what its text is."""
