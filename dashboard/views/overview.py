@@ -26,7 +26,7 @@ from sglscope.model.records import LOG_SOURCE, CannotTell
 from sglscope.model.samples import Floats, Sample
 from sglscope.storage.findings import Incident, incidents_of
 
-_HEADROOM_SERVERS = 4
+_HEADROOM_SERVERS, _HEADROOM_CACHE_S = 4, 30
 _HOLD_S = 30
 _NO_REPLY = "No server has answered in this window."
 TOTAL_VS_USED = Chart(
@@ -248,7 +248,7 @@ class Overview(View):
             found = (capacity(scope.history, name, span) for name in busiest)
             return max(found, key=lambda each: (each.load or 0, not each.needs), default=None)
 
-        return self.cached("headroom", tightest)
+        return self.cached("headroom", tightest, _HEADROOM_CACHE_S)
 
     @property
     def why_no_latency(self) -> str:

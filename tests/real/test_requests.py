@@ -19,10 +19,10 @@ from tests.drills.tuning import PROMPT
 
 async def main(port):
     async with Client([port]) as client:
-        await client.command(port, "/slow_down", "", forward_sleep_time=0.02)
+        assert await client.command(port, "/slow_down", "admin", forward_sleep_time=0.02) == 200
         await client.command(port, "/generate", "", text=PROMPT, sampling_params={"max_new_tokens": 2})
         await client.offer(steady(2, sender=lambda _: "chat"), 15, rng := random.Random(1))
-        await client.offer(steady(12, sender=lambda rng: "batch" if rng.random() < 0.85 else "chat"), 15, rng)
+        await client.offer(steady(18, sender=lambda rng: "batch" if rng.random() < 0.85 else "chat"), 20, rng)
         await client.drain(120)
     print(json.dumps(list(map(dataclasses.asdict, client.requests))))
 
@@ -32,7 +32,7 @@ asyncio.run(main(int(sys.argv[1])))
 
 def test_a_followed_log_agrees_with_the_clients_and_names_the_one_that_floods(tmp_path):
     flags = ("--dp-size", "1", "--log-requests", "--log-requests-level", "3", "--log-level", "debug")
-    with launched("1.0.1", *flags, env=HEADER) as server:
+    with launched("1.0.1", "--admin-api-key", "admin", *flags, env=HEADER) as server:
         wait_until(server, server.is_ready)
         path, command = tmp_path / "run.html", (sys.executable, "-c", LOAD_TEST, server.port)
         done = run("snapshot", server.url, "--log", server.log_path, "-o", path, "--", *command)
