@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, WeakMethod
 
 import holoviews as hv
 import panel as pn
-from bokeh.events import RangesUpdate, Reset
+from bokeh.events import Pan, RangesUpdate, Reset
 from bokeh.models import CustomJS
 
 from sglscope.dashboard.app.page import is_served
@@ -85,5 +85,6 @@ def following(history: History, draw: Callable[[], Any]) -> Any:
 def _keep_zoom(plot: Any, _: object) -> None:
     if not any(_ZOOM in each.tags for each in plot.state.js_event_callbacks.get(RangesUpdate.event_name, ())):
         keeping = CustomJS(code=static("zoom.js"), tags=[_ZOOM])
-        for event in (RangesUpdate, Reset):
+        # RangesUpdate comes only when a drag ends, and an update before that would undo the drag.
+        for event in (Pan, RangesUpdate, Reset):
             plot.state.js_on_event(event, keeping)

@@ -122,8 +122,10 @@ def _heat_map(chart: Chart, values: Floats, steps: Steps, scope: Scope) -> Any:
 
 def _shrink_to_fit(plot: Any, _: object) -> None:
     """So that two fit side by side, unless the user has chosen a width."""
-    if plot.state.width == _WIDTH and plot.state.sizing_mode in (None, "fixed"):
-        plot.state.update(sizing_mode="stretch_width", width=None, max_width=_WIDTH, min_width=300)
+    figure = plot.state
+    # A live plot's update makes the size fixed again, and leaves the width unset.
+    if figure.width in (_WIDTH, None) and figure.sizing_mode in (None, "fixed") and not figure.frame_width:
+        figure.update(sizing_mode="stretch_width", width=None, max_width=_WIDTH, min_width=300)
 
 
 def _markers(scope: Scope, steps: Steps, value: Any) -> tuple[list[Any], Any]:

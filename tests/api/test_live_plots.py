@@ -1,5 +1,6 @@
 """Live plots and the page's parts, in real JupyterLab and under `panel serve`."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -60,6 +61,7 @@ def wait_until_all_move(page):
 def test_a_composed_layout_and_a_function_of_a_frame_move_and_fit_the_window(lab):
     wait_until_all_move(lab)
     assert lab.evaluate(f"Math.max(...{FIGURES}.map((view) => view.el.getBoundingClientRect().right))") < 1440
+    assert min(lab.evaluate(f"{FIGURES}.map((view) => view.frame.bbox.width)")) > 150
     expect(lab.locator("[data-mime-type*=stderr]")).to_have_count(0)
 
 
@@ -68,8 +70,10 @@ def test_a_pan_is_kept_while_data_comes_until_it_is_reset(lab):
     lab.mouse.move(box["x"] + 150, box["y"] + 150)
     lab.mouse.down()
     lab.mouse.move(box["x"] + 250, box["y"] + 150, steps=3)
-    lab.mouse.up()
     times = f"{FIGURES}[0].model.x_range"
+    # Data comes while the button is still held, too.
+    lab.wait_for_function(f"{times}.reset_end > {lab.evaluate(f'{times}.reset_end')}")
+    lab.mouse.up()
     kept, newest = lab.evaluate(f"[{times}.end, {times}.reset_end]")
     lab.wait_for_function(f"{times}.reset_end > {newest} + 1500")
     assert ends(lab)[0] == kept < newest
@@ -121,7 +125,9 @@ def panel_serve(folder, name):
     try:
         wait_patiently(lambda: "app running at" in log.read_text())
         yield f"http://127.0.0.1:{port}/{name.removesuffix('.ipynb')}", process
-        assert "Traceback" not in log.read_text(), log.read_text()
+        # Panel logs a traceback when a viewer leaves while a message is being sent.
+        text = log.read_text()
+        assert text.count("Traceback") == len(re.findall(r"(?m)^tornado\.\S+ClosedError\b", text)), text
     finally:
         for each in (*process.children(recursive=True), process):
             each.kill()

@@ -24,6 +24,11 @@ HOUR = 3600
 _STILL_UP = ("implausible", "clock off", "clock steps", "upgraded", "KV flood", "endless replay", "long line")
 
 
+def _call_now(caller):
+    """With an old time, the log would be reported as stopped."""
+    return time.strftime("[%Y-%m-%d %H:%M:%S]") + access(caller=caller).partition("]")[2]
+
+
 class Storm:
     """Every server is healthy until `begin`, and again after `end`."""
 
@@ -40,7 +45,7 @@ class Storm:
         self._over = threading.Event()
         stack.callback(self._over.set)
         self._log = folder / "server.log"
-        self._log.write_text(access(caller="10.0.0.1"))
+        self._log.write_text(_call_now("10.0.0.1"))
 
     @property
     def arguments(self):
@@ -61,7 +66,7 @@ class Storm:
         self._answer("upgraded", reply(lambda: loads_body(version="1.0.1")))
         with self._log.open("ab") as log:
             log.writelines(itertools.repeat(b"x" * MIB, 100))
-            log.write(f"\n{access(caller='10.0.0.2')}".encode())
+            log.write(f"\n{_call_now('10.0.0.2')}".encode())
         self._flood.await_subscriber()
         for sequence, first in enumerate(range(0, FLOODED_BLOCKS, 1000)):
             self._flood.send(sequence, payload(stored(range(first, first + 1000), page=1), time=time.time()))
