@@ -5,12 +5,13 @@ a response for which the scheduler finished no request.
 """
 
 from collections import Counter
-from math import nan
+from math import inf, nan
 
 from sglscope.collectors.protocol.metrics import FIRST_TOKEN, LATER_TOKEN, PAUSES, Scrape
 from sglscope.model.samples import Sample
 
-_FINISHED = "num_requests_total"
+_FINISHED, _ABORTED = "num_requests_total", "num_aborted_requests_total"
+_ABORT_LEAD_S = 5  # An abort can be counted so much earlier than its response.
 
 
 class Outcomes:
@@ -19,11 +20,14 @@ class Outcomes:
     def __init__(self) -> None:
         self._last: tuple[float, Scrape] | None = None
         self._explained: float | None = None
+        self._most = -inf  # The largest surplus that the last scrape allowed.
         self._pauses = Pauses()
+        self._early_aborts: list[tuple[float, float]] = []  # Times and counts, the oldest first.
 
     def restart(self) -> None:
         if self._last:
             self._last, self._explained, self._pauses = (self._last[0], Scrape()), 0, Pauses()
+            self._most, self._early_aborts = -inf, []
 
     def add(self, sample: Sample, scrape: Scrape, held: float, sees_streams: bool) -> None:
         """Fill in the sample. `held` is how many requests the schedulers have."""
@@ -40,11 +44,26 @@ class Outcomes:
             lingering = min(lingering, _grown(before, scrape, _FINISHED)) if last else 0
             sample["in_flight_reqs"] = max(scrape.open_requests - lingering, min(scrape.open_requests, held))
         if last and (span_s := sample.time - last[0]) > 0:
+            # The abort of a request that does not stream is answered at once, with a 400.
+            aborts = max(0, _grown(before, scrape, _ABORTED) - (scrape.answers - before.answers)[400])
+            cut_off -= self._already_counted(last[0], sample.time, aborts, cut_off)
             for name, value in (_requests(before, scrape, cut_off) | _tokens(before, scrape)).items():
                 sample[name] = value
             sample["scrape_span_s"] = round(span_s, 3)
             sample["failures_per_s"] = (sample["new_failures"] / span_s).round(3)
             sample["output_tokens_per_s"] = (sample["new_output_tokens"] / span_s).round(1)
+
+    def _already_counted(self, last: float, now: float, aborts: float, cut_off: float) -> float:
+        """How many of the streams that were cut off have been counted as aborts in an earlier scrape."""
+        since, left = min(last, now - _ABORT_LEAD_S), max(0, cut_off - aborts)
+        earlier, self._early_aborts, matched = self._early_aborts, [], 0.0
+        for time, count in earlier:
+            if time >= since:
+                matched += (taken := min(count, left - matched))
+                self._early_aborts.append((time, count - taken))
+        if aborts > cut_off:
+            self._early_aborts.append((now, aborts - cut_off))
+        return matched
 
     def _reconcile(self, scrape: Scrape, open_requests: float) -> tuple[float, float]:
         """Returns how many more streams were cut off, and how many have finished but still count as open.
@@ -53,7 +72,9 @@ class Outcomes:
         requests is at least `surplus`, and at most that plus the open requests. Only what is certain counts.
         """
         surplus = scrape.answers[200] - scrape.totals.get(_FINISHED, 0)
-        explained = surplus + open_requests
+        # SGLang reads its counters while they move, so a busy scrape can miss a request that is just ending.
+        most, self._most = self._most, surplus + open_requests
+        explained = max(most, self._most) if open_requests else self._most
         if self._explained is not None:
             explained = min(explained, self._explained)
         self._explained = max(explained, surplus)
@@ -75,7 +96,7 @@ class Pauses:
 
 
 def _requests(before: Scrape, after: Scrape, cut_off: float) -> dict[str, float]:
-    abandoned = max(0, _grown(before, after, "num_aborted_requests_total"))
+    abandoned = max(0, _grown(before, after, _ABORTED))
     finished = _grown(before, after, _FINISHED)
     if after.routes is None or (finished > 0 and not after.answers and after.open_requests is None):
         return {"new_requests": finished, "new_abandoned": abandoned}  # They did not come by counted HTTP.

@@ -73,3 +73,16 @@ def test_counters_that_began_again_count_from_zero():
 
 def test_an_older_release_is_not_said_to_refuse_the_streams_that_it_counts_early():
     assert outcome(scrape(s200=0), scrape(10, s200=40), version="0.5.9")[:2] == (40, 0)
+
+
+def test_a_client_that_left_is_one_failure_though_its_response_is_counted_a_scrape_later():
+    idle, waiting, aborted = scrape(), scrape(open_requests=4), scrape(aborted=3, open_requests=4)
+    answered, failures = scrape(aborted=3, s200=4), NAMES.index("new_failures")
+    assert outcome(idle, waiting, aborted)[failures] == 3
+    assert outcome(idle, waiting, aborted, answered)[failures] == 1
+    assert outcome(idle, waiting, aborted, aborted, answered)[failures] == 4  # These are other requests.
+
+
+def test_a_request_that_ends_while_the_counters_are_read_is_no_failure():
+    busy, torn = scrape(finished=2, open_requests=5), scrape(finished=5, open_requests=1, s200=3)
+    assert outcome(scrape(), busy, torn, scrape(finished=5, s200=5))[NAMES.index("new_failures")] == 0
