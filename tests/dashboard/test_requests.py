@@ -56,7 +56,7 @@ def test_a_point_has_a_tooltip_and_a_click_opens_it(browser, server):
     where = """() => {
       const view = [...Bokeh.index.all_views()].find((view) => view.model.data_source?.get_length() > 100)
       const box = view.plot_view.el.getBoundingClientRect()
-      return [box.x + view.glyph.sx[300], box.y + view.glyph.sy[300]]
+      return [box.x + view.glyph.sx?.[300], box.y + view.glyph.sy?.[300]] // NaN until it is drawn
     }"""
     with visiting(browser, f"{server.url}?tab=requests") as visit:
         page = visit.page
