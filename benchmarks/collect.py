@@ -14,7 +14,7 @@ from tests.support.prometheus import prometheus, query
 from tests.support.waiting import wait_for
 
 RUN_S = float(os.environ.get("BENCH_SECONDS", 900))
-WARM_UP_S = 20
+WARM_UP_S = 60  # By then the sick fleet has its findings.
 
 
 def shares_of_a_core(pids: list[int], seconds: float) -> np.ndarray:
@@ -24,24 +24,32 @@ def shares_of_a_core(pids: list[int], seconds: float) -> np.ndarray:
     return 100 * (np.array([cpu_s(pid) for pid in pids]) - before) / seconds
 
 
-def lines() -> Iterator[Line]:
+def side_by_side(scenario: str) -> tuple[np.ndarray, list[float], int]:
+    """The shares of a core and the megabytes, ours and then theirs; and how many ranks were in trouble."""
     # Prometheus cannot read KV events and is not given /metrics, so here the servers have neither.
-    with fleet_of(1024, kv_events=False, metrics=False) as targets, serving("collect", *targets) as ours:
+    with (
+        fleet_of(1024, scenario=scenario, kv_events=False, metrics=False) as targets,
+        serving("collect", *targets) as ours,
+    ):
         ports = [httpx.URL(target.partition("=")[2]).port for target in targets]
-        with prometheus(
-            ports, labels={"__metrics_path__": "/v1/loads", "__param_format": "prometheus"}
-        ) as url:
+        labels = {"__metrics_path__": "/v1/loads", "__param_format": "prometheus"}
+        with prometheus(ports, labels=labels) as url:
             (theirs,) = (child for child in psutil.Process().children() if child.name() == "prometheus")
             pids = [ours.process.pid, theirs.pid]
             cpu, memory = shares_of_a_core(pids, RUN_S), [memory_mb(pid) for pid in pids]
             wait_for(lambda: len(query(url, "sglang_num_running_reqs")) == 1024)
             wait_for(lambda: {target["state"] for target in ours.status()["targets"]} == {"up"})
-    remark = f" ({cpu[0]:.1f}% and {cpu[1]:.1f}% of a core)"
-    yield at_most("CPU over Prometheus's, 1,024 ranks at 1 Hz", cpu[0] / cpu[1], 1.5, "×", remark)
-    remark = f" ({memory[0]:.0f} and {memory[1]:.0f} MB)"
-    yield at_most(
-        f"Memory over Prometheus's, after {RUN_S / 60:g} minutes", memory[0] / memory[1], 1, "×", remark
-    )
+            findings = ours.status()["findings"]
+    return cpu, memory, len({(found["target"], rank) for found in findings for rank in found["dp_ranks"]})
+
+
+def lines() -> Iterator[Line]:
+    for scenario, limit in (("healthy", 1), ("slots-full", 1.2)):
+        cpu, memory, troubled = side_by_side(scenario)
+        what = f"CPU over Prometheus's, 1,024 ranks at 1 Hz, {troubled:,} of them in trouble"
+        yield at_most(what, cpu[0] / cpu[1], limit, "×", f" ({cpu[0]:.1f}% and {cpu[1]:.1f}% of a core)")
+        what = f"Memory over Prometheus's, after {RUN_S / 60:g} minutes of that"
+        yield at_most(what, memory[0] / memory[1], 0.7, "×", f" ({memory[0]:.0f} and {memory[1]:.0f} MB)")
 
     with fleet_of(1024) as targets, serving("collect", *targets) as ours:
         (share,) = shares_of_a_core([ours.process.pid], min(RUN_S, 120))

@@ -4,7 +4,7 @@ import socket
 import ssl
 from collections.abc import Iterator
 
-import httpx
+import aiohttp
 
 from sglscope.common.errors import DecodeError, SglscopeError
 from sglscope.model.messages import Message, message
@@ -12,11 +12,10 @@ from sglscope.model.records import TargetState
 
 # The first kind that fits an error decides.
 _BY_KIND: tuple[tuple[type[Exception], TargetState, str], ...] = (
-    (httpx.ConnectTimeout, "timeout", "connect-timeout"),
-    (httpx.InvalidURL, "unreachable", "bad-address"),
-    (httpx.UnsupportedProtocol, "unreachable", "bad-address"),
-    (httpx.LocalProtocolError, "unauthorized", "key-unprintable"),
-    (httpx.ConnectError, "unreachable", "connect-failed"),
+    (aiohttp.ConnectionTimeoutError, "timeout", "connect-timeout"),
+    (aiohttp.ClientConnectorError, "unreachable", "connect-failed"),
+    (ValueError, "unreachable", "bad-address"),
+    (aiohttp.NonHttpUrlClientError, "unreachable", "bad-address"),
     (Exception, "unreachable", "hung-up"),
 )
 
@@ -61,11 +60,12 @@ def timed_out(route: str, seconds: float) -> PollError:
 
 
 def from_transport(route: str, error: Exception) -> PollError:
-    if isinstance(error, httpx.ProxyError):
+    """The error's own message is left out, because it can quote a reply or a proxy's password."""
+    if isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):
         return PollError("unreachable", message("proxy-failed"))
     if cause := next(_network_causes(error), None):
         return PollError("unreachable", cause)
-    if isinstance(error, httpx.ReadError):
+    if isinstance(error, aiohttp.ClientPayloadError):
         return unreadable(route, DecodeError("a truncated body"))
     return next(PollError(state, message(code)) for kind, state, code in _BY_KIND if isinstance(error, kind))
 
@@ -79,6 +79,6 @@ def _network_causes(error: Exception) -> Iterator[Message]:
             yield message("dns-silent" if cause.errno == socket.EAI_AGAIN else "dns-unknown")
         elif type(cause) is ssl.SSLCertVerificationError:  # aiohttp's subclass of it has no reason.
             yield message("tls-certificate", reason=cause.verify_message)
-        elif type(cause) is ssl.SSLError and isinstance(error, httpx.ConnectError):
+        elif type(cause) is ssl.SSLError and isinstance(error, aiohttp.ClientConnectorError):
             yield message("tls-handshake")
         cause = cause.__cause__ or cause.__context__

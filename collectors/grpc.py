@@ -1,9 +1,9 @@
 """Polls a server that runs in gRPC mode, whose replies mirror the HTTP ones. It needs the `grpc` extra."""
 
+import dataclasses
 import errno
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from math import nan
 from typing import Any
 from urllib.parse import urlsplit
@@ -129,7 +129,7 @@ def decode_grpc_loads(reply: dict[str, Any]) -> Loads:
         # Older servers lack this field, and protobuf then reads it as 0.
         if load["num_waiting_reqs"] and not load["num_waiting_uncached_tokens"]:
             del load["num_waiting_uncached_tokens"]
-    return replace(decode_loads(msgspec.json.encode(reply)), route=LOADS_RPC)
+    return msgspec.structs.replace(decode_loads(msgspec.json.encode(reply)), route=LOADS_RPC)
 
 
 def decode_grpc_server_info(reply: dict[str, Any]) -> ServerInfo:
@@ -142,4 +142,6 @@ def decode_grpc_server_info(reply: dict[str, Any]) -> ServerInfo:
 
 def without_frontend(scrape: Scrape) -> Scrape:
     """The sidecar has only the schedulers' series, so a counter that it lacks is unknown and not 0."""
-    return replace(scrape, totals=scrape.totals or {f"{name}_total": nan for name in _FRONTEND_COUNTERS})
+    return dataclasses.replace(
+        scrape, totals=scrape.totals or {f"{name}_total": nan for name in _FRONTEND_COUNTERS}
+    )

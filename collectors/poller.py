@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,7 +25,6 @@ from sglscope.collectors.protocol.server_info import (
 )
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
-from sglscope.common.workers import Workers
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import PollSettings, Target, metrics_source
 
@@ -36,12 +34,8 @@ OWN_CALL_QUERY = "?source=sglscope"
 _SLOW_TIMEOUT_S = 10.0
 _FIRST_INFO_WAIT_S = 0.5
 _LONGEST_BACK_OFF_S = 120.0
-_LOOK_EVERY_S = 0.1
 _LONE_SCRAPE_EVERY_S = 5.0  # A scrape costs a server far more than a poll does.
 _NO_SERIES_FOR_S = 30.0
-_GOLDEN_RATIO = 0.618034  # spreads any number of phases evenly, without knowing the number
-_BUNCH = 16  # This many polls go out together, which costs a third less CPU than one at a time.
-_THREADS = 64  # a name look-up holds one, and a dead resolver must not starve the other targets
 
 
 class Listener(Protocol):
@@ -294,52 +288,3 @@ class Poller:
 
 def _may_be_one_listener(loads: Loads) -> bool:
     return loads.ranks == (0,) and (parse_release(loads.version) or (0, 0, 0)) >= (1, 0, 0)
-
-
-def run_together(*loops: Coroutine[None, None, None]) -> None:
-    async def together() -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "sglscope look-up"))
-        await asyncio.gather(*loops)
-
-    asyncio.run(together())
-
-
-async def keep_polling(
-    wanted: Callable[[], Mapping[str, T]],
-    poll: Callable[[str, T, float], Coroutine[None, None, None]],
-    workers: Workers,
-    on_left: Callable[[T], None] = lambda _: None,
-) -> None:
-    """`wanted` gives a new mapping whenever the targets have changed."""
-    running: dict[str, tuple[T, asyncio.Task[None]]] = {}
-    current: Mapping[str, T] = {}
-    started = 0
-
-    async def persist(name: str, target: T, phase: float) -> None:
-        while True:
-            try:
-                await poll(name, target, phase)
-            except Exception as error:
-                workers.report_crash(f"poller of {name}", error)
-                await asyncio.sleep(1)
-
-    async def end(names: list[str]) -> list[T]:
-        ended = [running.pop(name) for name in names]
-        tasks = {task for _, task in ended}
-        while tasks:  # Cancel repeatedly, since a cancellation is lost if it coincides with an error.
-            for task in tasks:
-                task.cancel()
-            _, tasks = await asyncio.wait(tasks, timeout=_LOOK_EVERY_S)
-        return [target for target, _ in ended]
-
-    while not workers.stopping.is_set():
-        if (latest := wanted()) is not current:
-            current = latest
-            for target in await end([name for name in running if current.get(name) is not running[name][0]]):
-                on_left(target)
-            for name, target in current.items():
-                if name not in running:
-                    phase, started = started // _BUNCH * _GOLDEN_RATIO % 1, started + 1
-                    running[name] = (target, asyncio.create_task(persist(name, target, phase)))
-        await asyncio.sleep(_LOOK_EVERY_S)
-    await end(list(running))

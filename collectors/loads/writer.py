@@ -12,13 +12,15 @@ from sglscope.collectors.protocol.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads,
 from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.messages import Message, message
-from sglscope.model.rates import TrailingWindow, ratio
+from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import METRICS_SOURCE, Event, TargetState, changed_settings
-from sglscope.model.samples import Sample, aggregate, with_keys
+from sglscope.model.samples import NO_KEY, Floats, Sample, aggregate, with_keys
 from sglscope.model.sink import Sink
 
 _COUNTERS = ("decode_steps", "decode_generated_tokens", "decode_busy_us", "total_prefill_busy_us")
 _COUNTER_ROWS = np.array([LOADS.rows[name] for name in _COUNTERS])
+_ESTIMATE_ROWS = slice(LOADS.rows["est_throughput"], LOADS.rows["est_prefill_share"] + 1)
+_PRECISION = np.array([1, 1e2, 1e4])
 _ESTIMATE_WINDOW_S = 5.0  # a busy rank publishes only every 15 steps
 _KINDS_OF_BAD_REPLY = 32
 log = logging.getLogger(__name__)
@@ -81,7 +83,7 @@ class LoadsWriter:
         self._store.append(self._target, sample)
 
         before = self._store.target(self._target)
-        starting = not self._ranks or bool((sample["max_total_num_tokens"] == 0).all())
+        starting = not self._ranks or all(size == 0 for size in sample["max_total_num_tokens"].tolist())
         state: TargetState = "starting" if starting else "up"
         remark = message("on-legacy-route") if loads.route == LEGACY_ROUTE else loads.remark
         if loads.impossible:
@@ -119,11 +121,8 @@ class LoadsWriter:
         )
 
     def health(self, now: float, up: bool, duration_s: float, lateness_s: float) -> None:
-        sample = Sample.unknown(HEALTH, now)
-        sample["up"] = up
-        sample["poll_duration_s"] = round(duration_s, 4)
-        sample["poll_lateness_s"] = round(lateness_s, 4)
-        self._store.append(self._target, sample)
+        values = np.array([[up], [round(duration_s, 4)], [round(lateness_s, 4)]])
+        self._store.append(self._target, Sample(HEALTH, now, NO_KEY, values))
 
     def _sample(self, now: float, loads: Loads) -> Sample:
         sample = Sample(LOADS, now, loads.ranks, loads.values[: len(LOADS.names)].copy())
@@ -132,13 +131,24 @@ class LoadsWriter:
         if loads.ranks != self._ranks:
             self._ranks = tuple(sorted({*self._ranks, *loads.ranks}))
             sample = Sample(LOADS, now, self._ranks, with_keys(sample, self._ranks))
-        (steps, tokens, decode_us, prefill_us), seconds = self._counters.add(
-            now, sample.values[_COUNTER_ROWS]
-        )
-        sample["est_throughput"] = np.round(tokens / seconds)
-        sample["est_step_time_ms"] = np.round(ratio(decode_us, steps) / 1000, 2)
-        sample["est_prefill_share"] = np.round(ratio(prefill_us, prefill_us + decode_us), 4)
+        grown, seconds = self._counters.add(now, sample.values[_COUNTER_ROWS])
+        sample.values[_ESTIMATE_ROWS] = _estimates(grown, seconds)
         return sample
+
+
+def _estimates(grown: Floats, seconds: float) -> Floats:
+    """Throughput, step time and prefill's share, from how much the counters grew in so many seconds."""
+    # For a server's few ranks, plain floats take a third of the time of NumPy's dozen calls.
+    estimates = [
+        (
+            tokens / seconds,
+            decode_us / steps / 1000 if steps > 0 else nan,
+            prefill_us / busy_us if (busy_us := prefill_us + decode_us) > 0 else nan,
+        )
+        for steps, tokens, decode_us, prefill_us in grown.T.tolist()
+    ]
+    rounded: Floats = np.rint(np.reshape(estimates, (-1, 3)) * _PRECISION) / _PRECISION
+    return rounded.T
 
 
 class Outages:
@@ -227,10 +237,12 @@ class Heartbeats:
     def _age(self, now: float, sent_at: float | None, rank: int, timestamp: float) -> float:
         if isnan(timestamp) or timestamp == 0:
             return nan
-        claimed = max(0.0, sent_at - timestamp) if sent_at is not None else 0.0
-        beat = self._beats.setdefault(rank, _Beat(timestamp, now, seen_to_change=False))
-        if timestamp != beat.timestamp:
+        if (beat := self._beats.get(rank)) is None:
+            beat = self._beats[rank] = _Beat(timestamp, now, seen_to_change=False)
+        elif timestamp != beat.timestamp:
             beat.timestamp, beat.changed_at, beat.seen_to_change = timestamp, now, True
+            return 0
+        claimed = max(0.0, sent_at - timestamp) if sent_at is not None else 0.0
         watched = max(0.0, now - beat.changed_at)
         if beat.seen_to_change:
             return round(watched, 1)

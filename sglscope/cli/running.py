@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from sglscope.cli.serve import ExtraFlags
 
 _FLUSH_WITHIN_S = 15.0  # after this long we assume that the disk has failed, and exit
-_FULL_COLLECTION_EVERY = 30  # middle-generation collections; any rarer, and garbage piles up
+# In objects, young collections and middle ones. A round of polls fits in the first, and so leaves the
+# collector nothing to walk. With full collections any rarer, garbage piles up.
+_COLLECT_GARBAGE_EVERY = (7000, 5, 6)
 _SWITCH_INTERVAL_S = 0.001  # how long polling waits for the GIL when another thread is busy
 
 
@@ -53,7 +55,7 @@ def prepare_process(with_page: bool = True) -> None:
     gc.collect()
     gc.freeze()
     gc.collect()  # so that the frozen objects no longer count towards putting off the next one
-    gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
+    gc.set_threshold(*_COLLECT_GARBAGE_EVERY)
     _return_freed_memory()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     allow_many_files()

@@ -147,7 +147,10 @@ class CallCounter:
             counts = dict(self._counts)
             _keep_heaviest(counts)
             for route, totals in self._totals.items():
-                if (unmatched := totals.unmatched_warnings()).calls > totals.unknown.calls:
+                if (
+                    totals.settled_warnings
+                    and (unmatched := totals.unmatched_warnings()).calls > totals.unknown.calls
+                ):
                     counts[_Key(route, None, "warning")] = unmatched
                 elif totals.unknown.calls:
                     counts[_Key(route, None, "counter")] = totals.unknown

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,6 +24,7 @@ from sglscope.storage.memory import Store
 
 log = logging.getLogger(__name__)
 
+LARGE_FLEET, STEADY_S = 32, 10  # Past so many servers, the rules see a steady one only so often.
 _CLIENT_EVERY_S, _CLIENT_SETTLED_S = 3, 20
 _OTHER_SIDE = {"prefill": "decode", "decode": "prefill"}
 _STATES: dict[str, ServiceState] = {"critical": "failing", "warning": "degraded"}
@@ -39,6 +40,14 @@ class _OpenFinding:
     was_clear: bool = False  # Whether the rule last said "clear", before any "cannot tell".
     client: dict[str, Any] = field(default_factory=dict)  # The evidence on whose traffic is behind it.
     client_due: float = 0
+
+
+class _Review(NamedTuple):
+    """What the rules last saw of a server, and the state that they gave it."""
+
+    outline: object
+    due: float
+    state: ServiceState | None
 
 
 class Evaluator:
@@ -59,7 +68,8 @@ class Evaluator:
         self._guards = {rule.id: Guard(rule) for rule in own_rules}
         self._open: dict[str, dict[str, _OpenFinding]] = {}  # By target, and then by rule.
         self._ended_at: dict[str, dict[str, float]] = defaultdict(dict)
-        self._errors: dict[str, Exception] = {}  # By rule, in this evaluation.
+        self._reviews: dict[str, _Review] = {}
+        self._errors: dict[str, dict[str, Exception]] = defaultdict(dict)  # By rule, and then by target.
 
     def evaluate(self, now: float) -> None:
         infos = [info for info in self._store.targets() if info.state != "departed"]
@@ -70,28 +80,50 @@ class Evaluator:
         for name in self._open.keys() - servers.keys():
             for rule in list(self._open[name]):
                 self._store.add_event(Event.about(self._end(now, name, rule, "unseen"), now))
-            self._publish(name, [], [])
+            self._publish(name, [])
+            self._store.put_rows(Service, name, [])
             self._judges.pop(name, None)
             del self._open[name]
             self._ended_at.pop(name, None)
+            self._reviews.pop(name, None)
+            for errors in self._errors.values():
+                errors.pop(name, None)
         pools: defaultdict[tuple[str, str | None], list[Observation]] = defaultdict(list)
         for server in servers.values():
             if server.info.model:
                 server.peers = pool = pools[server.info.model, server.info.role]
                 pool.append(server)
                 server.pool_facts = pool[0].pool_facts
-        for server in servers.values():
+        for place, server in enumerate(servers.values()):
             if server.info.model and server.info.role:
                 server.partners = pools.get((server.info.model, _OTHER_SIDE[server.info.role]), ())
-            self._review(server)
+            judge, last = self._judges[server.name], self._reviews.get(server.name)
+            judge.observe(server)
+            outline = _outline(server)
+            if not last or last.outline != outline or not last.due - STEADY_S <= now < last.due:
+                state = self._review(server)
+                # Servers take turns, so that each evaluation costs about the same.
+                is_steady = len(servers) > LARGE_FLEET and self._is_steady(server)
+                due = now + STEADY_S - (now + place) % STEADY_S if is_steady else now
+                last = self._reviews[server.name] = _Review(outline, due, state)
+            self._store.put_rows(Service, server.name, [judge.service(server, last.state)])
         # Peers refer to each other, which would keep their windows in memory until a garbage collection.
         for pool in pools.values():
             pool.clear()
         self._report_errors()
 
-    def _review(self, server: Observation) -> None:
+    def _is_steady(self, server: Observation) -> bool:
+        """Whether each harm has its cause, no finding is about to ease or end, and none is of a pause."""
+        findings = self._open[server.name]
+        return not (
+            server.harms
+            or any(each.cleared_at or each.eased_at for each in findings.values())
+            or any(rule.state for rule in self._rules if rule.id in findings)
+        )
+
+    def _review(self, server: Observation) -> ServiceState | None:
+        """Run the rules on a server. Returns the state that its findings and harms give it, if any."""
         findings, judge = self._open.setdefault(server.name, {}), self._judges[server.name]
-        judge.observe(server)
         cannot_tell, is_down, stopped, severities = [], False, None, set()
         ended: list[Finding] = []
         for rule in self._rules:
@@ -128,10 +160,12 @@ class Evaluator:
         state = stopped or next((_STATES[each] for each in _STATES if each in severities), None)
         if not server.answers and server.info.state in ("unauthorized", "bad-reply"):
             state = None  # That we are turned away says nothing about its users.
-        self._publish(server.name, cannot_tell, [judge.service(server, state)])
+        self._publish(server.name, cannot_tell)
+        return state
 
     def _judge(self, rule: Rule, server: Observation) -> Finding | Needs | None:
         found, caller = None, self._guards.get(rule.id, rule)
+        self._errors[rule.id].pop(server.name, None)
         try:
             if not isinstance(verdict := caller.judge(server), Firing):
                 return verdict
@@ -154,7 +188,7 @@ class Evaluator:
                 return current.finding
             return caller.in_words(found)
         except Exception as error:
-            self._errors[rule.id] = error
+            self._errors[rule.id][server.name] = error
             return found or Needs("a fix, since it failed")  # A finding counts even without its words.
 
     def _client(self, found: Finding, current: _OpenFinding | None, now: float) -> dict[str, Any]:
@@ -222,14 +256,13 @@ class Evaluator:
             ending = "restarted"
         return replace(current.worst, until=until, ending=ending)
 
-    def _publish(self, target: str, cannot_tell: list[CannotTell], service: list[Service]) -> None:
-        self._store.put_rows(Service, target, service)
+    def _publish(self, target: str, cannot_tell: list[CannotTell]) -> None:
         self._store.put_rows(Finding, target, [current.finding for current in self._open[target].values()])
         self._store.put_rows(CannotTell, target, cannot_tell)
 
     def _report_errors(self) -> None:
         for rule in self._rules:
-            error = self._errors.pop(rule.id, None)
+            error = next(iter(self._errors[rule.id].values()), None)
             # The page gets only the error's type, since its text could quote a reply.
             problem = f"The rule {rule.id} fails with {type(error).__name__}; the others go on. See the log."
             if isinstance(error, TooSlowError):
@@ -240,6 +273,12 @@ class Evaluator:
                 problem = f"The rule {rule.id} fails; the others go on. {error}"
             if self._store.set_problem(f"rule {rule.id}", problem if error else None) and error:
                 log.error("The rule %s failed", rule.id, exc_info=error)
+
+
+def _outline(server: Observation) -> object:
+    """A change in any of these has the rules look at a server at once."""
+    harms = [(harm.kind, harm.critical) for harm in server.harms]
+    return server.info.state, server.info.failed_polls, server.states, harms
 
 
 def _facts(finding: Finding) -> tuple[object, ...]:

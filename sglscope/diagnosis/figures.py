@@ -142,6 +142,7 @@ def read_window(
 
 def onset(times: Floats, holds: Bools, lapse_s: float = 0) -> float:
     """When the last run of samples that hold began. It may lapse for up to `lapse_s` at a time."""
-    held = np.flatnonzero(holds)
-    breaks = np.flatnonzero((np.diff(held) > 1) & (np.diff(times[held]) > lapse_s))
-    return float(times[held[breaks[-1] + 1 if len(breaks) else 0]])
+    (held,) = holds.nonzero()
+    then = times[held]
+    (breaks,) = ((held[1:] - held[:-1] > 1) & (then[1:] - then[:-1] > lapse_s)).nonzero()
+    return float(then[breaks[-1] + 1 if len(breaks) else 0])

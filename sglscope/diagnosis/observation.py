@@ -265,8 +265,11 @@ class Observation:
         lasted = _in_share(holds[window.first :], share) & (holds[window.first] | (not from_start))
         if not (columns := [column for column in suspects if lasted[column]]):
             return None
+        ranks = tuple([self.sample.keys[column] for column in columns])
+        if holds[:, columns].all(axis=0).any():
+            return Sustained(columns, ranks, float(window.times[0]), window)
         since = min(onset(window.times, holds[:, column], (1 - share) * seconds) for column in columns)
-        return Sustained(columns, tuple(self.sample.keys[column] for column in columns), since, window)
+        return Sustained(columns, ranks, since, window)
 
     def mostly(self, condition: Condition, seconds: float, share: float) -> list[int]:
         """As `lasting`, but for hidden ranks too, and as columns. It is cached, since every peer may ask."""

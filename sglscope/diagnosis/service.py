@@ -204,7 +204,7 @@ class ServiceJudge:
                 "latency_s": wait_s,
                 "usual_s": usual_s,
                 "objective_s": goal_s,
-                "queued": np.nansum(latest.queue),
+                "queued": sum(length for length in latest.queue.tolist() if length == length),
             }
             critical = wait_s >= max(2 * limit_s, 0 if goal_s else limits.critical_wait_s)
             since = min(queue.since for queue in long)

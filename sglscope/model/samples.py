@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from math import isnan, nan
 from typing import Any, Protocol, Self
 
@@ -13,9 +14,18 @@ from sglscope.model.catalog import Group
 Floats = NDArray[np.float64]
 Key = Any  # a rank, a bucket's upper bound or a route, as `Group.key` says
 NO_KEY = (0,)  # the keys of a group that has one series per target
+_AGGREGATED: tuple[str, ...] = (
+    "num_running_reqs",
+    "num_waiting_reqs",
+    "num_used_tokens",
+    "num_total_tokens",
+    "token_usage",
+    "gen_throughput",
+    "utilization",
+)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes three times as long to make, and every poll makes several.
 class Sample:
     """A whole group at one time: a row per metric, a column per key."""
 
@@ -85,25 +95,25 @@ class ByMetric(Protocol):
 
 def aggregate(loads: ByMetric) -> dict[str, float | None]:
     """The `aggregate` that SGLang sent up to 0.5.12, by its formulas."""
-    started = [rank for rank, size in enumerate(loads["max_total_num_tokens"].tolist()) if size != 0]
+    started = [size != 0 for size in loads["max_total_num_tokens"].tolist()]
+    count = sum(started)
+    running, waiting, used, total, usage, throughput, utilization = (
+        sum(compress(loads[name].tolist(), started)) if count else nan for name in _AGGREGATED
+    )
 
-    def added(name: str) -> float:
-        values = loads[name].tolist()
-        return sum([values[rank] for rank in started]) if started else nan
+    def whole(value: float) -> int | None:
+        return None if isnan(value) else int(value)
 
-    def total(*names: str) -> int | None:
-        return None if isnan(value := sum(map(added, names))) else int(value)
-
-    def mean(name: str, decimals: int) -> float | None:
-        return None if isnan(value := added(name)) else round(value / len(started), decimals)
+    def mean(value: float, decimals: int) -> float | None:
+        return None if isnan(value) else round(value / count, decimals)
 
     return {
-        "total_running_reqs": total("num_running_reqs"),
-        "total_waiting_reqs": total("num_waiting_reqs"),
-        "total_reqs": total("num_running_reqs", "num_waiting_reqs"),
-        "total_used_tokens": total("num_used_tokens"),
-        "total_tokens": total("num_total_tokens"),
-        "avg_token_usage": mean("token_usage", 4),
-        "avg_throughput": mean("gen_throughput", 2),
-        "avg_utilization": mean("utilization", 4),
+        "total_running_reqs": whole(running),
+        "total_waiting_reqs": whole(waiting),
+        "total_reqs": whole(running + waiting),
+        "total_used_tokens": whole(used),
+        "total_tokens": whole(total),
+        "avg_token_usage": mean(usage, 4),
+        "avg_throughput": mean(throughput, 2),
+        "avg_utilization": mean(utilization, 4),
     }

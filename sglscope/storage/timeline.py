@@ -1,7 +1,6 @@
 """Holds one target's samples of one group in memory: raw for a short time, then per minute."""
 
 from bisect import bisect_left
-from dataclasses import replace
 from functools import lru_cache
 from math import inf
 from typing import Any
@@ -187,7 +186,7 @@ class Timeline:
                 self.raw.drop_before(min(time - self.raw_s, now_open))
                 self.minutes.drop_before(time - self.minutes_s)
         self.raw.append(time, sample.keys, sample.values)
-        self.latest = replace(sample, time=time)
+        self.latest = Sample(self.group, time, sample.keys, sample.values)
 
     def extend(self, series: Series) -> None:
         """Add raw rows that were read from a file."""

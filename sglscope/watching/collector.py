@@ -9,11 +9,13 @@ from typing import Self
 from sglscope.collectors.discovery.servers import Discovery
 from sglscope.collectors.failures import PollError
 from sglscope.collectors.kv.subscriber import Subscriber
-from sglscope.collectors.poller import Poller, keep_polling, run_together
+from sglscope.collectors.poller import Poller
+from sglscope.collectors.polling import keep_polling, run_together
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.common.workers import Workers
 from sglscope.config.settings import Settings
+from sglscope.diagnosis.evaluator import LARGE_FLEET
 from sglscope.model.catalog import LOADS
 from sglscope.model.messages import message
 from sglscope.model.targets import Target, metrics_source, tls_context
@@ -45,7 +47,7 @@ class Collector:
         self._evaluating = threading.Lock()  # also held while targets join and leave
         self._discovery = Discovery(settings, self.store.set_problem)
         self._departed: dict[str, float] = {}  # when each left, in that order
-        self._running = self._settled = False
+        self._running = self._settled = self._skips_turn = False
         if settings.template:
             tls_context(settings.template.ca_file)
         self.watch(settings.targets, since)
@@ -91,7 +93,13 @@ class Collector:
         self.follow_logs()
         self.workers.run("polling", self._keep_polling)
         self.workers.run("KV subscriber", lambda: self.subscriber.run(self.workers.stopping))
-        self.workers.repeat("diagnosis", EVALUATE_EVERY_S, lambda: self.evaluate(self.store.now()))
+        self.workers.repeat("diagnosis", EVALUATE_EVERY_S, self._evaluate_in_turn)
+
+    def _evaluate_in_turn(self) -> None:
+        """A large fleet is judged at every other turn, which halves the cost and delays by a second."""
+        self._skips_turn = len(self.writers) > LARGE_FLEET and not self._skips_turn
+        if not self._skips_turn:
+            self.evaluate(self.store.now())
 
     def evaluate(self, now: float, final: bool = False) -> None:
         """Bring the callers and the findings up to date."""

@@ -7,7 +7,7 @@ from sglscope.diagnosis.rules import RULES
 from sglscope.model.records import CannotTell, Finding
 from sglscope.storage.findings import active_findings, findings_between
 from tests.diagnosis.scripts import REFUSED, START, active, log, needs, only, rank, script, watch
-from tests.support.playing import played
+from tests.support.playing import played, simulated
 
 
 def slots(t, is_full):
@@ -135,3 +135,15 @@ def test_words_are_made_only_when_the_evidence_changes():
     for second in range(6):
         evaluator.evaluate(START + second)
     assert described == [False, True]
+
+
+def test_a_large_fleet_gets_the_findings_of_a_small_one_and_no_later(monkeypatch):
+    def onsets():
+        store = simulated(70, servers=2, ranks=2, scenario="slots-full", incident_at_s=10).store
+        events = [event for event in store.events() if event.finding and event.finding.impact]
+        return {(event.target, event.finding.rule): event.time - store.start() for event in reversed(events)}
+
+    small = onsets()
+    monkeypatch.setattr("sglscope.diagnosis.evaluator.LARGE_FLEET", 1)
+    assert len(small) == 2
+    assert onsets() == pytest.approx(small, abs=1.1)
