@@ -30,4 +30,4 @@ dependencies:
   - yarl >=1.17
   - pip
   - pip:
-      - . # sglscope itself
+      - . # sglscope itself, and Apprise 2

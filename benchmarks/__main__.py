@@ -19,7 +19,7 @@ QUICK = (
     "exporter",
     "scan",
 )
-LONG = ("collect", "soak", "watched")
+LONG = ("collect", "weeks", "month", "soak", "watched")
 
 
 def main(arguments: list[str]) -> None:

@@ -46,7 +46,9 @@ def snapshot_html(
     is_busy = history.origin.live and len(history.targets()) > MOST_TARGETS_IN_PROCESS
     draw = report_html_apart if is_busy else report_html
     redactor = Redactor(history, describe) if redact else None
-    return draw(pack(history, start, end, targets, note, redactor), redact, look or Selection())
+    look = look or Selection()
+    data = pack(history, start, end, targets, note, redactor, look.rank and look.rank.dp_rank)
+    return draw(data, redact, look)
 
 
 def file_name(end: float) -> str:

@@ -18,7 +18,8 @@ from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import TENANT_VARIABLE, Api, PrometheusError
 from sglscope.storage.prometheus.history import NoCollectorError, PrometheusHistory
 from sglscope.storage.prometheus.scraped import ANCHORS
-from sglscope.storage.recording.reader import MANIFEST_NAME, Recording, read_manifest
+from sglscope.storage.recording.history import Recording
+from sglscope.storage.recording.reader import MANIFEST_NAME, read_manifest
 from sglscope.storage.snapshot.embedding import extract, is_page
 from sglscope.storage.snapshot.unpacking import unpack
 from sglscope.watching.past_logs import open_logs

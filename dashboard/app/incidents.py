@@ -66,6 +66,17 @@ class IncidentSnapshots:
             self._written = now
             self._write(now)
 
+    def covering(self, start: float, end: float) -> Path | None:
+        """The latest file, if it was written for a finding that was noticed in this range."""
+        path = self._folder / f"auto-{file_name(max(0, self._incident.began))}"
+        is_of_range = self._incident.began <= end + CHECK_EVERY_S and self._noticed >= start - CHECK_EVERY_S
+        return path if is_of_range and path.exists() else None
+
+    def read(self, name: str) -> str:
+        if not _FILE_NAME.fullmatch(name) or not (path := self._folder / name).is_file():
+            raise InputError("There is no such snapshot. The oldest are deleted to make room.")
+        return path.read_text(encoding="utf-8")
+
     def _write(self, now: float) -> None:
         began, findings = self._incident.began, self._incident.findings
         lines = [f"Written automatically for {counted(len(findings), 'critical finding')}."]

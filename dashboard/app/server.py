@@ -21,6 +21,7 @@ from tornado.websocket import WebSocketClosedError
 from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.dashboard import compat, markup
+from sglscope.dashboard.app.incidents import IncidentSnapshots
 from sglscope.dashboard.app.page import Page
 from sglscope.dashboard.compat import OAuthFlow
 from sglscope.dashboard.scope import Scope
@@ -28,8 +29,9 @@ from sglscope.dashboard.selection import Selection, opening_selection
 from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.deprecations.verdict import callers_csv
 from sglscope.model.records import Caller
+from sglscope.notify.letters import SNAPSHOTS_ROUTE
 from sglscope.server.access import Access, LoginRoute, admit, guard, matches
-from sglscope.server.routes import REQUEST_BYTES, Handler, plain_routes
+from sglscope.server.routes import REQUEST_BYTES, Handler, Route, plain_routes
 from sglscope.storage.history import History
 
 _SESSION_CHECK_MS = 5000
@@ -40,7 +42,11 @@ _PROVIDERS = sorted(AUTH_PROVIDERS.keys() - {"password", "pam", "auth_code"})
 
 
 def start_page_server(
-    history: History, port: int, access: Access, opening: Selection | None = None
+    history: History,
+    port: int,
+    access: Access,
+    opening: Selection | None = None,
+    snapshots: IncidentSnapshots | None = None,
 ) -> Server:
     """Start serving on the running event loop. Raises OSError if the port cannot be bound."""
     # Bokeh would warn that any origin is allowed, though `guard` checks that. Tornado would log every 404.
@@ -49,7 +55,12 @@ def start_page_server(
     asyncio.get_running_loop().set_exception_handler(_ignore_closed_pages)
     opening = opening or opening_selection(history)
     reading = {"history": history, "opening": opening}
-    downloads = [("/api/snapshot", _Snapshot, reading), (r"/api/callers\.csv", _Callers, reading)]
+    downloads: list[Route] = [
+        ("/api/snapshot", _Snapshot, reading),
+        (r"/api/callers\.csv", _Callers, reading),
+    ]
+    if snapshots:
+        downloads.append((f"/{SNAPSHOTS_ROUTE}(.*)", _AutomaticSnapshot, {"snapshots": snapshots}))
     on_interrupt = signal.getsignal(signal.SIGINT)
     server = get_server(
         lambda: _open_page(history, opening),
@@ -108,11 +119,6 @@ class _Download(Handler):
             selection = selection.changed(f"window={words.parse_duration(last)}", self.history.now())
         return Scope(self.history, selection)
 
-    def send_file(self, name: str, media_type: str, text: str) -> None:
-        self.set_header("Content-Type", f"{media_type}; charset=utf-8")
-        self.set_header("Content-Disposition", f'attachment; filename="{name}"')
-        self.finish(text.encode(errors="replace"))
-
 
 class _Snapshot(_Download):
     async def get(self) -> None:
@@ -126,6 +132,14 @@ class _Snapshot(_Download):
         )
         html = await asyncio.get_running_loop().run_in_executor(_BUILDER, build)
         self.send_file(file_name(scope.end), "text/html", html)
+
+
+class _AutomaticSnapshot(Handler):
+    def initialize(self, snapshots: IncidentSnapshots) -> None:
+        self._snapshots = snapshots
+
+    async def get(self, name: str) -> None:
+        self.send_file(name, "text/html", await asyncio.to_thread(self._snapshots.read, name))
 
 
 class _Callers(_Download):

@@ -16,7 +16,6 @@ from sglscope.dashboard.views.rank import RankDetail
 from sglscope.dashboard.views.requests import RequestsTab
 from sglscope.dashboard.views.servers import Servers
 from sglscope.dashboard.views.view import Session, View
-from sglscope.storage.notes import takes_notes
 
 TABS: dict[str, type[View]] = {
     view.key: view
@@ -112,7 +111,7 @@ class Bar(View):
 
     @property
     def takes_notes(self) -> bool:
-        return takes_notes(self.scope.history)
+        return self.scope.history.store is not None
 
     @property
     def note_time(self) -> str:

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import sglscope
-from sglscope.cli import audit, capacity, compare, report, requests, serve, snapshot, status
+from sglscope.cli import audit, capacity, compare, notify, report, requests, serve, snapshot, status
 from sglscope.cli.command import add_command, exit_regardless
 from sglscope.common.words import printable
 
@@ -40,6 +40,8 @@ for command in (
     audit.callers,
     audit.scan,
     serve.collect,
+    notify.notify,
+    notify.silence,
 ):
     add_command(app, command)
 

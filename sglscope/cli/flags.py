@@ -190,9 +190,12 @@ class RetentionFlags:
     ] = None
     record: Annotated[str | None, text("DIR", "Append everything to this folder, as Parquet.")] = None
     record_max_size: Annotated[str | None, text("SIZE", "The recording's largest size. Default: 2GB.")] = None
-    record_max_age: Annotated[str | None, text("TIME", "How long the recording keeps data. Default: 7d.")] = (
-        None
-    )
+    record_max_age: Annotated[
+        str | None, text("TIME", "How long the recording keeps data. Default: 30d.")
+    ] = None
+    record_detail: Annotated[
+        str | None, text("TIME", "How long it keeps every sample, and not only minutes. Default: 24h.")
+    ] = None
 
 
 def secret(path: Path | None, variable: str, what: str) -> str | None:

@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import webbrowser
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,9 @@ from sglscope.cli.flags import ListenFlags
 from sglscope.collectors.kv.sockets import allow_many_files
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
+from sglscope.notify.letters import LetterWriter
+from sglscope.notify.notifier import start_notifying
+from sglscope.notify.receivers import Receiver
 from sglscope.server.access import Access, guard
 from sglscope.server.bridge import bridge
 from sglscope.server.routes import REQUEST_BYTES, plain_routes
@@ -76,12 +79,14 @@ def serve_page(
     extras: "ExtraFlags",
     asked: Range,
     collector: Collector | None = None,
+    receivers: Sequence[Receiver] = (),
 ) -> None:
     from sglscope.dashboard.app import incidents
     from sglscope.dashboard.app.server import start_page_server
     from sglscope.dashboard.selection import opening_selection
 
     opening = opening_selection(history, asked)
+    snapshots = None
     if collector and extras.snapshot_dir:
         snapshots = incidents.IncidentSnapshots(collector.store, extras.snapshot_dir, asked.zone)
         collector.workers.repeat("automatic snapshots", incidents.CHECK_EVERY_S, snapshots.check)
@@ -91,10 +96,16 @@ def serve_page(
             bridge_port = _listen(bridge(collector), extras.bridge_host, extras.bridge_port)
             print(f"The bridge is at {_url(extras.bridge_host, bridge_port)}<target>/get_load", flush=True)
         try:
-            server = start_page_server(history, port, access, opening)
+            server = start_page_server(history, port, access, opening, snapshots)
         except OSError as error:
             raise _cannot_listen(access.host, port, error) from None
         url = _url(access.host, server.port or port, access.prefix)
+        if collector and receivers:
+            page_url = collector.settings.page_url or _public_url(access, server.port or port)
+            letters = LetterWriter(
+                collector.store, page_url, asked.zone, snapshots.covering if snapshots else None
+            )
+            start_notifying(collector, receivers, letters)
         print(f"sglscope is at {url} (Ctrl-C stops it)", flush=True)
         if extras.open:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
@@ -102,14 +113,16 @@ def serve_page(
     asyncio.run(_until_signalled(start))
 
 
-def serve_metrics(history: History, port: int, access: Access) -> None:
+def serve_metrics(collector: Collector, port: int, access: Access, receivers: Sequence[Receiver]) -> None:
     def start() -> None:
         routes = [
-            (access.prefix + path, handler, arguments) for path, handler, arguments in plain_routes(history)
+            (access.prefix + path, handler, given) for path, handler, given in plain_routes(collector.store)
         ]
         app = Application(list(routes), log_function=lambda _: None)
         guard(app, access)
         url = _url(access.host, _listen(app, access.host, port), access.prefix)
+        if receivers:
+            start_notifying(collector, receivers, LetterWriter(collector.store, collector.settings.page_url))
         print(f"sglscope is at {url}metrics (Ctrl-C stops it)", flush=True)
 
     asyncio.run(_until_signalled(start))
@@ -152,3 +165,9 @@ def _cannot_listen(host: str, port: int, error: OSError) -> InputError:
 def _url(host: str, port: int, prefix: str = "") -> str:
     shown = "localhost" if host in ("0.0.0.0", "::", "") else f"[{host}]" if ":" in host else host
     return f"http://{shown}:{port}{prefix}/"
+
+
+def _public_url(access: Access, port: int) -> str:
+    """Our best guess at the address by which others reach the page."""
+    is_everywhere = access.host in ("0.0.0.0", "::", "")
+    return _url(socket.gethostname() if is_everywhere else access.host, port, access.prefix)

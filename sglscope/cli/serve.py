@@ -20,6 +20,7 @@ from sglscope.cli.flags import (
     WatchFlags,
     text,
 )
+from sglscope.cli.notify import NotifyFlags, receivers_in
 from sglscope.cli.sources import PrometheusFlags
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
@@ -49,6 +50,7 @@ def serve(
     listening: ListenFlags,
     login: LoginFlags,
     extras: ExtraFlags,
+    telling: NotifyFlags,
     scraping: PrometheusFlags,
     targets: Sources = None,
 ) -> None:
@@ -61,9 +63,13 @@ def serve(
     stored = sources.are_files(targets or [])
     prometheus = scraping.url(targets)
     if (stored or prometheus) and (
-        keeping.record or watching.log or extras.snapshot_dir or extras.bridge_port is not None
+        keeping.record
+        or watching.log
+        or telling.notify
+        or extras.snapshot_dir
+        or extras.bridge_port is not None
     ):
-        raise InputError("--record, --log, --snapshot-dir and --bridge-port need live targets.")
+        raise InputError("--record, --log, --notify, --snapshot-dir and --bridge-port need live targets.")
     with ExitStack() as resources:
         if prometheus or stored:
             history, span = (
@@ -77,9 +83,12 @@ def serve(
             running.serve_page(history, listening.port, access, extras, asked)
         else:
             settings = watching.settings(targets, **asdict(keeping), trusted_proxies=extras.trusted_proxy)
+            receivers = receivers_in(settings := telling.added_to(settings))
             running.prepare_process()
             collector = resources.enter_context(collecting(times.applied_to(settings)))
-            running.serve_page(collector.store, listening.port, access, extras, times.range, collector)
+            running.serve_page(
+                collector.history, listening.port, access, extras, times.range, collector, receivers
+            )
 
 
 def demo(
@@ -87,6 +96,7 @@ def demo(
     listening: ListenFlags,
     login: LoginFlags,
     extras: ExtraFlags,
+    telling: NotifyFlags,
     servers: Annotated[int, Option(min=1, metavar="N", help="How many servers.")] = 3,
     ranks: Annotated[int, Option(min=1, metavar="N", help="How many ranks in each.")] = 4,
     scenario: Annotated[str, Option(metavar="NAME", help="What happens; see above.")] = "default",
@@ -120,16 +130,19 @@ def demo(
     running.check_ports(listening, extras)
     spec = demo_spec(servers, ranks, scenario, release, seed, history)
     settings = settings_from([], interval=interval, trusted_proxies=extras.trusted_proxy)
+    # The simulated fleet must not page anyone through a variable that was set for the real one.
+    receivers = receivers_in(settings := telling.added_to(settings)) if telling.notify else []
     print("Starting the simulated fleet…", file=sys.stderr)
     running.prepare_process()
     with simulating(settings, spec) as collector:
-        running.serve_page(collector.store, listening.port, access, extras, times.range, collector)
+        running.serve_page(collector.store, listening.port, access, extras, times.range, collector, receivers)
 
 
 def collect(
     watching: WatchFlags,
     keeping: RetentionFlags,
     listening: ListenFlags,
+    telling: NotifyFlags,
     targets: Targets = None,
     shard: Annotated[str | None, text("I/N", "Take share I of N of the targets, counting from 0.")] = None,
 ) -> None:
@@ -144,6 +157,7 @@ def collect(
         if not (parts := re.fullmatch(r"\s*(\d{1,5})\s*/\s*(\d{1,5})\s*", shard)):
             raise InputError(f"{shard!r} is not a shard. Write I/N, with I from 0 to N-1.")
         settings = replace(settings, shard=(int(parts[1]), int(parts[2])))
+    receivers = receivers_in(settings := telling.added_to(settings))
     running.prepare_process(with_page=False)
     with collecting(settings) as collector:
-        running.serve_metrics(collector.store, listening.port, access)
+        running.serve_metrics(collector, listening.port, access, receivers)

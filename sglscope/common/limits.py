@@ -20,6 +20,8 @@ KV_TIERS_PER_RANK = 16
 HISTOGRAM_BUCKETS = 512
 CALLERS_PER_TARGET = 1000
 REQUESTS = 100_000  # With more, some are kept one by one and the rest as sums.
+SNAPSHOT_SAMPLES, THINNED_SNAPSHOT_SAMPLES = 250_000, 120_000  # Polls times ranks.
+SNAPSHOT_MINUTES = 1_000_000  # Minutes times ranks.
 SNAPSHOT_REQUESTS = 20_000
 OPEN_REQUESTS = 20_000  # Of one target. With more, the oldest count as unfinished.
 CLIENTS = 1000  # In those sums.
@@ -28,6 +30,7 @@ SERIES_PER_FAMILY, SERIES_PER_TARGET, FAMILIES = 2000, 10_000, 1000
 SNAPSHOT_FAMILY_VALUES = 4_000_000
 STATES = 4096  # Past states of one table of one target.
 EVENTS = 20_000
-NOTES = 1000
+NOTES = SILENCES = 1000
+RECEIVERS = 32
 TIMELINE_NOTE_CHARS = 500
 TEXT_CHARS = 200  # a model name, a release or a User-Agent

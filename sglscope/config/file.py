@@ -19,7 +19,7 @@ VERSION = 1
 
 Duration = str | float
 Size = str | int
-_PATHS = ("api_key_file", "router_key_file", "ca_file", "logs", "file_sd", "record")
+_PATHS = ("api_key_file", "router_key_file", "ca_file", "logs", "file_sd", "record", "url_file")
 _TOML_WORDS = {"`object`": "a table", "`array`": "a list", "`str`": "text", "`$.": "`", " | null": ""}
 
 
@@ -87,6 +87,28 @@ class ChartEntry(SeriesEntry, frozen=True, kw_only=True):
     heat: bool = False
 
 
+class NotifyEntry(Struct, frozen=True):
+    """One entry of `[[notify]]`."""
+
+    url: str | None = None
+    url_env: str | None = None
+    url_file: str | None = None
+    min_severity: str | None = None
+
+    def __repr__(self) -> str:
+        return "NotifyEntry(…)"  # The URL is a secret.
+
+
+class SilenceEntry(Struct, frozen=True, rename={"start": "from"}):
+    """One entry of `[[silences]]`. Its times are TOML's own, or text."""
+
+    until: Any
+    reason: str
+    start: Any = None
+    target: str | None = None
+    rule: str | None = None
+
+
 class Config(Struct, frozen=True):
     """The whole config file, with durations and sizes still as the user wrote them."""
 
@@ -103,6 +125,7 @@ class Config(Struct, frozen=True):
     record: str | None = None
     record_max_size: Size | None = None
     record_max_age: Duration | None = None
+    record_detail: Duration | None = None
     log_timezone: str | None = None
     client_header: str | None = None
     trusted_proxies: list[str] | str = []
@@ -111,6 +134,9 @@ class Config(Struct, frozen=True):
     legacy_routes: list[RouteEntry] = []
     rules: list[RuleEntry] = []
     charts: list[ChartEntry] = []
+    notify: list[NotifyEntry | str] | str = []
+    page_url: str | None = None
+    silences: list[SilenceEntry] = []
     thresholds: Thresholds = field(default_factory=Thresholds)
 
 
@@ -121,6 +147,8 @@ _TABLES: dict[str, type[Struct]] = {
     "thresholds": Thresholds,
     "rules": RuleEntry,
     "charts": ChartEntry,
+    "notify": NotifyEntry,
+    "silences": SilenceEntry,
 }
 
 
@@ -161,8 +189,8 @@ def own_of(config: Config) -> Own:
 
 
 def _place(path: Path, text: str, reason: str) -> str:
-    """With the line on which a rule or a chart begins, if the reason is about one."""
-    if entry := re.search(r"`(rules|charts)\[(\d+)\]", reason):
+    """With the line on which an entry such as a rule begins, if the reason is about one."""
+    if entry := re.search(r"`(rules|charts|notify|silences)\[(\d+)\]", reason):
         starts = [found.start() for found in re.finditer(rf"(?im)^[ \t]*\[\[\s*{entry[1]}\s*\]\]", text)]
         for start in starts[int(entry[2]) :][:1]:
             return f"{path}, line {text.count(chr(10), 0, start) + 1}"

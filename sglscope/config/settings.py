@@ -15,7 +15,16 @@ from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
 from sglscope.common.times import parse_zone
-from sglscope.config.file import Config, RouteEntry, TargetEntry, TargetOptions, own_of, read_config
+from sglscope.config.file import (
+    Config,
+    NotifyEntry,
+    RouteEntry,
+    SilenceEntry,
+    TargetEntry,
+    TargetOptions,
+    own_of,
+    read_config,
+)
 from sglscope.config.own import Own
 from sglscope.deprecations.callers import AddressBook
 from sglscope.deprecations.table import ROUTES, Legacy
@@ -42,6 +51,7 @@ _AMOUNTS: dict[str, tuple[str, Callable[[Any], float], float]] = {
     "retention": ("retention_s", words.parse_duration, 120),
     "minute_retention": ("minute_retention_s", words.parse_duration, 120),
     "record_max_age": ("record_max_age_s", words.parse_duration, 60),
+    "record_detail": ("record_detail_s", words.parse_duration, 900),
     "record_max_size": ("record_max_bytes", words.parse_size, 1 << 20),
     "kv_memory": ("kv_memory_bytes", words.parse_size, 1 << 20),
 }
@@ -67,7 +77,13 @@ class Settings(PollSettings):
 
     record: Path | None = None
     record_max_bytes: int = 2 << 30
-    record_max_age_s: float = 7 * 86_400
+    record_max_age_s: float = 30 * 86_400
+    record_detail_s: float = 86_400
+
+    config_path: Path | None = None
+    notify: tuple[NotifyEntry, ...] = ()
+    page_url: str | None = None  # The address by which the readers of a message reach the page.
+    silences: tuple[SilenceEntry, ...] = ()
 
 
 def settings_from(
@@ -112,6 +128,8 @@ def settings_from(
         objectives=_objectives(config, slo or ()),
         trusted_proxies=tuple(_as_list(config.trusted_proxies)),
         record=Path(config.record) if config.record else None,
+        config_path=Path(config_path).expanduser().resolve() if config_path else None,
+        silences=tuple(config.silences),
         **(_lean_retention(config) if lean else {}) | _amounts(config),
     )
 
@@ -159,6 +177,11 @@ def _audit_settings(config: Config) -> Settings:
         log_zone=parse_zone(config.log_timezone) if config.log_timezone else None,
         client_header=config.client_header,
         own=own_of(config),
+        notify=tuple(
+            NotifyEntry(entry) if isinstance(entry, str) else entry
+            for entry in ([config.notify] if isinstance(config.notify, str) else config.notify)
+        ),
+        page_url=config.page_url,
     )
 
 

@@ -187,6 +187,8 @@ WORDS = {
     "restarted-as": "Restarted as {version}",
     "retracted": "{requests} retracted",
     "cache-cleared": "Cache cleared",
+    "silenced": "No message is sent about {rule} until {until}: {reason}",
+    "unsilenced": "Messages about {rule} are sent again",
     "not-running": "sglscope was not running.",
     "running-again": "sglscope runs again",
 }

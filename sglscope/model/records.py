@@ -1,6 +1,6 @@
 """Defines the records in a History. Files store them by field name, so new fields need a default."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Struct
@@ -116,6 +116,24 @@ class Finding(Row, frozen=True):
 Describe = Callable[[Finding], Finding | None]
 
 
+class Silence(Struct, frozen=True):
+    """A time in which no message is sent about a rule, a server, or that rule on that server."""
+
+    id: str
+    since: float
+    until: float
+    reason: str
+    target: str | None = None
+    rule: str | None = None
+    configured: bool = False  # Whether it comes from the config, and so is back after a restart.
+
+    def holds(self, at: float) -> bool:
+        return self.since <= at < self.until
+
+    def covers(self, finding: Finding, at: float) -> bool:
+        return self.holds(at) and self.target in (None, finding.target) and self.rule in (None, finding.rule)
+
+
 class Event(Struct, frozen=True):
     """Something that happened to a target at one time, or a user's note."""
 
@@ -125,6 +143,12 @@ class Event(Struct, frozen=True):
     message: Text
     dp_ranks: tuple[int, ...] = ()
     finding: Finding | None = None
+
+    @property
+    def identity(self) -> Hashable:
+        """What is the same for an event in memory and for its copy in a file."""
+        finding = self.finding and self.finding.identity
+        return round(self.time, 6), self.target, self.kind, self.message, self.dp_ranks, finding
 
     @classmethod
     def about(cls, finding: Finding, time: float) -> Self:

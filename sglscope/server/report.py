@@ -239,8 +239,10 @@ class Report:
             yield f"Cannot tell {words.listed(sorted(own), 'or')} without {needs}."
         if unknown := [_TITLES[name].lower() for name, total in self._totals.items() if total is None]:
             yield f"Not counted: {words.listed(unknown, 'and')}."
-        kept_from = min((history.raw_start(info.name, LOADS) for info in self._targets), default=inf)
+        kept_from = min((history.detail_start(info.name, LOADS) for info in self._targets), default=inf)
         counted_from = min((history.raw_start(info.name, SERVER) for info in self._targets), default=inf)
+        if counted_from <= self._start + 120 < kept_from < inf:
+            yield f"Before {self._clock(kept_from)}, the longest queue is known only around incidents."
         if self._start + 120 < (first := min(kept_from, counted_from)) < inf:
             yield (
                 f"The totals begin at {self._clock(first)}, since only summaries are kept of the time before."

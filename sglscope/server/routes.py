@@ -9,14 +9,15 @@ import msgspec
 from tornado.web import RequestHandler
 
 from sglscope.common.errors import InputError
+from sglscope.notify.silences import add_silence, as_json, end_silence, open_silences
 from sglscope.server import exporter
 from sglscope.server.status import status_of
 from sglscope.storage.history import History
 
-HEALTH_ROUTE, HISTORY_ROUTE = "/healthz", "/api/history"
+HEALTH_ROUTE, HISTORY_ROUTE, SILENCES_ROUTE = "/healthz", "/api/history", "/api/silences"
 LIVE_HEADER = "X-Sglscope-Live"
 HEALTHY = {"sglscope": "ok"}
-REQUEST_BYTES = 1 << 20  # the largest body; a password is all that is ever sent in one
+REQUEST_BYTES = 1 << 20  # the largest body; a password or a silence is all that is ever sent in one
 
 Route = tuple[str, type[RequestHandler], dict[str, Any]]
 
@@ -32,6 +33,11 @@ class Handler(RequestHandler):
         self.set_status(status)
         self.set_header("Content-Type", "application/json")
         self.finish(msgspec.json.encode(value))
+
+    def send_file(self, name: str, media_type: str, text: str) -> None:
+        self.set_header("Content-Type", f"{media_type}; charset=utf-8")
+        self.set_header("Content-Disposition", f'attachment; filename="{name}"')
+        self.finish(text.encode(errors="replace"))
 
     def log_exception(self, typ: Any, value: BaseException | None, tb: Any) -> None:
         if not isinstance(value, InputError):
@@ -97,11 +103,25 @@ class _News(HistoryHandler):
         self.finish(await asyncio.to_thread(pack_news, self.history, float(since) if since else None))
 
 
+class _Silences(HistoryHandler):
+    def get(self) -> None:
+        self.send_json({"silences": open_silences(self.history)})
+
+    def post(self) -> None:
+        given = (self.get_argument(name, "") for name in ("for", "reason", "target", "rule"))
+        self.send_json({"silences": [as_json(add_silence(self.history, *given))]})
+
+    def delete(self) -> None:
+        self.send_json({"silences": [as_json(end_silence(self.history, self.get_argument("id", "")))]})
+
+
 def plain_routes(history: History) -> list[Route]:
-    reading = {"history": history}
+    """They tell of what is in memory, and not of all that a recording holds."""
+    reading = {"history": history.store or history}
     return [
         (HEALTH_ROUTE, _Health, {}),
         (HISTORY_ROUTE, _News, reading),
+        (SILENCES_ROUTE, _Silences, reading),
         ("/api/status", _Status, reading),
         ("/metrics", _Metrics, reading),
     ]

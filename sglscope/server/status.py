@@ -18,6 +18,7 @@ from sglscope.model.records import (
     TargetInfo,
     Visibility,
 )
+from sglscope.notify.silences import open_silences
 from sglscope.storage.findings import active_findings
 from sglscope.storage.history import History
 
@@ -40,6 +41,7 @@ def status_of(history: History, at: float | None = None) -> dict[str, Any]:
         "problems": list(history.origin.problems),
         "targets": [_target(history, target, at) for target in history.targets(at)],
         "findings": [finding_record(finding) for finding in active_findings(history, at)],
+        "silences": open_silences(history),
         "cannot_tell": [
             {"rule": row.rule, "target": row.target, "needs": row.needs}
             for row in history.table(CannotTell, at=at)

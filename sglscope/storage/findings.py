@@ -53,28 +53,31 @@ def incidents_of(findings: Iterable[Finding]) -> list[Incident]:
         end = max(end, found.until or inf)
     incidents = []
     for group in groups:
-        whole = Incident(sorted(group, key=_urgency))
+        whole = Incident(sorted(group, key=urgency))
         incidents += [whole] if len(whole.targets) >= MANY_SERVERS else [Incident([each]) for each in group]
-    return sorted(incidents, key=lambda incident: _urgency(incident.worst))
+    return sorted(incidents, key=lambda incident: urgency(incident.worst))
 
 
 def active_findings(history: History, at: float | None = None) -> list[Finding]:
     """Those in force now, or at an earlier time and in the words of that time. The worst comes first."""
     if at is None or at >= history.now():
-        return sorted(history.table(Finding), key=_urgency)
+        return sorted(history.table(Finding), key=urgency)
     # A finding can start before the time at which it was first reported. Its first words are used then.
-    events = [event for event in history.events() if event.finding]
+    in_force = [found for found in findings_between(history, at, at) if found.until != at]
+    events = [
+        event for event in history.events(min((f.since for f in in_force), default=at) - 1) if event.finding
+    ]
     said = [*(e.finding for e in reversed(events)), *(e.finding for e in events if e.time <= at)]
     words = {found.identity: found for found in (*said, *history.table(Finding, at=at)) if found}
-    in_force = (found for found in findings_between(history, at, at) if found.until != at)
     return sorted(
-        (replace(words.get(f.identity, f), until=f.until, ending=f.ending) for f in in_force), key=_urgency
+        (replace(words.get(f.identity, f), until=f.until, ending=f.ending) for f in in_force), key=urgency
     )
 
 
 def findings_between(history: History, start: float = -inf, end: float = inf) -> list[Finding]:
     """Each finding that overlaps the range, in its last known words, by onset."""
-    recorded = [event.finding for event in history.events() if event.finding]
+    # One that began earlier has either ended since, or is still in the table.
+    recorded = [event.finding for event in history.events(start - 1) if event.finding]
     latest = {found.identity: found for found in recorded + history.table(Finding)}
     overlapping = [found for found in latest.values() if found.since <= end and (found.until or inf) >= start]
     return sorted(overlapping, key=lambda finding: finding.since)
@@ -98,14 +101,14 @@ def worst_moment(
     start, end = max(start, history.start()), min(end, history.now())
     spells = [
         (max(first, start), min(last, end), found)
-        for first, last, found in _spells(history)
+        for first, last, found in _spells(history, start, end)
         if first <= end and last > start and (targets is None or found.target in targets)
         if found.severity != "info" and found.rule != "legacy-caller"
     ]
     if not spells:
         return None
-    grade = min(_urgency(found)[:2] for _, _, found in spells)
-    spells = sorted((each for each in spells if _urgency(each[2])[:2] == grade), key=lambda e: e[0] - e[1])
+    grade = min(urgency(found)[:2] for _, _, found in spells)
+    spells = sorted((each for each in spells if urgency(each[2])[:2] == grade), key=lambda e: e[0] - e[1])
     weighed = []
     for first, last, found in spells[:_MOST_COMPARED]:
         lasts = last == end and (found.until or inf) > end
@@ -116,17 +119,18 @@ def worst_moment(
     return max(weighed, key=lambda each: each[0])[1]
 
 
-def _spells(history: History) -> list[tuple[float, float, Finding]]:
+def _spells(history: History, start: float, end: float) -> list[tuple[float, float, Finding]]:
     """The times for which each finding was reported with one severity and harm, and its last words."""
     grades: dict[tuple[str, str, float], list[tuple[float, Finding]]] = {}
-    for event in history.events():
+    in_range = findings_between(history, start, end)
+    for event in history.events(min((found.since for found in in_range), default=end) - 1):
         if (found := event.finding) and found.until is None:
             own = grades.setdefault(found.identity, [])
-            if not own or _urgency(own[-1][1]) != _urgency(found):
+            if not own or urgency(own[-1][1]) != urgency(found):
                 # Harm is counted from when it was seen, since the verdict before then did not show it.
                 own.append((event.time if own or found.impact else found.since, found))
     spells = []
-    for found in findings_between(history):
+    for found in in_range:
         until, own = found.until or inf, grades.get(found.identity, [])
         # A short finding may be reported only after the time to which its end is dated back.
         own = [(time, said) for time, said in own if time < until] or [(found.since, found)]
@@ -158,7 +162,7 @@ def _last_peak(series: Series) -> tuple[float, float] | None:
     return float(series.times[np.flatnonzero(queues == queues.max())[-1]]), float(queues.max())
 
 
-def _urgency(finding: Finding) -> tuple[int, bool, bool, float]:
+def urgency(finding: Finding) -> tuple[int, bool, bool, float]:
     """Within a severity, harm to users comes first, and a legacy caller last, since that is a chore."""
     return (
         SEVERITIES.index(finding.severity),

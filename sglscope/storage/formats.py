@@ -1,6 +1,6 @@
 """Defines the manifest, limits and Parquet encodings of snapshots and recordings. See docs/formats.md."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Literal, Self
 
@@ -63,6 +63,8 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     end: float | None = None  # this and the rest are a snapshot's
     note: str | None = None
     redacted: bool = False
+    thinned_before: float | None = None
+    rank: int | None = None  # If it holds only this rank of its server.
     problems: tuple[str, ...] = ()  # Those of its source, such as a damaged file.
     tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
 
@@ -84,6 +86,8 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
             starting_s=self.starting_s,
             charts=self.charts,
             problems=self.problems,
+            redacted=self.redacted,
+            rank=self.rank,
         )
 
 
@@ -146,6 +150,8 @@ def encode_parquet(table: pa.Table) -> bytes:
 
 def encode_parquet_tightly(table: pa.Table) -> bytes:
     """Encode a table, giving each column of numbers the encoding that packs its first rows best."""
+    if not len(table):
+        return encode_parquet(table)
     numbers = [field.name for field in table.schema if field.type in (pa.int64(), pa.float64())]
     trial = table.select(numbers).slice(0, _TRIAL_ROWS)
     sizes = {}
@@ -180,7 +186,7 @@ def as_damage() -> Iterator[None]:
     """Turn the errors that reading a bad table can raise into DamageError."""
     try:
         yield
-    except DamageError:
+    except (DamageError, FileNotFoundError):
         raise
     except (pa.ArrowException, OSError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise DamageError("it was cut short or changed") from error
@@ -214,8 +220,13 @@ def _values_in(group: pq.RowGroupMetaData, columns: Collection[str] | None = Non
     return sum(max(each.num_values, group.num_rows) for each in wanted)
 
 
-def decode_parquet(data: bytes, size_limit: SizeLimit, columns: Collection[str] | None = None) -> pa.Table:
-    """Read a table: all of it, or those of `columns` that it has."""
+def decode_parquet(
+    data: bytes,
+    size_limit: SizeLimit,
+    columns: Collection[str] | None = None,
+    rows: Sequence[int] | None = None,
+) -> pa.Table:
+    """Read a table: all of it, or those of `columns` that it has and the `rows` of these numbers."""
     with as_damage():
         footer = pq.read_metadata(pa.BufferReader(data))
         leaves = [footer.schema.column(index) for index in range(footer.num_columns)]
@@ -228,6 +239,7 @@ def decode_parquet(data: bytes, size_limit: SizeLimit, columns: Collection[str] 
         )
         names = [name for name in file.schema_arrow.names if columns is None or name in columns]
         table = file.read(names, use_threads=False)
+        table = table if rows is None else table.take(pa.array(rows, pa.int64()))
         return pa.table([_spelled_out(column, size_limit) for column in table.columns], names)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import ceil, floor, inf, nextafter
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from msgspec import Struct
@@ -13,10 +13,14 @@ from msgspec.structs import replace
 
 from sglscope.model.catalog import LOADS, Catalog, Group
 from sglscope.model.families import OwnChart
-from sglscope.model.records import Event, RowT, TargetInfo
+from sglscope.model.records import Event, RowT, Silence, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import Floats, Key, Sample, Series, aggregate, with_keys
+from sglscope.storage.detail import KEPT_WHOLE
 from sglscope.storage.families import Families
+
+if TYPE_CHECKING:
+    from sglscope.storage.memory import Store
 
 LONGEST_SCRAPE_INTERVAL_S = 60.0
 SILENT_S, STARTING_S = 10, 1800.0
@@ -41,6 +45,11 @@ class Origin(Struct, frozen=True):
     problems: tuple[str, ...] = ()  # of sglscope's own, such as a full disk
     objectives: tuple[tuple[str, float, float], ...] = ()  # Those that its findings follow.
     charts: tuple[OwnChart, ...] = ()
+    rules: tuple[str, ...] = ()  # The ids of those that judge it.
+    notifies: bool = False
+    silences: tuple[Silence, ...] = ()  # Those that are to come, hold, or ended within a day.
+    redacted: bool = False
+    rank: int | None = None  # Set if a snapshot holds only this rank of its server.
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +130,20 @@ class History(ABC):
         """Everything in the targets' `/metrics`."""
         return Families()
 
+    @property
+    def store(self) -> "Store | None":
+        """Where its notes and silences go. None if it can only be read."""
+        return None
+
+    @property
+    def thinned_before(self) -> float:
+        """Before this time it has raw samples only around incidents, and minutes for the rest."""
+        return -inf
+
+    def detail_start(self, target: str, group: Group) -> float:
+        """From when on no raw sample has expired or been thinned out."""
+        return max(self.raw_start(target, group), -inf if group in KEPT_WHOLE else self.thinned_before)
+
     def requests(self, start: float = -inf, end: float = inf) -> Requests:
         """The requests that were received in a range, in order of time. Only a log tells of them."""
         return Requests.of()
@@ -138,13 +161,28 @@ class History(ABC):
         raw = self.series(target, group.names[:1], minutes.times[-1] if len(minutes) else start, end)
         return tuple(sorted({*minutes.keys, *raw.keys}))
 
+    def minute_at(self, target: str, group: Group, at: float) -> Sample | None:
+        """The means of the minute that holds `at`, if that is from before the raw samples."""
+        means, minute = [f"{name}_mean" for name in group.charted], at // 60 * 60
+        if not means or at >= self.detail_start(target, group):
+            return None
+        if not len(found := self.minutes(target, group, means, minute, minute + 1)):
+            return None
+        sample = Sample.unknown(group, minute, found.keys)
+        sample.values[[group.rows[name] for name in group.charted]] = found.values[:, 0]
+        return sample
+
     def fleet_sample(self, group: Group, at: float | None = None, keys: FleetKeys | None = None) -> Sample:
-        """The latest values of the whole fleet, or of `keys`, with a column for each (target, key)."""
+        """The latest values of the whole fleet, or of `keys`, with a column for each (target, key).
+
+        Where only minutes are left of that time, they are the minute's means.
+        """
         time = self.now() if at is None else at
         keys = self._fleet_keys(group, time, time) if keys is None else keys
         parts = [np.empty((len(group.names), 0))]
         for name, own in keys.items():
-            parts.append(with_keys(self.latest(name, group, at) or Sample.unknown(group, time, own), own))
+            sample = self.latest(name, group, at) or (at and self.minute_at(name, group, at))
+            parts.append(with_keys(sample or Sample.unknown(group, time, own), own))
         return Sample(group, time, _columns(keys), np.concatenate(parts, axis=1))
 
     def fleet_series(self, metrics: tuple[str, ...], steps: Steps, keys: FleetKeys | None = None) -> Series:
@@ -176,16 +214,22 @@ class History(ABC):
                 fill(part, minutes, wanted, edges, valid_s=0)
                 merge = True
                 raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
-            elif has_minutes and start < (raw_start := self.raw_start(target, group)):
+            elif has_minutes and start < (raw_start := self.detail_start(target, group)):
                 minutes = self.minutes(target, group, maxima, start - 120, min(end, raw_start))
                 # Without a whole minute before the raw samples, none of them has expired.
                 if len(minutes) and minutes.times[0] + 60 <= raw_start:
                     expired = int(edges[:-1].searchsorted(raw_start))
                     fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)
-                    merge = True
             raw = self.series(target, metrics, max(start - valid_s, raw_from), end)
             fill(part, raw, wanted, edges, valid_s, merge)
         return Series(metrics, edges[:-1], _columns(keys), grid)
+
+    def _last_in_series(self, target: str, group: Group, at: float | None) -> Sample | None:
+        oldest = (self.now() if at is None else at) - validity_s(self, group)
+        series = self.series(target, group.names, oldest, inf if at is None else nextafter(at, inf))
+        if not len(series):
+            return None
+        return Sample(group, float(series.times[-1]), series.keys, series.values[:, -1])
 
     def _fleet_keys(self, group: Group, start: float, end: float) -> FleetKeys:
         return {info.name: self.keys(info.name, group, start, end) for info in self._stored_targets(end)}

@@ -7,9 +7,9 @@ import zlib
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from math import inf, nextafter
+from math import inf
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 from msgspec.structs import replace
 
@@ -27,7 +27,7 @@ _MOST_STAGGER = 32
 
 _time_of = attrgetter("time")
 # A table's figures are remembered every few seconds for a while, and every few minutes after that.
-_FINE_STEP_S, _FINE_FOR_S, _COARSE_STEP_S = 10, 900, 300
+_FINE_STEP_S, FINE_FOR_S, _COARSE_STEP_S = 10, 900, 300
 
 
 class _State(NamedTuple):
@@ -70,7 +70,7 @@ class _States:
     def _thin(self, now: float, kept_s: float) -> None:
         def is_kept(state: _State, after: _State) -> bool:
             ends_step = state.time // _COARSE_STEP_S != after.time // _COARSE_STEP_S
-            return state.is_new or ends_step or state.time > now - _FINE_FOR_S
+            return state.is_new or ends_step or state.time > now - FINE_FOR_S
 
         kept = [state for state, after in pairwise(self._past) if is_kept(state, after)] + self._past[-1:]
         expired = bisect_right(kept, now - kept_s, key=_time_of) - 1
@@ -97,6 +97,7 @@ class Store(History):
         self._tables: dict[type[Row | TargetInfo], dict[str, _States]] = {}
         self._families = FamilyStore()
         self.request_log = RequestLog()
+        self._thinned_before = self._expires_from = -inf
         self._problems = {problem: problem for problem in self._origin.problems}
 
     # Writing
@@ -111,7 +112,7 @@ class Store(History):
 
     def drop_target(self, name: str) -> None:
         with self._lock:
-            del self._targets[name]
+            self._targets.pop(name, None)
             self._families.drop_target(name)
             self._timelines = {key: line for key, line in self._timelines.items() if key[0] != name}
             self._events = [event for event in self._events if event.target != name]
@@ -143,7 +144,10 @@ class Store(History):
     def add_event(self, event: Event) -> None:
         with self._lock:
             insort(self._events, replace(event, time=round(event.time, 6)), key=_time_of)
-            expired = bisect_left(self._events, event.time - self.minutes_s, key=_time_of)
+            if self._origin.live and event.time < self.now() - self.minutes_s:
+                self._expires_from = self.now() + 60  # A note on last week has yet to be recorded.
+            oldest = event.time - self.minutes_s if event.time >= self._expires_from else -inf
+            expired = bisect_left(self._events, oldest, key=_time_of)
             # A file has limits of its own, and opens whole.
             surplus = len(self._events) - limits.EVENTS if self._origin.live else 0
             del self._events[: max(expired, surplus)]
@@ -204,6 +208,18 @@ class Store(History):
     def families(self, families: FamilyStore) -> None:
         self._families = families
 
+    @property
+    def store(self) -> Self:
+        return self
+
+    @property
+    def thinned_before(self) -> float:
+        return self._thinned_before
+
+    @thinned_before.setter
+    def thinned_before(self, time: float) -> None:
+        self._thinned_before = time
+
     def now(self) -> float:
         return self.clock()
 
@@ -219,13 +235,9 @@ class Store(History):
     def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
         timeline = self._timelines.get((target, group.name))
         sample = timeline.latest if timeline else None
-        oldest = (self.now() if at is None else at) - validity_s(self, group)
         if sample is not None and (at is None or sample.time <= at):
-            return sample if sample.time >= oldest else None
-        series = self.series(target, group.names, oldest, inf if at is None else nextafter(at, inf))
-        if not len(series):
-            return None
-        return Sample(group, float(series.times[-1]), series.keys, series.values[:, -1])
+            return sample if sample.time >= (at or self.now()) - validity_s(self, group) else None
+        return self._last_in_series(target, group, at)
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
         timeline = self._timelines.get((target, self.catalog.group_of[metrics[0]].name))

@@ -6,18 +6,13 @@ from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.model.records import WHOLE_FLEET, Event
 from sglscope.storage.history import History
-from sglscope.storage.memory import Store
 
 NOTE = "note"
 
 
-def takes_notes(history: History) -> bool:
-    return isinstance(history, Store)
-
-
 def add_note(history: History, text: str, time: float, target: str | None = None) -> Event:
     """The text becomes one line. Without a target, the note is about the whole fleet."""
-    if not isinstance(history, Store):
+    if (store := history.store) is None:
         raise InputError("Prometheus is only read, so it cannot take a note.")
     if not isinstance(text, str) or not text.strip():
         raise InputError("A note needs some text.")
@@ -34,5 +29,5 @@ def add_note(history: History, text: str, time: float, target: str | None = None
     if note not in notes:  # A notebook's cell is often run twice.
         if len(notes) >= limits.NOTES:
             raise InputError(f"There are {limits.NOTES:,} notes already, which is the limit.")
-        history.add_event(note)
+        store.add_event(note)
     return note

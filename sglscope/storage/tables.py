@@ -156,22 +156,23 @@ def _column(values: Floats, integer: bool) -> pa.Array:
 
 
 def samples_from_table(
-    layout: Layout, table: pa.Table, size_limit: SizeLimit
+    layout: Layout, table: pa.Table, size_limit: SizeLimit, metrics: tuple[str, ...] | None = None
 ) -> Iterator[tuple[str, Series]]:
     """Each target's runs in order of time. Rows may come in any order; an absent column is unknown."""
+    metrics = metrics or layout.metrics
     with as_damage():
         every_time = times_in(table)
         keys, every_place = _keys_in(layout, table)
         present = set(table.column_names)
-        size_limit.spend_values(len(table) * len(set(layout.metrics) - present))
-        every_value = np.full((len(layout.metrics), len(table)), np.nan)
-        for row, name in enumerate(layout.metrics):
+        size_limit.spend_values(len(table) * len(set(metrics) - present))
+        every_value = np.full((len(metrics), len(table)), np.nan)
+        for row, name in enumerate(metrics):
             if name in present:
                 every_value[row] = table[name].to_numpy()
         for target, rows in formats.rows_by_value(table["target"]).items():
             times, at_time = np.unique(every_time[rows], return_inverse=True)
             places, at_key = np.unique(every_place[rows], return_inverse=True)
-            shape = (len(layout.metrics), len(times), len(places))
+            shape = (len(metrics), len(times), len(places))
             SizeLimit().spend_values(prod(shape))
             values, exists = np.full(shape, np.nan), np.zeros(shape[1:], dtype=bool)
             values[:, at_time, at_key] = every_value[:, rows]
@@ -179,7 +180,7 @@ def samples_from_table(
             for run in steady_rows(exists):
                 own = exists[run.start]
                 own_keys = tuple(keys[place] for place in places[own])
-                yield target, Series(layout.metrics, times[run], own_keys, values[:, run][:, :, own])
+                yield target, Series(metrics, times[run], own_keys, values[:, run][:, :, own])
 
 
 def _keys_in(layout: Layout, table: pa.Table) -> tuple[list[Key], NDArray[np.intp]]:

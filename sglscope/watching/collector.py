@@ -19,7 +19,7 @@ from sglscope.diagnosis.evaluator import LARGE_FLEET
 from sglscope.model.catalog import LOADS
 from sglscope.model.messages import message
 from sglscope.model.targets import Target, metrics_source, tls_context
-from sglscope.storage.history import Origin
+from sglscope.storage.history import History, Origin
 from sglscope.storage.memory import Store
 from sglscope.watching.replay import evaluator_for
 from sglscope.watching.target_writer import TargetWriter
@@ -40,6 +40,7 @@ class Collector:
             starting_s=settings.thresholds.starting_s,
         )
         self.store = Store(origin, settings.retention_s, settings.minute_retention_s)
+        self.history: History = self.store  # With a recording, this reaches back into it.
         self.subscriber = Subscriber(self.store, settings.kv_memory_bytes)
         self.workers = Workers(self.store.set_problem)
         self.writers: Mapping[str, TargetWriter] = {}  # Replaced whole, so that any thread can read it.

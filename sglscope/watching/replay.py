@@ -28,7 +28,8 @@ def interval_for(span_s: float, servers: int) -> float:
 
 
 def evaluator_for(store: Store, settings: Settings) -> Evaluator:
-    store.update_origin(objectives=settings.objectives, charts=settings.own.charts)
+    ids = (*RULES, *(rule.id for rule in settings.own.rules))
+    store.update_origin(objectives=settings.objectives, charts=settings.own.charts, rules=ids)
     rules = [rule.with_thresholds(settings.thresholds) for rule in RULES.values()]
     return Evaluator(store, rules, settings.thresholds, settings.objectives, settings.own.rules)
 

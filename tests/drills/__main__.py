@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.drills import remedies, stage
+from tests.drills.messages import Inboxes
 from tests.drills.plan import SESSIONS
 from tests.drills.recording import Recording
 from tests.drills.score import scores, usual_of
@@ -34,11 +35,11 @@ def main():
         parser.error(f"there is no session {unknown.pop()}")
     options.out.mkdir(parents=True, exist_ok=True)
 
-    def run(session):
+    def run(session, inboxes=None):
         path = options.out / f"{session.name}.json.xz"
         if options.again:
             return (recording := Recording.load(path)), recording.play()
-        recording, store = stage.run(session, options.seed)
+        recording, store = stage.run(session, options.seed, inboxes)
         recording.save(path)
         return recording, store
 
@@ -46,7 +47,19 @@ def main():
     row(*["---"] * 6)
     missed = []
     for session in (each for each in SESSIONS if each.name in options.sessions or not options.sessions):
-        recording, store = run(session)
+        with Inboxes() as inboxes:
+            recording, store = run(session, inboxes)
+        if not options.again:
+            missed += (untold := inboxes.misses(recording, store))
+            delays = inboxes.delays(recording, store)
+            row(
+                f"Messages of {session.name}",
+                "",
+                "",
+                f"{max(delays):.0f} s" if delays else "",
+                "",
+                "; ".join(untold),
+            )
         for score in scores(recording, store):
             if not (
                 score.causes and (flag := next(filter(None, map(remedies.named_in, score.findings)), None))

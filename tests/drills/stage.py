@@ -5,7 +5,7 @@ import os
 import random
 import socket
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from sglscope.config.settings import Settings
 from sglscope.model.catalog import SERVER
@@ -57,7 +57,7 @@ class Stage:
         return time.time()
 
 
-def run(session, seed):
+def run(session, seed, inboxes=None):
     """Returns the recording, and the store of the collector that watched."""
     recording = Recording()
     with launched("1.0.1", "--admin-api-key", _KEY, *session.flags, env=session.env) as server:
@@ -66,7 +66,8 @@ def run(session, seed):
         with recording.listening(), Collector(Settings((Target(TARGET, server.url),))) as collector:
             began = time.time()
             wait_until(server, server.is_ready)
-            asyncio.run(_drill(session, server, collector.store, recording, began, random.Random(seed)))
+            with inboxes.told_by(collector, recording) if inboxes else nullcontext():
+                asyncio.run(_drill(session, server, collector.store, recording, began, random.Random(seed)))
         recording.keep_log(server.log_path.read_text(errors="replace"), call(server.port, "/metrics").text)
     collector.store.stop()
     return recording, collector.store

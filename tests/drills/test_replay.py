@@ -5,10 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from sglscope.model.records import Finding
+from sglscope.notify.alerts import HOLD_S
+from sglscope.watching.collector import Collector
 from tests.drills import remedies
+from tests.drills.messages import courier_for, misses
 from tests.drills.plan import SESSIONS
-from tests.drills.recording import Recording
+from tests.drills.recording import TARGET, Recording
 from tests.drills.score import scores
+from tests.support.receivers import Webhook
 
 FOLDER = Path(__file__).parents[1] / "data" / "drills"
 KNOWN_MISSES = {"ramp": ["found after 39 s"]}  # docs/drills.md says why.
@@ -49,3 +54,26 @@ def test_the_score_fails_a_judge_that_sees_nothing():
     score = scored("slots", kinds=("server_info",))["full-slots"]
     assert score.misses == ["not found"]
     assert len(score.miscounts) == 2
+
+
+@pytest.mark.parametrize("session", [session.name for session in SESSIONS])
+def test_each_incident_is_told_once_and_in_time_and_a_healthy_drill_never(session, tmp_path, monkeypatch):
+    couriers, evaluate = [], Collector.evaluate
+
+    def evaluate_and_tell(collector, now):
+        evaluate(collector, now)
+        if not couriers:
+            couriers.append(courier_for(hook, collector.store, tmp_path))
+        clock[0] = now
+        couriers[0].check()
+
+    monkeypatch.setattr(Collector, "evaluate", evaluate_and_tell)
+    recording, clock = Recording.load(FOLDER / f"{session}.json.xz"), [0]
+    with Webhook(lambda: clock[0]) as hook:
+        store = recording.play()
+        # The recording ends with its last drill, before what was found in it has been gone for long enough.
+        if recording.spans[-1].name != "killed-scheduler":
+            store.put_rows(Finding, TARGET, [])
+        clock[0], store.clock = clock[0] + HOLD_S, lambda: clock[0]
+        couriers[0].check()
+    assert misses(hook.got, recording, store) == []

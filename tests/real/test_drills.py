@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.drills import remedies, stage
+from tests.drills.messages import Inboxes
 from tests.drills.plan import SESSIONS
 from tests.drills.score import scores, usual_of
 
@@ -12,9 +13,11 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]
 
 
 def scored(session):
-    recording, store = stage.run(session, seed=1)
+    with Inboxes() as inboxes:
+        recording, store = stage.run(session, 1, inboxes)
     found = scores(recording, store)
     assert {each.name: each.misses + each.miscounts for each in found if each.misses + each.miscounts} == {}
+    assert inboxes.misses(recording, store) == []
     return recording, found
 
 

@@ -44,8 +44,8 @@ class Harness(Store):
         return finding
 
 
-def recorder_of(store, folder, max_bytes=1 << 30, max_age_s=1e6):
-    recorder = Recorder(store, folder, max_bytes, max_age_s)
+def recorder_of(store, folder, max_bytes=1 << 30, max_age_s=1e6, detail_s=inf):
+    recorder = Recorder(store, folder, max_bytes, max_age_s, detail_s)
     recorder.restore()
     return recorder
 

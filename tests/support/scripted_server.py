@@ -11,6 +11,7 @@ from typing import NamedTuple
 class Request(NamedTuple):
     target: str  # the path with its query
     headers: dict[str, str]
+    body: bytes = b""
 
 
 def reply(body=b"", status=200, headers=None):
@@ -128,16 +129,15 @@ class Peer(BaseHTTPRequestHandler):
             else:  # a TLS handshake, say, which uvicorn also refuses at once
                 self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
-    def do_GET(self):
+    def do_GET(self, body=b""):
         script = self.server.script
-        script.requests.append(Request(self.path, dict(self.headers)))
+        script.requests.append(Request(self.path, dict(self.headers), body))
         script.routes.get(self.path.partition("?")[0], reply(b'{"detail":"Not Found"}', 404))(self)
 
     do_CONNECT = do_GET
 
     def do_POST(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.do_GET()
+        self.do_GET(self.rfile.read(int(self.headers.get("Content-Length", 0))))
 
     def log_message(self, *_):
         pass

@@ -2,36 +2,34 @@
 
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from math import inf
 from pathlib import Path
 
 import msgspec
-import numpy as np
 import pandas  # noqa: F401 - or Arrow imports it in the first flush, which may be the last one before an exit
 from msgspec.structs import replace
 
-from sglscope.common import words
+from sglscope.common import limits, words
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
-from sglscope.model.catalog import LOADS, Catalog
-from sglscope.model.messages import message
-from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
+from sglscope.model.catalog import Catalog
+from sglscope.model.records import TABLES, Caller, Event, Finding, Row, TargetInfo
 from sglscope.model.requests import Requests
-from sglscope.model.samples import Sample
 from sglscope.storage import formats, tables
 from sglscope.storage.family_tables import families_to_table
 from sglscope.storage.formats import DamageError, Manifest
 from sglscope.storage.memory import Store
 from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader, Part, read_manifest
+from sglscope.storage.recording.restoring import Restored, endings, oldest_kept
+from sglscope.storage.recording.thinning import Thinner
 from sglscope.storage.recording.writer import FolderWriter
 from sglscope.storage.tables import Layout, layouts_of
 
 log = logging.getLogger(__name__)
 
-_RESTORED_MOMENTS = 16
 _FAMILIES_EVERY_S = 60  # Each write repeats their labels, which outweigh a scrape's values.
 _BACKLOG_ROWS = 120  # of each series in one file, so that a failing write wastes little
 
@@ -39,8 +37,11 @@ _BACKLOG_ROWS = 120  # of each series in one file, so that a failing write waste
 class Recorder:
     """Writes a store to a folder. Data counts as written once it is on disk, so failures are retried."""
 
-    def __init__(self, store: Store, folder: Path, max_bytes: int, max_age_s: float) -> None:
-        self._store, self._folder = store, Path(folder).expanduser()
+    def __init__(
+        self, store: Store, folder: Path, max_bytes: int, max_age_s: float, detail_s: float = inf
+    ) -> None:
+        self._store, self._folder, self._detail_s = store, Path(folder).expanduser(), detail_s
+        self._restored: Restored | None = None
         self._new_writer = partial(FolderWriter, self._folder, max_bytes, max_age_s, self._on_damage)
         self._writer: FolderWriter | None = None
         self._busy = threading.Lock()
@@ -153,25 +154,20 @@ class Recorder:
                 name: lately.of_targets([name]).ends.max() for name in set(lately["target"])
             }
         events = reader.events()
-        self._written_events = set(map(_identity, events))
+        self._written_events = {event.identity for event in events}
         stopped = max((part.end for part in reader.parts(formats.TARGETS_TABLE)), default=store.now())
         ours = {finding.identity for finding in store.table(Finding)}
         left_open = [row for rows in self._written_rows["findings"].values() for row in rows]
         ends = endings(events, left_open, min(stopped, store.now()))
         self._endings = [end for end in ends if end.finding and end.finding.identity not in ours]
         if restoring:
-            restore_samples(store, reader)
-            restore_states(store, reader, min(stopped, store.now()))
-            names, now = {info.name for info in store.targets()}, store.now()
-            for event in events + self._endings:
-                if (
-                    event.target in names or event.target == WHOLE_FLEET
-                ) and now - store.minutes_s <= event.time <= now:
-                    store.add_event(event)
+            self._restored = Restored(store, reader, events + self._endings, min(stopped, store.now()))
 
     def _write(self) -> None:
         writer = self._open()
         try:
+            if self._restored:
+                self._restored.welcome()
             self._write_manifest()
             self._write_targets(writer)
             for layout in layouts_of(self._store.catalog):
@@ -181,8 +177,20 @@ class Recorder:
             self._store.request_log.record(partial(self._write_requests, writer))
             for name in TABLES:
                 self._write_rows(writer, name)
+            self._forget_departed()
+            thinner = Thinner(FolderReader(self._folder, self._on_damage), self._store.catalog)
+            writer.thin(self._store.now(), self._detail_s, thinner)
         finally:
             writer.expire(self._store.now())
+
+    def _forget_departed(self) -> None:
+        """A store holds nothing of a target whose last row was written before the oldest time it keeps."""
+        store, names = self._store, {info.name for info in self._store.targets()}
+        oldest = store.now() - max(store.raw_s, store.minutes_s)
+        self._written_until = {
+            key: time for key, time in self._written_until.items() if key[1] in names or time > oldest
+        }
+        self._families_until = {name: time for name, time in self._families_until.items() if name in names}
 
     def _write_manifest(self) -> None:
         path = self._folder / MANIFEST_NAME
@@ -224,7 +232,7 @@ class Recorder:
 
     def _write_events(self, writer: FolderWriter) -> None:
         # Events are recognised by content and not by time, since threads add them a little out of order.
-        known = {_identity(event): event for event in self._endings + self._store.events()}
+        known = {event.identity: event for event in self._endings + self._store.events()}
         if new := [event for key, event in known.items() if key not in self._written_events]:
             times = [event.time for event in new]
             writer.append(formats.EVENTS_TABLE, tables.records_to_table(Event, new), min(times), max(times))
@@ -253,10 +261,11 @@ class Recorder:
             writer.merge(formats.REQUESTS_TABLE)
 
     def _write_rows(self, writer: FolderWriter, name: str) -> None:
-        """A target that is no longer watched keeps its last rows, except for its findings."""
+        """The last targets that are no longer watched keep their callers, who may have been rare."""
         row_type, table, before = TABLES[name], formats.named_table(name), self._written_rows[name]
         watched = {info.name: self._store.table(row_type, info.name) for info in self._store.targets()}
-        state = watched if row_type is Finding else before | watched
+        gone = [item for item in before.items() if item[0] not in watched and row_type is Caller]
+        state = dict(gone[-limits.DEPARTED :]) | watched
         state = {target: rows for target, rows in state.items() if rows}
         if state != before:
             rows = tables.records_to_table(row_type, [row for rows in state.values() for row in rows])
@@ -265,64 +274,5 @@ class Recorder:
             writer.merge(table)
 
 
-def _identity(event: Event) -> Hashable:
-    finding = event.finding and event.finding.identity
-    return round(event.time, 6), event.target, event.kind, event.message, event.dp_ranks, finding
-
-
 def _cause(error: OSError) -> str:
     return f"The system reports: {error.strerror}."
-
-
-def oldest_kept(store: Store, layout: Layout) -> float:
-    return store.now() - (store.minutes_s if layout.per_minute else store.raw_s)
-
-
-def restore_samples(store: Store, reader: FolderReader) -> None:
-    """Each series ends in a gap, so that no chart draws a line across the time between the runs."""
-    now = store.now()
-    for layout in layouts_of(store.catalog):
-        names = {info.name for info in store.targets() if not layout.outline(store, info.name)}
-        start, restored = oldest_kept(store, layout), set()
-        for name, run in reader.runs(layout, start, now):
-            if name in names and len(run := tables.between(run, start, now)):
-                layout.load(store, name, run)
-                restored.add(name)
-        for name in restored:
-            if not layout.per_minute and (last := store.timeline(name, layout.group).latest):
-                _mark_gap(store, name, last)
-
-
-def restore_states(store: Store, reader: FolderReader, stopped: float) -> None:
-    """Bring back the targets and tables at some moments of the past that the samples cover."""
-    names = {info.name for info in store.targets()}
-    for at in np.linspace(store.start(), stopped, _RESTORED_MOMENTS) if store.start() < stopped else ():
-        for info in reader.state(formats.TARGETS_TABLE, TargetInfo, at):
-            if info.name in names:
-                store.put_past(TargetInfo, info.name, [info], at)
-        for table, row_type in TABLES.items():
-            rows = reader.rows(table, names, at)
-            for name in names:
-                store.put_past(row_type, name, rows.get(name, []), at)
-
-
-def _mark_gap(store: Store, target: str, last: Sample) -> None:
-    now = store.now()
-    time = last.time + min(last.group.period_s or store.origin.interval_s, (now - last.time) / 2)
-    store.append(target, Sample.unknown(last.group, time, last.keys))
-    if last.group is LOADS:
-        store.add_event(Event(time, target, "gap", message("not-running")))
-        store.add_event(Event(now, target, "recovery", message("running-again")))
-
-
-def endings(events: Iterable[Event], table: Iterable[Row], stopped: float) -> list[Event]:
-    """An end for each finding that has none. If its cause has lasted, the rules will find it again."""
-    recorded = [event.finding for event in events if event.finding]
-    ended = {finding.identity for finding in recorded if finding.until is not None}
-    latest = {found.identity: found for found in [*recorded, *table] if isinstance(found, Finding)}
-    closed = [
-        replace(found, until=max(stopped, found.since), ending="unseen")
-        for key, found in latest.items()
-        if key not in ended
-    ]
-    return [Event.about(found, found.until or stopped) for found in closed]

@@ -1,10 +1,11 @@
-"""Writes a recording's folder: it appends files, merges small ones and deletes old ones.
+"""Writes a recording's folder: it appends files, merges small ones, and thins and deletes old ones.
 
-A file is whole before it gets its name, and a merged file's name says which files it replaces. So a crash
-at any point leaves a folder that reads correctly.
+A file is whole before it gets its name, and a merged or thinned file's name says which files it
+replaces. So a crash at any point leaves a folder that reads correctly.
 """
 
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -17,10 +18,15 @@ from sglscope.model.records import TABLES
 from sglscope.storage import formats
 from sglscope.storage.formats import DamageError
 from sglscope.storage.recording.reader import Part, list_parts
+from sglscope.storage.recording.thinning import Thinner
 
 MERGE_COUNT = 10
 MERGED_VALUES = 4_000_000  # bounds the memory that merging or reading one file takes
 _LIMIT_SHARE = 1 / 20  # files expire whole, so none may hold more of either limit than this
+
+_SMALL_BYTES = 32_768  # Most of so small a file is its footer.
+_SETTLED_S = 900  # By this age, the findings that would keep a file's rows have been recorded.
+_THINNING_S = 0.5  # Of CPU time in one go, unless the folder is too large.
 
 _LOCK_NAME = "sglscope-recording.lock"
 _STATE_TABLES = (formats.TARGETS_TABLE, *map(formats.named_table, TABLES))
@@ -35,6 +41,7 @@ class FolderWriter:
         self._folder, self._max_bytes, self._max_age_s = folder, max_bytes, max_age_s
         self._on_damage = on_damage
         self._sizes: dict[str, dict[Part, int]] = {}  # each table's files, in the order of writing
+        self._damaged: set[Part] = set()
         self._lock = _lock(folder)
         try:
             numbers = [
@@ -66,12 +73,14 @@ class FolderWriter:
         parts = self._sizes.setdefault(table, {})
         number = next(reversed(parts)).last + 1 if parts else 0
         (self._folder / table).mkdir(parents=True, exist_ok=True)
-        self._write(table, Part.named(self._folder / table, number, number, start, end), rows)
+        self._write(
+            table, Part.named(self._folder / table, number, number, start, end), formats.encode_parquet(rows)
+        )
 
     def append_state(self, table: str, rows: pa.Table, now: float) -> None:
         """Stamp the rows with a time that is later than that of the state before, whatever the clock does."""
-        time = max([now, *(part.end + 1e-6 for part in list(self._sizes[table])[-1:])])
-        self.append(table, rows.add_column(0, "time", formats.time_column([time] * len(rows))), time, time)
+        stamp = max([now, *(part.end + 1e-6 for part in list(self._sizes[table])[-1:])])
+        self.append(table, rows.add_column(0, "time", formats.time_column([stamp] * len(rows))), stamp, stamp)
 
     def merge(self, table: str, order: Sequence[str] = ()) -> None:
         """While the newest files are ten of a size, make them one."""
@@ -79,16 +88,32 @@ class FolderWriter:
             while (
                 rows := self._merged(table, parts := list(self._sizes[table])[-MERGE_COUNT:], order)
             ) is not None:
-                start, end = min(part.start for part in parts), max(part.end for part in parts)
-                merged = Part.named(self._folder / table, parts[0].first, parts[-1].last, start, end)
-                self._write(table, merged, rows)
-                self._delete(table, parts)
+                self._replace(table, parts, formats.encode_parquet(rows))
         except FileNotFoundError:
             self._list_files(table)
 
+    def thin(self, now: float, detail_s: float, thinner: Thinner) -> None:
+        """Thin the oldest files: some of those that are past `detail_s`, and more while there is no room."""
+        candidates = [
+            (part.end, table, part)
+            for table, sizes in self._sizes.items()
+            for part in list(sizes)[: -1 if table in _STATE_TABLES else None]
+            if thinner.thins(table) and not part.is_thin and part not in self._damaged
+        ]
+        deadline = time.thread_time() + _THINNING_S
+        for end, table, part in sorted(candidates):
+            is_due = end < now - detail_s and time.thread_time() < deadline
+            if end >= now - _SETTLED_S or not (is_due or self._size > self._max_bytes):
+                break
+            try:
+                if end >= now - self._max_age_s:
+                    self._thin(table, part, thinner)
+            except FileNotFoundError:
+                self._list_files(table)
+
     def expire(self, now: float) -> None:
         """Delete the oldest files until both limits hold. The last state of a table stays."""
-        total = sum(sum(sizes.values()) for sizes in self._sizes.values())
+        total = self._size
         candidates = [
             (part.end, table, part)
             for table, sizes in self._sizes.items()
@@ -100,10 +125,50 @@ class FolderWriter:
             total -= self._sizes[table][part]
             self._delete(table, [part])
 
+    @property
+    def _size(self) -> int:
+        return sum(sum(sizes.values()) for sizes in self._sizes.values())
+
+    def _thin(self, table: str, part: Part, thinner: Thinner) -> None:
+        """What is left of a file joins the thinned file before it, for as long as that has room."""
+        parts, reading = [part], part
+        try:
+            with formats.as_damage():
+                rows = thinner.thin(table, part, self._read(table, part))
+                for reading in [each for each in self._sizes[table] if each.last < part.first][-1:]:
+                    if (
+                        reading.is_thin
+                        and reading not in self._damaged
+                        and self._fit(table, reading, part, rows)
+                    ):
+                        parts, rows = [reading, part], _joined([reading.read(), rows], thinner.order(table))
+        except DamageError as error:
+            self._damaged.add(reading)
+            self._on_damage(reading, error)
+            return
+        self._replace(table, parts, formats.encode_parquet_tightly(rows), is_thin=True)
+
+    def _fit(self, table: str, thin: Part, part: Part, rows: pa.Table) -> bool:
+        return (
+            part.end - thin.start <= self._max_age_s * _LIMIT_SHARE
+            and self._sizes[table][thin] <= max(self._max_bytes * _LIMIT_SHARE, _SMALL_BYTES)
+            and formats.count_values(thin.data()) + rows.nbytes / formats.VALUE_BYTES <= MERGED_VALUES
+        )
+
+    @staticmethod
+    def _read(table: str, part: Part) -> pa.Table:
+        """An empty state has no row, and the file's name shows its time only while it is the file's last."""
+        rows = part.read()
+        with formats.as_damage():
+            if table in _STATE_TABLES[1:] and part.end not in formats.times_in(rows):
+                return _joined([rows, pa.table({"time": formats.time_column([part.end])})])
+        return rows
+
     def _merged(self, table: str, parts: list[Part], order: Sequence[str]) -> pa.Table | None:
         if (
             len(parts) < MERGE_COUNT
             or len({part.writes for part in parts}) > 1
+            or any(part.is_thin for part in parts)
             or parts[-1].end - parts[0].start > self._max_age_s * _LIMIT_SHARE
             or sum(self._sizes[table][part] for part in parts) > self._max_bytes * _LIMIT_SHARE
         ):
@@ -117,23 +182,21 @@ class FolderWriter:
                 return None
             tables = []
             for part in parts:
-                tables.append(part.read())
-                # An empty state has no row, and the file's name shows its time only while it is the last.
-                if (
-                    table in _STATE_TABLES[1:]
-                    and part != parts[-1]
-                    and part.end not in formats.times_in(tables[-1])
-                ):
-                    tables.append(pa.table({"time": formats.time_column([part.end])}))
-            with formats.as_damage():
-                rows = pa.concat_tables(tables, promote_options="permissive")
-                return rows.sort_by([(column, "ascending") for column in order]) if order else rows
+                tables.append(part.read() if part == parts[-1] else self._read(table, part))
+            return _joined(tables, order)
         except DamageError as error:
             self._on_damage(part, error)
             return None
 
-    def _write(self, table: str, part: Part, rows: pa.Table) -> None:
-        data = formats.encode_parquet(rows)
+    def _replace(self, table: str, parts: list[Part], data: bytes, is_thin: bool = False) -> None:
+        start, end = min(part.start for part in parts), max(part.end for part in parts)
+        self._write(
+            table, Part.named(self._folder / table, parts[0].first, parts[-1].last, start, end, is_thin), data
+        )
+        self._delete(table, parts)
+        self._sizes[table] = dict(sorted(self._sizes[table].items(), key=lambda item: item[0].first))
+
+    def _write(self, table: str, part: Part, data: bytes) -> None:
         write_atomically(part.path, data)
         self._sizes[table][part] = len(data)
 
@@ -143,13 +206,19 @@ class FolderWriter:
             del self._sizes[table][part]
 
     def _list_files(self, table: str) -> None:
-        """List a table's files, and clear away what a crash left of a write or a merge."""
+        """List a table's files, and clear away what a crash left of a write, a merge or a thinning."""
         folder = self._folder / table
         current, replaced = list_parts(folder)
         unfinished = [path for path in folder.glob(".*") if UNFINISHED.fullmatch(path.name)]
         for path in [*unfinished, *(part.path for part in replaced)]:
             path.unlink(missing_ok=True)
         self._sizes[table] = {part: part.path.lstat().st_size for part in current}
+
+
+def _joined(tables: Sequence[pa.Table], order: Sequence[str] = ()) -> pa.Table:
+    with formats.as_damage():
+        rows = pa.concat_tables(tables, promote_options="permissive")
+        return rows.sort_by([(column, "ascending") for column in order]) if order else rows
 
 
 def _lock(folder: Path) -> BinaryIO:

@@ -4,6 +4,7 @@ import dataclasses
 import io
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from math import inf
 from typing import Any, Self
@@ -17,18 +18,21 @@ from msgspec.structs import replace
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
+from sglscope.common.times import Span
 from sglscope.model.messages import in_words
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
 from sglscope.model.requests import LONGEST_REQUEST_S, Requests
-from sglscope.model.samples import Series
+from sglscope.model.samples import Series, with_keys
 from sglscope.storage import formats, tables
+from sglscope.storage.detail import KEPT_WHOLE, merged
 from sglscope.storage.family_tables import FamilyRow, families_to_table
-from sglscope.storage.findings import active_findings, worst_moment
+from sglscope.storage.findings import active_findings, findings_between, worst_moment
 from sglscope.storage.formats import Manifest
 from sglscope.storage.history import History
 from sglscope.storage.notes import NOTE
 from sglscope.storage.requests import thinned
 from sglscope.storage.snapshot.redaction import Redactor
+from sglscope.storage.snapshot.thinning import Thinning
 from sglscope.storage.tables import Layout, RecordT, layouts_of, records_to_table
 
 _PAST_MOMENTS = 16  # At how many times in its range a snapshot holds the targets and the tables.
@@ -51,9 +55,26 @@ class Excerpt:
     events: list[Event]
     rows: dict[type[Row], list[Row]]
     requests: Requests
+    rank: int | None = None
+    thinning: Thinning | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [info.name for info in self.targets]
+
+    def spans(self, target: str) -> list[Span]:
+        """The times of which it holds a target's raw samples."""
+        return self.thinning.spans[target] if self.thinning else [Span(self.start, self.end)]
 
     @classmethod
-    def of(cls, history: History, start: float, end: float, targets: Collection[str] | None) -> Self:
+    def of(
+        cls,
+        history: History,
+        start: float,
+        end: float,
+        targets: Collection[str] | None,
+        rank: int | None = None,
+    ) -> Self:
         present = history.now()
         now = end
         if end >= present:
@@ -62,17 +83,24 @@ class Excerpt:
         at = None if now >= present - (_STILL_NOW_S if history.origin.live else 0) else now
         infos = [info for info in history.targets(at) if targets is None or info.name in targets]
         names = {info.name for info in infos}
-        rows = {
-            kind: [row for row in history.table(kind, at=at) if row.target in names]
-            for kind in TABLES.values()
-        }
+        covers = partial(_covers, names, rank)
+        rows = {kind: [row for row in history.table(kind, at=at) if covers(row)] for kind in TABLES.values()}
         if at is not None:
             rows[Finding] = [
-                replace(f, until=None, ending=None) for f in active_findings(history, at) if f.target in names
+                replace(f, until=None, ending=None) for f in active_findings(history, at) if covers(f)
             ]
-        events = [event for event in history.events() if event.target in names or event.target == WHOLE_FLEET]
+        earliest = min([start, *(found.since for found in findings_between(history, start, end))]) - 1
+        events = [each for each in history.events(earliest) if covers(each) or each.target == WHOLE_FLEET]
         requests = history.requests(start, end).of_targets(list(names))
-        return cls(start, end, now, infos, _events_for(events, start, end, now), rows, requests)
+        if rank is not None:
+            requests = requests.where(requests["dp_rank"] == rank)
+        return cls(start, end, now, infos, _events_for(events, start, end, now), rows, requests, rank)
+
+
+def _covers(targets: Collection[str], rank: int | None, record: Row | Event) -> bool:
+    """Whether a record is about these targets, and about this rank or no rank in particular."""
+    ranks = getattr(record, "dp_ranks", ()) or (getattr(record, "dp_rank", rank),)
+    return record.target in targets and (rank is None or rank in ranks)
 
 
 class PastState(msgspec.Struct):
@@ -91,9 +119,15 @@ def pack(
     targets: Collection[str] | None = None,
     note: str | None = None,
     redactor: Redactor | None = None,
+    rank: int | None = None,
 ) -> bytes:
-    """An `end` at or after the History's `now()` takes everything up to and including that moment."""
-    return _pack(history, Excerpt.of(history, start, end, targets), note, redactor)
+    """An `end` at or after the History's `now()` takes everything up to and including that moment.
+
+    With a `rank`, the figures of the targets' other ranks are left out.
+    """
+    excerpt = Excerpt.of(history, start, end, targets, rank)
+    thinning = Thinning.of(history, Span(excerpt.start, excerpt.end), excerpt.names, excerpt.events)
+    return _pack(history, dataclasses.replace(excerpt, thinning=thinning), note, redactor)
 
 
 def pack_news(history: History, since: float | None) -> bytes:
@@ -150,11 +184,14 @@ def _pack(
             whole = pa.concat_tables(slices)
             packed[layout.name] = whole if is_update else formats.to_deltas(whole, layout.metrics)
 
+    thinned_before = max(history.thinned_before, excerpt.thinning.before if excerpt.thinning else -inf)
     manifest = msgspec.structs.replace(
         Manifest.of("snapshot", history),
         end=float(excerpt.now),
         note=note,
-        redacted=redactor is not None,
+        redacted=redactor is not None or history.origin.redacted,
+        thinned_before=thinned_before if thinned_before > excerpt.start else None,
+        rank=history.origin.rank if excerpt.rank is None else excerpt.rank,
         problems=tuple(map(redactor.text if redactor else formats.encodable, history.origin.problems)),
         charts=tuple(map(redactor.chart, history.origin.charts)) if redactor else history.origin.charts,
         tables=tuple(name for name, table in packed.items() if len(table)),
@@ -170,13 +207,26 @@ def _pack(
 
 def _families(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[FamilyRow]:
     """Past the limit, only every so many scrapes. Counters lose no count by that."""
-    start = excerpt.start - _LATE_S  # A rate needs the scrape before.
-    rows = list(history.families.each([info.name for info in excerpt.targets], start, excerpt.end))
+    spans = merged(span for name in excerpt.names for span in excerpt.spans(name))
+    rows = [
+        (target, family, _of_rank(series, excerpt.rank))
+        for start, end in spans
+        # A rate needs the scrape before.
+        for target, family, series in history.families.each(excerpt.names, start - _LATE_S, end)
+    ]
     every = 1 + sum(series.values.size for *_, series in rows) // limits.SNAPSHOT_FAMILY_VALUES
-    for target, family, series in rows:
+    for target, family, series in (row for row in rows if row[2].keys):
         keys = tuple(map(redactor.labels, series.keys)) if redactor else series.keys
         shown = redactor.target(target) if redactor else target
         yield shown, family, Series(series.metrics, series.times[::every], keys, series.values[:, ::every])
+
+
+def _of_rank(series: Series, rank: int | None) -> Series:
+    """A family's series of that rank, and those of no rank."""
+    if rank is None:
+        return series
+    keys = tuple(key for key in series.keys if dict(key).get("dp_rank", str(rank)) == str(rank))
+    return Series(series.metrics, series.times, keys, with_keys(series, keys))
 
 
 def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[PastState]:
@@ -194,7 +244,8 @@ def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) 
         }
         for table, row_type in TABLES.items():
             for row in history.table(row_type, at=at):
-                state.setdefault((table, row.target), []).append(row)
+                if _covers(names, excerpt.rank, row):
+                    state.setdefault((table, row.target), []).append(row)
         for table, name in product(RECORD_TYPES, names):
             if (rows := state.get((table, name), [])) != before.get((table, name), []):
                 shown = map(redactor.record, rows) if redactor else rows
@@ -216,23 +267,36 @@ def _slices(
     history: History, excerpt: Excerpt, layout: Layout, shown: Callable[[str], str]
 ) -> Iterator[pa.Table]:
     """Read samples in pieces, so that other threads can run and too long a range is refused early."""
-    raw_starts = {info.name: history.raw_start(info.name, layout.group) for info in excerpt.targets}
+    raw_starts = {name: history.raw_start(name, layout.group) for name in excerpt.names}
 
     def table(name: str, start: float, end: float) -> pa.Table:
         runs = layout.runs(history, name, start, end)
+        if excerpt.rank is not None and layout.group.key == "dp_rank":
+            keys = (excerpt.rank,)
+            runs = (Series(run.metrics, run.times, keys, with_keys(run, keys)) for run in runs)
         return tables.samples_to_table(layout, ((shown(name), run) for run in runs))
 
     if layout.per_minute:
-        for name, raw_start in raw_starts.items():
+        for name in excerpt.names:
             # A minute that runs past the end is left out where raw samples can stand in for it.
-            end = excerpt.end - 59.999999 if raw_start < excerpt.end else excerpt.end
+            end = (
+                excerpt.end - 59.999999
+                if history.detail_start(name, layout.group) < excerpt.end
+                else excerpt.end
+            )
             yield table(name, excerpt.start - 59.999999, end)
         return
-    start = max(excerpt.start, min(raw_starts.values(), default=inf))
-    while start < excerpt.end:
-        for name in raw_starts:
-            yield table(name, start, min(start + _SLICE_S, excerpt.end))
-        start += _SLICE_S
+    pieces = []
+    for name, raw_start in raw_starts.items():
+        spans = [Span(excerpt.start, excerpt.end)] if layout.group in KEPT_WHOLE else excerpt.spans(name)
+        for start, end in ((max(span.start, raw_start), span.end) for span in spans):
+            step_s = _SLICE_S * (layout.group.period_s or 1)
+            while start < end:
+                pieces.append(
+                    (start // step_s, name, start, start := min((start // step_s + 1) * step_s, end))
+                )
+    for _, name, start, end in sorted(pieces, key=lambda piece: piece[0]):  # A recording's files go by time.
+        yield table(name, start, end)
 
 
 def _events_for(events: list[Event], start: float, end: float, now: float) -> list[Event]:

@@ -51,6 +51,7 @@ class _Unpacker:
             raise DamageError("its manifest has no end time")
         catalog = BUILT_IN.including(*manifest.groups)
         store = Store(manifest.origin(self._title), inf, inf, clock=lambda: end, catalog=catalog)
+        store.thinned_before = manifest.thinned_before or -inf
         for info in self._records(formats.TARGETS_TABLE, TargetInfo):
             store.put_target(info)
         for event in self._records(formats.EVENTS_TABLE, Event):

@@ -47,7 +47,7 @@ def test_a_restart_brings_back_the_history_with_a_gap_between_the_runs(tmp_path)
     recording = open_history(tmp_path)
     assert seconds_in(second) == seconds_in(recording) == [1, 2, 3, None, 11, 12]
     assert [(event.time - T0, event.kind) for event in recording.events()] == [(4, "gap"), (10, "recovery")]
-    assert (seconds_in(second, "b"), seconds_in(recording, "b")) == ([], [1, 2, 3])
+    assert (len(second.targets()), seconds_in(recording, "b")) == (1, [1, 2, 3])
     assert [info.state for info in recording.targets()] == ["up", "departed"]
 
 
@@ -190,3 +190,20 @@ def test_a_snapshot_can_be_cut_from_a_recording(tmp_path):
     recording = open_history(tmp_path)
     assert (recording.raw_start("a", LOADS), recording.raw_start("a", KV)) == (T0 + 1, float("inf"))
     assert seconds_in(repacked(recording, T0 + 4, T0 + 8)) == [4, 5, 6, 7]
+
+
+def test_a_server_that_is_discovered_after_a_restart_keeps_its_history(tmp_path):
+    first = Harness("abc")
+    first.add_event(Event(T0, "b", "clear", "Cache cleared"))
+    record(first, tmp_path, flushes=1, seconds=3)
+    second = Harness("a", at=10)
+    recorder = recorder_of(second, tmp_path)
+    second.tick().put_target(first.target("b"))
+    second.tick()
+    recorder.flush()
+    assert seconds_in(second, "b") == [1, 2, 3, None, 12]
+    assert [event.kind for event in second.events() if event.target == "b"] == ["clear", "gap", "recovery"]
+    second.tick(step_s=700)
+    recorder.close()
+    assert seconds_in(second, "c") == []
+    assert seconds_in(open_history(tmp_path), "b") == [1, 2, 3, None, 12, 712]

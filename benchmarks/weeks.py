@@ -1,0 +1,137 @@
+"""A recording of 30 days of 64 ranks: its size, opening all of it, and a snapshot of its last 10 hours.
+
+Nobody waits a month for this. Two simulated hours, with KV events and /metrics, are recorded and thinned.
+Copies of the thin files, moved in time, make up the first 29 days, and copies of the whole ones the last.
+Their numbers are jittered, so that they pack no better than new ones would. Each day has an incident.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from heapq import merge
+from math import inf
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+
+from benchmarks.measuring import MEGABYTE, Line, at_most, cost_of, in_fresh_process
+from sglscope.config.settings import Settings
+from sglscope.model.records import Event, Finding
+from sglscope.simulation import fleet as offline
+from sglscope.simulation.scenarios import FleetSpec
+from sglscope.storage import formats, tables
+from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader, list_parts
+from sglscope.storage.recording.recorder import Recorder
+from sglscope.storage.recording.thinning import Thinner
+from sglscope.storage.recording.writer import FolderWriter
+from sglscope.watching.collector import Collector
+from tests.support.playing import played
+
+BLOCK_S, DAY_S, DAYS = 7200, 86_400, 30
+FLUSH_EVERY_S = 5
+
+
+def record_a_block(folder: Path) -> None:
+    def half(seed: int) -> Iterator:
+        for exchange in offline.play(FleetSpec(4, 8, seed=seed), BLOCK_S):
+            yield exchange._replace(server=f"{exchange.server}{seed}")
+
+    recorders, evaluate = [], Collector.evaluate
+
+    def evaluate_and_flush(collector: Collector, now: float) -> None:
+        evaluate(collector, now)
+        recorders[:] = recorders or [Recorder(collector.store, folder, 1 << 40, inf)]
+        if round(now) % FLUSH_EVERY_S == 0:
+            recorders[0].flush()
+
+    with patch.object(Collector, "evaluate", evaluate_and_flush):
+        played(merge(half(1), half(2), key=lambda exchange: exchange.time))
+    recorders[0].close()
+
+
+def moved(rows: pa.Table, seconds: float, jitter: np.random.Generator | None) -> pa.Table:
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    columns["time"] = formats.time_column(formats.times_in(rows) + seconds)
+    if "times" in columns:
+        times = columns["times"].combine_chunks()
+        columns["times"] = pa.ListArray.from_arrays(times.offsets, times.values.to_numpy() + seconds)
+    for name, column in columns.items():
+        if jitter and name not in ("time", "target", "dp_rank", "le", "route") and len(column.unique()) > 100:
+            values = column.to_numpy() * jitter.uniform(0.99, 1.01, len(rows))
+            exact = values.round() if column.type == pa.int64() else values.astype(np.float32).astype(float)
+            columns[name] = pa.array(exact, column.type, from_pandas=True)
+    return pa.table(columns)
+
+
+def record_a_month(block: Path, folder: Path) -> None:
+    limits, jitter = (Settings.record_max_bytes, Settings.record_max_age_s), np.random.default_rng(1)
+    writer, reader = FolderWriter(folder, *limits, print), FolderReader(block, print)
+    shutil.copy(block / MANIFEST_NAME, folder)
+    names = sorted({str(path.parent.relative_to(block)) for path in block.rglob("*.parquet")} - {"events"})
+    whole = {name: [(part, part.read()) for part in list_parts(block / name)[0]] for name in names}
+    thinner = Thinner(reader)
+    thin = {
+        name: [
+            (
+                parts[0][0]._replace(end=parts[-1][0].end),
+                pa.concat_tables([thinner.thin(name, *each) for each in parts], promote_options="permissive"),
+            )
+        ]
+        for name, parts in whole.items()
+    }
+    began, server = min(parts[0][0].start for parts in whole.values()), reader.targets()[0].name
+    for shift in range(0, DAYS * DAY_S, BLOCK_S):
+        if has_incident := shift % DAY_S == DAY_S - 2 * BLOCK_S:
+            found = Finding(
+                server, "backlog", "warning", (), began + shift + 1800, "A backlog.", impact="Users wait."
+            )
+            events = [
+                Event.about(found, found.since),
+                Event.about(replace(found, until=found.since + 600), found.since + 600),
+            ]
+            writer.append("events", tables.records_to_table(Event, events), events[0].time, events[1].time)
+        for name, parts in (whole if has_incident or shift >= (DAYS - 1) * DAY_S else thin).items():
+            is_jittered = name.startswith("minutes") or name == "samples/server"
+            for part, rows in parts:
+                rows = moved(rows, shift, jitter if is_jittered else None)
+                writer.append(name, rows, part.start + shift, part.end + shift)
+    for _ in range(10_000):
+        before = set(folder.rglob("*.parquet"))
+        writer.thin(began + DAYS * DAY_S, Settings.record_detail_s, Thinner(FolderReader(folder, print)))
+        if set(folder.rglob("*.parquet")) == before:
+            break
+    writer.close()
+
+
+def open_all(folder: Path) -> tuple[float, float]:
+    """The seconds until the page of the whole recording is made, and its window in days."""
+    from sglscope.cli.running import prepare_process
+    from sglscope.dashboard.app.page import Page
+    from sglscope.opening import open_history
+
+    prepare_process()
+    began = time.process_time()
+    Page(history := open_history(folder), "server")
+    return time.process_time() - began, (history.now() - history.start()) / DAY_S
+
+
+def lines() -> Iterator[Line]:
+    with tempfile.TemporaryDirectory() as scratch:
+        block, month = (Path(os.environ.get("BENCH_FOLDER", scratch), name) for name in ("block", "month"))
+        if not block.exists():
+            in_fresh_process(record_a_block, block)
+        if not month.exists():
+            in_fresh_process(record_a_month, block, month)
+        size = sum(path.stat().st_size for path in month.rglob("*")) / MEGABYTE
+        seconds, days = in_fresh_process(open_all, month)
+        yield at_most(f"{days:.0f} days of 64 ranks on disk", size, 1000, "MB")
+        yield at_most("Opening all of it, to the page", seconds, 2, "s", ", imports apart")
+        seconds, peak = cost_of("snapshot", month, "--last", "10h", "-o", path := Path(scratch, "a.html"))
+        remark = f" (a file of {path.stat().st_size / MEGABYTE:.0f} MB)"
+        yield at_most("A snapshot of its last 10 hours", seconds, 10, "s", remark)
+        yield at_most("The memory of that", peak, 600, "MB")

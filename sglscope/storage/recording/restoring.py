@@ -1,0 +1,103 @@
+"""Brings a recording's recent history back into a store after a restart."""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+from msgspec.structs import replace
+
+from sglscope.model.catalog import LOADS
+from sglscope.model.messages import message
+from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
+from sglscope.model.samples import Sample
+from sglscope.storage import formats, tables
+from sglscope.storage.memory import Store
+from sglscope.storage.recording.reader import FolderReader
+from sglscope.storage.tables import Layout, layouts_of
+
+_RESTORED_MOMENTS = 16
+_DISCOVERED_WITHIN_S = 600
+
+
+class Restored:
+    """The last run's history, in the store.
+
+    A server that has to be discovered is not among the store's targets at first. Its samples have to be
+    there before its first poll, so they are loaded for all servers, and dropped if one does not come.
+    """
+
+    def __init__(self, store: Store, reader: FolderReader, events: list[Event], stopped: float) -> None:
+        self._store, self._reader, self._stopped, self._began = store, reader, stopped, store.now()
+        self._awaited = {
+            info.name for info in (*store.targets(), *reader.targets()) if info.state != "departed"
+        }
+        self._events = [each for each in events if self._began - store.minutes_s <= each.time <= self._began]
+        self._load_samples()
+        for event in self._events:
+            if event.target == WHOLE_FLEET:
+                store.add_event(event)
+        self.welcome()
+
+    def welcome(self) -> None:
+        """Give the servers that have come their events and past states."""
+        store = self._store
+        if names := self._awaited & {info.name for info in store.targets()}:
+            self._awaited -= names
+            self._load_states(names)
+            for event in self._events:
+                if event.target in names:
+                    store.add_event(event)
+        if not self._awaited or store.now() - self._began > _DISCOVERED_WITHIN_S:
+            for name in self._awaited:
+                store.drop_target(name)
+            self._awaited, self._events = set(), []
+
+    def _load_samples(self) -> None:
+        """Each series ends in a gap, so that no chart draws a line across the time between the runs."""
+        store, now = self._store, self._began
+        for layout in layouts_of(store.catalog):
+            names = {name for name in self._awaited if not layout.outline(store, name)}
+            start, restored = oldest_kept(store, layout), set()
+            for name, run in self._reader.runs(layout, start, now):
+                if name in names and len(run := tables.between(run, start, now)):
+                    layout.load(store, name, run)
+                    restored.add(name)
+            for name in restored:
+                if not layout.per_minute and (last := store.timeline(name, layout.group).latest):
+                    self._mark_gap(name, last)
+
+    def _load_states(self, names: Collection[str]) -> None:
+        """Bring back the targets and tables at some moments of the past that the samples cover."""
+        store, start = self._store, self._store.start()
+        for at in np.linspace(start, self._stopped, _RESTORED_MOMENTS) if start < self._stopped else ():
+            for info in self._reader.state(formats.TARGETS_TABLE, TargetInfo, at):
+                if info.name in names:
+                    store.put_past(TargetInfo, info.name, [info], at)
+            for table, row_type in TABLES.items():
+                rows = self._reader.rows(table, names, at)
+                for name in names:
+                    store.put_past(row_type, name, rows.get(name, []), at)
+
+    def _mark_gap(self, target: str, last: Sample) -> None:
+        store, now = self._store, self._began
+        time = last.time + min(last.group.period_s or store.origin.interval_s, (now - last.time) / 2)
+        store.append(target, Sample.unknown(last.group, time, last.keys))
+        if last.group is LOADS:
+            self._events.append(Event(time, target, "gap", message("not-running")))
+            self._events.append(Event(now, target, "recovery", message("running-again")))
+
+
+def oldest_kept(store: Store, layout: Layout) -> float:
+    return store.now() - (store.minutes_s if layout.per_minute else store.raw_s)
+
+
+def endings(events: Iterable[Event], table: Iterable[Row], stopped: float) -> list[Event]:
+    """An end for each finding that has none. If its cause has lasted, the rules will find it again."""
+    recorded = [event.finding for event in events if event.finding]
+    ended = {finding.identity for finding in recorded if finding.until is not None}
+    latest = {found.identity: found for found in [*recorded, *table] if isinstance(found, Finding)}
+    closed = [
+        replace(found, until=max(stopped, found.since), ending="unseen")
+        for key, found in latest.items()
+        if key not in ended
+    ]
+    return [Event.about(found, found.until or stopped) for found in closed]

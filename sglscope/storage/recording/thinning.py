@@ -1,0 +1,98 @@
+"""Chooses the rows that an old file of a recording keeps."""
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from sglscope.model.catalog import BUILT_IN, Catalog
+from sglscope.model.records import TABLES, Finding, TargetInfo
+from sglscope.model.requests import Requests
+from sglscope.storage import formats, tables
+from sglscope.storage.detail import AROUND_S, KEPT_WHOLE, Detail
+from sglscope.storage.formats import rows_by_value, times_in
+from sglscope.storage.recording.reader import FolderReader, Part
+from sglscope.storage.requests import thinned
+from sglscope.storage.tables import Layout
+
+_STATE_EVERY_S = 300
+_REQUESTS_PER_HOUR, _FEWEST_REQUESTS = 2000, 100
+_OUTLINES = {formats.named_table(name): ("target", *row.OUTLINE) for name, row in TABLES.items()}
+_OUTLINES[formats.TARGETS_TABLE] = ("name", *TargetInfo.OUTLINE)
+_NEVER_THINNED = (
+    formats.EVENTS_TABLE,
+    *(formats.named_table(name) for name, row in TABLES.items() if row is Finding),
+)
+
+
+class Thinner:
+    """Thins the files of one recording, by the events that it holds."""
+
+    def __init__(self, reader: FolderReader, catalog: Catalog = BUILT_IN) -> None:
+        self._reader, self._catalog = reader, catalog
+
+    @staticmethod
+    def thins(table: str) -> bool:
+        return table not in _NEVER_THINNED
+
+    def order(self, table: str) -> tuple[str, ...]:
+        """The columns by which rows are sorted, so that neighbours are alike and pack well."""
+        if group := self._catalog.groups.get(table.partition("/")[2]):
+            return (*Layout(group).index[1:], "time")
+        return ("name", "target", "time") if table == formats.FAMILIES_TABLE else ()
+
+    def thin(self, table: str, part: Part, rows: pa.Table) -> pa.Table:
+        """Minutes and counts lose nothing. They pass through here to be joined into larger files."""
+        kind, _, name = table.partition("/")
+        if table in _OUTLINES:
+            return rows.filter(self._notable_states(rows, _OUTLINES[table]))
+        if table == formats.REQUESTS_TABLE:
+            return self._fewer_requests(part, rows)
+        if table == formats.FAMILIES_TABLE:
+            return rows.filter(self._is_detailed(rows))
+        if kind == "minutes" or (group := self._catalog.groups.get(name)) is None or group in KEPT_WHOLE:
+            return rows
+        return rows.filter(self._is_detailed(rows) | self._lacks_minute(Layout(group, True), part, rows))
+
+    @cached_property
+    def _detail(self) -> Detail:
+        return Detail(self._reader.events(), AROUND_S)
+
+    def _is_detailed(self, rows: pa.Table) -> NDArray[np.bool_]:
+        times, kept = times_in(rows), np.zeros(len(rows), bool)
+        for target, own in rows_by_value(rows["target"]).items():
+            kept[own] = self._detail.holds(times[own], target)
+        return kept
+
+    def _lacks_minute(self, minutes: Layout, part: Part, rows: pa.Table) -> NDArray[np.bool_]:
+        """Samples that no minute sums up, such as the last before a stop, would be lost without a trace."""
+        lacks = np.full(len(rows), bool(minutes.metrics))
+        times, by_target = times_in(rows) // 60 * 60, rows_by_value(rows["target"])
+        for table in self._reader.each(
+            minutes.name, lambda each: each.read(("time", "target")), part.start - 60, part.end + 1
+        ):
+            summed = times_in(table)
+            for target, own in rows_by_value(table["target"]).items():
+                if (theirs := by_target.get(target)) is not None:
+                    lacks[theirs] &= ~np.isin(times[theirs], summed[own])
+        return lacks
+
+    def _notable_states(self, rows: pa.Table, outline: tuple[str, ...]) -> NDArray[np.bool_]:
+        """Each state whose outline differs from the one before, and one in every few minutes."""
+        times, states = np.unique(times_in(rows), return_inverse=True)
+        columns = rows.select([name for name in dict.fromkeys(outline) if name in rows.column_names])
+        outlines = np.zeros(len(times), np.uint64)
+        np.add.at(outlines, states, pd.util.hash_pandas_object(columns.to_pandas(), index=False).to_numpy())
+        kept, steps = self._detail.holds(times), times // _STATE_EVERY_S
+        kept[1:] |= (outlines[1:] != outlines[:-1]) | (steps[1:] != steps[:-1])
+        kept[:1] = True
+        return np.asarray(kept[states])
+
+    def _fewer_requests(self, part: Part, rows: pa.Table) -> pa.Table:
+        """The slow, the failed and a fair sample stay, with sums that keep the totals exact."""
+        requests, kept = tables.requests_from_table(rows), self._is_detailed(rows)
+        most = max(_FEWEST_REQUESTS, round(_REQUESTS_PER_HOUR * (part.end - part.start) / 3600))
+        rest = thinned(Requests.joined([requests.where(~kept)]), most)
+        return tables.requests_to_table(Requests.joined([requests.where(kept), rest]))
