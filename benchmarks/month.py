@@ -1,13 +1,15 @@
-"""A month on a stepped clock, with real sockets and threads, a recording, messages, and pods that come and go.
+"""A month on a stepped clock, with real sockets, a recording, messages, and pods that come and go.
 
 The clock moves two minutes at each round of polls. A pod is replaced every three hours, one is dead for
 an hour each day, and the recording keeps a week.
 """
 
+import re
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,6 +25,7 @@ from sglscope.watching.collector import Collector
 from tests.drills.messages import courier_for
 from tests.support.receivers import Webhook
 from tests.support.scripted_server import ScriptedServer
+from tests.support.waiting import wait_for
 
 STEP_S, HOUR_S, DAY_S, DAYS = 120, 3600, 86_400, 30
 
@@ -31,6 +34,11 @@ def pods(urls: list[str], dead_url: str, elapsed_s: int) -> list[Target]:
     turns = elapsed_s // (3 * HOUR_S)
     targets = [Target(f"pod-{place}-{(turns + place) // len(urls)}", url) for place, url in enumerate(urls)]
     return targets + [Target(f"dead-{elapsed_s // DAY_S}", dead_url)] * (elapsed_s % DAY_S < HOUR_S)
+
+
+def are_polled(collector: Collector, names: set[str]) -> bool:
+    """Taking in a target needs a tenth of a real second, in which the clock must not run on."""
+    return names == {name for name, writer in collector.writers.items() if writer.polled}
 
 
 def run(urls: list[str], dead_url: str, hook: Webhook, folder: Path) -> Iterator[tuple[float, int, float]]:
@@ -47,8 +55,9 @@ def run(urls: list[str], dead_url: str, hook: Webhook, folder: Path) -> Iterator
         for elapsed_s in range(0, DAYS * DAY_S, STEP_S):
             now = began + elapsed_s
             if elapsed_s % HOUR_S == 0:
-                collector.watch(pods(urls, dead_url, elapsed_s))
+                collector.watch(wanted := pods(urls, dead_url, elapsed_s))
                 recorder.flush()
+                wait_for(partial(are_polled, collector, {each.name for each in wanted}))
             time.sleep(settings.interval_s)
             collector.evaluate(now)
             courier.check()
@@ -73,5 +82,5 @@ def lines() -> Iterator[Line]:
     for name, (first, middle, last) in zip(("Memory in MB", "Threads", "Disk in MB"), thirds.T, strict=True):
         what = f"{name}, the mean of each third of {DAYS} days"
         yield Line(what, f"{first:.0f}, {middle:.0f}, {last:.0f}", "levels off", bool(last <= LEVEL * middle))
-    told = sum(title.startswith("Critical: unreachable") for title in hook.titles)
-    yield Line(f"Messages that tell of its {DAYS} dead pods", str(told), str(DAYS), told == DAYS)
+    told = len({name for each in hook.got for name in re.findall(r"dead-\d+", each.title + each.body)})
+    yield Line(f"Of its {DAYS} dead pods, those that a message names", str(told), str(DAYS), told == DAYS)

@@ -188,6 +188,7 @@ class Poller:
 
     def _adopt(self, info: ServerInfo) -> None:
         self._info, self._layout = info, self._plan_layout(info)
+        self._reader.version = info.version
         self._listener.on_server_info(
             replace(info, served=tuple(self._layout.urls)) if self._layout else info
         )

@@ -24,7 +24,7 @@ from sglscope.dashboard.markup import static
 class ScriptedComponent(JSComponent):
     """A Panel component that runs the page's scripts and styles in the browser."""
 
-    _esm = ";\n".join(map(static, ("charts.js", "morph.js", "compat.js", "page.js")))
+    _esm = ";\n".join(map(static, ("compat.js", "charts.js", "morph.js", "page.js")))
     _stylesheets: ClassVar[list[Any]] = [static("page.css")]
 
 

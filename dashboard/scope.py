@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, starmap
-from math import nextafter
+from math import inf, nextafter
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from sglscope.model.catalog import LOADS, Group
 from sglscope.model.records import WHOLE_FLEET, Event, Finding, RowT, Severity, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import NO_KEY, Sample
-from sglscope.storage.findings import Moment, active_findings, findings_between, worst_moment
+from sglscope.storage.findings import Moment, findings_known, findings_shown, worst_moment
 from sglscope.storage.history import History
+
+_MOST_DEPARTED = 256
 
 
 def facets_of(target: TargetInfo) -> dict[str, str]:
@@ -60,6 +63,26 @@ class Scope:
             self.history, replace(self.selection, end=time, window=clipped_window(time - self.start), at="")
         )
 
+    @cached_property
+    def yesterday(self) -> "Scope | None":
+        """The same hours of the day before, if there are data of them."""
+        end = (datetime.fromtimestamp(self.end, self.zone) - timedelta(days=1)).timestamp()
+        if self.selection.window > 86_400 or end <= self.history.start():
+            return None
+        return Scope(self.history, replace(self.selection, end=end, at=""))
+
+    @cached_property
+    def is_of_minutes(self) -> bool:
+        """Whether only the summary of its minute is left of the window's end."""
+        return self.at is not None and any(
+            not self.history.latest(name, LOADS, self.at) and self.history.minute_at(name, LOADS, self.at)
+            for name in self.names
+        )
+
+    def lately(self, seconds: float) -> float:
+        """So long before the end, but within the window, since a snapshot of it has nothing earlier."""
+        return max(self.end - seconds, self.start, self.history.start())
+
     def clock(self, time: float | None) -> str:
         """A time in the viewer's zone, with its date unless that is the date of the window's end."""
         return words.clock(time, self.end, self.zone)
@@ -69,7 +92,13 @@ class Scope:
 
     @cached_property
     def fleet(self) -> list[TargetInfo]:
-        return self.history.targets(self.at)
+        """Of those that have left, only the last, since a month of pods would crowd out the others."""
+        fleet = self.history.targets(self.at)
+        gone = sorted(
+            (each for each in fleet if each.state == "departed"), key=lambda each: each.last_reply or 0
+        )
+        too_old = {each.name for each in gone[:-_MOST_DEPARTED]}
+        return [each for each in fleet if each.name not in too_old] if too_old else fleet
 
     @cached_property
     def targets(self) -> list[TargetInfo]:
@@ -96,7 +125,7 @@ class Scope:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        active = active_findings(self.history, self.at)
+        active = findings_shown(self.history, self.at)
         return [finding for finding in active if self.covers(finding.target, finding.dp_ranks)]
 
     @cached_property
@@ -116,8 +145,8 @@ class Scope:
 
     @cached_property
     def past_findings(self) -> list[Finding]:
-        """All that overlap the window, ended or not."""
-        in_window = findings_between(self.history, self.start, self.end)
+        """All that overlap the window, ended or not, as they were known at its end."""
+        in_window = findings_known(self.history, self.start, inf if self.at is None else self.at)
         return [finding for finding in in_window if self.covers(finding.target, finding.dp_ranks)]
 
     @cached_property

@@ -49,6 +49,7 @@ class Selection:
     heat: str = "token_usage"
     upgrade_to: str = ""
     all_rows: bool = False
+    yesterday: bool = False  # Whether the charts show the same hours of the day before too.
     tz: str = ""  # The zone in which times are typed and shown. Empty is UTC.
     at: str = ""  # WORST if the Overview tells of the window's worst moment, and not of its end.
     moved: bool = False  # Whether the window is compared with the time before it.
@@ -150,7 +151,7 @@ def _value(name: str, text: str, now: float) -> object:
         case "baseline":
             start, end = sorted(_time(each, now) for each in text.split(":"))
             return Span(start, end)
-        case "all_rows" | "moved" | "buckets":
+        case "all_rows" | "moved" | "buckets" | "yesterday":
             return text != "0"
         case "tz":
             return _zone_name(parse_zone(text))
@@ -179,5 +180,6 @@ def _time(text: str, now: float) -> float:
 def opening_selection(history: History, asked: Range | None = None) -> Selection:
     """The range that was asked for; or else the last 15 minutes of live data, and the whole of a file."""
     asked = Range() if asked is None else asked
-    selection = Selection().in_zone(asked.zone)
+    rank = None if history.origin.rank is None else Rank(history.targets()[0].name, history.origin.rank)
+    selection = Selection(rank=rank).in_zone(asked.zone)
     return selection.showing(asked, history) if asked or not history.origin.live else selection

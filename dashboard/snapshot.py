@@ -18,9 +18,10 @@ from markupsafe import Markup
 
 from sglscope.common.errors import InputError
 from sglscope.dashboard import markup
+from sglscope.dashboard.absence import absence_of
 from sglscope.dashboard.scope import Scope
-from sglscope.dashboard.selection import Selection, opening_selection
-from sglscope.dashboard.views.tabs import TABS
+from sglscope.dashboard.selection import Selection, clipped_window, opening_selection
+from sglscope.dashboard.views.tabs import TABS, view_of
 from sglscope.dashboard.views.view import Session
 from sglscope.diagnosis.rules import describe
 from sglscope.storage.history import History
@@ -47,25 +48,31 @@ def snapshot_html(
     draw = report_html_apart if is_busy else report_html
     redactor = Redactor(history, describe) if redact else None
     look = look or Selection()
+    chosen = replace(look, end=None if end >= history.now() else end, window=clipped_window(end - start))
+    if (absence := absence_of(Scope(history, chosen))) and absence.is_total:
+        raise InputError(f"There is nothing to take a snapshot of. {absence.text}")
     data = pack(history, start, end, targets, note, redactor, look.rank and look.rank.dp_rank)
-    return draw(data, redact, look)
+    return draw(data, look)
 
 
 def file_name(end: float) -> str:
     return f"sglscope-{datetime.fromtimestamp(end, UTC):%Y%m%d-%H%M%S}.html"
 
 
-def report_html(data: bytes, redacted: bool, look: Selection) -> str:
+def report_html(data: bytes, look: Selection) -> str:
     """Drawn from the packed data alone, so that it can show nothing that redaction has taken out."""
     excerpt = unpack(data, "")
+    redacted = excerpt.origin.redacted
     selection = replace(opening_selection(excerpt), all_rows=True, heat=look.heat, upgrade_to=look.upgrade_to)
     explored = {name: getattr(look, name) for name in ("series", "by", "where", "buckets") if not redacted}
     scope = Scope(excerpt, replace(selection, group=look.group, tz=look.tz, **explored))
-    is_empty, session = (
-        {"requests": not scope.requests, "explore": not scope.selection.series},
-        Session("snapshot"),
-    )
-    views = [view(scope, session) for key, view in TABS.items() if not is_empty.get(key)]
+    left_out = {
+        "requests": not scope.requests,
+        "explore": not scope.selection.series,
+        "balance": selection.rank,
+    }
+    session = Session("snapshot")
+    views = [view_of(key, scope, session) for key in TABS if not left_out.get(key)]
     views[0].assign_colours()
     groups = {view.key: view.group(None) for view in views}
     for group in groups.values():
@@ -78,13 +85,12 @@ def report_html(data: bytes, redacted: bool, look: Selection) -> str:
         for plot in plots.values():
             document.add_root(plot)
     script, holders = components(plots)
-    ours = ";\n".join(map(markup.static, ("charts.js", "report.js")))
+    ours = ";\n".join(map(markup.static, ("compat.js", "charts.js", "report.js")))
     return markup.render(
         "snapshot.html",
         scope=scope,
         sections=[(view, groups[view.key].cards) for view in views],
         holders={name: Markup(holder) for name, holder in holders.items()},
-        redacted=redacted,
         style=Markup(markup.static("page.css") + markup.static("report.css")),
         scripts=Markup(f"{_bokeh_js()}<script>{ours}</script>{script}"),
         data=Markup(embed(data)),
@@ -97,7 +103,7 @@ def _bokeh_js() -> str:
     return f"<script>{(bokehjs_path() / 'js' / 'bokeh.min.js').read_text(encoding='utf-8')}</script>"
 
 
-def report_html_apart(data: bytes, redacted: bool, look: Selection) -> str:
+def report_html_apart(data: bytes, look: Selection) -> str:
     # Not multiprocessing, which would run the user's script again in the child.
     command = [sys.executable, "-P", "-m", __name__]
     pipe, answer = subprocess.PIPE, b""
@@ -108,7 +114,7 @@ def report_html_apart(data: bytes, redacted: bool, look: Selection) -> str:
     ):
         assert child.stdin
         assert child.stdout
-        pickle.dump((data, redacted, look), child.stdin)
+        pickle.dump((data, look), child.stdin)
         child.stdin.flush()
         answer = child.stdout.read()
     if child.returncode:

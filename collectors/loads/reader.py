@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from sglscope.collectors.failures import PollError, StatusError, unreadable
 from sglscope.collectors.protocol.json_body import decode_reply
 from sglscope.collectors.protocol.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads, decode_get_load, decode_loads
+from sglscope.collectors.protocol.releases import parse_release
 from sglscope.collectors.protocol.router import WORKER_LISTS
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
@@ -15,12 +16,14 @@ Get = Callable[[str, int], Awaitable[bytes]]
 
 _RECHECK_S = 30.0
 _PERSISTENT_ERRORS = 3
+_MENDED_IN = (0, 5, 16)  # Before it, a newer FastAPI breaks /v1/loads.
 
 
 class LoadReader:
     """Reads one server's loads from whichever route it has."""
 
     def __init__(self, get: Get, legacy_on_error: bool) -> None:
+        self.version: str | None = None  # The server's release, once any route has told it.
         self._get = get
         self._fall_back_on = (404, 500) if legacy_on_error else (404,)
         self._legacy_until = 0.0
@@ -42,10 +45,13 @@ class LoadReader:
             if error.status in self._fall_back_on:
                 return await self._fall_back(error)
             self._errors_in_a_row = self._errors_in_a_row + 1 if error.status == 500 else 0
-            if self._errors_in_a_row >= _PERSISTENT_ERRORS:
+            if (
+                self._errors_in_a_row >= _PERSISTENT_ERRORS
+                and (parse_release(self.version) or (0,)) < _MENDED_IN
+            ):
                 raise PollError("bad-reply", message("loads-500"), error.status) from None
             raise
-        self._errors_in_a_row = 0
+        self._errors_in_a_row, self.version = 0, loads.version or self.version
         return loads
 
     async def _fall_back(self, cause: StatusError) -> Loads:

@@ -22,6 +22,7 @@ from sglscope.dashboard.selection import Rank, Selection, opening_selection
 from sglscope.dashboard.views.part import Part, PartView
 from sglscope.dashboard.views.tabs import Bar, view_of
 from sglscope.dashboard.views.view import Session, View, worst_first
+from sglscope.notify.silences import add_silence, end_silence
 from sglscope.storage.history import History
 from sglscope.storage.notes import add_note
 
@@ -98,11 +99,15 @@ class Page:
         query: str = "",
         opening: Selection | None = None,
         part: Part | None = None,
+        has_login: bool = False,
     ) -> None:
         self.component = PageComponent(self._on_message, live=history.origin.live, is_part=part is not None)
         self._part = part
         self._content: Any = self.component.content
-        self._history, self._session = history, Session(medium, opening or opening_selection(history))
+        self._history, self._session = (
+            history,
+            Session(medium, opening or opening_selection(history), has_login),
+        )
         self._selection = self._with(query, self._session.opening)
         self._group: Plots | None = None
         self._ranks: list[Rank] = []
@@ -157,6 +162,16 @@ class Page:
             add_note(history, fields.get("text", ""), at, fields.get("target"))
         self._choose(self._selection)
 
+    def _silence(self, fields: dict[str, str]) -> None:
+        with self._refusing(fields):
+            if "id" in fields:
+                end_silence(self._history, fields["id"])
+            else:
+                add_silence(
+                    self._history, *(fields.get(name, "") for name in ("for", "reason", "target", "rule"))
+                )
+        self._choose(self._selection)
+
     @contextmanager
     def _refusing(self, fields: dict[str, str]) -> Iterator[None]:
         """Show bad input on the page until the viewer's next choice."""
@@ -176,9 +191,13 @@ class Page:
                 self._choose(self._with(query, self._session.opening))
             case {"note": str(fields)}:
                 self._add_note(dict(parse_qsl(fields)))
+            case {"silence": str(fields)}:
+                self._silence(dict(parse_qsl(fields)))
 
     def _draw(self, anew: bool) -> None:
         scope = Scope(self._history, self._selection)
+        if scope.moving:
+            self._session.live_window = scope.selection.window
         if anew or scope.ranks != self._ranks:
             anew, self._ranks = True, scope.ranks
             self._session.cache.clear()

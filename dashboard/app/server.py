@@ -30,9 +30,10 @@ from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.deprecations.verdict import callers_csv
 from sglscope.model.records import Caller
 from sglscope.notify.letters import SNAPSHOTS_ROUTE
-from sglscope.server.access import Access, LoginRoute, admit, guard, matches
+from sglscope.server.access import Access, LoginRoute, admit, dismiss, guard, matches
 from sglscope.server.routes import REQUEST_BYTES, Handler, Route, plain_routes
 from sglscope.storage.history import History
+from sglscope.storage.tables import just_after
 
 _SESSION_CHECK_MS = 5000
 _BUILDER = ThreadPoolExecutor(1, "sglscope snapshot")  # one at a time, so that polling keeps up
@@ -55,22 +56,24 @@ def start_page_server(
     asyncio.get_running_loop().set_exception_handler(_ignore_closed_pages)
     opening = opening or opening_selection(history)
     reading = {"history": history, "opening": opening}
-    downloads: list[Route] = [
+    routes: list[Route] = [
         ("/api/snapshot", _Snapshot, reading),
         (r"/api/callers\.csv", _Callers, reading),
     ]
+    if access.has_login:
+        routes.append(("/logout", _Logout, {"access": access}))
     if snapshots:
-        downloads.append((f"/{SNAPSHOTS_ROUTE}(.*)", _AutomaticSnapshot, {"snapshots": snapshots}))
+        routes.append((f"/{SNAPSHOTS_ROUTE}(.*)", _AutomaticSnapshot, {"snapshots": snapshots}))
     on_interrupt = signal.getsignal(signal.SIGINT)
     server = get_server(
-        lambda: _open_page(history, opening),
+        lambda: _open_page(history, opening, access.has_login),
         port=port,
         address=access.host,
         prefix=access.prefix,
         loop=IOLoop.current(),
         websocket_origin="*",
         location=False,
-        extra_patterns=[*plain_routes(history), *downloads],
+        extra_patterns=[*plain_routes(history), *routes],
         # Bokeh would copy these, login included, into a token in the page.
         include_headers=[],
         include_cookies=[],
@@ -85,11 +88,10 @@ def start_page_server(
     return server
 
 
-def _open_page(history: History, opening: Selection) -> pn.Template:
+def _open_page(history: History, opening: Selection, has_login: bool) -> pn.Template:
     arguments: dict[str, Any] = pn.state.session_args
-    page = Page(
-        history, "server", urlencode({name: values[-1] for name, values in arguments.items()}), opening
-    )
+    query = urlencode({name: values[-1] for name, values in arguments.items()})
+    page = Page(history, "server", query, opening, has_login=has_login)
     if document := pn.state.curdoc:
         # page.js reports a lost connection and reconnects, so Bokeh must not.
         document.config.update(reconnect_session=False, notify_connection_status=False)
@@ -123,15 +125,16 @@ class _Download(Handler):
 class _Snapshot(_Download):
     async def get(self) -> None:
         scope = self.scope()
-        if not scope.targets:
-            raise InputError("No server matches, so there is nothing to take a snapshot of.")
-        note = self.get_query_argument("note", "") or None
-        redact = self.get_query_argument("redact", "").lower() not in ("", "0", "false", "no")
+        note = self.get_argument("note", self.history.origin.note) or None
+        redact = self.get_argument("redact", "").lower() not in ("", "0", "false", "no")
+        end = just_after(scope.end)  # The page shows a sample of that very time.
         build = partial(
-            snapshot_html, self.history, scope.start, scope.end, scope.names, note, redact, scope.selection
+            snapshot_html, self.history, scope.start, end, scope.names, note, redact, scope.selection
         )
         html = await asyncio.get_running_loop().run_in_executor(_BUILDER, build)
         self.send_file(file_name(scope.end), "text/html", html)
+
+    post = get  # A long note does not fit in a URL.
 
 
 class _AutomaticSnapshot(Handler):
@@ -160,10 +163,25 @@ def login_route(access: Access) -> LoginRoute | None:
     return (_PasswordLogin, {"access": access, "guessing": asyncio.Lock()}) if access.password else None
 
 
-def _refuse(handler: RequestHandler, access: Access, failure: str | None) -> None:
+def _login_form(access: Access, failure: str | None = None, has_left: bool = False) -> str:
     style = Markup(markup.static("page.css"))
+    return markup.render("login.html", access=access, failure=failure, has_left=has_left, style=style)
+
+
+def _refuse(handler: RequestHandler, access: Access, failure: str | None) -> None:
     handler.set_status(401)
-    handler.finish(markup.render("login.html", access=access, failure=failure, style=style))
+    handler.finish(_login_form(access, failure))
+
+
+class _Logout(Handler):
+    """It does not lead back to the page, where an OAuth provider would log the user in again at once."""
+
+    def initialize(self, access: Access) -> None:
+        self._access = access
+
+    def post(self) -> None:
+        dismiss(self, self._access)
+        self.finish(_login_form(self._access, has_left=True))
 
 
 def _page_url(handler: RequestHandler, access: Access) -> str:

@@ -19,11 +19,11 @@ Shape = Literal[
     "ranks", "gap", "combined", "weighted", "shares", "routes", "heat", "points", "series", "buckets"
 ]
 DOTS = (2, 3)
-_DASHES = (6, 4)
+_DASHES, _YESTERDAY = (6, 4), (1, 3)
 _LEAST_WEIGHT = 1e-6  # Without it, the line would break whenever all weights are 0.
 _SHARE_COLOURS = (COLOURS[0], COLOURS[2], NEUTRAL)
 _HEARTBEAT = "heartbeat_age_s"
-_TRUE_WHILE_SILENT = (_HEARTBEAT, "max_total_num_tokens")
+TRUE_WHILE_SILENT = (_HEARTBEAT, "max_total_num_tokens")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,15 @@ class Chart:
         return self.shape in ("ranks", "gap")
 
     @property
+    def is_of_whole_server(self) -> bool:
+        """Whether it stays the same when one rank is chosen."""
+        return self.shape in ("combined", "weighted", "routes") and self.group.key != "dp_rank"
+
+    @property
+    def shows_yesterday(self) -> bool:
+        return self.shape in ("ranks", "gap", "combined", "weighted")
+
+    @property
     def why_empty(self) -> str:
         if self.empty:
             return self.empty
@@ -118,6 +127,7 @@ class Marks:
 
     lines: list[Line] = field(default_factory=list)
     areas: list[Area] = field(default_factory=list)
+    yesterday: list[Line] = field(default_factory=list)
 
 
 def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence[str]) -> Marks:
@@ -151,6 +161,22 @@ def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence
         if gap:
             marks.lines.append(Line("limit", NEUTRAL, chart.labels[2], dash=_DASHES))
     return marks
+
+
+def yesterdays_lines(chart: Chart, marks: Marks) -> list[Line]:
+    """One line for the mean of the ranks, or else a twin of each line."""
+    if chart.per_rank:
+        return [Line("yesterday", NEUTRAL, "yesterday, mean", dash=_YESTERDAY, width=2)]
+    return [
+        Line(f"yesterday-{line.column}", line.colour, f"{line.label}, yesterday", dash=_YESTERDAY)
+        for line in marks.lines
+    ]
+
+
+def yesterdays_columns(chart: Chart, values: Floats) -> dict[str, Floats]:
+    if chart.per_rank:
+        return {"yesterday": combine(_main(chart, values), "mean")}
+    return {f"yesterday-{name}": column for name, column in columns_of(chart, values, {}, False).items()}
 
 
 def columns_of(chart: Chart, values: Floats, places: Mapping[int, int], crowded: bool) -> dict[str, Floats]:
@@ -234,7 +260,7 @@ def read_values(
             values = history.fleet_series(metrics, steps, keys).values
         read = dict(zip(metrics, values, strict=True))
         if group is LOADS and (silent := read[_HEARTBEAT] >= history.origin.silent_s).any():
-            for name in read.keys() - _TRUE_WHILE_SILENT:
+            for name in read.keys() - TRUE_WHILE_SILENT:
                 read[name][silent] = np.nan
         by_metric |= read
     return [
@@ -250,7 +276,7 @@ def _read_query(history: History, chart: Chart, targets: Sequence[str], steps: S
     if not chart.query or not chart.lines:
         return grid
     valid_s = validity_s(history, history.catalog.group_of.get(chart.metrics[0], SERVER))
-    start, end = steps.edges[0] - valid_s, steps.edges[-1]
+    start, end = steps.edges[0] - valid_s, min(steps.edges[-1], steps.until + 1e-6)
     if chart.shape == "buckets":
         fill(
             grid, bucket_shares(history, chart.query, targets, start, end), chart.lines, steps.edges, valid_s

@@ -1,6 +1,7 @@
 """The charts of one view. Their figures are built once, and after that only data is sent."""
 
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,8 @@ from sglscope.dashboard.charts.chart import (
     middles_ms,
     read_values,
     slot_columns,
+    yesterdays_columns,
+    yesterdays_lines,
 )
 from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import Palette
@@ -51,6 +54,7 @@ class Layout(NamedTuple):
     routes: tuple[str, ...]
     heat_rows: tuple[Rank, ...]
     offsets: tuple[Offset, ...]
+    yesterday: bool
 
     @classmethod
     def of(cls, charts: Sequence[Chart], scope: Scope, palette: Palette) -> "Layout":
@@ -65,6 +69,7 @@ class Layout(NamedTuple):
             routes,
             heat_rows,
             offsets_around(scope.end, scope.zone),
+            scope.selection.yesterday and scope.yesterday is not None,
         )
 
 
@@ -100,6 +105,9 @@ class ChartGroup:
         self._marks = [
             marks_of(chart, layout.slots, layout.crowded, layout.routes) for chart in layout.charts
         ]
+        for chart, marks in zip(layout.charts, self._marks, strict=True):
+            if layout.yesterday and chart.shows_yesterday:
+                marks.yesterday.extend(yesterdays_lines(chart, marks))
         self._drawn = [
             HeatPlot(chart, layout.heat_rows, self._factory, on_pick)
             if chart.is_image
@@ -123,12 +131,14 @@ class ChartGroup:
 
     def load(self, scope: Scope) -> None:
         """Show the scope's whole window."""
-        self._oldest = scope.history.start() if scope.moving else 0
+        self._oldest = scope.history.start()
         self._steps = steps = window_steps(scope, self._oldest)
         self._filled = set()
         self._note_slots(scope)
         values = self._read(scope, steps)
-        columns = {name: column.astype(np.float32) for name, column in self._columns(values).items()}
+        columns = {
+            name: column.astype(np.float32) for name, column in self._columns(scope, steps, values).items()
+        }
         self._source.data = {"x": middles_ms(steps), **columns}
         for drawn, part in zip(self._drawn, values, strict=True):
             if isinstance(drawn, HeatPlot):
@@ -144,7 +154,10 @@ class ChartGroup:
             self.load(scope)
             return
         values = self._read(scope, fresh)
-        columns = {name: column.astype(np.float32).tolist() for name, column in self._columns(values).items()}
+        columns = {
+            name: column.astype(np.float32).tolist()
+            for name, column in self._columns(scope, fresh, values).items()
+        }
         data: Any = self._source.data
         last = len(data["x"]) - 1
         patches = {
@@ -199,8 +212,22 @@ class ChartGroup:
         charts, routes = self.layout.charts, self.layout.routes
         return read_values(scope.history, charts, scope.ranks_by_target, scope.names, routes, steps)
 
-    def _columns(self, values: list[Floats]) -> dict[str, Floats]:
-        columns = {}
+    def _yesterday(self, scope: Scope, steps: Steps) -> dict[str, Floats]:
+        then = scope.yesterday or scope
+        shift = round((scope.end - then.end) / steps.seconds)
+        charts = {index: chart for index, chart in enumerate(self.layout.charts) if chart.shows_yesterday}
+        earlier = Steps(steps.seconds, steps.first - shift, steps.last - shift)
+        values = read_values(
+            then.history, list(charts.values()), then.ranks_by_target, then.names, (), earlier
+        )
+        return {
+            f"{index}.{name}": column
+            for (index, chart), part in zip(charts.items(), values, strict=True)
+            for name, column in yesterdays_columns(chart, part).items()
+        }
+
+    def _columns(self, scope: Scope, steps: Steps, values: list[Floats]) -> dict[str, Floats]:
+        columns = self._yesterday(scope, steps) if self.layout.yesterday else {}
         for index, (chart, part) in enumerate(zip(self.layout.charts, values, strict=True)):
             if index not in self._filled and not np.isnan(part[:2]).all():
                 self._filled.add(index)
@@ -212,11 +239,13 @@ class ChartGroup:
 
 def window_steps(scope: Scope, oldest: float) -> Steps:
     start = scope.start
-    if scope.moving and scope.selection.window <= 3600:
+    if scope.history.origin.live and scope.selection.window <= 3600:
         # Just after a start, a window of 15 minutes would be all but empty.
         start = max(start, min(oldest, scope.end - 60))
     seconds = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s).seconds
-    return Steps(seconds, int(start // seconds), int(scope.end // seconds))
+    return Steps(
+        seconds, int(start // seconds), int(scope.end // seconds), inf if scope.at is None else scope.at
+    )
 
 
 def _differ(old: float, new: float) -> bool:

@@ -42,22 +42,27 @@ class Palette:
 
     def assign(self, ranks: Sequence[Rank], worst: Sequence[Rank], fleet: Sequence[Rank]) -> None:
         self.crowded = len(ranks) > MOST_LINES
-        if self.crowded:
-            # A rank that is still among the worst keeps its slot, so that a change of tab changes no colour.
-            few = worst[:WORST_FEW]
-            kept = {slot: rank for slot, rank in self.slots.items() if slot < WORST_FEW and rank in few}
-            others = (rank for rank in few if rank not in kept.values())
-            self.slots = {slot: kept.get(slot) or next(others) for slot in range(WORST_FEW)}
-            return
-        # Slots go to the whole fleet if it fits, so that a filter does not change a rank's colour.
-        owners = fleet if len(fleet) <= MOST_LINES else ranks
-        known = {rank: slot for rank, slot in self._remembered.items() if rank in owners}
-        free = (slot for slot in range(MOST_LINES) if slot not in known.values())
+        drawn = worst[:WORST_FEW] if self.crowded else ranks
+        # Slots go to the whole fleet if it fits. If not, those that are drawn now have the first claim.
+        owners = (
+            fleet
+            if len(fleet) <= MOST_LINES
+            else sorted(drawn, key=lambda rank: rank not in self.slots.values())
+        )
+        holders: dict[int, Rank] = {}
         for rank in owners:
-            if rank not in known:
-                known[rank] = next(free)
-        self._remembered = known
-        self.slots = {known[rank]: rank for rank in ranks}
+            if rank in self._remembered:
+                holders.setdefault(self._remembered[rank], rank)
+        free = (slot for slot in range(MOST_LINES) if slot not in holders)
+        holders |= {next(free): rank for rank in owners if rank not in holders.values()}
+        slot_of, present = {rank: slot for slot, rank in holders.items()}, set(fleet)
+        self._remembered = {
+            rank: slot for rank, slot in self._remembered.items() if rank in present
+        } | slot_of
+        self.slots = {
+            slot_of[rank]: rank
+            for rank in (sorted(drawn, key=slot_of.__getitem__) if self.crowded else drawn)
+        }
 
     def swap_one(self, worst: Sequence[Rank], troubled: Collection[Rank]) -> int | None:
         """With too many ranks to draw, give the healthiest slot to a rank that is now among the worst."""
@@ -68,5 +73,5 @@ class Palette:
         # Healthy ranks trade places all the time, and lines that followed them would only flicker.
         if newcomer not in troubled and worst.index(self.slots[slot]) < len(worst) // 2:
             return None
-        self.slots[slot] = newcomer
+        self.slots[slot], self._remembered[newcomer] = newcomer, slot
         return slot

@@ -165,7 +165,7 @@ class LinePlot:
                 line_dash=list(line.dash),
                 line_join="round",
             )
-            for line in marks.lines
+            for line in (*marks.yesterday, *marks.lines)
         }
         drawn = [
             models.GlyphRenderer(data_source=source, glyph=glyph) for glyph in (*areas, *self._lines.values())
@@ -176,7 +176,7 @@ class LinePlot:
         rows = [
             {"column": line.column, "beside": line.beside, "label": line.label, "slot": line.slot}
             | {"colour": line.colour, "dotted": bool(line.dash)}
-            for line in marks.lines
+            for line in (*marks.lines, *marks.yesterday)
         ] + [
             {"column": area.low, "beside": area.high, "label": area.label, "colour": area.colour}
             | {"share": chart.shape == "shares", "range": chart.shape != "shares"}

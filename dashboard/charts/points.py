@@ -60,7 +60,7 @@ class PointGroup:
         self._offered, self._colours = requests, colours
 
     def load(self, scope: Scope) -> None:
-        self._oldest = scope.history.start() if scope.moving else 0
+        self._oldest = scope.history.start()
         self._draw(scope)
         self.advance(scope)
 

@@ -80,7 +80,7 @@ globalThis.sglscope ??= (() => {
     const { zone } = plot.x_range.tags[0]
     const when = `${wallClock(time, zone).toISOString().slice(0, 19).replace("T", " ")} ${offsetAt(time, zone)[2]}`
     tooltip = element(
-      `position:fixed;z-index:9999;max-width:380px;padding:7px 10px;border:1px solid #394255;border-radius:8px;
+      `position:fixed;z-index:9999;max-width:min(380px,90vw);padding:7px 10px;border:1px solid #394255;border-radius:8px;
        background:#1c222ef2;color:#eef1f6;box-shadow:0 6px 20px #0004;pointer-events:none;
        font:12px/1.5 Inter,system-ui,sans-serif;font-variant-numeric:tabular-nums`,
       element("color:#a4aebf;margin-bottom:2px", when),
@@ -91,7 +91,7 @@ globalThis.sglscope ??= (() => {
     topWhenShown = topOfHovered()
     const { width, height } = tooltip.getBoundingClientRect()
     const fitsRight = pointer.x + 18 + width < document.documentElement.clientWidth
-    tooltip.style.left = `${fitsRight ? pointer.x + 18 : pointer.x - 18 - width}px`
+    tooltip.style.left = `${Math.max(4, fitsRight ? pointer.x + 18 : pointer.x - 18 - width)}px`
     tooltip.style.top = `${Math.max(4, Math.min(pointer.y - 20, innerHeight - height - 8))}px`
   }
 
@@ -106,7 +106,8 @@ globalThis.sglscope ??= (() => {
     const at = (column) => source.get(prefix + column)[step]
     const lines = rows.map((spec) => {
       const [value, other] = [at(spec.column), spec.beside ? at(spec.beside) : NaN]
-      let text = quantity(spec.share ? other - value : value, unit)
+      // Shares are the steps between rounded levels, so that they add up to 100%.
+      let text = quantity(spec.share ? (Math.round(100 * other) - Math.round(100 * value)) / 100 : value, unit)
       if (!spec.share && Number.isFinite(other)) text += `${spec.range ? " to " : " / "}${quantity(other, unit)}`
       const order = spec.label ? -2 : Number.isFinite(other) ? other : Number.isFinite(value) ? value : -1
       return { order, node: row(spec.label ?? source.tags[0][spec.slot], text, spec.colour, spec.dotted) }
@@ -143,6 +144,25 @@ globalThis.sglscope ??= (() => {
     showTooltip(event.origin, source.get("x")[nearest], [row("First token", time("ttft_s")), row("Whole answer", time("e2e_s"))])
   }
 
+  // While the pointer is a finger, page.css covers each plot, so that a swipe scrolls. A tap is passed on as a hover.
+  function followPointer(app) {
+    const plotAt = (event) => event.target.closest(".plot")
+    app.addEventListener("pointermove", (event) => {
+      if (event.isTrusted) app.classList.toggle("has-mouse", event.pointerType === "mouse")
+    })
+    app.addEventListener("pointerdown", (event) => {
+      if (event.pointerType === "touch") hideTooltip()
+      if (plotAt(event)) gesturesIn(plotAt(event))?.forgetPress()
+    })
+    app.addEventListener("click", (event) => {
+      if (!event.target.matches(".plot")) return
+      const { clientX, clientY } = event
+      const hover = { clientX, clientY, isPrimary: true, pointerType: "mouse", composed: true, bubbles: true, view: window }
+      gesturesIn(event.target)?.area.dispatchEvent(new PointerEvent("pointermove", hover))
+    })
+    addEventListener("keydown", ({ key }) => key === "Escape" && hideTooltip())
+  }
+
   // The chosen theme is remembered if the browser allows local storage.
   function offerThemes(app) {
     const stored = (action) => {
@@ -169,5 +189,5 @@ globalThis.sglscope ??= (() => {
     })
   }
 
-  return { quantity, timeTicks, timeLabel, latencyTicks, lineTooltip, heatTooltip, pointTooltip, hideTooltip, offerThemes }
+  return { quantity, timeTicks, timeLabel, latencyTicks, lineTooltip, heatTooltip, pointTooltip, hideTooltip, followPointer, offerThemes }
 })()

@@ -13,3 +13,11 @@ function dropNotebookEchoes(bokehDocument) {
     else if (event.attr === "plots") bokehDocument.create_json_patch([])
   }
 }
+
+// The element on which a plot listens for the pointer, with Bokeh's reader of its gestures.
+function gesturesIn(holder) {
+  const plot = [...Bokeh.index.all_views()].find((view) => view.canvas_view && holder.contains(view.el))
+  const gestures = plot?.canvas_view.ui_event_bus.ui_gestures
+  // Bokeh takes 300 ms at rest for a long press, and then ignores the drag that follows.
+  return gestures && { area: gestures.hit_area, forgetPress: () => gestures._cancel_timeout() }
+}

@@ -1,5 +1,7 @@
 // Updates HTML by changing only what differs, so that focus, selections, open menus and typed text survive.
 const HOLD_ORDER_MS = 3000
+const HOLD_CHOICE_MS = 1500
+const chosen = { select: null, until: 0 }
 const held = { body: null, timer: 0 }
 
 function morph(node, wanted) {
@@ -17,8 +19,15 @@ function morph(node, wanted) {
 // A finding that is being clicked must not turn into another one, or the click would open that.
 const leadsElsewhere = (old, wanted) => old.matches?.(".finding") && old.dataset.set !== wanted.dataset.set
 
+// The answer to one arrow key must not undo the next.
+function holdChoice(select) {
+  Object.assign(chosen, { select, until: Date.now() + HOLD_CHOICE_MS })
+}
+
+const isBeingWalked = (node) => node === chosen.select && Date.now() < chosen.until && node.matches(":focus")
+
 function morphElement(old, wanted) {
-  if (old.matches(".menu[open]")) return
+  if (old.matches(".menu[open]") || isBeingWalked(old)) return
   const keepsContent = ["plot", "region"].some((kind) => kind in old.dataset && kind in wanted.dataset)
   for (const { name } of [...old.attributes]) {
     if (name !== "open" && !wanted.hasAttribute(name)) old.removeAttribute(name)
@@ -26,10 +35,10 @@ function morphElement(old, wanted) {
   for (const { name, value } of wanted.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value)
   }
-  const chosen = wanted.value
+  const { value } = wanted
   if (old.matches("tbody")) alignRows(old, wanted)
   if (!keepsContent) morph(old, wanted)
-  if (old.matches("select, input[type=text]")) old.value = chosen
+  if (old.matches("select, input[type=text]")) old.value = value
 }
 
 // Rows are matched by their link and keep their order while the pointer moves over them, so a click hits the intended row.

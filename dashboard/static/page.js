@@ -14,12 +14,14 @@ class Page {
     this.app.className = this.ownsWindow ? "app whole-page" : model.is_part ? "app part" : "app"
     this.isLeftOver = !this.ownsWindow && wasShownBeforeReload(model.content.id)
     this.app.innerHTML = `<div class="head"><div data-region="bar"></div><p class="banner" role="alert" hidden></p></div>
-      <main>${REGIONS.slice(2).map((name) => `<div data-region="${name}"></div>`).join("")}</main>`
+      <main tabindex="-1">${REGIONS.slice(2).map((name) => `<div data-region="${name}"></div>`).join("")}</main>`
     this.alert = this.app.querySelector("[role=alert]")
     this.heardAt = Date.now()
     sglscope.offerThemes(this.app)
+    sglscope.followPointer(this.app)
     this.listen()
     this.follow()
+    this.restoreDraft()
     // Panel empties the host while it swaps the plots, which would scroll the page to its top.
     new ResizeObserver(() => this.app.isConnected && (host.style.minHeight = `${this.app.offsetHeight}px`)).observe(this.app)
     this.watchdog = setInterval(() => {
@@ -36,8 +38,20 @@ class Page {
       this.reveal = reveal
       if (event.target.closest("[data-reset]")) this.send({ query: "" })
       if (change !== undefined) this.send({ change })
-      for (const menu of app.querySelectorAll(".menu[open]")) menu.open = menu.contains(event.target) && !change
+      const id = event.target.dataset.unsilence
+      if (id) this.send({ silence: `id=${id}` })
+      for (const menu of app.querySelectorAll(".menu[open]")) {
+        if (!menu.contains(event.target) || change || id) close(menu)
+      }
     })
+    app.addEventListener("keydown", ({ key }) => {
+      if (key === "Escape") app.querySelectorAll(".menu[open]").forEach(close)
+    })
+    app.addEventListener("focusin", ({ target }) => {
+      this.focused = target
+      for (const menu of app.querySelectorAll(".menu[open]")) menu.open = menu.contains(target) || target.matches("main")
+    })
+    addEventListener("pointerdown", () => (this.focused = null), true)
     app.addEventListener("pointermove", ({ target }) => {
       const body = target.closest("tbody")
       const region = body?.closest("[data-region]").dataset.region
@@ -45,6 +59,7 @@ class Page {
     })
     app.addEventListener("change", ({ target }) => {
       const { choose, also = "" } = target.dataset
+      if (choose) holdChoice(target)
       if (choose) this.send({ change: `${choose}=${encodeURIComponent(target.value)}&${also}` })
     })
     app.addEventListener("input", ({ target }) => {
@@ -53,19 +68,64 @@ class Page {
       this.typing = setTimeout(() => this.send({ change: `${target.name}=${encodeURIComponent(target.value)}` }), TYPING_MS)
     })
     app.addEventListener("submit", (event) => {
-      event.preventDefault()
       const form = event.target
+      if (form.method === "post") return
+      event.preventDefault()
       const fields = new URLSearchParams(new FormData(form))
-      if (form.dataset.download) window.open(`${form.dataset.download}?${this.content.query}&${fields}`, "_self")
-      else this.send({ [form.dataset.send]: String(fields) })
-      if (form.dataset.send && !form.querySelector("[data-live]")) form.reset()
-      form.closest(".menu")?.removeAttribute("open")
+      if (form.dataset.download) return this.download(form, fields)
+      this.send({ [form.dataset.send]: String(fields) })
+      if (!form.querySelector("[data-live]")) form.reset()
+      if (form.closest(".menu")) close(form.closest(".menu"))
     })
     document.addEventListener("visibilitychange", () => {
       this.heardAt = Date.now()
       if (!document.hidden) this.acknowledge()
     })
     if (this.ownsWindow) addEventListener("popstate", () => this.send({ query: location.search.slice(1) }))
+  }
+
+  // A failure is told in the form, which keeps what was typed.
+  async download(form, body) {
+    const outcome = form.querySelector(".outcome")
+    if (this.isDownloading) return
+    this.isDownloading = true
+    outcome.textContent = "Building it…"
+    try {
+      const reply = await fetch(`${form.dataset.download}?${this.content.query}`, { method: "POST", body })
+      if (!reply.ok) return void (outcome.textContent = (await reply.json()).error)
+      const [, name] = reply.headers.get("Content-Disposition").match(/"(.*)"/)
+      const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(await reply.blob()), download: name })
+      link.click()
+      setTimeout(() => URL.revokeObjectURL(link.href), 60_000)
+      outcome.textContent = ""
+      close(form.closest(".menu"))
+    } catch {
+      outcome.textContent = "sglscope does not answer. Your note is kept; try again once it is back."
+    } finally {
+      this.isDownloading = false
+    }
+  }
+
+  // The page reloads itself when its server is back, which must not cost a note that was being typed.
+  reload() {
+    const draft = this.app.querySelector("[data-download] textarea")
+    if (draft && draft.value !== draft.defaultValue) history.replaceState({ draft: draft.value }, "")
+    location.reload()
+  }
+
+  restoreDraft() {
+    const draft = this.app.querySelector("[data-download] textarea")
+    if (!draft || !history.state?.draft) return
+    draft.value = history.state.draft
+    draft.closest(".menu").open = true
+    history.replaceState(null, "")
+  }
+
+  // Panel takes the page out of the document while it swaps the plots, and a new view may lack the control.
+  restoreFocus() {
+    if (!this.focused || !this.app.isConnected || document.activeElement !== document.body) return
+    const place = this.app.contains(this.focused) ? this.focused : this.app.querySelector("main")
+    place.focus({ preventScroll: true })
   }
 
   send(message) {
@@ -114,11 +174,13 @@ class Page {
       revealed.scrollIntoView({ block: "center" })
     }
     if (region === "bar") this.paint("pulse")
+    this.restoreFocus()
   }
 
   showQuery() {
     const { query } = this.content
     if (this.ownsWindow && query !== location.search.slice(1)) {
+      if (viewOf(query) !== viewOf(location.search) && !this.reveal) scrollTo(0, 0)
       history.pushState(null, "", query ? `?${query}` : location.pathname)
     }
   }
@@ -138,9 +200,17 @@ class Page {
     const reply = await fetch("healthz", { signal: AbortSignal.timeout(3000) }).catch(() => null)
     // If the server was only held up, its updates are about to arrive.
     if (reply?.ok) await new Promise((resolve) => setTimeout(resolve, 1000))
-    if (reply?.ok && Date.now() - this.heardAt > STALE_AFTER_MS) location.reload()
+    if (reply?.ok && Date.now() - this.heardAt > STALE_AFTER_MS) this.reload()
     else this.probing = false
   }
+}
+
+const viewOf = (query) => ["tab", "rank", "only"].map((name) => new URLSearchParams(query).get(name) ?? "").join("&")
+
+function close(menu) {
+  const hadFocus = menu.matches(":focus-within")
+  menu.open = false
+  if (hadFocus) menu.querySelector("summary").focus()
 }
 
 // A notebook restores its outputs after a reload, but not their connections to the kernel.
@@ -171,4 +241,5 @@ export function render({ model, el, view }) {
   const page = pages.get(view)
   el.append(page.app)
   page.placePlots()
+  page.restoreFocus()
 }

@@ -1,5 +1,6 @@
 // What a snapshot adds to charts.js.
 sglscope.offerThemes(document.querySelector(".app"))
+sglscope.followPointer(document.querySelector(".app"))
 
 // A plot keeps its size on screen while the page is laid out for paper, so a picture stands in for it there.
 addEventListener("beforeprint", () => {

@@ -35,6 +35,10 @@ class DpBalance(View):
             several, key=lambda pair: -int(2 * max(pair[1].request_skew or 0, pair[1].token_skew or 0))
         )
 
+    @property
+    def has_several_ranks(self) -> bool:
+        return any(len(self.scope.ranks_of(name)) > 1 for name in self.scope.names)
+
     def states(self, target: str) -> dict[int, str]:
         return rank_states(self.scope.history, target, self.scope.at)
 

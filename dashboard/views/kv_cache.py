@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sglscope.common import words
+from sglscope.dashboard.absence import why_lacking
 from sglscope.dashboard.charts.chart import Chart, combine
 from sglscope.dashboard.selection import Rank
 from sglscope.dashboard.views.view import View, by_reason
@@ -80,7 +81,11 @@ class KvCache(View):
             for rank, row in self.streams.items()
             if row.state == "not-connected"
         }
-        servers = {target.name: target.kv_detail for target in self.scope.targets}
+        servers = {
+            each.name: why_lacking(each, each.kv_detail)
+            for each in self.scope.targets
+            if each.state != "departed"
+        }
         return by_reason(servers) + by_reason(disconnected, 2)
 
     @property
@@ -94,7 +99,7 @@ class KvCache(View):
     @property
     def pool_shares(self) -> list[float]:
         parts = np.array([combine(self.scope.latest(POOL)[name], "sum") for name in _POOL_PARTS])
-        return list(parts / parts.sum()) if parts.sum() > 0 else []
+        return words.rounded_shares(parts.tolist()) if parts.sum() > 0 else []
 
     @cached_property
     def sharing(self) -> KvSharing | None:
@@ -111,8 +116,10 @@ class KvCache(View):
 
     @property
     def sizing(self) -> Sizing | None:
-        scope = self.scope
-        return self.cached("sizing", lambda: sizing(scope.history, scope.names, scope.start, scope.at))
+        scope, rank = self.scope, self.scope.selection.rank
+        return self.cached(
+            "sizing", lambda: sizing(scope.history, scope.names, scope.start, scope.at, rank and rank.dp_rank)
+        )
 
     @property
     def rows(self) -> list[CacheRow]:
@@ -151,4 +158,4 @@ class KvCache(View):
         totals = np.sum(counts, axis=0)
         edges = list(map(words.duration, EVICTION_AGE_EDGES_S))
         labels = [f"under {edges[0]}", *map(" to ".join, pairwise(edges)), "older"]
-        return list(zip(labels, (totals / totals.sum()).tolist(), strict=True))
+        return list(zip(labels, words.rounded_shares(totals.tolist()), strict=True))

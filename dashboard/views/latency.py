@@ -1,9 +1,11 @@
 """Shows what users get: latencies, throughput and errors."""
 
+from dataclasses import replace
 from math import isnan
 
 import numpy as np
 
+from sglscope.dashboard.absence import why_down, why_lacking
 from sglscope.dashboard.charts.chart import Chart, read_values
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
 from sglscope.dashboard.scope import Scope
@@ -66,6 +68,14 @@ def throughput_chart(scope: Scope) -> Chart:
     )
 
 
+def basis_in(scope: Scope, target: str, prefix: str, value_s: float) -> Basis | None:
+    """None in a window that is too short to hold the observations of a percentile's minute."""
+    histogram = next(name for name, (own, _) in LATENCIES.items() if own == prefix)
+    return (
+        basis(scope.history, target, histogram, value_s, scope.end) if scope.selection.window >= 50 else None
+    )
+
+
 class Latency(View):
     """The tab that shows latencies, throughput and errors."""
 
@@ -93,7 +103,7 @@ class Latency(View):
     def _lately_reported(self) -> list[Chart]:
         """The charts that had data in the last 15 minutes, so that a quiet moment does not hide them."""
         scope = self.scope
-        lately = Steps.covering(scope.end - 900, scope.end, finest_s=60)
+        lately = replace(Steps.covering(scope.lately(900), scope.end, finest_s=60), until=scope.end)
         past = read_values(scope.history, _WHERE_REPORTED, scope.ranks_by_target, scope.names, (), lately)
         return [
             chart
@@ -114,7 +124,19 @@ class Latency(View):
 
     @property
     def notices(self) -> list[tuple[str, str]]:
-        return by_reason({target.name: target.metrics_detail for target in self.scope.targets})
+        return by_reason(
+            {
+                each.name: why_lacking(each, each.metrics_detail)
+                for each in self.scope.targets
+                if each.state != "departed"
+            }
+        )
+
+    @property
+    def lacks_flag(self) -> bool:
+        return not self.scraped and any(
+            each.lacks_metrics and not why_down(each) for each in self.scope.targets
+        )
 
     @property
     def rows(self) -> list[tuple[str, dict[str, float]]]:
@@ -124,5 +146,4 @@ class Latency(View):
         return [(self.scope.names[place], self.figures(place, SERVER)) for place in self.some(places)]
 
     def basis(self, target: str, prefix: str, value_s: float) -> Basis | None:
-        histogram = next(name for name, (own, _) in LATENCIES.items() if own == prefix)
-        return basis(self.scope.history, target, histogram, value_s, self.scope.end)
+        return basis_in(self.scope, target, prefix, value_s)

@@ -10,7 +10,7 @@ from sglscope.dashboard import markup
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.tabs import TABS
-from sglscope.dashboard.views.view import Session, View
+from sglscope.dashboard.views.view import Blank, Session, View
 
 
 class Part(NamedTuple):
@@ -61,6 +61,8 @@ class PartView(View):
         return [chart for chart in self._whole.charts() if chart.title == self._part.chart]
 
     def html(self, part: str) -> Markup:
+        if isinstance(self._whole, Blank):
+            return self._whole.html(part)
         if part != "lead" or not self._part.macro:
             return Markup()
         return Markup(

@@ -1,21 +1,20 @@
 """Shows the Overview of a single rank."""
 
 from dataclasses import replace
-from math import isnan
 from typing import NamedTuple
 
 import numpy as np
 
-from sglscope.dashboard.charts.chart import Chart
+from sglscope.dashboard.charts.chart import TRUE_WHILE_SILENT, Chart
 from sglscope.dashboard.charts.spark import spark
 from sglscope.dashboard.views.kv_cache import POOL_CHART
 from sglscope.dashboard.views.latency import throughput_chart
 from sglscope.dashboard.views.overview import Overview
 from sglscope.insights.cache import kv_metrics
-from sglscope.model.catalog import POOL, Metric
+from sglscope.model.catalog import LOADS, POOL, Metric
 from sglscope.storage.history import Steps
 
-_SPARK_STEP_S, _SPARK_STEPS = 5, 60
+_SPARK_STEP_S, _SPARK_S = 5, 300
 
 
 class SeriesRow(NamedTuple):
@@ -24,6 +23,7 @@ class SeriesRow(NamedTuple):
     metric: Metric
     value: float
     spark: str  # an SVG path; empty if it would only be a line at 0
+    points: int
 
 
 class RankDetail(Overview):
@@ -39,16 +39,27 @@ class RankDetail(Overview):
     def series(self) -> list[SeriesRow]:
         scope = self.scope
         last = int(scope.end // _SPARK_STEP_S)
-        steps = Steps(_SPARK_STEP_S, last - _SPARK_STEPS, last - 1)
+        steps = Steps(
+            _SPARK_STEP_S, min(last, int(scope.lately(_SPARK_S) // _SPARK_STEP_S) + 2) - 1, last - 1
+        )
         rows = []
         for group in (group for group in scope.history.catalog.groups.values() if group.key == "dp_rank"):
             recent = scope.history.fleet_series(group.names, steps, scope.ranks_by_target).values[:, :, 0]
-            for (name, value), past in zip(self.figures(0, group).items(), recent, strict=True):
-                if not (isnan(value) and np.isnan(past).all()):
-                    rows.append(
-                        SeriesRow(scope.history.catalog.metrics[name], value, spark(np.append(past, value)))
-                    )
+            values = np.column_stack([recent, scope.latest(group).values[:, 0]])
+            if group is LOADS:  # A silent rank's figures are frozen, and say nothing of the present.
+                is_silent = values[LOADS.rows["heartbeat_age_s"]] >= scope.history.origin.silent_s
+                values[np.ix_(~np.isin(group.names, TRUE_WHILE_SILENT), is_silent)] = np.nan
+            rows += [
+                SeriesRow(metric, float(own[-1]), spark(own), len(own))
+                for metric, own in zip(group.metrics, values, strict=True)
+                if not np.isnan(own).all()
+            ]
         return rows
+
+    @property
+    def silent_s(self) -> float | None:
+        age_s = self.figures(0)["heartbeat_age_s"]
+        return age_s if age_s >= self.scope.history.origin.silent_s else None
 
     @property
     def kv_metrics(self) -> dict[str, float]:

@@ -1,8 +1,10 @@
 """Shows single requests: which were slow or failed, why, and who sent them."""
 
-from functools import cached_property
+from functools import cached_property, partial
+from math import inf
 from typing import NamedTuple
 
+from sglscope.common.words import rounded_shares
 from sglscope.dashboard.charts.group import Actions, Plots
 from sglscope.dashboard.charts.palette import COLOURS
 from sglscope.dashboard.charts.points import CLIENT_COLOURS, MOST_POINTS, PointGroup
@@ -50,8 +52,19 @@ class RequestsTab(View):
 
     @property
     def has_records(self) -> bool:
-        """Whether there are any in all of the History."""
-        return bool(self.summary.requests) or bool(self.cached("records", self.scope.history.requests))
+        """Whether there are any in a file; or lately, since a live History may reach back for weeks."""
+        scope = self.scope
+        lately = partial(
+            scope.history.requests,
+            min(scope.start, scope.end - 86_400) if scope.history.origin.live else -inf,
+        )
+        return bool(self.summary.requests) or bool(self.cached("records", lately))
+
+    @property
+    def client_shares(self) -> dict[str, float]:
+        own = {name: totals.requests for name, totals in self.summary.clients.items()}
+        rest = 0 if self.scope.selection.client else max(0, self.summary.totals.requests - sum(own.values()))
+        return dict(zip(own, rounded_shares([*own.values(), rest]), strict=False))
 
     @property
     def named_in(self) -> dict[str, tuple[Finding, str]]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from sglscope.dashboard.absence import why_down
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.model.catalog import HEALTH
 from sglscope.model.messages import Text
@@ -20,6 +21,7 @@ class Source(NamedTuple):
     name: str
     working: bool
     text: Text
+    is_failing: bool = False
 
 
 class ServerRow(NamedTuple):
@@ -71,15 +73,22 @@ class Servers(View):
         summary = f"Ranks connected: {connected} of {len(streams)}. {next(doubts, '')}".strip()
         visibility = next(iter(self.scope.table(Visibility, info.name)), Visibility(info.name))
         logged = visibility.logged_since is not None
-        return [
-            Source("Loads", info.state == "up", info.detail or f"{info.source}{took}"),
+        is_failing = info.state not in ("up", "starting", "departed")
+        loads = Source("Loads", info.state == "up", info.detail or f"{info.source}{took}", is_failing)
+        of_server = [
             Source(
                 "Settings",
-                bool(info.settings),
+                bool(info.settings) and not info.info_detail,
                 info.info_detail or ("/server_info" if info.settings else "Not read yet."),
             ),
             Source("Metrics", not info.metrics_detail, info.metrics_detail or "/metrics"),
             Source("KV events", bool(streams) and not disconnected, info.kv_detail or summary),
+        ]
+        if why_down(info) and info.source != LOG_SOURCE:
+            of_server = [Source(each.name, False, "Not until the server answers.") for each in of_server]
+        return [
+            loads,
+            *of_server,
             Source(
                 "Access log",
                 logged,

@@ -15,7 +15,8 @@ from sglscope.dashboard.views.overview import Overview
 from sglscope.dashboard.views.rank import RankDetail
 from sglscope.dashboard.views.requests import RequestsTab
 from sglscope.dashboard.views.servers import Servers
-from sglscope.dashboard.views.view import Session, View
+from sglscope.dashboard.views.view import Blank, Session, View
+from sglscope.model.records import Silence
 
 TABS: dict[str, type[View]] = {
     view.key: view
@@ -25,6 +26,8 @@ WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "24h": 86_400}
 
 
 def view_of(tab: str, scope: Scope, session: Session) -> View:
+    if (blank := Blank(scope, session)).absence and blank.absence.is_total:
+        return blank
     view = TABS.get(tab, Overview)
     return (RankDetail if view is Overview and scope.selection.rank and scope.ranks else view)(scope, session)
 
@@ -42,8 +45,22 @@ class Bar(View):
     """The bar at the top of the page, with the tabs, filters and time range."""
 
     key = "bar"
-    windows = WINDOWS
     note_chars = limits.TIMELINE_NOTE_CHARS
+
+    @property
+    def windows(self) -> dict[str, int]:
+        """A week is offered once there is more than a day to show."""
+        return WINDOWS | ({"7d": 7 * 86_400} if self.scope.history.start() < self.scope.now - 90_000 else {})
+
+    @property
+    def resuming(self) -> str:
+        """The query that follows the present again, in the window from before any zoom."""
+        window = self.session.live_window or self.scope.selection.window
+        return f"end=&window={window if self.session.live_window or window in WINDOWS.values() else ''}"
+
+    @property
+    def silences(self) -> list[Silence]:
+        return [each for each in self.scope.history.origin.silences if each.until > self.scope.now]
 
     @property
     def tabs(self) -> list[Tab]:

@@ -1,15 +1,17 @@
 """What the top of the Overview says about users, and the timeline of how it came to that."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from math import nan
 from typing import NamedTuple, Self
 
 from sglscope.common.words import counted, duration, some_of
+from sglscope.dashboard.absence import was_watched
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import WORST
 from sglscope.model.messages import message
 from sglscope.model.records import Event, Service
+from sglscope.notify.silences import SILENCE
 from sglscope.storage.findings import Incident, incidents_of
 from sglscope.storage.notes import NOTE
 
@@ -45,7 +47,9 @@ class Users(NamedTuple):
     def of(cls, scope: Scope) -> Self:
         known = {row.target: row for row in scope.table(Service)}
         rows = [
-            known.get(t.name) or Service(t.name, detail=message("not-judged"))
+            (known.get(t.name) or Service(t.name, detail=message("not-judged")))
+            if was_watched(scope, t)
+            else Service(t.name, detail=message("not-watched"))
             for t in scope.targets
             if t.state != "departed"
         ]
@@ -59,8 +63,7 @@ class Users(NamedTuple):
         failed, tokens = total([row.failed for row in rows]), total([row.output_tokens_per_s for row in rows])
         return cls(rows, total(rates), failed, tokens)
 
-    def headline(self, incidents: list[Incident], just_ended: Collection[str] = ()) -> Headline | None:
-        """A finding's end is known only some seconds later, and until then its state stands."""
+    def headline(self, incidents: list[Incident]) -> Headline | None:
         told = {name for incident in incidents for name in incident.targets}
         serious = {name for each in incidents if each.worst.severity != "info" for name in each.targets}
         states = Counter(row.state for row in self.rows)
@@ -71,8 +74,6 @@ class Users(NamedTuple):
         if harmed := rows_that("failing", "degraded"):
             if not (names := [row.target for row in harmed if row.target not in serious]):
                 return None
-            if set(names) <= set(just_ended):
-                return Headline("", "ended", f"The trouble on {some_of(names)} has just ended.")
             tone, state = ("critical", "failing") if states["failing"] else ("warning", "degraded")
             return Headline(
                 tone, state, f"Users of {some_of(names)} are not served well.", "The cause is being sought."
@@ -136,9 +137,9 @@ def _event_entries(events: list[Event]) -> Iterator[Entry]:
         if event.kind in ("crash", "settings"):  # Each has words of its own, which folding would lose.
             tone = "critical" if event.kind == "crash" else "neutral"
             yield Entry(event.time, tone, event.kind, f"{event.target}: {event.message}")
-        elif event.kind == NOTE:
+        elif event.kind in (NOTE, SILENCE):
             about = f"{event.target}: " if event.target else ""
-            yield Entry(event.time, "noted", NOTE, f"{about}{event.message}")
+            yield Entry(event.time, "noted", event.kind, f"{about}{event.message}")
     for run in (run for kinds in _FOLDED for run in _runs([e for e in events if e.kind in kinds])):
         first, targets = run[0], list(dict.fromkeys(event.target for event in run))
         times = Counter(event.target for event in run if event.kind != "recovery")

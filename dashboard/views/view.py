@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from sglscope.common.words import some_of
 from sglscope.dashboard import markup
+from sglscope.dashboard.absence import Absence, absence_of
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.group import Actions, ChartGroup, Layout, Plots
 from sglscope.dashboard.charts.palette import Palette
@@ -33,6 +34,8 @@ class Session:
 
     medium: Literal["server", "notebook", "snapshot"]
     opening: Selection = field(default_factory=Selection)
+    has_login: bool = False
+    live_window: float | None = None  # The window that last followed the present, to which Resume returns.
     refusal: str = ""  # Why the viewer's last form was not accepted.
     typed: Mapping[str, str] = field(default_factory=dict)  # That form's fields, so that they can be mended.
     palette: Palette = field(default_factory=Palette)
@@ -58,6 +61,13 @@ class View:
         if isinstance(last, ChartGroup) and last.layout == layout:
             return last
         return ChartGroup(layout, self.session.palette, actions)
+
+    @cached_property
+    def absence(self) -> Absence | None:
+        return absence_of(self.scope)
+
+    def why_empty(self, chart: Chart) -> str:
+        return self.absence.text if self.absence else chart.why_empty
 
     def html(self, part: str) -> Markup:
         return Markup(markup.render_macro(f"{self.key}.html", part, self))
@@ -100,6 +110,12 @@ class View:
             cache[key] = (period, work_out())
         value: T = cache[key][1]
         return value
+
+
+class Blank(View):
+    """Stands in for any view when there is nothing at all to show, and says why."""
+
+    key, title = "blank", ""
 
 
 def by_reason(reasons: Mapping[str, Text | None], most: int = 3) -> list[tuple[str, str]]:

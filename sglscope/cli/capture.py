@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlsplit
 
 import httpx
 from rich.progress import BarColumn, Progress, TimeRemainingColumn
@@ -75,8 +75,21 @@ def watched(settings: Settings, seconds: float) -> History:
             while (left := began + seconds - time.monotonic()) > 0:
                 time.sleep(min(left, 0.2))
                 bar.update(task, completed=seconds - left)
+                _refuse_unknown_names(collector.store)
         collector.evaluate(collector.store.now(), final=True)
     return collector.store
+
+
+def _refuse_unknown_names(history: History) -> None:
+    """A mistyped folder reads as a host's name, and would be watched to the end for an empty result."""
+    infos = history.targets()
+    if infos and all(
+        code_of(info.detail) in ("dns-unknown", "dns-silent") and not info.last_reply for info in infos
+    ):
+        host = urlsplit(infos[0].url).hostname
+        raise InputError(
+            f"There is no file or folder named {host}, and DNS gives no address for such a host."
+        )
 
 
 def watched_during(settings: Settings, command: list[str]) -> tuple[History, int]:

@@ -102,5 +102,8 @@ def snapshot(
             times.applied_to(watching.settings(sources)), parse_duration(duration or 60), request
         )
     write_atomically(output.expanduser(), html)
-    print(f"Wrote {output} ({len(html) / 1e6:.1f} MB)", file=sys.stderr if command else sys.stdout)
+    thinned = ", thinned to minutes away from its incidents and its end" * (
+        '<p class="notice" data-thinned>' in html
+    )
+    print(f"Wrote {output} ({len(html) / 1e6:.1f} MB{thinned})", file=sys.stderr if command else sys.stdout)
     raise Exit(status)

@@ -25,6 +25,7 @@ SNAPSHOT_MINUTES = 1_000_000  # Minutes times ranks.
 SNAPSHOT_REQUESTS = 20_000
 OPEN_REQUESTS = 20_000  # Of one target. With more, the oldest count as unfinished.
 CLIENTS = 1000  # In those sums.
+LARGE_FLEET = 32  # With more servers, each is judged and remembered less often.
 FAMILY_TARGETS = 16  # With more targets, a family of /metrics is kept only once it is asked for.
 SERIES_PER_FAMILY, SERIES_PER_TARGET, FAMILIES = 2000, 10_000, 1000
 SNAPSHOT_FAMILY_VALUES = 4_000_000

@@ -63,6 +63,15 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None or not isfinite(share) else f"{share:.0%}"
 
 
+def rounded_shares(parts: Sequence[float]) -> list[float]:
+    """Each part's share of the sum, in whole hundredths that add up to 1. The largest remainders round up."""
+    total = sum(parts)
+    exact = [100 * part / total for part in parts]
+    by_remainder = sorted(range(len(exact)), key=lambda place: -(exact[place] % 1))
+    rounded_up = set(by_remainder[: 100 - sum(map(int, exact))])
+    return [(int(share) + (place in rounded_up)) / 100 for place, share in enumerate(exact)]
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None or not isfinite(seconds):
         return UNKNOWN

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.diagnosis.clients import DURING_S, client_evidence
 from sglscope.diagnosis.guard import PATIENCE_S, Guard, TooSlowError
@@ -24,7 +25,7 @@ from sglscope.storage.memory import Store
 
 log = logging.getLogger(__name__)
 
-LARGE_FLEET, STEADY_S = 32, 10  # Past so many servers, the rules see a steady one only so often.
+STEADY_S = 10  # In a large fleet, the rules see a steady server only so often.
 _CLIENT_EVERY_S, _CLIENT_SETTLED_S = 3, 20
 _OTHER_SIDE = {"prefill": "decode", "decode": "prefill"}
 _STATES: dict[str, ServiceState] = {"critical": "failing", "warning": "degraded"}
@@ -103,7 +104,7 @@ class Evaluator:
             if not last or last.outline != outline or not last.due - STEADY_S <= now < last.due:
                 state = self._review(server)
                 # Servers take turns, so that each evaluation costs about the same.
-                is_steady = len(servers) > LARGE_FLEET and self._is_steady(server)
+                is_steady = len(servers) > limits.LARGE_FLEET and self._is_steady(server)
                 due = now + STEADY_S - (now + place) % STEADY_S if is_steady else now
                 last = self._reviews[server.name] = _Review(outline, due, state)
             self._store.put_rows(Service, server.name, [judge.service(server, last.state)])

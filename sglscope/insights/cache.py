@@ -69,12 +69,16 @@ class Sizing:
 
 
 def sizing(
-    history: History, targets: Iterable[str], start: float | None = None, end: float | None = None
+    history: History,
+    targets: Iterable[str],
+    start: float | None = None,
+    end: float | None = None,
+    rank: int | None = None,
 ) -> Sizing | None:
-    """The ranks of these targets together; None if they are not known to have stored anything.
+    """The ranks of these targets together, or one; None if they are not known to have stored anything.
 
-    Where `start` is not given or has no raw sample, the count runs from when watching began, and takes in
-    what the server replayed then.
+    The count runs from the first sample at or after `start`. Without a `start`, it runs from when watching
+    began, and takes in what the server replayed then.
     """
     names = ("kv_computed_tokens", "kv_restored_tokens", *SAVINGS.values())
     totals = np.zeros(len(names))
@@ -82,10 +86,12 @@ def sizing(
     for target in targets:
         if (last := history.latest(target, KV, end)) is None:
             continue
-        grown = _growth(None if start is None else history.latest(target, KV, start), last)
-        counted = ~np.isnan(grown["kv_computed_tokens"])
+        grown = _growth(None if start is None else _first(history, target, start, last.time), last)
+        counted = ~np.isnan(grown["kv_computed_tokens"]) & np.array(
+            [rank in (None, key) for key in last.keys], bool
+        )
         totals += [grown[name][counted].sum() for name in names]
-        ranks = {rank for rank, known in zip(last.keys, counted, strict=True) if known}
+        ranks = {key for key, known in zip(last.keys, counted, strict=True) if known}
         partial |= bool((grown["kv_lost_batches"][counted] > 0).any()) or any(
             row.state == "partial" for row in history.table(KvStream, target, end) if row.dp_rank in ranks
         )
@@ -95,6 +101,15 @@ def sizing(
         return None
     accuracy: Accuracy = "partial" if partial else "sampled" if sampled else "exact"
     return Sizing(accuracy, computed, restored, dict(zip(SAVINGS, saved, strict=True)))
+
+
+def _first(history: History, target: str, start: float, end: float) -> Sample | None:
+    """It is one that lies in the range, so that a snapshot of the range has it too."""
+    start = min(max(start, history.detail_start(target, KV)), end)
+    for until in (start + 60, end + 1e-6):
+        if len(times := history.series(target, KV.names[:1], start, until).times):
+            return history.latest(target, KV, float(times[0]))
+    return None
 
 
 def _growth(first: Sample | None, last: Sample) -> Sample:

@@ -1,6 +1,7 @@
 """Predicts the rate of requests that a server could sustain, from the traffic that it has had."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from math import ceil, inf, isnan, nan, sqrt
 from numbers import Real
@@ -108,22 +109,28 @@ def check_rate(rate: float | None) -> None:
         raise InputError(f"{rate!r} is not a rate. Give a number of requests a second above zero.")
 
 
-def capacity(history: History, target: str, span: Span, objectives: Objectives | None = None) -> Capacity:
-    """Only the time since the last restart counts. The objectives default to the History's."""
+def capacity(
+    history: History, target: str, span: Span, objectives: Objectives | None = None, as_live: bool = False
+) -> Capacity:
+    """Only the time since the last restart counts. The objectives default to the History's.
+
+    The present of a file is its last traffic. With `as_live` it is the span's end, with nothing later.
+    """
     starts = [each.time for each in history.events(*span) if (each.target, each.kind) == (target, "restart")]
-    run = Run(history, Span(max([span.start, *starts]), span.end), [target])
+    run = Run(history, Span(max([span.start, *starts]), span.end), [target], reads_beyond=not as_live)
+    at_end = as_live or history.origin.live
     # A log or a recording often ends with the restart that followed its traffic.
     for end, start in zip(starts[::-1], [*starts[-2::-1], span.start], strict=False):
-        run = run if run.busy or history.origin.live else Run(history, Span(start, end), [target])
+        run = run if run.busy or at_end else Run(history, Span(start, end), [target])
     objectives = [each for each in objectives or history.origin.objectives if each[0] in _HISTOGRAMS]
-    return _Server(run, objectives).capacity()
+    return _Server(run, objectives, at_end).capacity()
 
 
 class _Server:
     """What one server's traffic shows."""
 
-    def __init__(self, run: Run, objectives: Objectives) -> None:
-        self._run, self._objectives = run, objectives
+    def __init__(self, run: Run, objectives: Objectives, at_end: bool) -> None:
+        self._run, self._objectives, self._at_end = run, objectives, at_end
         self._history, self._name, self._busy = run.history, run.targets[0], run.busy or run.span
         self._blocks = Blocks(run, _BLOCKS)
         self._middle = (self._busy.start + self._busy.end) / 2
@@ -280,10 +287,10 @@ class _Server:
         return float(step_us / 1e6), float((busy_us.sum() - step_us * steps.sum()) / tokens.sum() / 1e6)
 
     def _present_rate(self) -> float:
-        history, span = self._history, self._run.span
-        end = span.end if history.origin.live else self._busy.end
-        start = max(span.start if history.origin.live else self._busy.start, end - _PRESENT_S)
-        run = Run(history, Span(start, end), [self._name])
+        span = self._run.span
+        end = span.end if self._at_end else self._busy.end
+        start = max(span.start if self._at_end else self._busy.start, end - _PRESENT_S)
+        run = replace(self._run, span=Span(start, end))
         if run.busy is None:
             return nan if isnan(self._sums["requests"]) else 0
         return float(_answered_per_s(Blocks(run, 1))[0] * (run.busy.end - run.busy.start) / (end - start))

@@ -20,7 +20,7 @@ class Basis(NamedTuple):
 
 def basis(history: History, target: str, histogram: str, value_s: float, at: float) -> Basis | None:
     """None where the buckets are not kept, as in Prometheus."""
-    series = history.series(target, [histogram], at - _WINDOW_S, nextafter(at, inf))
+    series = history.series(target, [histogram], at - _WINDOW_S + 1e-3, nextafter(at, inf))
     exists = ~np.isnan(series[histogram]).all(axis=0)
     if not exists.any() or not value_s >= 0:
         return None

@@ -40,6 +40,7 @@ class Run:
     span: Span
     targets: Sequence[str]
     name: str = ""
+    reads_beyond: bool = True  # Whether a sample just outside the range may tell of its edge.
 
     @cached_property
     def requests(self) -> Requests:
@@ -221,7 +222,7 @@ class Blocks:
 
     def _read_series(self, metrics: tuple[str, ...]) -> list[Series]:
         history, (start, end) = self.run.history, self.run.span
-        margin_s = _MARGIN_S + history.origin.interval_s
+        margin_s = _MARGIN_S + history.origin.interval_s if self.run.reads_beyond else 1e-6
         found = (history.series(name, metrics, start - margin_s, end + margin_s) for name in self.run.targets)
         runs = zip(self.run.targets, found, strict=True)
         return [self._from_its_start(name, series) for name, series in runs if len(series)]

@@ -24,12 +24,14 @@ class Trend(Struct, frozen=True):
     full_in_s: float
 
 
-def usage_trend(history: History, target: str, at: float | None = None) -> dict[int, Trend]:
+def usage_trend(
+    history: History, target: str, at: float | None = None, start: float = -inf
+) -> dict[int, Trend]:
     latest = history.latest(target, LOADS, at)
     if latest is None:
         return {}
     metrics = ("token_usage", "num_running_reqs")
-    series = history.series(target, metrics, latest.time - WINDOW_S, nextafter(latest.time, inf))
+    series = history.series(target, metrics, max(start, latest.time - WINDOW_S), nextafter(latest.time, inf))
     if len(series) < _STEPS or latest.time - series.times[0] < SHORTEST_S:
         return {}
 

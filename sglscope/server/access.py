@@ -96,6 +96,10 @@ def admit(handler: RequestHandler, access: Access) -> None:
     )
 
 
+def dismiss(handler: RequestHandler, access: Access) -> None:
+    handler.clear_cookie(_COOKIE, path=access.prefix or "/")
+
+
 def _why_forbidden(request: HTTPServerRequest, access: Access) -> str | None:
     """Refuse other sites' pages, which can reach a loopback port directly or by DNS rebinding."""
     names = {_host_name(name) for name in access.public_names}

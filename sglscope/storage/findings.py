@@ -83,6 +83,34 @@ def findings_between(history: History, start: float = -inf, end: float = inf) ->
     return sorted(overlapping, key=lambda finding: finding.since)
 
 
+def findings_known(history: History, start: float, at: float) -> list[Finding]:
+    """As `findings_between`, but with only what had been found by `at`, in the words of that time.
+
+    A finding is dated back to its onset, and so is its end, but neither is known until some seconds later.
+    """
+    if at >= history.now():
+        return findings_between(history, start, at)
+    known = {each.finding.identity: each.finding for each in history.events(end=at + 1e-6) if each.finding}
+    later = {each.finding.identity for each in history.events(at + 1e-6) if each.finding}
+    for row in history.table(Finding, at=at):
+        # The table has the fresher words, unless a file keeps it only for some moments.
+        if said := known.get(row.identity):
+            is_fresh = said.until is None and (said.severity, said.dp_ranks) == (row.severity, row.dp_ranks)
+        else:  # Its onset may have expired.
+            is_fresh = row.since <= at and (row.identity not in later or row.since < history.start())
+        if is_fresh:
+            known[row.identity] = replace(row, until=None)
+    overlapping = (found for found in known.values() if (found.until or inf) >= start)
+    return sorted(overlapping, key=lambda finding: finding.since)
+
+
+def findings_shown(history: History, at: float | None) -> list[Finding]:
+    """Those that the live page showed at a time. The worst comes first."""
+    if at is None or at >= history.now():
+        return active_findings(history)
+    return sorted((found for found in findings_known(history, at, at) if found.until is None), key=urgency)
+
+
 class Moment(NamedTuple):
     """A time, and the finding that makes it the worst."""
 
@@ -122,17 +150,18 @@ def worst_moment(
 def _spells(history: History, start: float, end: float) -> list[tuple[float, float, Finding]]:
     """The times for which each finding was reported with one severity and harm, and its last words."""
     grades: dict[tuple[str, str, float], list[tuple[float, Finding]]] = {}
-    in_range = findings_between(history, start, end)
-    for event in history.events(min((found.since for found in in_range), default=end) - 1):
+    in_range = findings_known(history, start, end)
+    for event in history.events(min((found.since for found in in_range), default=end) - 1, end + 1e-6):
         if (found := event.finding) and found.until is None:
             own = grades.setdefault(found.identity, [])
             if not own or urgency(own[-1][1]) != urgency(found):
-                # Harm is counted from when it was seen, since the verdict before then did not show it.
-                own.append((event.time if own or found.impact else found.since, found))
+                # It is counted from when it was seen, since the verdict before then did not show it.
+                own.append((event.time, found))
     spells = []
     for found in in_range:
         until, own = found.until or inf, grades.get(found.identity, [])
         # A short finding may be reported only after the time to which its end is dated back.
+        until = max(until, own[0][0] + 1e-3) if own else until
         own = [(time, said) for time, said in own if time < until] or [(found.since, found)]
         for (first, said), (last, _) in zip(own, [*own[1:], (until, found)], strict=True):
             spells.append((first, last, replace(found, severity=said.severity, impact=said.impact)))

@@ -59,6 +59,7 @@ class Steps:
     seconds: float
     first: int
     last: int
+    until: float = inf  # The last step holds nothing that is later than this.
 
     @classmethod
     def covering(cls, start: float, end: float, finest_s: float) -> Self:
@@ -191,7 +192,7 @@ class History(ABC):
         Each step holds its peak, so that no spike is lost.
         """
         group, edges = self.catalog.group_of[metrics[0]], steps.edges
-        start, end = float(edges[0]), float(edges[-1])
+        start, end = float(edges[0]), min(float(edges[-1]), nextafter(steps.until, inf))
         keys = self._fleet_keys(group, start, min(end, self.now())) if keys is None else keys
         valid_s = validity_s(self, group)
         period_s = group.period_s or self.origin.interval_s
@@ -210,7 +211,8 @@ class History(ABC):
                     continue
             raw_from, merge = -inf, False
             if has_minutes and steps.seconds >= 60:
-                minutes = self.minutes(target, group, maxima, start, end)
+                is_cut = end < edges[-1] and self.detail_start(target, group) <= end // 60 * 60
+                minutes = self.minutes(target, group, maxima, start, end // 60 * 60 if is_cut else end)
                 fill(part, minutes, wanted, edges, valid_s=0)
                 merge = True
                 raw_from = minutes.times[-1] + 60 if len(minutes) else -inf

@@ -26,7 +26,8 @@ from sglscope.storage.timeline import Timeline
 _MOST_STAGGER = 32
 
 _time_of = attrgetter("time")
-# A table's figures are remembered every few seconds for a while, and every few minutes after that.
+# A table's figures are remembered at each change for a while, and every few minutes after that.
+# In a large fleet, that would take too much memory, and the first is every few seconds.
 _FINE_STEP_S, FINE_FOR_S, _COARSE_STEP_S = 10, 900, 300
 
 
@@ -45,13 +46,13 @@ class _States:
         self._outline = attrgetter(*record_type.OUTLINE)
         self._has_figures = record_type is not TargetInfo  # A target's figures are in its samples.
 
-    def put(self, time: float, rows: Sequence[Any], kept_s: float) -> None:
+    def put(self, time: float, rows: Sequence[Any], kept_s: float, is_large: bool = False) -> None:
         last = self.now
         if rows == last.rows:
             return
         is_new = list(map(self._outline, rows)) != list(map(self._outline, last.rows))
-        ends_step = self._has_figures and last.time // _FINE_STEP_S != time // _FINE_STEP_S
-        if last.time <= time and (last.is_new or ends_step):
+        ends_step = last.time // _FINE_STEP_S != time // _FINE_STEP_S if is_large else last.time < time
+        if last.time <= time and (last.is_new or (ends_step and self._has_figures)):
             self.put_past(last.time, last.rows, last.is_new)
             ages = kept_s < inf and last.time // _COARSE_STEP_S != time // _COARSE_STEP_S
             if ages or len(self._past) > limits.STATES:
@@ -66,6 +67,10 @@ class _States:
         if self.now.time <= time or (or_first and not self._past):
             return cast("Sequence[Any]", self.now.rows)
         return pickle.loads(zlib.decompress(self._past[place - 1].rows)) if place else ()
+
+    def times_after(self, time: float) -> list[float]:
+        later = self._past[bisect_right(self._past, time, key=_time_of) :]
+        return [state.time for state in (*later, self.now) if time < state.time < inf]
 
     def _thin(self, now: float, kept_s: float) -> None:
         def is_kept(state: _State, after: _State) -> bool:
@@ -157,7 +162,8 @@ class Store(History):
 
     def put_rows(self, row_type: type[RowT], target: str, rows: Sequence[RowT]) -> None:
         with self._lock:
-            self._states(row_type, target).put(self.now(), list(rows), self.minutes_s)
+            is_large = len(self._targets) > limits.LARGE_FLEET
+            self._states(row_type, target).put(self.now(), list(rows), self.minutes_s, is_large)
 
     def put_past(
         self, row_type: type[Row | TargetInfo], target: str, rows: Sequence[Any], time: float
@@ -268,6 +274,12 @@ class Store(History):
             table = self._tables.get(row_type, {})
             parts = table.values() if target is None else [table[target]] if target in table else ()
             return [row for part in parts for row in (part.now.rows if past is None else part.at(past))]
+
+    def changes(self, record_type: type[Row | TargetInfo], after: float) -> list[float]:
+        """The times at which a table changed, as far as they are remembered."""
+        with self._lock:
+            parts = self._tables.get(record_type, {}).values()
+            return sorted({time for part in parts for time in part.times_after(after)})
 
     def _stored_targets(self, at: float | None) -> list[TargetInfo]:
         with self._lock:

@@ -15,7 +15,6 @@ from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.common.workers import Workers
 from sglscope.config.settings import Settings
-from sglscope.diagnosis.evaluator import LARGE_FLEET
 from sglscope.model.catalog import LOADS
 from sglscope.model.messages import message
 from sglscope.model.targets import Target, metrics_source, tls_context
@@ -98,7 +97,7 @@ class Collector:
 
     def _evaluate_in_turn(self) -> None:
         """A large fleet is judged at every other turn, which halves the cost and delays by a second."""
-        self._skips_turn = len(self.writers) > LARGE_FLEET and not self._skips_turn
+        self._skips_turn = len(self.writers) > limits.LARGE_FLEET and not self._skips_turn
         if not self._skips_turn:
             self.evaluate(self.store.now())
 

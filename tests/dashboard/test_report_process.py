@@ -51,14 +51,14 @@ def large_fleet():
 
 
 def test_the_report_is_the_same_as_one_drawn_here(incident):
-    request = (pack(incident, incident.start(), incident.now(), note="né"), True, Selection(group="model"))
+    request = (pack(incident, incident.start(), incident.now(), note="né"), Selection(group="model"))
     same = markup_data_and_plots(report_html_apart(*request)) == markup_data_and_plots(report_html(*request))
     assert same  # pytest would take minutes to show how megabytes differ
 
 
 def test_an_error_keeps_its_cause():
     with pytest.raises(InputError, match="cut short"):
-        report_html_apart(b"no zip", False, Selection())
+        report_html_apart(b"no zip", Selection())
 
 
 def test_a_killed_child_is_named_and_a_stopped_server_takes_its_child_along(large_fleet):

@@ -144,6 +144,6 @@ def test_a_large_fleet_gets_the_findings_of_a_small_one_and_no_later(monkeypatch
         return {(event.target, event.finding.rule): event.time - store.start() for event in reversed(events)}
 
     small = onsets()
-    monkeypatch.setattr("sglscope.diagnosis.evaluator.LARGE_FLEET", 1)
+    monkeypatch.setattr("sglscope.common.limits.LARGE_FLEET", 1)
     assert len(small) == 2
     assert onsets() == pytest.approx(small, abs=1.1)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from math import inf
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from sglscope.storage.tables import Layout, layouts_of
 
 log = logging.getLogger(__name__)
 
+_ROUND_S = 0.2
 _FAMILIES_EVERY_S = 60  # Each write repeats their labels, which outweigh a scrape's values.
 _BACKLOG_ROWS = 120  # of each series in one file, so that a failing write wastes little
 
@@ -46,7 +48,7 @@ class Recorder:
         self._writer: FolderWriter | None = None
         self._busy = threading.Lock()
         self._closed = self._is_paused = False
-        self._written_at = store.now()
+        self._written_at = self._states_from = store.now()
         self._declared: Catalog | None = None  # As the manifest has it.
         self._damaged: dict[Path, str] = {}
         self._written_until: dict[tuple[Layout, str], float] = {}
@@ -164,7 +166,7 @@ class Recorder:
             self._restored = Restored(store, reader, events + self._endings, min(stopped, store.now()))
 
     def _write(self) -> None:
-        writer = self._open()
+        writer, began = self._open(), self._store.now()
         try:
             if self._restored:
                 self._restored.welcome()
@@ -177,6 +179,7 @@ class Recorder:
             self._store.request_log.record(partial(self._write_requests, writer))
             for name in TABLES:
                 self._write_rows(writer, name)
+            self._states_from = began
             self._forget_departed()
             thinner = Thinner(FolderReader(self._folder, self._on_damage), self._store.catalog)
             writer.thin(self._store.now(), self._detail_s, thinner)
@@ -209,8 +212,12 @@ class Recorder:
         self._declared = catalog
 
     def _write_targets(self, writer: FolderWriter) -> None:
-        rows = tables.records_to_table(TargetInfo, self._store.targets())
-        writer.append_state(formats.TARGETS_TABLE, rows, self._store.now())
+        store, now = self._store, self._store.now()
+        earlier = [(at, store.targets(at)) for at in self._changes(TargetInfo) if at < now]
+        states = [*(state for state in earlier if state[1]), (now, store.targets())]
+        writer.append_states(
+            formats.TARGETS_TABLE, [(at, tables.records_to_table(TargetInfo, infos)) for at, infos in states]
+        )
         writer.merge(formats.TARGETS_TABLE)
 
     def _write_samples(self, writer: FolderWriter, layout: Layout) -> None:
@@ -262,16 +269,30 @@ class Recorder:
 
     def _write_rows(self, writer: FolderWriter, name: str) -> None:
         """The last targets that are no longer watched keep their callers, who may have been rare."""
-        row_type, table, before = TABLES[name], formats.named_table(name), self._written_rows[name]
-        watched = {info.name: self._store.table(row_type, info.name) for info in self._store.targets()}
-        gone = [item for item in before.items() if item[0] not in watched and row_type is Caller]
-        state = dict(gone[-limits.DEPARTED :]) | watched
-        state = {target: rows for target, rows in state.items() if rows}
-        if state != before:
-            rows = tables.records_to_table(row_type, [row for rows in state.values() for row in rows])
-            writer.append_state(table, rows, self._store.now())
-            self._written_rows[name] = state
-            writer.merge(table)
+        store, row_type, last = self._store, TABLES[name], self._written_rows[name]
+        names, states = [info.name for info in store.targets()], []
+        *earlier, latest = self._changes(row_type) or [store.now()]
+        for at in (*earlier, None):
+            watched = {target: store.table(row_type, target, at) for target in names}
+            gone = [item for item in last.items() if item[0] not in watched and row_type is Caller]
+            state = {
+                target: rows for target, rows in (dict(gone[-limits.DEPARTED :]) | watched).items() if rows
+            }
+            if state != last:
+                rows = [row for rows in state.values() for row in rows]
+                states.append((at or latest, tables.records_to_table(row_type, rows)))
+                last = state
+        if states:
+            writer.append_states(formats.named_table(name), states)
+            self._written_rows[name] = last
+            writer.merge(formats.named_table(name))
+
+    def _changes(self, record_type: type[Row | TargetInfo]) -> list[float]:
+        """When a table changed since the last write. One round over the targets counts as one change."""
+        if len(self._store.targets()) > limits.LARGE_FLEET:
+            return []
+        times = self._store.changes(record_type, self._states_from)
+        return [time for time, later in pairwise([*times, inf]) if later - time > _ROUND_S]
 
 
 def _cause(error: OSError) -> str:

@@ -7,6 +7,7 @@ replaces. So a crash at any point leaves a folder that reads correctly.
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from math import floor, inf
 from pathlib import Path
 from typing import BinaryIO
 
@@ -77,10 +78,15 @@ class FolderWriter:
             table, Part.named(self._folder / table, number, number, start, end), formats.encode_parquet(rows)
         )
 
-    def append_state(self, table: str, rows: pa.Table, now: float) -> None:
-        """Stamp the rows with a time that is later than that of the state before, whatever the clock does."""
-        stamp = max([now, *(part.end + 1e-6 for part in list(self._sizes[table])[-1:])])
-        self.append(table, rows.add_column(0, "time", formats.time_column([stamp] * len(rows))), stamp, stamp)
+    def append_states(self, table: str, states: Sequence[tuple[float, pa.Table]]) -> None:
+        """Stamp each state with a time that is later than that of the one before, whatever the clock does."""
+        stamps, pieces = [part.end for part in list(self._sizes[table])[-1:]] or [-inf], []
+        for number, (at, rows) in enumerate(states, 1):
+            stamps.append(max(floor(at * 1e6) / 1e6, stamps[-1] + 1e-6))
+            pieces.append(rows.add_column(0, "time", formats.time_column([stamps[-1]] * len(rows))))
+            if not len(rows) and number < len(states):
+                pieces.append(_empty_state(stamps[-1]))
+        self.append(table, _joined(pieces), stamps[1], stamps[-1])
 
     def merge(self, table: str, order: Sequence[str] = ()) -> None:
         """While the newest files are ten of a size, make them one."""
@@ -161,7 +167,7 @@ class FolderWriter:
         rows = part.read()
         with formats.as_damage():
             if table in _STATE_TABLES[1:] and part.end not in formats.times_in(rows):
-                return _joined([rows, pa.table({"time": formats.time_column([part.end])})])
+                return _joined([rows, _empty_state(part.end)])
         return rows
 
     def _merged(self, table: str, parts: list[Part], order: Sequence[str]) -> pa.Table | None:
@@ -213,6 +219,10 @@ class FolderWriter:
         for path in [*unfinished, *(part.path for part in replaced)]:
             path.unlink(missing_ok=True)
         self._sizes[table] = {part: part.path.lstat().st_size for part in current}
+
+
+def _empty_state(at: float) -> pa.Table:
+    return pa.table({"time": formats.time_column([at])})
 
 
 def _joined(tables: Sequence[pa.Table], order: Sequence[str] = ()) -> pa.Table:

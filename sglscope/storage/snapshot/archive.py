@@ -3,113 +3,36 @@
 import dataclasses
 import io
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from functools import partial
-from itertools import product
 from math import inf
-from typing import Any, Self
 from zipfile import ZipFile, ZipInfo
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import replace
 
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.common.times import Span
-from sglscope.model.messages import in_words
-from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
-from sglscope.model.requests import LONGEST_REQUEST_S, Requests
+from sglscope.model.records import TABLES, Event, TargetInfo
+from sglscope.model.requests import LONGEST_REQUEST_S
 from sglscope.model.samples import Series, with_keys
 from sglscope.storage import formats, tables
 from sglscope.storage.detail import KEPT_WHOLE, merged
 from sglscope.storage.family_tables import FamilyRow, families_to_table
-from sglscope.storage.findings import active_findings, findings_between, worst_moment
 from sglscope.storage.formats import Manifest
 from sglscope.storage.history import History
 from sglscope.storage.notes import NOTE
 from sglscope.storage.requests import thinned
+from sglscope.storage.snapshot.excerpt import Excerpt, PastState, past_states
 from sglscope.storage.snapshot.redaction import Redactor
 from sglscope.storage.snapshot.thinning import Thinning
 from sglscope.storage.tables import Layout, RecordT, layouts_of, records_to_table
 
-_PAST_MOMENTS = 16  # At how many times in its range a snapshot holds the targets and the tables.
-RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
 MANIFEST = "manifest.json"
 _LATE_S = 30
 _SLICE_S = 900  # of raw samples that are read at once
 PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # leaves room for base64 and the page
-_STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller read it
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    """A History's records for a range of time, as they stood at its end."""
-
-    start: float
-    end: float  # excluded
-    now: float
-    targets: list[TargetInfo]
-    events: list[Event]
-    rows: dict[type[Row], list[Row]]
-    requests: Requests
-    rank: int | None = None
-    thinning: Thinning | None = None
-
-    @property
-    def names(self) -> list[str]:
-        return [info.name for info in self.targets]
-
-    def spans(self, target: str) -> list[Span]:
-        """The times of which it holds a target's raw samples."""
-        return self.thinning.spans[target] if self.thinning else [Span(self.start, self.end)]
-
-    @classmethod
-    def of(
-        cls,
-        history: History,
-        start: float,
-        end: float,
-        targets: Collection[str] | None,
-        rank: int | None = None,
-    ) -> Self:
-        present = history.now()
-        now = end
-        if end >= present:
-            now = max(present, round(present, 6))  # as a sample of this moment was rounded
-            end = tables.just_after(now)
-        at = None if now >= present - (_STILL_NOW_S if history.origin.live else 0) else now
-        infos = [info for info in history.targets(at) if targets is None or info.name in targets]
-        names = {info.name for info in infos}
-        covers = partial(_covers, names, rank)
-        rows = {kind: [row for row in history.table(kind, at=at) if covers(row)] for kind in TABLES.values()}
-        if at is not None:
-            rows[Finding] = [
-                replace(f, until=None, ending=None) for f in active_findings(history, at) if covers(f)
-            ]
-        earliest = min([start, *(found.since for found in findings_between(history, start, end))]) - 1
-        events = [each for each in history.events(earliest) if covers(each) or each.target == WHOLE_FLEET]
-        requests = history.requests(start, end).of_targets(list(names))
-        if rank is not None:
-            requests = requests.where(requests["dp_rank"] == rank)
-        return cls(start, end, now, infos, _events_for(events, start, end, now), rows, requests, rank)
-
-
-def _covers(targets: Collection[str], rank: int | None, record: Row | Event) -> bool:
-    """Whether a record is about these targets, and about this rank or no rank in particular."""
-    ranks = getattr(record, "dp_ranks", ()) or (getattr(record, "dp_rank", rank),)
-    return record.target in targets and (rank is None or rank in ranks)
-
-
-class PastState(msgspec.Struct):
-    """One target's rows of one table, as they stood from `time` on."""
-
-    time: float
-    table: str
-    target: str
-    rows: list[dict[str, Any]]
 
 
 def pack(
@@ -164,7 +87,7 @@ def _pack(
         formats.TARGETS_TABLE: records(TargetInfo, excerpt.targets),
         formats.EVENTS_TABLE: records(Event, excerpt.events),
         formats.PAST_TABLE: records_to_table(
-            PastState, [] if is_update else list(_past_states(history, excerpt, redactor))
+            PastState, [] if is_update else list(past_states(history, excerpt, redactor))
         ),
         **{formats.named_table(name): records(row, excerpt.rows[row]) for name, row in TABLES.items()},
     }
@@ -229,32 +152,6 @@ def _of_rank(series: Series, rank: int | None) -> Series:
     return Series(series.metrics, series.times, keys, with_keys(series, keys))
 
 
-def _past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[PastState]:
-    before: dict[tuple[str, str], list[Any]] = {}
-    names = [info.name for info in excerpt.targets]
-    times = (
-        np.linspace(max(excerpt.start, history.start()), excerpt.now, _PAST_MOMENTS, False).round(6).tolist()
-    )
-    # The file opens on its worst moment, so the tables have to be those of that very time.
-    if (worst := worst_moment(history, excerpt.start, excerpt.now, names)) and worst.time < excerpt.now:
-        times = sorted({*times, round(worst.time, 6)})
-    for at in times:
-        state: dict[tuple[str, str], list[Any]] = {
-            (formats.TARGETS_TABLE, i.name): [i] for i in history.targets(at)
-        }
-        for table, row_type in TABLES.items():
-            for row in history.table(row_type, at=at):
-                if _covers(names, excerpt.rank, row):
-                    state.setdefault((table, row.target), []).append(row)
-        for table, name in product(RECORD_TYPES, names):
-            if (rows := state.get((table, name), [])) != before.get((table, name), []):
-                shown = map(redactor.record, rows) if redactor else rows
-                yield PastState(
-                    at, table, redactor.target(name) if redactor else name, [*map(in_words, shown)]
-                )
-        before = state
-
-
 def _refuse_past(size: int, limit: int, where: str) -> None:
     if size > limit:
         raise InputError(
@@ -297,16 +194,3 @@ def _slices(
                 )
     for _, name, start, end in sorted(pieces, key=lambda piece: piece[0]):  # A recording's files go by time.
         yield table(name, start, end)
-
-
-def _events_for(events: list[Event], start: float, end: float, now: float) -> list[Event]:
-    """Those in the range, and those outside it that begin or end a finding in it."""
-    ends = {event.finding.identity: event.finding.until or inf for event in events if event.finding}
-    kept = []
-    for event in events:
-        until = ends[event.finding.identity] if event.finding else None
-        if start <= event.time < end or (until is not None and event.time < start <= until):
-            kept.append(event)
-        elif until is not None and event.time >= end and start <= until <= now:
-            kept.append(replace(event, time=now))  # an end is noticed some time after it came
-    return kept

@@ -43,7 +43,17 @@ _ADDRESS = (
     r"(?<![\w.])(?<![a-z]/)(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)"  # but not Chrome/120.0.0.0
     r"|(?<![\w:])(?:[0-9a-f]{0,4}:){2,7}(?:(?:\d{1,3}\.){3}\d{1,3}|[0-9a-f]{0,4})(?:%\w+)?(?!\w)"
 )
-_DOMAIN = r"(?<![\w.-])(?!sglang\.|sglscope\.)[a-z][a-z0-9-]*(?:\.[a-z0-9-]+)+\.[a-z]{2,}(?![\w(])"
+# A name of two parts could also be a file or a module, so it has to end or begin as a host's does.
+_ZONES = (
+    "corp|internal|intranet|local|localdomain|lan|home|private|svc|cluster|com|net|org|edu|gov|cloud|dev|app"
+)
+_NO_FILE = r"(?!(?:py|sh|md|js|ts|rs|go|so|gz|xz|pt|log|txt|jsonl?|html|toml|ya?ml|csv|ipynb|bin|out)\b)"
+_DOMAIN = (
+    r"(?<![\w.-])(?!sglang\.|sglscope\.)"
+    r"(?:(?=[\d-]*[a-z-])[a-z0-9-]+(?:\.[a-z0-9-]+)+\.[a-z]{2,}"
+    rf"|[a-z][a-z0-9-]+\.(?:{_ZONES}|{_NO_FILE}[a-z]{{2}})"
+    rf"|[a-z]+[\d-][a-z0-9-]*\.{_NO_FILE}[a-z]{{2,}})(?![\w(])"
+)
 # Words of our own messages that people also name servers, labels and clients by. They give nothing away.
 _ORDINARY = re.compile(
     r"[\d.]+|\w\w?|all|and|api|are|batch|busy|cache|caller|client|cold|cpu|data|decode|default|down|events?"

@@ -21,7 +21,8 @@ from sglscope.storage import formats, tables
 from sglscope.storage.family_tables import families_from_table
 from sglscope.storage.formats import DamageError, SizeLimit, as_damage
 from sglscope.storage.memory import Store
-from sglscope.storage.snapshot.archive import MANIFEST, PACKED_BYTES, RECORD_TYPES, PastState
+from sglscope.storage.snapshot.archive import MANIFEST, PACKED_BYTES
+from sglscope.storage.snapshot.excerpt import RECORD_TYPES, PastState
 from sglscope.storage.tables import RecordT, layouts_of, records_from_table
 
 

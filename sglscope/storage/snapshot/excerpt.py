@@ -1,0 +1,143 @@
+"""Chooses the records of a History that a snapshot holds: those of its end, and some earlier states."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from math import ceil, inf
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from sglscope.common.times import Span
+from sglscope.model.messages import in_words
+from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
+from sglscope.model.requests import Requests
+from sglscope.storage import formats, tables
+from sglscope.storage.findings import findings_known, findings_shown, worst_moment
+from sglscope.storage.history import History
+from sglscope.storage.snapshot.redaction import Redactor
+from sglscope.storage.snapshot.thinning import Thinning
+
+RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
+
+_PAST_MOMENTS = 16  # At how many times in its range a snapshot holds the targets and the tables.
+_MOST_TURNS = 500
+_ROUND_S = 0.5  # A verdict is stored a moment after the event of its finding.
+_STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller read it
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A History's records for a range of time, as they stood at its end."""
+
+    start: float
+    end: float  # excluded
+    now: float
+    targets: list[TargetInfo]
+    events: list[Event]
+    rows: dict[type[Row], list[Row]]
+    requests: Requests
+    rank: int | None = None
+    thinning: Thinning | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [info.name for info in self.targets]
+
+    def spans(self, target: str) -> list[Span]:
+        """The times of which it holds a target's raw samples."""
+        return self.thinning.spans[target] if self.thinning else [Span(self.start, self.end)]
+
+    @classmethod
+    def of(
+        cls,
+        history: History,
+        start: float,
+        end: float,
+        targets: Collection[str] | None,
+        rank: int | None = None,
+    ) -> Self:
+        present = history.now()
+        now = end
+        if end >= present:
+            now = max(present, round(present, 6))  # as a sample of this moment was rounded
+            end = tables.just_after(now)
+        at = None if now >= present - (_STILL_NOW_S if history.origin.live else 0) else now
+        infos = [info for info in history.targets(at) if targets is None or info.name in targets]
+        names = {info.name for info in infos}
+        covers = partial(_covers, names, rank)
+        rows = {kind: [row for row in history.table(kind, at=at) if covers(row)] for kind in TABLES.values()}
+        if at is not None:
+            rows[Finding] = list(filter(covers, findings_shown(history, at)))
+        earliest = min([start, *(found.since for found in findings_known(history, start, now))]) - 1
+        events = [
+            each
+            for each in history.events(earliest, max(end, now + 1e-6))
+            if covers(each) or each.target == WHOLE_FLEET
+        ]
+        requests = history.requests(start, end).of_targets(list(names))
+        if rank is not None:
+            requests = requests.where(requests["dp_rank"] == rank)
+        return cls(start, end, now, infos, _events_for(events, start), rows, requests, rank)
+
+
+def _covers(targets: Collection[str], rank: int | None, record: Row | Event) -> bool:
+    """Whether a record is about these targets, and about this rank or no rank in particular."""
+    ranks = getattr(record, "dp_ranks", ()) or (getattr(record, "dp_rank", rank),)
+    return record.target in targets and (rank is None or rank in ranks)
+
+
+class PastState(msgspec.Struct):
+    """One target's rows of one table, as they stood from `time` on."""
+
+    time: float
+    table: str
+    target: str
+    rows: list[dict[str, Any]]
+
+
+def past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[PastState]:
+    """Only those that differ from the state before."""
+    before: dict[tuple[str, str], list[Any]] = {}
+    for at, wanted in sorted(_moments(history, excerpt).items()):
+        state: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        for table in {table for table, _ in wanted}:
+            if table == formats.TARGETS_TABLE:
+                state |= {(table, info.name): [info] for info in history.targets(at)}
+                continue
+            for row in history.table(TABLES[table], at=at):
+                state[table, row.target] += [row] * _covers([row.target], excerpt.rank, row)
+        for table, name in wanted:
+            if (rows := state.get((table, name), [])) != before.get((table, name), []):
+                before[table, name], shown = rows, map(redactor.record, rows) if redactor else rows
+                yield PastState(
+                    at, table, redactor.target(name) if redactor else name, [*map(in_words, shown)]
+                )
+
+
+def _moments(history: History, excerpt: Excerpt) -> dict[float, list[tuple[str, str]]]:
+    """The tables and targets to keep of each time: all at some times, and a server's verdict at each turn."""
+    start, names = max(excerpt.start, history.start()), excerpt.names
+    moments: dict[float, list[tuple[str, str]]] = defaultdict(list)
+    for event in [each for each in excerpt.events if each.finding][-_MOST_TURNS:]:
+        # A second's turns share a time, since each time costs a look at the whole table.
+        if start <= (at := ceil(event.time + _ROUND_S)) < excerpt.now:
+            moments[at] += [("service", event.target), ("findings", event.target)]
+    times = np.linspace(start, excerpt.now, _PAST_MOMENTS, False).round(6).tolist()
+    # The file opens on its worst moment, so the tables have to be those of that very time.
+    if (worst := worst_moment(history, excerpt.start, excerpt.now, names)) and worst.time < excerpt.now:
+        times.append(round(worst.time, 6))
+    return moments | {at: list(product(RECORD_TYPES, names)) for at in times}
+
+
+def _events_for(events: list[Event], start: float) -> list[Event]:
+    """Those from `start` on, and the earlier ones of the findings that reach it."""
+    ends = {event.finding.identity: event.finding.until or inf for event in events if event.finding}
+    return [
+        each
+        for each in events
+        if each.time >= start or (each.finding and ends[each.finding.identity] >= start)
+    ]
