@@ -30,4 +30,5 @@ dependencies:
   - yarl >=1.17
   - pip
   - pip:
-      - . # sglscope itself, and Apprise 2
+      - apprise>=2.4
+      - . # sglscope itself

@@ -11,6 +11,7 @@ PICTURES = {
     (): [
         ("overview-light", "", "light", 960),
         ("overview-dark", "", "dark", 960),
+        ("phone", "?only=server:gpu-b&end=now", "light", 844),
         ("deprecations", "?tab=deprecations", "light", 800),
     ],
     ("--servers", 64, "--ranks", 8): [("512-ranks", "", "dark", 1130)],
@@ -23,7 +24,7 @@ def main() -> None:
         for flags, pictures in PICTURES.items():
             with serving("demo", *flags) as demo:
                 for name, query, theme, height in pictures:
-                    viewport = {"width": 1440, "height": height}
+                    viewport = {"width": 390 if name == "phone" else 1440, "height": height}
                     with visiting(browser, demo.url + query, color_scheme=theme, viewport=viewport) as visit:
                         visit.page.wait_for_selector(".plot canvas")
                         visit.page.wait_for_timeout(3000)

@@ -25,7 +25,7 @@ from sglscope.model.records import Event, Finding
 from sglscope.simulation import fleet as offline
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.storage import formats, tables
-from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader, list_parts
+from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader
 from sglscope.storage.recording.recorder import Recorder
 from sglscope.storage.recording.thinning import Thinner
 from sglscope.storage.recording.writer import FolderWriter
@@ -63,7 +63,7 @@ def moved(rows: pa.Table, seconds: float, jitter: np.random.Generator | None) ->
     for name, column in columns.items():
         if jitter and name not in ("time", "target", "dp_rank", "le", "route") and len(column.unique()) > 100:
             values = column.to_numpy() * jitter.uniform(0.99, 1.01, len(rows))
-            exact = values.round() if column.type == pa.int64() else values.astype(np.float32).astype(float)
+            exact = values.round(0 if column.type == pa.int64() else 4)
             columns[name] = pa.array(exact, column.type, from_pandas=True)
     return pa.table(columns)
 
@@ -72,34 +72,40 @@ def record_a_month(block: Path, folder: Path) -> None:
     limits, jitter = (Settings.record_max_bytes, Settings.record_max_age_s), np.random.default_rng(1)
     writer, reader = FolderWriter(folder, *limits, print), FolderReader(block, print)
     shutil.copy(block / MANIFEST_NAME, folder)
-    names = sorted({str(path.parent.relative_to(block)) for path in block.rglob("*.parquet")} - {"events"})
-    whole = {name: [(part, part.read()) for part in list_parts(block / name)[0]] for name in names}
-    thinner = Thinner(reader)
-    thin = {
-        name: [
-            (
-                parts[0][0]._replace(end=parts[-1][0].end),
-                pa.concat_tables([thinner.thin(name, *each) for each in parts], promote_options="permissive"),
-            )
-        ]
-        for name, parts in whole.items()
-    }
-    began, server = min(parts[0][0].start for parts in whole.values()), reader.targets()[0].name
-    for shift in range(0, DAYS * DAY_S, BLOCK_S):
-        if has_incident := shift % DAY_S == DAY_S - 2 * BLOCK_S:
-            found = Finding(
-                server, "backlog", "warning", (), began + shift + 1800, "A backlog.", impact="Users wait."
-            )
-            events = [
-                Event.about(found, found.since),
-                Event.about(replace(found, until=found.since + 600), found.since + 600),
-            ]
-            writer.append("events", tables.records_to_table(Event, events), events[0].time, events[1].time)
-        for name, parts in (whole if has_incident or shift >= (DAYS - 1) * DAY_S else thin).items():
-            is_jittered = name.startswith("minutes") or name == "samples/server"
-            for part, rows in parts:
-                rows = moved(rows, shift, jitter if is_jittered else None)
-                writer.append(name, rows, part.start + shift, part.end + shift)
+    names = {str(path.parent.relative_to(block)) for path in block.rglob("*.parquet")} - {"events"}
+    began, server, thinner = reader.parts("targets")[0].start, reader.targets()[0].name, Thinner(reader)
+    onsets = [began + day * DAY_S + 1800 for day in range(DAYS)]
+    for since in onsets:
+        found = Finding(server, "backlog", "warning", (), since, "A backlog.", impact="Users wait.")
+        events = [Event.about(found, since), Event.about(replace(found, until=since + 600), since + 600)]
+        writer.append("events", tables.records_to_table(Event, events), since, since + 600)
+
+    def append(name: str, pieces: list[pa.Table]) -> None:
+        rows = pa.concat_tables(pieces, promote_options="permissive")
+        if order := thinner.order(name):
+            rows = rows.sort_by([(column, "ascending") for column in order])
+        if len(times := formats.times_in(rows)):
+            writer.append(name, rows, times.min(), times.max())
+
+    for name in names:
+        whole = [(part, part.read()) for part in reader.parts(name)]
+        is_summary = name.startswith("minutes") or name == "samples/server"
+        is_raw = not is_summary and name.startswith(("samples", "families"))
+        thin = [rows if is_summary else thinner.thin(name, part, rows) for part, rows in whole]
+        for shift in range(0, (DAYS - 1) * DAY_S, DAY_S // 2):
+            if not is_raw:
+                shifts = range(shift, shift + DAY_S // 2, BLOCK_S)
+                append(
+                    name,
+                    [moved(rows, each, jitter if is_summary else None) for each in shifts for rows in thin],
+                )
+            elif shift % DAY_S == 0:
+                for part, rows in whole:
+                    if part.end > began + 1200 and part.start < began + 3000:
+                        append(name, [moved(rows, shift, None)])
+        for shift in range((DAYS - 1) * DAY_S, DAYS * DAY_S, BLOCK_S):
+            for part, rows in whole:
+                writer.append(name, moved(rows, shift, None), part.start + shift, part.end + shift)
     for _ in range(10_000):
         before = set(folder.rglob("*.parquet"))
         writer.thin(began + DAYS * DAY_S, Settings.record_detail_s, Thinner(FolderReader(folder, print)))

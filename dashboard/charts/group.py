@@ -28,6 +28,7 @@ from sglscope.model.records import Caller
 from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
 
+_MOST_SAMPLES = 1_500_000  # Polls times ranks. A window with more is drawn from minutes, to be quick.
 _MOST_FRESH_STEPS = 30  # further behind than this, reloading is cheaper than catching up
 
 
@@ -242,7 +243,10 @@ def window_steps(scope: Scope, oldest: float) -> Steps:
     if scope.history.origin.live and scope.selection.window <= 3600:
         # Just after a start, a window of 15 minutes would be all but empty.
         start = max(start, min(oldest, scope.end - 60))
-    seconds = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s).seconds
+    finest_s = scope.history.origin.interval_s
+    if len(scope.ranks) * (scope.end - start) / finest_s > _MOST_SAMPLES:
+        finest_s = max(finest_s, 60)
+    seconds = Steps.covering(scope.start, scope.end, finest_s).seconds
     return Steps(
         seconds, int(start // seconds), int(scope.end // seconds), inf if scope.at is None else scope.at
     )

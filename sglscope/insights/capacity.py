@@ -134,8 +134,7 @@ class _Server:
         self._history, self._name, self._busy = run.history, run.targets[0], run.busy or run.span
         self._blocks = Blocks(run, _BLOCKS)
         self._middle = (self._busy.start + self._busy.end) / 2
-        infos = self._history.targets(self._middle)
-        self._info = next((info for info in infos if info.name == self._name), TargetInfo(self._name, ""))
+        self._info = self._history.target_at(self._name, self._middle) or TargetInfo(self._name, "")
 
     def capacity(self) -> Capacity:
         present, seen = _rounded(self._present_rate()), _rounded(self._seen_rate())

@@ -154,6 +154,14 @@ class History(ABC):
             return self._stored_targets(None)
         return [self._by_its_polls(info, at) for info in self._stored_targets(at)]
 
+    def target_at(self, name: str, at: float) -> TargetInfo | None:
+        """One of `targets(at)`, at a fraction of the cost."""
+        is_past = at < self.now()
+        info = next(
+            (each for each in self._stored_targets(at if is_past else None) if each.name == name), None
+        )
+        return self._by_its_polls(info, at) if info and is_past else info
+
     def keys(self, target: str, group: Group, start: float, end: float) -> tuple[Key, ...]:
         """The ranks or other keys that a target had at `end`, or else when it was last there in the range."""
         if sample := self.latest(target, group, end):

@@ -102,6 +102,7 @@ class Store(History):
         self._tables: dict[type[Row | TargetInfo], dict[str, _States]] = {}
         self._families = FamilyStore()
         self.request_log = RequestLog()
+        self._start = (-inf, inf)  # When it was last worked out, and what it was.
         self._thinned_before = self._expires_from = -inf
         self._problems = {problem: problem for problem in self._origin.problems}
 
@@ -230,9 +231,13 @@ class Store(History):
         return self.clock()
 
     def start(self) -> float:
-        with self._lock:
-            timelines = list(self._timelines.values())
-        start = min((timeline.start() for timeline in timelines), default=inf)
+        looked_at, start = self._start
+        # A page asks many times in each update, and in a large fleet the answer takes milliseconds.
+        if len(self._targets) <= limits.LARGE_FLEET or start == inf or not 0 <= self.now() - looked_at < 10:
+            with self._lock:
+                timelines = list(self._timelines.values())
+            start = min((timeline.start() for timeline in timelines), default=inf)
+            self._start = self.now(), start
         return self.now() if start == inf else start
 
     def target(self, name: str) -> TargetInfo:

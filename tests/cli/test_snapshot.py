@@ -1,4 +1,5 @@
 import signal
+import socket
 import subprocess
 import sys
 
@@ -141,3 +142,14 @@ def test_a_service_user_needs_no_home(tmp_path):
     arguments = ("snapshot", DATA / "formats" / "recording-v1", "-o", tmp_path / "out.html")
     subprocess.run([sys.executable, "-c", program, *arguments], check=True)
     assert len(times(tmp_path / "out.html"))
+
+
+def test_a_name_that_is_neither_a_folder_nor_a_host_is_refused_at_once(cli, tmp_path, monkeypatch):
+    def unknown(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    monkeypatch.setenv("no_proxy", "*")
+    code, _, error = cli("snapshot", "rec", "--for", "1h", "-o", path := tmp_path / "x.html")
+    assert (code, path.exists()) == (2, False)
+    assert "There is no file or folder named rec" in error

@@ -83,6 +83,17 @@ def test_a_lasting_500_names_its_known_cause_and_calls_no_legacy_route(serve, wa
     assert server.calls("/get_load") == 0
 
 
+def test_a_release_without_that_fault_is_not_given_its_cure(serve, watch):
+    server = serve(
+        {"/v1/loads": SERVER_ERROR, "/server_info": reply(b'{"version": "1.0.1", "model_path": "m"}')}
+    )
+    store = watch(server.url)
+    wait_for(lambda: store.target("a").version == "1.0.1")
+    polls = store.target("a").failed_polls
+    wait_for(lambda: store.target("a").failed_polls > polls + 4)
+    assert str(store.target("a").detail) == "/v1/loads answered HTTP 500. Check the server's log."
+
+
 def test_on_request_a_500_falls_back_to_the_legacy_route(serve, watch):
     server = serve({"/v1/loads": SERVER_ERROR, "/get_load": reply(get_load_body())})
     aggregate = reaches(watch(server.url, legacy_on_error=True), "up").aggregate

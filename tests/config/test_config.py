@@ -75,6 +75,7 @@ def test_every_key_of_version_1_reaches_the_settings(load, tmp_path):
         caller_names={"10.0.3.0/24": "routers"},
         log_zone=timezone(timedelta(hours=2)),
         trusted_proxies=("10.0.0.0/24",),
+        config_path=tmp_path / "sglscope.toml",
         record=tmp_path / "recording",
         record_max_bytes=1 << 30,
         record_max_age_s=3 * 86_400,

@@ -39,4 +39,5 @@ def test_the_conda_environment_has_the_dependencies_of_the_package():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = {*project["dependencies"], *project["optional-dependencies"]["notebook"]}
     listed = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
+    listed += listed.pop()["pip"]
     assert wanted <= {each.replace(" ", "").replace("_", "-") for each in listed if isinstance(each, str)}

@@ -1,6 +1,7 @@
 """One incident is one message."""
 
 import re
+import shutil
 from datetime import UTC
 
 import pytest
@@ -11,6 +12,7 @@ from sglscope.model.records import Finding, Service
 from sglscope.notify import silences
 from tests.storage.stores import T0
 from tests.support.receivers import SECRET
+from tests.support.recordings import DATA
 
 BEGUN = "Warning: slots-full on gpu-0"
 
@@ -198,3 +200,14 @@ def test_a_silence_of_the_config_is_recorded_once_when_it_begins(watch):
 def test_a_bad_silence_is_refused(watch, given, error):
     with pytest.raises(InputError, match=error):
         silences.add_silence(watch.store, *given)
+
+
+def test_the_state_that_version_1_wrote_is_read(watch):
+    watch.find("gpu-0")
+    watch.wait(10)
+    (told,) = watch.folder.glob("told-*.json")
+    shutil.copytree(DATA / "formats" / "notify-v1", watch.folder, dirs_exist_ok=True)
+    (watch.folder / "told.json").replace(told)
+    watch.restart()
+    watch.find("gpu-0", "gpu-1")
+    assert (watch.wait(200), watch.store.origin.silences[0].reason) == ([], "load test")

@@ -51,3 +51,10 @@ def test_the_records_are_read(history):
     assert history.table(Caller) == [Caller("a", "/get_load", "10.0.0.9", 8, "broken")]
     assert (history.now(), history.origin.interval_s) == (1_767_225_661.0, 1.0)
     assert history.origin.note == {"snapshot-v1.html": "Rank 1 hung."}.get(history.origin.title)
+
+
+def test_a_thinned_recording_is_read():
+    recording = open_history(DATA / "formats" / "recording-v1-thin")
+    assert values(minute_frame(recording), "num_running_reqs_max") == [50, 50, 110, 110]
+    assert values(frame(recording), "num_running_reqs") == [120, 120, 130, 130, 9001, 9001]
+    assert recording.thinned_before == 1_767_225_730

@@ -122,7 +122,7 @@ class Recording(Store):
 
         raw = [part for layout in raw_layouts for part in reader.parts(layout.name)]
         end = max((part.end for part in raw or reader.parts(formats.TARGETS_TABLE)), default=0.0)
-        self._start = min(self._folder.start(self.catalog), end)
+        self._first = min(self._folder.start(self.catalog), end)
         self._thinned_before = self._folder.thinned_before(self.catalog)
         for info in reader.targets():
             self.put_target(info)
@@ -135,7 +135,7 @@ class Recording(Store):
                 self.put_rows(row_type, target, rows)
 
     def start(self) -> float:
-        return self._start
+        return self._first
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
         layout = Layout(self.catalog.group_of[metrics[0]])

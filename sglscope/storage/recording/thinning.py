@@ -17,6 +17,7 @@ from sglscope.storage.recording.reader import FolderReader, Part
 from sglscope.storage.requests import thinned
 from sglscope.storage.tables import Layout
 
+_BITS = 10  # Of a fraction, which leaves an error of at most 0.1%.
 _STATE_EVERY_S = 300
 _REQUESTS_PER_HOUR, _FEWEST_REQUESTS = 2000, 100
 _OUTLINES = {formats.named_table(name): ("target", *row.OUTLINE) for name, row in TABLES.items()}
@@ -44,7 +45,7 @@ class Thinner:
         return ("name", "target", "time") if table == formats.FAMILIES_TABLE else ()
 
     def thin(self, table: str, part: Part, rows: pa.Table) -> pa.Table:
-        """Minutes and counts lose nothing. They pass through here to be joined into larger files."""
+        """Minutes and counts lose no row. Their means and rates keep three digits, at a third of the size."""
         kind, _, name = table.partition("/")
         if table in _OUTLINES:
             return rows.filter(self._notable_states(rows, _OUTLINES[table]))
@@ -52,8 +53,12 @@ class Thinner:
             return self._fewer_requests(part, rows)
         if table == formats.FAMILIES_TABLE:
             return rows.filter(self._is_detailed(rows))
-        if kind == "minutes" or (group := self._catalog.groups.get(name)) is None or group in KEPT_WHOLE:
+        if (group := self._catalog.groups.get(name)) is None:
             return rows
+        if group in KEPT_WHOLE:
+            return _rounded(rows, [column for column in rows.column_names if column != "scrape_span_s"])
+        if kind == "minutes":
+            return _rounded(rows, [column for column in rows.column_names if column.endswith("_mean")])
         return rows.filter(self._is_detailed(rows) | self._lacks_minute(Layout(group, True), part, rows))
 
     @cached_property
@@ -96,3 +101,12 @@ class Thinner:
         most = max(_FEWEST_REQUESTS, round(_REQUESTS_PER_HOUR * (part.end - part.start) / 3600))
         rest = thinned(Requests.joined([requests.where(~kept)]), most)
         return tables.requests_to_table(Requests.joined([requests.where(kept), rest]))
+
+
+def _rounded(rows: pa.Table, columns: list[str]) -> pa.Table:
+    for name in columns:
+        if rows[name].type == pa.float64():
+            fractions, exponents = np.frexp(rows[name].to_numpy())
+            values = np.ldexp(np.rint(fractions * 2**_BITS), exponents - _BITS)
+            rows = rows.set_column(rows.column_names.index(name), name, pa.array(values, from_pandas=True))
+    return rows

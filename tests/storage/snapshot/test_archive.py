@@ -81,11 +81,11 @@ def test_a_past_snapshot_holds_the_findings_of_its_own_end_in_their_words_then()
     end_finding(store.tick(5), in_force, T0 + 30)
     store.tick(5).find("later")
     copy = repacked(store, T0 + 10, T0 + 20)
-    assert copy.table(Finding) == [in_force]
+    # That the last was over became known only after the snapshot's end.
+    assert copy.table(Finding) == [in_force, just_over]
     assert [(event.kind, event.finding.rule) for event in copy.events()] == [
         ("finding", "in-force"),
         ("finding", "just-over"),
-        ("finding-end", "just-over"),
     ]
 
 
