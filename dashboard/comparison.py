@@ -75,7 +75,7 @@ def overlays(comparison: Comparison) -> list[Overlay]:
 
 def comparison_html(comparison: Comparison, zone: tzinfo) -> str:
     """A whole document that needs no script and no network."""
-    style = Markup(markup.static("page.css"))
+    style = Markup(markup.static("page.css") + markup.static("phone.css"))
     return markup.render(
         "comparison_page.html", found=comparison, charts=overlays(comparison), zone=zone, style=style
     )

@@ -25,7 +25,7 @@ class ScriptedComponent(JSComponent):
     """A Panel component that runs the page's scripts and styles in the browser."""
 
     _esm = ";\n".join(map(static, ("compat.js", "charts.js", "morph.js", "page.js")))
-    _stylesheets: ClassVar[list[Any]] = [static("page.css")]
+    _stylesheets: ClassVar[list[Any]] = [static("page.css"), static("phone.css")]
 
 
 class OAuthFlow(OAuthLoginHandler):

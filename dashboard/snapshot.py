@@ -91,7 +91,7 @@ def report_html(data: bytes, look: Selection) -> str:
         scope=scope,
         sections=[(view, groups[view.key].cards) for view in views],
         holders={name: Markup(holder) for name, holder in holders.items()},
-        style=Markup(markup.static("page.css") + markup.static("report.css")),
+        style=Markup("".join(map(markup.static, ("page.css", "phone.css", "report.css")))),
         scripts=Markup(f"{_bokeh_js()}<script>{ours}</script>{script}"),
         data=Markup(embed(data)),
     )

@@ -144,7 +144,7 @@ globalThis.sglscope ??= (() => {
     showTooltip(event.origin, source.get("x")[nearest], [row("First token", time("ttft_s")), row("Whole answer", time("e2e_s"))])
   }
 
-  // While the pointer is a finger, page.css covers each plot, so that a swipe scrolls. A tap is passed on as a hover.
+  // While the pointer is a finger, phone.css covers each plot, so that a swipe scrolls. A tap is passed on as a hover.
   function followPointer(app) {
     const plotAt = (event) => event.target.closest(".plot")
     app.addEventListener("pointermove", (event) => {

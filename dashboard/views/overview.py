@@ -101,7 +101,7 @@ class Overview(View):
 
     @property
     def headline(self) -> Headline | None:
-        return self.users.headline(self.incidents)
+        return self.users.headline(self.incidents, self.scope.selection.rank is not None)
 
     def silence(self, incident: Incident) -> Silence | None:
         """The silence that holds back the messages about it, if all of it is covered."""

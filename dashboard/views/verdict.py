@@ -63,7 +63,7 @@ class Users(NamedTuple):
         failed, tokens = total([row.failed for row in rows]), total([row.output_tokens_per_s for row in rows])
         return cls(rows, total(rates), failed, tokens)
 
-    def headline(self, incidents: list[Incident]) -> Headline | None:
+    def headline(self, incidents: list[Incident], of_rank: bool = False) -> Headline | None:
         told = {name for incident in incidents for name in incident.targets}
         serious = {name for each in incidents if each.worst.severity != "info" for name in each.targets}
         states = Counter(row.state for row in self.rows)
@@ -75,9 +75,8 @@ class Users(NamedTuple):
             if not (names := [row.target for row in harmed if row.target not in serious]):
                 return None
             tone, state = ("critical", "failing") if states["failing"] else ("warning", "degraded")
-            return Headline(
-                tone, state, f"Users of {some_of(names)} are not served well.", "The cause is being sought."
-            )
+            cause = "No finding is about this rank." if of_rank else "The cause is being sought."
+            return Headline(tone, state, f"Users of {some_of(names)} are not served well.", cause)
         if unknown := rows_that("unknown"):
             if all(row.target in serious for row in unknown):
                 return None

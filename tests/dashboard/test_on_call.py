@@ -58,6 +58,7 @@ def test_by_touch(browser, told):
         verdict = page.locator(".finding").first
         expect(verdict).to_contain_text("Users of gpu-b wait")
         assert is_in_sight(verdict)
+        expect(page.get_by_text("tap for values")).to_be_visible()
         wait_patiently(lambda: drawn(page)["Waiting requests"])
 
         plot.evaluate("(node) => node.scrollIntoView({ block: 'center' })")

@@ -30,6 +30,9 @@ def hung():
 
 def test_a_rank_marks_what_is_of_its_whole_server(incident):
     assert "First token, p90, whole server" in words(page_of(incident, "rank=gpu-b/0"), "lead")
+    assert "not served well. No finding is about this rank." in words(
+        page_of(incident, "rank=gpu-b/0"), "lead"
+    )
     charts = words(page_of(incident, "rank=gpu-b/0&tab=latency"), "cards")
     assert "Time to first token over a minute whole server" in charts
     assert "Retractions per rank and second whole" not in charts

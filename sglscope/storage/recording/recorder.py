@@ -243,7 +243,10 @@ class Recorder:
         if new := [event for key, event in known.items() if key not in self._written_events]:
             times = [event.time for event in new]
             writer.append(formats.EVENTS_TABLE, tables.records_to_table(Event, new), min(times), max(times))
-            self._written_events, self._endings = set(known), []
+            # The last run's events about a server that has yet to be discovered are not in the store.
+            held = self._restored.held_events if self._restored else ()
+            self._written_events = (self._written_events & {each.identity for each in held}) | set(known)
+            self._endings = []
             writer.merge(formats.EVENTS_TABLE)
 
     def _write_families(self, writer: FolderWriter) -> None:

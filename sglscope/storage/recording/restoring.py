@@ -30,9 +30,11 @@ class Restored:
         self._awaited = {
             info.name for info in (*store.targets(), *reader.targets()) if info.state != "departed"
         }
-        self._events = [each for each in events if self._began - store.minutes_s <= each.time <= self._began]
+        self.held_events = [
+            each for each in events if self._began - store.minutes_s <= each.time <= self._began
+        ]
         self._load_samples()
-        for event in self._events:
+        for event in self.held_events:
             if event.target == WHOLE_FLEET:
                 store.add_event(event)
         self.welcome()
@@ -43,13 +45,13 @@ class Restored:
         if names := self._awaited & {info.name for info in store.targets()}:
             self._awaited -= names
             self._load_states(names)
-            for event in self._events:
+            for event in self.held_events:
                 if event.target in names:
                     store.add_event(event)
         if not self._awaited or store.now() - self._began > _DISCOVERED_WITHIN_S:
             for name in self._awaited:
                 store.drop_target(name)
-            self._awaited, self._events = set(), []
+            self._awaited, self.held_events = set(), []
 
     def _load_samples(self) -> None:
         """Each series ends in a gap, so that no chart draws a line across the time between the runs."""
@@ -82,8 +84,8 @@ class Restored:
         time = last.time + min(last.group.period_s or store.origin.interval_s, (now - last.time) / 2)
         store.append(target, Sample.unknown(last.group, time, last.keys))
         if last.group is LOADS:
-            self._events.append(Event(time, target, "gap", message("not-running")))
-            self._events.append(Event(now, target, "recovery", message("running-again")))
+            self.held_events.append(Event(time, target, "gap", message("not-running")))
+            self.held_events.append(Event(now, target, "recovery", message("running-again")))
 
 
 def oldest_kept(store: Store, layout: Layout) -> float:

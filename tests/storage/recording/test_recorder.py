@@ -198,6 +198,7 @@ def test_a_server_that_is_discovered_after_a_restart_keeps_its_history(tmp_path)
     record(first, tmp_path, flushes=1, seconds=3)
     second = Harness("a", at=10)
     recorder = recorder_of(second, tmp_path)
+    recorder.flush()
     second.tick().put_target(first.target("b"))
     second.tick()
     recorder.flush()
@@ -207,3 +208,4 @@ def test_a_server_that_is_discovered_after_a_restart_keeps_its_history(tmp_path)
     recorder.close()
     assert seconds_in(second, "c") == []
     assert seconds_in(open_history(tmp_path), "b") == [1, 2, 3, None, 12, 712]
+    assert [event.kind for event in open_history(tmp_path).events()].count("clear") == 1
