@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from itertools import chain, starmap
 from math import inf, nextafter
 
@@ -37,7 +37,7 @@ class Scope:
         self.end = self.now if selection.end is None else selection.end
         self.start = self.end - selection.window
         self.zone = selection.zone
-        self.ranks_of = cache(partial(history.keys, group=LOADS, start=self.start, end=self.end))
+        self.ranks_of = cache(self._ranks_of)
         self._latest: dict[Group, Sample] = {}
 
     @property
@@ -156,6 +156,19 @@ class Scope:
         if rank := self.selection.rank:
             found = found.where(found["dp_rank"] == rank.dp_rank)
         return found if self.targets is self.fleet else found.of_targets(self.names)
+
+    def _ranks_of(self, name: str) -> tuple[int, ...]:
+        end = min(self.end, self._left.get(name, inf))
+        return self.history.keys(name, LOADS, self.start, end) if end >= self.start else ()
+
+    @cached_property
+    def _left(self) -> dict[str, float]:
+        """A time just after each departed server's last reply."""
+        return {
+            each.name: each.last_reply + 1
+            for each in self.fleet
+            if each.state == "departed" and each.last_reply
+        }
 
     @cached_property
     def _named(self) -> frozenset[str]:

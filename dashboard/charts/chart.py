@@ -19,7 +19,7 @@ Shape = Literal[
     "ranks", "gap", "combined", "weighted", "shares", "routes", "heat", "points", "series", "buckets"
 ]
 DOTS = (2, 3)
-_DASHES, _YESTERDAY = (6, 4), (1, 3)
+_DASHES, _YESTERDAY = (6, 4), (3, 3)
 _LEAST_WEIGHT = 1e-6  # Without it, the line would break whenever all weights are 0.
 _SHARE_COLOURS = (COLOURS[0], COLOURS[2], NEUTRAL)
 _HEARTBEAT = "heartbeat_age_s"
@@ -166,7 +166,7 @@ def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence
 def yesterdays_lines(chart: Chart, marks: Marks) -> list[Line]:
     """One line for the mean of the ranks, or else a twin of each line."""
     if chart.per_rank:
-        return [Line("yesterday", NEUTRAL, "yesterday, mean", dash=_YESTERDAY, width=2)]
+        return [Line("yesterday", NEUTRAL, "yesterday, mean", dash=_YESTERDAY, width=3)]
     return [
         Line(f"yesterday-{line.column}", line.colour, f"{line.label}, yesterday", dash=_YESTERDAY)
         for line in marks.lines

@@ -165,7 +165,7 @@ class LinePlot:
                 line_dash=list(line.dash),
                 line_join="round",
             )
-            for line in (*marks.yesterday, *marks.lines)
+            for line in (*marks.lines, *marks.yesterday)
         }
         drawn = [
             models.GlyphRenderer(data_source=source, glyph=glyph) for glyph in (*areas, *self._lines.values())

@@ -40,12 +40,13 @@ class Totals:
         throughput = np.where(np.isnan(measured), loads["est_throughput"], measured)
         # Capacity counts only where demand is known, or their ratio would be too low.
         capacity = np.where(np.isnan(loads["num_total_tokens"]), np.nan, loads["max_total_num_tokens"])
+        lacks_slots = np.isnan(loads["max_running_requests"]) & ~np.isnan(loads["num_running_reqs"])
         return cls(
             ranks=len(silent),
             reporting=int((~np.isnan(loads["num_running_reqs"]) & ~silent).sum()),
             running=over_ranks(loads["num_running_reqs"]),
             frozen=over_ranks(loads["num_running_reqs"][silent]),
-            slots=over_ranks(loads["max_running_requests"]),
+            slots=np.nan if lacks_slots.any() else over_ranks(loads["max_running_requests"]),
             waiting=over_ranks(loads["num_waiting_reqs"]),
             longest_queue=over_ranks(loads["num_waiting_reqs"], "max"),
             usage=over_ranks(loads["token_usage"], "mean"),

@@ -139,7 +139,9 @@ def rows_by_value(column: pa.ChunkedArray) -> dict[str, NDArray[np.intp]]:
     coded = column.combine_chunks().dictionary_encode()
     codes = coded.indices.to_numpy()
     groups = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
-    return dict(zip(coded.dictionary.to_pylist(), groups, strict=False))
+    return {
+        value: rows for value, rows in zip(coded.dictionary.to_pylist(), groups, strict=False) if len(rows)
+    }
 
 
 def encode_parquet(table: pa.Table) -> bytes:
@@ -225,8 +227,12 @@ def decode_parquet(
     size_limit: SizeLimit,
     columns: Collection[str] | None = None,
     rows: Sequence[int] | None = None,
+    coded: Collection[str] = (),
 ) -> pa.Table:
-    """Read a table: all of it, or those of `columns` that it has and the `rows` of these numbers."""
+    """Read a table: all of it, or those of `columns` that it has and the `rows` of these numbers.
+
+    The text columns in `coded` stay dictionaries, which is all that `rows_by_value` needs.
+    """
     with as_damage():
         footer = pq.read_metadata(pa.BufferReader(data))
         leaves = [footer.schema.column(index) for index in range(footer.num_columns)]
@@ -240,7 +246,9 @@ def decode_parquet(
         names = [name for name in file.schema_arrow.names if columns is None or name in columns]
         table = file.read(names, use_threads=False)
         table = table if rows is None else table.take(pa.array(rows, pa.int64()))
-        return pa.table([_spelled_out(column, size_limit) for column in table.columns], names)
+        return pa.table(
+            [table[name] if name in coded else _spelled_out(table[name], size_limit) for name in names], names
+        )
 
 
 def _spelled_out(column: pa.ChunkedArray, size_limit: SizeLimit) -> pa.ChunkedArray:

@@ -166,7 +166,9 @@ class History(ABC):
         """The ranks or other keys that a target had at `end`, or else when it was last there in the range."""
         if sample := self.latest(target, group, end):
             return sample.keys
-        minutes = self.minutes(target, group, group.minute_names[:1], start - 60, end)
+        for first in dict.fromkeys((max(start, end - 3600), start)):  # A long range is slow to read.
+            if len(minutes := self.minutes(target, group, group.minute_names[:1], first - 60, end)):
+                break
         raw = self.series(target, group.names[:1], minutes.times[-1] if len(minutes) else start, end)
         return tuple(sorted({*minutes.keys, *raw.keys}))
 
@@ -291,6 +293,7 @@ def fill(
         return
     # The first sample of every step, then the second, and so on: several times faster than `reduceat`.
     firsts, lasts = firsts[sampled], lasts[sampled] - 1
+    values = np.ascontiguousarray(values)  # Otherwise each `take` would make such a copy.
     highest = values.take(firsts, axis=1)
     for later in range(1, (lasts - firsts).max() + 1):
         np.fmax(highest, values.take(np.minimum(firsts + later, lasts), axis=1), out=highest)

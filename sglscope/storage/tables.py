@@ -165,22 +165,43 @@ def samples_from_table(
         keys, every_place = _keys_in(layout, table)
         present = set(table.column_names)
         size_limit.spend_values(len(table) * len(set(metrics) - present))
-        every_value = np.full((len(metrics), len(table)), np.nan)
+        every_value = np.empty((len(metrics), len(table)))
         for row, name in enumerate(metrics):
-            if name in present:
-                every_value[row] = table[name].to_numpy()
+            every_value[row] = table[name].to_numpy() if name in present else np.nan
         for target, rows in formats.rows_by_value(table["target"]).items():
+            if shape := _block_shape(every_time[rows], every_place[rows], rows):
+                block = every_value[:, rows[0] : rows[-1] + 1].reshape(len(metrics), *shape)
+                own_keys = tuple(keys[place] for place in every_place[rows[:: shape[1]]])
+                yield (
+                    target,
+                    Series(metrics, every_time[rows[: shape[1]]], own_keys, block.transpose(0, 2, 1)),
+                )
+                continue
             times, at_time = np.unique(every_time[rows], return_inverse=True)
             places, at_key = np.unique(every_place[rows], return_inverse=True)
-            shape = (len(metrics), len(times), len(places))
-            SizeLimit().spend_values(prod(shape))
-            values, exists = np.full(shape, np.nan), np.zeros(shape[1:], dtype=bool)
+            size = (len(metrics), len(times), len(places))
+            SizeLimit().spend_values(prod(size))
+            values, exists = np.full(size, np.nan), np.zeros(size[1:], dtype=bool)
             values[:, at_time, at_key] = every_value[:, rows]
             exists[at_time, at_key] = places[at_key] >= 0
             for run in steady_rows(exists):
                 own = exists[run.start]
                 own_keys = tuple(keys[place] for place in places[own])
                 yield target, Series(metrics, times[run], own_keys, values[:, run][:, :, own])
+
+
+def _block_shape(times: Floats, places: NDArray[np.intp], rows: NDArray[np.intp]) -> tuple[int, int] | None:
+    """The numbers of keys and of times, if the rows are adjacent and hold the same times for key after key.
+
+    We write them so, and such a block is read several times as fast as rows in any order.
+    """
+    count = int(np.count_nonzero(places == places[0]))
+    if len(rows) % count or rows[-1] - rows[0] + 1 != len(rows) or places[0] < 0:
+        return None
+    by_key, keys = times.reshape(-1, count), places.reshape(-1, count)
+    is_alike = (by_key == by_key[0]).all() and (keys == keys[:, :1]).all()
+    is_ordered = (np.diff(by_key[0]) > 0).all() and (np.diff(keys[:, 0]) > 0).all()
+    return (len(keys), count) if is_alike and is_ordered else None
 
 
 def _keys_in(layout: Layout, table: pa.Table) -> tuple[list[Key], NDArray[np.intp]]:

@@ -3,16 +3,16 @@
 import threading
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, lru_cache, partial
-from math import inf
+from itertools import chain
 
 from sglscope.model.families import VALUE, Family
 from sglscope.model.samples import Series, join
 from sglscope.storage.families import Families, FamilyStore
 from sglscope.storage.family_tables import FamilyRow, families_from_table, families_in
-from sglscope.storage.formats import FAMILIES_TABLE
+from sglscope.storage.formats import FAMILIES_TABLE, as_damage, times_in
 from sglscope.storage.recording.reader import FolderReader, Part
 
-_CACHED_FAMILIES = 16
+_CACHED_FAMILIES, _CACHED_FILES = 16, 2048
 
 
 class RecordedFamilies(FamilyStore):
@@ -21,16 +21,21 @@ class RecordedFamilies(FamilyStore):
     def __init__(self, reader: FolderReader, reading: threading.Lock) -> None:
         super().__init__()
         self._reader, self._reading = reader, reading
-        self._cached = lru_cache(_CACHED_FAMILIES)(self._load)
+        self._family = lru_cache(_CACHED_FAMILIES)(self._load_family)
+        self._rows_of = lru_cache(_CACHED_FILES)(_rows_of)
 
     def declared(self) -> dict[str, Family]:
         return self._recorded
 
     def read(self, name: str, targets: Collection[str], start: float, end: float) -> dict[str, Series]:
-        return self._cached(name, self._parts(start, end)).read(name, targets, start, end)
+        parts = self._reader.parts(FAMILIES_TABLE)
+        inside = [part for part in parts if start <= part.end and part.start < end]
+        # Whole files are read, so that a window that moves a little finds them in the cache.
+        span = min((each.start for each in inside), default=0), max((each.end for each in inside), default=0)
+        return self._family(name, *span).read(name, targets, start, end)
 
     def each(self, targets: Collection[str], start: float, end: float) -> Iterator[FamilyRow]:
-        return self._load(None, self._parts(start, end)).each(targets, start, end)
+        return self._load(partial(_rows_between, start, end), start, end).each(targets, start, end)
 
     @cached_property
     def _recorded(self) -> dict[str, Family]:
@@ -40,26 +45,28 @@ class RecordedFamilies(FamilyStore):
             )
             return {family.name: family for found in parts for family in found}
 
-    def _parts(self, start: float, end: float) -> tuple[Part, ...]:
-        return tuple(
-            part for part in self._reader.parts(FAMILIES_TABLE) if start <= part.end and part.start < end
-        )
+    def _load_family(self, name: str, first: float, last: float) -> FamilyStore:
+        return self._load(partial(self._rows_of, name), first, last + 1e-6)
 
-    def _load(self, name: str | None, parts: tuple[Part, ...]) -> FamilyStore:
+    def _load(self, read: Callable[[Part], list[FamilyRow]], start: float, end: float) -> FamilyStore:
         store = FamilyStore()
-        start, end = (
-            min((each.start for each in parts), default=inf),
-            max((each.end for each in parts), default=0),
-        )
         with self._reading:
-            for rows in self._reader.each(FAMILIES_TABLE, partial(_rows, name), start, end + 1e-6):
-                for row in rows:
-                    store.extend(*row)
+            for row in chain.from_iterable(self._reader.each(FAMILIES_TABLE, read, start, end)):
+                store.extend(*row)
         return store
 
 
-def _rows(name: str | None, part: Part) -> list[FamilyRow]:
+def _rows_of(name: str, part: Part) -> list[FamilyRow]:
     return list(families_from_table(part.read(), name))
+
+
+def _rows_between(start: float, end: float, part: Part) -> list[FamilyRow]:
+    table = part.read()
+    with as_damage():
+        scrapes = table["times"].combine_chunks()
+        lasts = scrapes.values.to_numpy()[scrapes.offsets.to_numpy()[1:] - 1]
+        table = table.filter((times_in(table) < end) & (lasts >= start))
+    return list(families_from_table(table))
 
 
 class JoinedFamilies(Families):

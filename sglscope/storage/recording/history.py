@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import inf
 from operator import attrgetter
@@ -18,13 +19,14 @@ from sglscope.storage import formats
 from sglscope.storage.detail import KEPT_WHOLE
 from sglscope.storage.families import Families
 from sglscope.storage.formats import DamageError, Manifest
-from sglscope.storage.history import History, Origin
+from sglscope.storage.history import FleetKeys, History, Origin, Steps
 from sglscope.storage.memory import FINE_FOR_S, Store
 from sglscope.storage.recording.families import JoinedFamilies, RecordedFamilies
 from sglscope.storage.recording.reader import FolderReader, Part, runs_in
 from sglscope.storage.tables import Layout, between, just_after, layouts_of
 
-CACHED_VALUES = 32_000_000  # enough for the longest window that charts draw from raw samples, at 64 ranks
+CACHED_VALUES = 16_000_000
+_VALUES_AT_ONCE = CACHED_VALUES // 4
 
 _MOST_NAMED_FILES = 5
 _TABLE_OF = {row_type: formats.named_table(name) for name, row_type in TABLES.items()}
@@ -98,6 +100,23 @@ class _Folder:
             self._store.set_problem("damage", f"In all, {count:,} files are damaged and were skipped.")
 
 
+class _InSlabs(History):
+    """Reads a long range a stretch at a time, since each target would otherwise decode every file anew."""
+
+    def fleet_series(self, metrics: tuple[str, ...], steps: Steps, keys: FleetKeys | None = None) -> Series:
+        if keys is None:
+            return super().fleet_series(metrics, steps)
+        per_step = steps.seconds / (60 if steps.seconds >= 60 else self.origin.interval_s)
+        length = max(8, int(_VALUES_AT_ONCE / max(1, per_step * len(metrics) * sum(map(len, keys.values())))))
+        slabs, read = range(steps.first, steps.last + 1, length), super().fleet_series
+        parts = [
+            read(metrics, replace(steps, first=first, last=min(first + length - 1, steps.last)), keys)
+            for first in slabs
+        ]
+        values = np.concatenate([part.values for part in parts], axis=1)
+        return Series(metrics, steps.edges[:-1], parts[0].keys, values)
+
+
 def _latest(history: History, found: Sample | None, target: str) -> Sample | None:
     """Leaves out the keys that the target had only at other times."""
     if found is None:
@@ -106,7 +125,7 @@ def _latest(history: History, found: Sample | None, target: str) -> Sample | Non
     return Sample(found.group, found.time, keys, with_keys(found, keys))
 
 
-class Recording(Store):
+class Recording(_InSlabs, Store):
     """A recording as it was when it was opened. Its records are read at once, and its numbers on demand."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
@@ -169,7 +188,7 @@ class Recording(Store):
         return super()._stored_targets(None) if at is None or at >= self.now() else self._folder.targets(at)
 
 
-class ReachingBack(History):
+class ReachingBack(_InSlabs):
     """A live store, with its recording for whatever is older than its memory."""
 
     def __init__(self, store: Store, folder: Path) -> None:
@@ -177,7 +196,7 @@ class ReachingBack(History):
         self._opened = store.now()
         self._looked_at = self._start = self._thinned_before = -inf
         recorded = RecordedFamilies(self._on_disk.reader, self._on_disk.lock)
-        self._families = JoinedFamilies(store.families, recorded, lambda: self._edge(store.raw_s))
+        self._families = JoinedFamilies(store.families, recorded, self._families_edge)
         self._requests = lru_cache(2)(self._on_disk.reader.requests)
 
     @property
@@ -262,6 +281,10 @@ class ReachingBack(History):
     def _edge(self, kept_s: float) -> float:
         """From when on memory has all of what it keeps for so long."""
         return max(self._opened, self.now() - kept_s)
+
+    def _families_edge(self) -> float:
+        self._folder()
+        return self._edge(self._store.raw_s)
 
     def _joined(self, layout: Layout, target: str, recent: Series, start: float, end: float) -> Series:
         edge = self._edge(self._store.minutes_s if layout.per_minute else self._store.raw_s)

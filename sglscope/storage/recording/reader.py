@@ -64,8 +64,13 @@ class Part(NamedTuple):
         except OSError as error:
             raise DamageError(f"the system reports: {error.strerror}") from None
 
-    def read(self, columns: Collection[str] | None = None, rows: Sequence[int] | None = None) -> pa.Table:
-        return formats.decode_parquet(self.data(), SizeLimit(), columns, rows)
+    def read(
+        self,
+        columns: Collection[str] | None = None,
+        rows: Sequence[int] | None = None,
+        coded: Collection[str] = (),
+    ) -> pa.Table:
+        return formats.decode_parquet(self.data(), SizeLimit(), columns, rows, coded)
 
     def problem(self, error: DamageError) -> str:
         return f"{self.path} is damaged and was skipped: {error}. Delete it; the other files do not need it."
@@ -201,12 +206,20 @@ class FolderReader:
 
         def read(part: Part) -> list[tuple[TargetInfo, float]]:
             with as_damage():
-                last_rows = [rows[-1] for rows in formats.rows_by_value(part.read(["name"])["name"]).values()]
-                table = part.read(rows=last_rows)
+                by_name = formats.rows_by_value(part.read(["name"], coded=["name"])["name"])
+                order[:0] = by_name
+                if not (rows := [int(own[-1]) for name, own in by_name.items() if name not in found]):
+                    return []
+                table = part.read(rows=rows)
                 return list(zip(records_from_table(TargetInfo, table), times_in(table), strict=True))
 
-        found = self.each(formats.TARGETS_TABLE, read)
-        latest = {info.name: (info, time) for infos in found for info, time in infos}.values()
+        # From the newest file back, so that most of them need only their names read.
+        found: dict[str, tuple[TargetInfo, float]] = {}
+        order: list[str] = []
+        for part in reversed(self.parts(formats.TARGETS_TABLE)):
+            for infos in self.each(formats.TARGETS_TABLE, read, part.end, just_after(part.end)):
+                found |= {info.name: (info, time) for info, time in infos}
+        latest = [found[name] for name in dict.fromkeys(order) if name in found]
         last = max((time for _, time in latest), default=inf)
         return [info if time == last else replace(info, **_DEPARTED) for info, time in latest]
 
@@ -253,4 +266,8 @@ def _events_in(part: Part) -> list[Event]:
 
 def runs_in(layout: Layout, part: Part, metrics: tuple[str, ...] | None = None) -> list[tuple[str, Series]]:
     metrics = metrics or layout.metrics
-    return list(tables.samples_from_table(layout, part.read((*layout.index, *metrics)), SizeLimit(), metrics))
+    return list(
+        tables.samples_from_table(
+            layout, part.read((*layout.index, *metrics), coded=["target"]), SizeLimit(), metrics
+        )
+    )
