@@ -74,7 +74,7 @@ def record_a_month(block: Path, folder: Path) -> None:
     shutil.copy(block / MANIFEST_NAME, folder)
     names = {str(path.parent.relative_to(block)) for path in block.rglob("*.parquet")} - {"events"}
     began, server, thinner = reader.parts("targets")[0].start, reader.targets()[0].name, Thinner(reader)
-    onsets = [began + day * DAY_S + 1800 for day in range(DAYS)]
+    onsets, last_day = [began + day * DAY_S + 1800 for day in range(DAYS)], began + (DAYS - 1) * DAY_S
     for since in onsets:
         found = Finding(server, "backlog", "warning", (), since, "A backlog.", impact="Users wait.")
         events = [Event.about(found, since), Event.about(replace(found, until=since + 600), since + 600)]
@@ -103,14 +103,13 @@ def record_a_month(block: Path, folder: Path) -> None:
                 for part, rows in whole:
                     if part.end > began + 1200 and part.start < began + 3000:
                         append(name, [moved(rows, shift, None)])
+        if is_raw:  # Thinning leaves an empty file for a quiet time, which shows how far it has come.
+            writer.append(name, whole[0][1].slice(0, 0), last_day - 1, last_day - 1)
         for shift in range((DAYS - 1) * DAY_S, DAYS * DAY_S, BLOCK_S):
             for part, rows in whole:
                 writer.append(name, moved(rows, shift, None), part.start + shift, part.end + shift)
-    for _ in range(10_000):
-        before = set(folder.rglob("*.parquet"))
+    with patch("sglscope.storage.recording.writer._THINNING_S", inf):
         writer.thin(began + DAYS * DAY_S, Settings.record_detail_s, Thinner(FolderReader(folder, print)))
-        if set(folder.rglob("*.parquet")) == before:
-            break
     writer.close()
 
 
