@@ -66,6 +66,8 @@ def test_a_composed_layout_and_a_function_of_a_frame_move_and_fit_the_window(lab
 
 
 def test_a_pan_is_kept_while_data_comes_until_it_is_reset(lab):
+    # On a busy machine the button can rest for 300 ms, which Bokeh takes for a long press and not a drag.
+    lab.evaluate(f"{FIGURES}[0].canvas_view.ui_event_bus.ui_gestures.constructor.press_threshold = 1e6")
     box = lab.evaluate(f"{FIGURES}[0].el.getBoundingClientRect().toJSON()")
     lab.mouse.move(box["x"] + 150, box["y"] + 150)
     lab.mouse.down()

@@ -30,7 +30,7 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
 def test_every_command_in_the_docs_has_the_flags_that_it_is_given(page):
     commands = typer.main.get_command(app).commands
     text = page.read_text().replace("\\\n", " ")
-    for name, rest in re.findall(rf"sglscope ({'|'.join(commands)})\b([^\n`|&#]*)", text):
+    for name, rest in re.findall(rf"sglscope ({'|'.join(commands)})\b((?:'[^'\n]*'|[^\n`|&#])*)", text):
         known = {"--help", *(flag for parameter in commands[name].params for flag in parameter.opts)}
         assert {word.partition("=")[0] for word in shlex.split(rest) if re.match(r"--?[a-z]", word)} <= known
 
