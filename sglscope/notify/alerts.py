@@ -24,6 +24,7 @@ HOLD_S, FLAPPING_HOLD_S = 20, 600  # For so long nothing must be found before an
 FLAPS_WITHIN_S = 900
 RESTART_GRACE_S = 90  # The rules need a while to find again what the last run had found.
 _HANDOVER_S = 10
+_OUTAGES = frozenset({"unreachable", "rank-silent", "rank-missing", "no-progress"})
 
 
 class Member(Struct):
@@ -136,6 +137,9 @@ class Alerts:
                 return False
             if alert.told is None:
                 return True
+            # Whoever was told of slow or failing requests still has to hear that the server has stopped.
+            if finding.rule in _OUTAGES and _OUTAGES.isdisjoint(each.finding.rule for each in alert.members):
+                return False
             for member in alert.members:
                 if member.finding.target != finding.target:
                     if member.finding.rule == finding.rule and now - alert.opened < TOGETHER_S:

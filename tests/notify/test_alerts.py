@@ -77,6 +77,16 @@ def test_a_finding_that_takes_over_is_the_same_incident_but_a_harmless_one_hides
     assert watch.wait(100) == [BEGUN]
 
 
+def test_a_server_that_stops_during_another_incident_is_told_once(watch):
+    watch.find("gpu-0", rule="requests-fail", severity="critical")
+    assert watch.wait(50) == ["Critical: requests-fail on gpu-0"]
+    watch.find("gpu-0", rule="rank-silent", severity="critical")
+    assert watch.wait(10) == ["Critical: rank-silent on gpu-0"]
+    watch.clear("gpu-0")
+    watch.find("gpu-0", rule="unreachable", severity="critical")
+    assert watch.wait(100) == ["Over after 60 s: requests-fail on gpu-0"]
+
+
 def test_an_incident_does_not_wait_for_a_chore_to_be_over(watch):
     watch.find("gpu-0", rule="legacy-caller", impact=None)
     watch.find("gpu-1")
