@@ -66,6 +66,8 @@ def run(session, seed, inboxes=None):
         with recording.listening(), Collector(Settings((Target(TARGET, server.url),))) as collector:
             began = time.time()
             wait_until(server, server.is_ready)
+            # The Rust front end can say that it is ready before its second listener is open.
+            wait_until(server, lambda: _is_open(server.port + session.listeners - 1))
             with inboxes.told_by(collector, recording) if inboxes else nullcontext():
                 asyncio.run(_drill(session, server, collector.store, recording, began, random.Random(seed)))
         recording.keep_log(server.log_path.read_text(errors="replace"), call(server.port, "/metrics").text)
