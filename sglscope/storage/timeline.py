@@ -16,6 +16,7 @@ _DECIMALS = 10_000.0  # SGLang rounds its shares to four places
 _FLOAT64, _FLOAT32, _OFFSET32, _OFFSET16, _OFFSET8, _CONSTANT, _UNKNOWN = range(7)
 _DTYPES = (np.float64, np.float32, np.uint32, np.uint16, np.uint8)
 CHUNK_ROWS = 64
+_GROWS_BY_ROWS = 16
 _TICK = 1e-6  # times are kept to the microsecond, as files keep them
 
 
@@ -90,18 +91,22 @@ class _OpenChunk:
     def __init__(self, metric_count: int, keys: tuple[Key, ...]) -> None:
         self.keys = keys
         self.times: list[float] = []
-        # Seen by metric like any other values, but laid out by time, so that a new row is one short write.
-        self.values = np.empty((CHUNK_ROWS, metric_count, len(keys))).swapaxes(0, 1)
+        self.values: Floats = np.empty((metric_count, 0, len(keys)))
 
     def append(self, time: float, values: Floats) -> None:
-        self.values[:, len(self.times)] = values
+        if (rows := len(self.times)) == self.values.shape[1]:
+            # Seen by metric like any other values, but laid out by time, so that a row is one short write.
+            larger = np.empty((rows + _GROWS_BY_ROWS, len(self.values), len(self.keys))).swapaxes(0, 1)
+            larger[:, :rows] = self.values
+            self.values = larger
+        self.values[:, rows] = values
         self.times.append(time)  # last, so that a reader never sees a row that is half written
 
 
 class ChunkedSeries:
     """Rows of samples in chunks, which one thread can write while any number read, without a lock.
 
-    New rows go into a preallocated chunk. A full chunk is packed and never changes again.
+    New rows go into an open chunk. A full chunk is packed and never changes again.
     """
 
     def __init__(self, metrics: tuple[str, ...], stagger: int = 0) -> None:
