@@ -128,10 +128,8 @@ def panel_serve(folder, name):
         wait_patiently(lambda: "app running at" in log.read_text())
         yield f"http://127.0.0.1:{port}/{name.removesuffix('.ipynb')}", process
         # Panel and Bokeh log a traceback when a viewer leaves while a message is under way.
-        text, viewer_left = (
-            log.read_text(),
-            r"(?m)^tornado\.\S+ClosedError\b|assert self\._session is not None",
-        )
+        viewer_left = r"(?m)^tornado\.\S+ClosedError\b|assert self\._session is not None"
+        text = log.read_text()
         assert text.count("Traceback") == len(re.findall(viewer_left, text)), text
     finally:
         for each in (*process.children(recursive=True), process):

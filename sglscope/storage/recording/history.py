@@ -100,7 +100,7 @@ class _Folder:
             self._store.set_problem("damage", f"In all, {count:,} files are damaged and were skipped.")
 
 
-class _InSlabs(History):
+class _ReadInStretches(History):
     """Reads a long range a stretch at a time, since each target would otherwise decode every file anew."""
 
     def fleet_series(self, metrics: tuple[str, ...], steps: Steps, keys: FleetKeys | None = None) -> Series:
@@ -108,10 +108,10 @@ class _InSlabs(History):
             return super().fleet_series(metrics, steps)
         per_step = steps.seconds / (60 if steps.seconds >= 60 else self.origin.interval_s)
         length = max(8, int(_VALUES_AT_ONCE / max(1, per_step * len(metrics) * sum(map(len, keys.values())))))
-        slabs, read = range(steps.first, steps.last + 1, length), super().fleet_series
+        firsts, read = range(steps.first, steps.last + 1, length), super().fleet_series
         parts = [
             read(metrics, replace(steps, first=first, last=min(first + length - 1, steps.last)), keys)
-            for first in slabs
+            for first in firsts
         ]
         values = np.concatenate([part.values for part in parts], axis=1)
         return Series(metrics, steps.edges[:-1], parts[0].keys, values)
@@ -125,7 +125,7 @@ def _latest(history: History, found: Sample | None, target: str) -> Sample | Non
     return Sample(found.group, found.time, keys, with_keys(found, keys))
 
 
-class Recording(_InSlabs, Store):
+class Recording(_ReadInStretches, Store):
     """A recording as it was when it was opened. Its records are read at once, and its numbers on demand."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
@@ -188,7 +188,7 @@ class Recording(_InSlabs, Store):
         return super()._stored_targets(None) if at is None or at >= self.now() else self._folder.targets(at)
 
 
-class ReachingBack(_InSlabs):
+class ReachingBack(_ReadInStretches):
     """A live store, with its recording for whatever is older than its memory."""
 
     def __init__(self, store: Store, folder: Path) -> None:
@@ -283,7 +283,7 @@ class ReachingBack(_InSlabs):
         return max(self._opened, self.now() - kept_s)
 
     def _families_edge(self) -> float:
-        self._folder()
+        self._folder()  # The recorded families have to see the files that were written since.
         return self._edge(self._store.raw_s)
 
     def _joined(self, layout: Layout, target: str, recent: Series, start: float, end: float) -> Series:
