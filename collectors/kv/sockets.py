@@ -76,7 +76,9 @@ def plan_feeds(target: Target, info: ServerInfo | None) -> Plan:
             hint = _not_connected(events, bind)
             if not publisher.binds and not bind:
                 endpoint = f"tcp://{publisher.host}:{publisher.port + rank}"
-                hint = message("kv-connects-out", endpoint=endpoint, port=publisher.port)
+                hint = message("kv-connects-out", endpoint=endpoint)
+            elif not bind and publisher.host.startswith("127.") and not target.is_local:
+                hint = message("kv-loopback-only", port=publisher.port + rank)
             feeds[rank] = Feed(events, replay(target.host, rank), topic, bind, hint)
     for rank, given in target.kv_endpoints.items():
         own_host = target.kv_bind or not given.events.startswith("tcp://")

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglscope.collectors.protocol.json_body import decode_reply, short_text
 from sglscope.collectors.protocol.launch import read_launch
-from sglscope.collectors.protocol.releases import parse_release
+from sglscope.collectors.protocol.releases import NEWEST, parse_release
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.records import Setting
@@ -36,7 +36,7 @@ _URL_SECRETS = re.compile(r"(?<=://).*@|\?.*", re.DOTALL)
 class KvPublisher:
     """Where a server publishes KV events. Rank r uses each port plus r."""
 
-    host: str  # as the server has it: a wildcard if it binds, else the address that it connects to
+    host: str  # The address that the server binds or connects to, which may be a wildcard.
     port: int | None  # None when the endpoint is not TCP
     replay_port: int | None
     topic: str
@@ -129,9 +129,9 @@ def _publisher(advertised: dict[str, Any], config: dict[str, Any], version: str 
     endpoint = _TCP.fullmatch(short_text(config.get("endpoint")) or "tcp://*:5557")
     replay = _TCP.fullmatch(short_text(config.get("replay_endpoint")) or "")
     host = short_text(advertised.get("endpoint_host")) or (endpoint["host"] if endpoint else "*")
-    binds = config.get("bind")
-    if not isinstance(binds, bool):
-        any_ipv4 = host == "0.0.0.0" and (parse_release(version) or (0, 5, 13)) >= (0, 5, 13)
+    binds, release = config.get("bind"), parse_release(version) or NEWEST
+    if not isinstance(binds, bool) or release < (0, 5, 22):  # Older releases ignore the key.
+        any_ipv4 = host == "0.0.0.0" and release >= (0, 5, 13)
         binds = "*" in host or "::" in host or any_ipv4
     return KvPublisher(
         host=host,

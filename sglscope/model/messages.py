@@ -99,14 +99,18 @@ WORDS = {
     "whether it hangs.",
     # The state of KV events.
     "kv-off": "The server publishes no KV events. "
-    'Start it with --kv-events-config \'{{"publisher": "zmq"}}\'.',
+    'Start it with --kv-events-config \'{{"publisher": "zmq", "bind": true, '
+    '"endpoint": "tcp://127.0.0.1:5557", "replay_endpoint": "tcp://127.0.0.1:6557"}}\', '
+    "and run sglscope on the same host. The events hold users' token ids, so keep them off the network.",
     "kv-not-tcp": "The server publishes KV events on a local socket. Name it with --kv-endpoint.",
     "kv-turned-off": "KV events are turned off by --no-kv-events.",
     "kv-connects-out": "The server connects to {endpoint} instead of listening. Run sglscope on that host "
-    "with --kv-bind, or give the server the endpoint tcp://*:{port}.",
+    'with --kv-bind, or from SGLang 0.5.22 on add "bind": true to --kv-events-config.',
+    "kv-loopback-only": "The server publishes KV events only to its own host, on port {port}. "
+    "Run sglscope there and give it the server as localhost, or tunnel the HTTP and KV ports with SSH.",
     "kv-listening": "Listening on {endpoint}; the server has not connected yet.",
     "kv-no-publisher": "No publisher at {endpoint}. "
-    "Open that port; for a rank on another node, use --kv-endpoint.",
+    "Open that port to this host only; for a rank on another node, use --kv-endpoint.",
     "kv-cannot-listen": "Cannot listen on {endpoint}: {reason}.",
     "kv-cannot-connect": "Cannot connect to {endpoint}: {reason}.",
     "kv-joined-late": "Joined late, so older blocks are not counted. "

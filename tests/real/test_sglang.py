@@ -85,6 +85,13 @@ def test_both_ranks_queues_rise_and_fall_on_the_page(server, page):
     assert all(any(point > 0 for point in line) for line in lines.values())
 
 
+def test_the_recommended_launch_publishes_kv_events_only_on_loopback(server):
+    sockets = [each for child in server.process.children(recursive=True) for each in child.net_connections()]
+    listening = {tuple(each.laddr) for each in sockets if each.status == "LISTEN"}
+    ports = {server.port + offset + rank for offset in (10, 20) for rank in (0, 1)}
+    assert {each for each in listening if each[1] in ports} == {("127.0.0.1", port) for port in ports}
+
+
 def test_joining_after_the_traffic_counts_the_servers_own_evictable_tokens(server):
     burst(server.port, seed=2, requests=16)
     with sglscope.watch(server.url) as fleet:

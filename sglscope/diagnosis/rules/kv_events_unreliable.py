@@ -46,7 +46,10 @@ class KvEventsUnreliable(Rule, frozen=True):
         harms, remedies = [], []
         if facts["lost"]:
             harms.append(f"lost {counted(facts['lost'], 'batch', 'batches')} of KV events")
-            remedies.append("Give --kv-events-config a replay_endpoint, or check that it can be reached.")
+            remedies.append(
+                "Give --kv-events-config a replay_endpoint on the same address as its endpoint, "
+                "or check that it can be reached."
+            )
         if facts["unreadable"]:
             harms.append(f"sent {counted(facts['unreadable'], 'unreadable KV event')}")
             remedies.append("Check that the port is SGLang's KV publisher, and that sglscope is up to date.")

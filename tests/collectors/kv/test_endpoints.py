@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import socket
 from contextlib import ExitStack, suppress
 
@@ -14,14 +15,17 @@ from sglscope.model.records import KvSharing, KvStream
 from sglscope.model.targets import KvEndpoint, Target
 from tests.collectors.kv.events import payload, stored
 from tests.support.recordings import SERVERS
+from tests.support.source import ROOT
 from tests.support.waiting import wait_for
 
 REMOTE = Target("a", "http://gpu-a.invalid:30000")
 
 
-def info(ranks=1, **config):
+def info(ranks=1, version=None, **config):
     config = json.dumps({"publisher": "zmq", **config})
-    return decode_server_info(json.dumps({"dp_size": ranks, "kv_events_config": config}).encode())
+    return decode_server_info(
+        json.dumps({"dp_size": ranks, "version": version, "kv_events_config": config}).encode()
+    )
 
 
 @pytest.fixture
@@ -112,7 +116,7 @@ def test_a_server_that_connects_is_explained(watch, publishers, port):
     watch.follow(info(endpoint=f"tcp://127.0.0.1:{port}"))
     detail = str(watch.row(state="not-connected").detail)
     assert "--kv-bind" in detail
-    assert f"tcp://*:{port}" in detail
+    assert '"bind": true' in detail
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
@@ -155,3 +159,26 @@ def test_a_forgotten_target_leaves_no_rows(watch, publisher):
     watch.row(state="exact")
     watch.subscriber.follow("a", None)
     wait_for(lambda: not watch.store.table(KvStream) and not watch.store.table(KvSharing))
+
+
+def test_every_recommended_launch_keeps_token_ids_on_loopback():
+    hints = [message("kv-off"), message("kv-connects-out", endpoint="tcp://a:1")]
+    texts = [*map(str, hints), *(path.read_text() for path in ROOT.glob("docs/*.md"))]
+    launches = [each for text in texts for each in re.findall(r"--kv-events-config[\s\\]+'(.*?)'", text)]
+    assert len(launches) >= 2
+    assert not any("tcp://*" in str(hint) for hint in hints)
+    for config in map(json.loads, launches):
+        assert config["endpoint"].startswith("tcp://127.0.0.1:")
+        assert config["replay_endpoint"].startswith("tcp://127.0.0.1:")
+
+
+@pytest.mark.parametrize(("version", "listens"), [("0.5.20", True), ("0.5.22", False), ("1.0.1", False)])
+def test_we_listen_where_the_release_ignores_bind(version, listens):
+    target = Target("a", "http://127.0.0.1:30000", kv_bind=True)
+    (feed,) = plan_feeds(target, info(1, version, endpoint="tcp://127.0.0.1:5557", bind=True)).feeds.values()
+    assert (feed.events, feed.bind) == ("tcp://127.0.0.1:5557", listens)
+
+
+def test_a_publisher_on_another_machines_loopback_is_explained_and_not_looked_for_on_ours():
+    (feed,) = plan_feeds(REMOTE, info(endpoint="tcp://127.0.0.1:5557", bind=True)).feeds.values()
+    assert (feed.events, feed.hint.code) == ("tcp://gpu-a.invalid:5557", "kv-loopback-only")

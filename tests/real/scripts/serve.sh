@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Run an installed SGLang release on CPU, in the foreground. Stop it with SIGTERM or Ctrl-C.
 # usage: serve.sh VERSION PORT [more SGLang flags, which override the ones below]
-# HTTP is on loopback. KV events are on PORT+10 and their replay on PORT+20, each plus the DP rank.
-# SGLang binds those on all interfaces and without authentication, so use a trusted host.
+# HTTP is on PORT, KV events on PORT+10 and their replay on PORT+20, each plus the DP rank, all on loopback.
+# Releases before 0.5.22 ignore "bind" and connect instead, so sglscope needs --kv-bind for them.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 version=${1:?usage: serve.sh VERSION PORT [flags]}
@@ -35,7 +35,7 @@ at_least 0.5.16 && dp=2
 # Asked for when there are more ranks than NUMA nodes; without AMX nothing is pinned.
 [ "$dp" = 2 ] && export SGLANG_CPU_OMP_THREADS_BIND='0|0|0|0|0|0|0|0'
 
-kv=$(printf '{"publisher":"zmq","endpoint":"tcp://*:%d","replay_endpoint":"tcp://*:%d"}' \
+kv=$(printf '{"publisher":"zmq","bind":true,"endpoint":"tcp://127.0.0.1:%d","replay_endpoint":"tcp://127.0.0.1:%d"}' \
   $((port + 10)) $((port + 20)))
 
 cd "$venv"
