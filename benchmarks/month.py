@@ -49,9 +49,9 @@ def run(urls: list[str], dead_url: str, hook: Webhook, folder: Path) -> Iterator
     store = collector.store
     store.clock = lambda: now
     store.update_origin(interval_s=STEP_S)
-    recorder = Recorder(store, folder, settings.record_max_bytes, 7 * DAY_S, settings.record_detail_s)
+    recorder = Recorder(store, folder, settings.record_max_bytes, 7 * DAY_S, DAY_S)
     courier = courier_for(hook, store, folder)
-    with patch("time.time", store.clock), collector:
+    with patch("sglscope.common.clock.now", store.clock), collector:
         for elapsed_s in range(0, DAYS * DAY_S, STEP_S):
             now = began + elapsed_s
             if elapsed_s % HOUR_S == 0:

@@ -109,7 +109,7 @@ def record_a_month(block: Path, folder: Path) -> None:
             for part, rows in whole:
                 writer.append(name, moved(rows, shift, None), part.start + shift, part.end + shift)
     with patch("sglscope.storage.recording.writer._THINNING_S", inf):
-        writer.thin(began + DAYS * DAY_S, Settings.record_detail_s, Thinner(FolderReader(folder, print)))
+        writer.thin(began + DAYS * DAY_S, DAY_S, Thinner(FolderReader(folder, print)))
     writer.close()
 
 

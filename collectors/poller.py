@@ -23,7 +23,7 @@ from sglscope.collectors.protocol.server_info import (
     ServerInfo,
     decode_server_info,
 )
-from sglscope.common import limits
+from sglscope.common import clock, limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import PollSettings, Target, metrics_source
@@ -108,7 +108,7 @@ class Poller:
             sent = time.monotonic()
             up = await self._poll_once()
             done = time.monotonic()
-            self._listener.on_poll_timed(time.time(), up, done - sent, max(0.0, sent - due))
+            self._listener.on_poll_timed(clock.now(), up, done - sent, max(0.0, sent - due))
             every = interval
             if up and self._has_only_metrics:
                 every = max(interval, min(self._settings.metrics_interval_s, _LONE_SCRAPE_EVERY_S))
@@ -120,11 +120,11 @@ class Poller:
             loads = await self._read_loads_or_scrape()
         except PollError as error:
             if self._has_only_metrics:
-                self._listener.on_scrape_failure(time.time(), error.detail)
+                self._listener.on_scrape_failure(clock.now(), error.detail)
             if self._is_router:
                 self._listener.on_router()
                 await asyncio.Event().wait()  # until cancelled: its workers take its place
-            self._listener.on_poll_failure(time.time(), error)
+            self._listener.on_poll_failure(clock.now(), error)
             if error.state == "unreachable":
                 self._info_wanted.set()  # what comes back may be another process
             # A server whose /v1/loads is broken still has settings and metrics to show.
@@ -137,9 +137,9 @@ class Poller:
         if isinstance(loads, Scrape):
             self._answering.clear()
             self._info_wanted.set()
-            self._listener.on_lone_scrape(time.time(), loads)
+            self._listener.on_lone_scrape(clock.now(), loads)
             return True
-        if self._listener.on_loads(time.time(), loads):
+        if self._listener.on_loads(clock.now(), loads):
             self._info_wanted.set()
         self._answering.set()
         return True
@@ -224,7 +224,7 @@ class Poller:
             await self._answering.wait()
             await self._wait_for_first_info()
             if detail := self._why_no_metrics() or await self._scrape_once():
-                self._listener.on_scrape_failure(time.time(), detail)
+                self._listener.on_scrape_failure(clock.now(), detail)
             await asyncio.sleep(pause)
             pause = self._settings.metrics_interval_s
 
@@ -243,7 +243,7 @@ class Poller:
             if error.status == 404:
                 return message("metrics-off")
             return self._metrics_place.followed_by(error.detail) if self._metrics_place else error.detail
-        self._listener.on_scrape(time.time(), scrape)
+        self._listener.on_scrape(clock.now(), scrape)
         return None
 
     def _connection_for(self, route: str) -> Connection:

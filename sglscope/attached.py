@@ -1,6 +1,5 @@
 """Follows a running sglscope: it copies its History once, and then what is new. No server is polled."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf, isnan
@@ -9,6 +8,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 
+from sglscope.common import clock
 from sglscope.common.errors import InputError
 from sglscope.common.proxies import proxy_for
 from sglscope.common.workers import Workers
@@ -67,7 +67,7 @@ class _Copy:
         self._client, self._url = client, str(client.base_url).rstrip("/")
         self.store = store = self._fetch({})
         self._until = store.now()
-        self._clock_ahead_s = self._until - time.time()
+        self._clock_ahead_s = self._until - clock.now()
         # From here on the store adds requests itself, and holds apart those that may still end.
         first, store.request_log = store.requests(), RequestLog()
         self._known: dict[tuple[str, str, float], float] = {}  # When each recent request ended.
@@ -82,7 +82,7 @@ class _Copy:
             store.update_origin(live=True, title=None)
             for problem in store.origin.problems:  # From now on, each update brings them.
                 store.set_problem(problem, None)
-            store.clock = lambda: time.time() + self._clock_ahead_s
+            store.clock = lambda: clock.now() + self._clock_ahead_s
 
     def update(self) -> None:
         store = self.store
@@ -92,7 +92,7 @@ class _Copy:
             store.set_problem("attachment", str(error))
             return
         store.set_problem("attachment", None)
-        self._until, self._clock_ahead_s = news.now(), news.now() - time.time()
+        self._until, self._clock_ahead_s = news.now(), news.now() - clock.now()
         store.set_problem("the other sglscope", " ".join(news.origin.problems) or None)
         self._add(news)
 

@@ -9,6 +9,7 @@ from sglscope.collectors.kv.cache import Budget
 from sglscope.collectors.kv.sharing import Sharing
 from sglscope.collectors.kv.sockets import Plan, RankSockets, Sockets
 from sglscope.collectors.kv.writer import KvWriter, RankMeter
+from sglscope.common import clock
 from sglscope.common.limits import KV_MEMORY_BYTES
 from sglscope.model.catalog import KV
 from sglscope.model.records import KvOverlap, KvSharing, KvStream
@@ -100,7 +101,7 @@ class Subscriber:
         return list(links.values())
 
     def _write(self) -> None:
-        now = time.time()
+        now = clock.now()
         disconnected = {
             target: {rank: why for rank, link in links.items() if (why := link.why_disconnected)}
             for target, links in self._links.items()

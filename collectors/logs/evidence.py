@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sglscope.collectors.logs.extractors import Call, RouteWarning, extract_request, repetitions
 from sglscope.collectors.logs.lifecycle import Start, extract_start
 from sglscope.collectors.logs.reader import Line, unwrap
+from sglscope.common import clock
 from sglscope.model.messages import Message, message
 
 LONGEST_SILENCE_S = 600
@@ -54,8 +55,11 @@ class LogEvidence:
             self._start_line = line
 
     def saw_access_lines(self, first: float | None, last: float | None) -> None:
-        now = time.time()
-        if self.is_caught_up and (last is None or _is_now_in_some_zone(last, now)):
+        now = clock.now()
+        # A server on this machine stamps its lines by the system clock, even if that has been stepped.
+        if self.is_caught_up and (
+            last is None or _is_now_in_some_zone(last, now) or _is_now_in_some_zone(last, time.time())
+        ):
             first = last = now
         if first is None or last is None:
             return

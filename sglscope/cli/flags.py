@@ -194,7 +194,7 @@ class RetentionFlags:
         str | None, text("TIME", "How long the recording keeps data. Default: 30d.")
     ] = None
     record_detail: Annotated[
-        str | None, text("TIME", "How long it keeps every sample, and not only minutes. Default: 24h.")
+        str | None, text("TIME", "Thin what is older to minutes. Default: only when the recording is full.")
     ] = None
 
 

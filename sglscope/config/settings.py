@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import tzinfo
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ class Settings(PollSettings):
     record: Path | None = None
     record_max_bytes: int = 2 << 30
     record_max_age_s: float = 30 * 86_400
-    record_detail_s: float = 86_400
+    record_detail_s: float = inf  # By default, only the size limit thins a recording.
 
     config_path: Path | None = None
     notify: tuple[NotifyEntry, ...] = ()

@@ -2,7 +2,6 @@
 
 import pickle
 import threading
-import time
 import zlib
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, Self, cast
 
 from msgspec.structs import replace
 
-from sglscope.common import limits
+from sglscope.common import clock, limits
 from sglscope.model.catalog import BUILT_IN, LOADS, SERVER, Catalog, Group
 from sglscope.model.records import Event, Row, RowT, TargetInfo
 from sglscope.model.requests import Requests
@@ -90,7 +89,7 @@ class Store(History):
         origin: Origin | None = None,
         raw_s: float = 3600,
         minutes_s: float = 86_400,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = clock.now,
         catalog: Catalog = BUILT_IN,
     ) -> None:
         self._origin, self.clock, self._catalog = origin or Origin(), clock, catalog
@@ -152,7 +151,8 @@ class Store(History):
             insort(self._events, replace(event, time=round(event.time, 6)), key=_time_of)
             if self._origin.live and event.time < self.now() - self.minutes_s:
                 self._expires_from = self.now() + 60  # A note on last week has yet to be recorded.
-            oldest = event.time - self.minutes_s if event.time >= self._expires_from else -inf
+            newest = min(event.time, self.now())
+            oldest = newest - self.minutes_s if event.time >= self._expires_from else -inf
             expired = bisect_left(self._events, oldest, key=_time_of)
             # A file has limits of its own, and opens whole.
             surplus = len(self._events) - limits.EVENTS if self._origin.live else 0

@@ -11,7 +11,7 @@ from sglscope.collectors.failures import PollError
 from sglscope.collectors.kv.subscriber import Subscriber
 from sglscope.collectors.poller import Poller
 from sglscope.collectors.polling import keep_polling, run_together
-from sglscope.common import limits
+from sglscope.common import clock, limits
 from sglscope.common.errors import InputError
 from sglscope.common.workers import Workers
 from sglscope.config.settings import Settings
@@ -97,6 +97,7 @@ class Collector:
 
     def _evaluate_in_turn(self) -> None:
         """A large fleet is judged at every other turn, which halves the cost and delays by a second."""
+        self.store.set_problem("clock", clock.problem())
         self._skips_turn = len(self.writers) > limits.LARGE_FLEET and not self._skips_turn
         if not self._skips_turn:
             self.evaluate(self.store.now())

@@ -8,7 +8,7 @@ import numpy as np
 
 from sglscope.collectors.logs.lifecycle import Record, RequestLine, Start
 from sglscope.collectors.logs.requests import RequestReader
-from sglscope.common import limits
+from sglscope.common import clock, limits
 from sglscope.config.settings import Settings
 from sglscope.model.requests import Requests
 from sglscope.storage.memory import Store
@@ -52,9 +52,10 @@ class FollowedRequests:
                         self._reader.add(nan, "", record)
                 self._reader.give_up_before(inf if final else -inf)
                 # In the old part of a log, a request that seems long overdue may end on the next line.
-                still_open = self._reader.still_open(now) if caught_up else Requests.of()
+                earliest_now = now + min(0, clock.system_ahead_s())
+                still_open = self._reader.still_open(earliest_now) if caught_up else Requests.of()
                 self._write_ended()
-                self._store.request_log.put_open(self._target, self._named(still_open))
+                self._store.request_log.put_open(self._target, self._as_stored(still_open))
 
     @staticmethod
     def _is_due(line: RequestLine, now: float) -> bool:
@@ -66,7 +67,13 @@ class FollowedRequests:
 
     def _write_ended(self, at_least: int = 0) -> None:
         if ended := self._reader.take(at_least):
-            self._store.add_requests(self._named(ended))
+            self._store.add_requests(self._as_stored(ended))
 
-    def _named(self, requests: Requests) -> Requests:
-        return requests.replace(target=np.full(len(requests), self._target, object))
+    def _as_stored(self, requests: Requests) -> Requests:
+        requests = requests.replace(target=np.full(len(requests), self._target, object))
+        if ahead_s := clock.system_ahead_s():
+            # A server on this machine follows the step of the system clock, and one elsewhere does not.
+            late_s = requests.ends - self._store.now()
+            is_stepped = np.abs(late_s - ahead_s) < np.abs(late_s)
+            return Requests.joined([requests.replace(time=requests["time"] - ahead_s * is_stepped)])
+        return requests

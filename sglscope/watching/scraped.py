@@ -8,6 +8,7 @@ from sglscope.collectors.loads.writer import LoadsWriter
 from sglscope.collectors.metrics.loads import ScrapedLoadsWriter
 from sglscope.collectors.metrics.writer import MetricsWriter
 from sglscope.collectors.protocol.metrics import SERIES_NAMES, decode_series
+from sglscope.common import clock
 from sglscope.common.errors import DecodeError
 from sglscope.common.words import duration
 from sglscope.common.workers import Workers
@@ -133,7 +134,7 @@ class ScrapedFleet:
         self.store.stop()
 
     def _now(self) -> float:
-        return time.time() - self._delay_s
+        return clock.now() - self._delay_s
 
     def _note(self, scrape_s: float, default_past_s: float | None, held_back_s: float) -> str:
         words = [f"From Prometheus, which scrapes SGLang every {duration(scrape_s)}."]
@@ -162,6 +163,7 @@ class ScrapedFleet:
         self.store.set_problem("Prometheus", self._api.warning)
 
     def _keep_up(self) -> None:
+        self.store.set_problem("clock", clock.problem())
         now = self._now()
         if now < max(self._next_step * self._step_s, self._retry_at):
             return

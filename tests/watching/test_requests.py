@@ -10,6 +10,7 @@ from datetime import UTC
 import pytest
 
 import sglscope
+from sglscope.common import clock
 from sglscope.config.settings import Settings
 from sglscope.model.targets import Target
 from sglscope.storage.findings import findings_between
@@ -186,3 +187,14 @@ def test_a_followed_export_beside_its_log_loses_no_client(tmp_path, history, wor
     wait_for(lambda: all(each.status().caught_up for each in writer.logs))
     collector.close()
     assert Counter(collector.store.requests()["client"]) == Counter(history.requests()["client"])
+
+
+@pytest.mark.parametrize("server_ahead_s", [0, 50 * 86_400], ids=["elsewhere", "on this machine"])
+def test_a_step_of_the_system_clock_moves_no_followed_request(tmp_path, monkeypatch, worker, server_ahead_s):
+    monkeypatch.setattr(clock, "system_ahead_s", lambda: 50 * 86_400)
+    (log := tmp_path / "a.log").write_text("".join(line for line in LINES if ANSWERED[0].id in line))
+    collector = Collector(Settings((Target("a", worker().url, logs=(str(log),)),), log_zone=UTC))
+    sent = ANSWERED[0].sent - server_ahead_s
+    collector.store.clock = lambda: sent + 5
+    with collector:
+        assert wait_for(collector.store.requests)["time"].tolist() == [pytest.approx(sent, abs=0.05)]

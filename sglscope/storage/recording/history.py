@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sglscope.common import clock
 from sglscope.model.catalog import BUILT_IN, Catalog, Group
 from sglscope.model.records import TABLES, Event, RowT, TargetInfo
 from sglscope.model.requests import Requests
@@ -31,6 +32,7 @@ _VALUES_AT_ONCE = CACHED_VALUES // 4
 _MOST_NAMED_FILES = 5
 _TABLE_OF = {row_type: formats.named_table(name) for name, row_type in TABLES.items()}
 _LOOK_EVERY_S = 5
+_FLUSH_TAKES_S = 60  # At most. A flush writes the targets first.
 
 _Runs = dict[str, list[Series]]  # By target.
 
@@ -139,18 +141,21 @@ class Recording(_ReadInStretches, Store):
         self._raw_starts: dict[Group, dict[str, float]] = defaultdict(dict)
         self._unseen_spans = {layout.group: reader.spans(layout) for layout in raw_layouts}
 
+        # What lies in the future and after the last write comes from an earlier run with a wrong clock.
+        writes = reader.parts(formats.TARGETS_TABLE)
+        horizon = max([clock.now(), *(part.end for part in writes[-1:])]) + _FLUSH_TAKES_S
         raw = [part for layout in raw_layouts for part in reader.parts(layout.name)]
-        end = max((part.end for part in raw or reader.parts(formats.TARGETS_TABLE)), default=0.0)
+        end = max((part.end for part in raw or writes if part.start <= horizon), default=0.0)
         self._first = min(self._folder.start(self.catalog), end)
         self._thinned_before = self._folder.thinned_before(self.catalog)
-        for info in reader.targets():
+        for info in reader.targets(horizon):
             self.put_target(info)
-        for event in reader.events():
+        for event in (each for each in reader.events() if each.time <= horizon):
             self.add_event(event)
             end = max(end, event.time)
         self.clock = lambda: end
         for name, row_type in TABLES.items():
-            for target, rows in reader.rows(name, self._targets).items():
+            for target, rows in reader.rows(name, self._targets, horizon).items():
                 self.put_rows(row_type, target, rows)
 
     def start(self) -> float:

@@ -201,8 +201,8 @@ class FolderReader:
             else:
                 return kept.read()
 
-    def targets(self) -> list[TargetInfo]:
-        """The last record of every target. One that is missing from the last write has departed."""
+    def targets(self, at: float = inf) -> list[TargetInfo]:
+        """Each target's last record by that time. One that the last write lacks has departed."""
 
         def read(part: Part) -> list[tuple[TargetInfo, float]]:
             with as_damage():
@@ -216,7 +216,7 @@ class FolderReader:
         # From the newest file back, so that most of them need only their names read.
         found: dict[str, tuple[TargetInfo, float]] = {}
         order: list[str] = []
-        for part in reversed(self.parts(formats.TARGETS_TABLE)):
+        for part in reversed([part for part in self.parts(formats.TARGETS_TABLE) if part.start <= at]):
             for infos in self.each(formats.TARGETS_TABLE, read, part.end, just_after(part.end)):
                 found |= {info.name: (info, time) for info, time in infos}
         latest = [found[name] for name in dict.fromkeys(order) if name in found]

@@ -13,7 +13,7 @@ import msgspec
 import pandas  # noqa: F401 - or Arrow imports it in the first flush, which may be the last one before an exit
 from msgspec.structs import replace
 
-from sglscope.common import limits, words
+from sglscope.common import clock, limits, words
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
 from sglscope.model.catalog import Catalog
@@ -32,6 +32,7 @@ from sglscope.storage.tables import Layout, layouts_of
 log = logging.getLogger(__name__)
 
 _ROUND_S = 0.2
+_WIDEST_ZONES_S = 26 * 3600  # A log that is read in the wrong zone can be this far ahead.
 _FAMILIES_EVERY_S = 60  # Each write repeats their labels, which outweigh a scrape's values.
 _BACKLOG_ROWS = 120  # of each series in one file, so that a failing write wastes little
 
@@ -149,24 +150,28 @@ class Recorder:
             if last <= store.now()  # or a clock that was once wrong would stop all recording
         }
         recorded = {info.name for info in reader.targets()}
-        self._written_rows = {name: reader.rows(name, recorded) for name in TABLES}
-        if last_parts := reader.parts(formats.REQUESTS_TABLE)[-1:]:
-            lately = reader.requests(last_parts[0].start)
+        self._written_rows = {name: reader.rows(name, recorded, store.now() + 1) for name in TABLES}
+        latest = store.now() + _WIDEST_ZONES_S
+        if parts := [part for part in reader.parts(formats.REQUESTS_TABLE) if part.start <= latest]:
+            lately = reader.requests(parts[-1].start, latest)
             self._recorded_ends = {
                 name: lately.of_targets([name]).ends.max() for name in set(lately["target"])
             }
         events = reader.events()
         self._written_events = {event.identity for event in events}
-        stopped = max((part.end for part in reader.parts(formats.TARGETS_TABLE)), default=store.now())
+        runs = (part.end for part in reader.parts(formats.TARGETS_TABLE) if part.start <= store.now())
+        stopped = min(max(runs, default=inf), store.now())
         ours = {finding.identity for finding in store.table(Finding)}
         left_open = [row for rows in self._written_rows["findings"].values() for row in rows]
-        ends = endings(events, left_open, min(stopped, store.now()))
+        ends = endings(events, left_open, stopped)
         self._endings = [end for end in ends if end.finding and end.finding.identity not in ours]
         if restoring:
-            self._restored = Restored(store, reader, events + self._endings, min(stopped, store.now()))
+            self._restored = Restored(store, reader, events + self._endings, stopped)
 
     def _write(self) -> None:
         writer, began = self._open(), self._store.now()
+        # While the two clocks disagree, either may be the wrong one, so ages go by the earlier.
+        earliest_now = began + min(0, clock.system_ahead_s())
         try:
             if self._restored:
                 self._restored.welcome()
@@ -182,9 +187,9 @@ class Recorder:
             self._states_from = began
             self._forget_departed()
             thinner = Thinner(FolderReader(self._folder, self._on_damage), self._store.catalog)
-            writer.thin(self._store.now(), self._detail_s, thinner)
+            writer.thin(earliest_now, self._detail_s, thinner)
         finally:
-            writer.expire(self._store.now())
+            writer.expire(earliest_now)
 
     def _forget_departed(self) -> None:
         """A store holds nothing of a target whose last row was written before the oldest time it keeps."""

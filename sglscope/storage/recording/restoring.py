@@ -27,9 +27,8 @@ class Restored:
 
     def __init__(self, store: Store, reader: FolderReader, events: list[Event], stopped: float) -> None:
         self._store, self._reader, self._stopped, self._began = store, reader, stopped, store.now()
-        self._awaited = {
-            info.name for info in (*store.targets(), *reader.targets()) if info.state != "departed"
-        }
+        known = (*store.targets(), *reader.targets(self._began + 1))
+        self._awaited = {info.name for info in known if info.state != "departed"}
         self.held_events = [
             each for each in events if self._began - store.minutes_s <= each.time <= self._began
         ]

@@ -7,6 +7,7 @@ replaces. So a crash at any point leaves a folder that reads correctly.
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from math import floor, inf
 from pathlib import Path
 from typing import BinaryIO
@@ -28,6 +29,9 @@ _LIMIT_SHARE = 1 / 20  # files expire whole, so none may hold more of either lim
 _SMALL_BYTES = 32_768  # Most of so small a file is its footer.
 _SETTLED_S = 900  # By this age, the findings that would keep a file's rows have been recorded.
 _THINNING_S = 0.5  # Of CPU time in one go, unless the folder is too large.
+
+_CLOCK_TRUSTED_AFTER_S = 86_400  # Of recording. See `_expiry`.
+_LONGEST_FLUSH_S = 60
 
 _LOCK_NAME = "sglscope-recording.lock"
 _STATE_TABLES = (formats.TARGETS_TABLE, *map(formats.named_table, TABLES))
@@ -79,8 +83,9 @@ class FolderWriter:
         )
 
     def append_states(self, table: str, states: Sequence[tuple[float, pa.Table]]) -> None:
-        """Stamp each state with a time that is later than that of the one before, whatever the clock does."""
-        stamps, pieces = [part.end for part in list(self._sizes[table])[-1:]] or [-inf], []
+        """Give each state a time of its own. A file from a run whose clock was ahead does not delay them."""
+        before = [part.end for part in list(self._sizes[table])[-1:] if part.end < states[-1][0] + 1]
+        stamps, pieces = before or [-inf], []
         for number, (at, rows) in enumerate(states, 1):
             stamps.append(max(floor(at * 1e6) / 1e6, stamps[-1] + 1e-6))
             pieces.append(rows.add_column(0, "time", formats.time_column([stamps[-1]] * len(rows))))
@@ -100,36 +105,66 @@ class FolderWriter:
 
     def thin(self, now: float, detail_s: float, thinner: Thinner) -> None:
         """Thin the oldest files: some of those that are past `detail_s`, and more while there is no room."""
-        candidates = [
-            (part.end, table, part)
-            for table, sizes in self._sizes.items()
-            for part in list(sizes)[: -1 if table in _STATE_TABLES else None]
-            if thinner.thins(table) and not part.is_thin and part not in self._damaged
-        ]
-        deadline = time.thread_time() + _THINNING_S
-        for end, table, part in sorted(candidates):
+        deadline, expiry = time.thread_time() + _THINNING_S, self._expiry(now)
+        for end, table, part in self._oldest_first(now):
+            if not thinner.thins(table) or part.is_thin or part in self._damaged:
+                continue
             is_due = end < now - detail_s and time.thread_time() < deadline
             if end >= now - _SETTLED_S or not (is_due or self._size > self._max_bytes):
                 break
             try:
-                if end >= now - self._max_age_s:
+                if end >= expiry:
                     self._thin(table, part, thinner)
             except FileNotFoundError:
                 self._list_files(table)
 
     def expire(self, now: float) -> None:
         """Delete the oldest files until both limits hold. The last state of a table stays."""
-        total = self._size
-        candidates = [
-            (part.end, table, part)
-            for table, sizes in self._sizes.items()
-            for part in list(sizes)[: -1 if table in _STATE_TABLES else None]
-        ]
-        for end, table, part in sorted(candidates):
-            if total <= self._max_bytes and end >= now - self._max_age_s:
+        total, expiry = self._size, self._expiry(now)
+        for end, table, part in self._oldest_first(now):
+            if total <= self._max_bytes and end >= expiry:
                 break
             total -= self._sizes[table][part]
             self._delete(table, [part])
+
+    def _oldest_first(self, now: float) -> list[tuple[float, str, Part]]:
+        """The files that may be thinned or deleted, each with its end and its table.
+
+        A table's last state is not among them, nor is the one that holds now if that one is from the future.
+        """
+        files = []
+        for table, sizes in self._sizes.items():
+            parts = list(sizes)
+            if table in _STATE_TABLES:
+                needed = [*parts[-1:], *[part for part in parts if part.start <= now][-1:]]
+                parts = [part for part in parts if part not in needed]
+            files += [(part.end, table, part) for part in parts]
+        return sorted(files)
+
+    def _expiry(self, now: float) -> float:
+        """The time before which files are too old.
+
+        A start with a clock that is weeks ahead looks like a start after weeks of rest. So a pause in the
+        recording counts toward the age of its files only once a day has been recorded after it.
+        """
+        trusted_after_s, recorded_s, reached = min(_CLOCK_TRUSTED_AFTER_S, self._max_age_s), 0.0, now
+        for part in reversed(self._sizes[formats.TARGETS_TABLE]):  # Every flush writes to this table.
+            if recorded_s >= trusted_after_s:
+                break
+            if part.start < reached:
+                pause_s = max(0.0, reached - part.end - _LONGEST_FLUSH_S)
+                recorded_s, reached = recorded_s + reached - part.start - pause_s, part.start
+        return reached + recorded_s - self._max_age_s
+
+    def _can_share_file(self, table: str, parts: list[Part]) -> bool:
+        """Files expire whole, so none may span too long. Nor may one span a step back of the clock."""
+        for part, later in pairwise(parts):
+            if table in _STATE_TABLES and later.start <= part.end:
+                return False
+            if table.startswith("samples/") and later.end < part.start - _LONGEST_FLUSH_S:
+                return False
+        span_s = max(part.end for part in parts) - min(part.start for part in parts)
+        return span_s <= self._max_age_s * _LIMIT_SHARE
 
     @property
     def _size(self) -> int:
@@ -156,7 +191,7 @@ class FolderWriter:
 
     def _fit(self, table: str, thin: Part, part: Part, rows: pa.Table) -> bool:
         return (
-            part.end - thin.start <= self._max_age_s * _LIMIT_SHARE
+            self._can_share_file(table, [thin, part])
             and self._sizes[table][thin] <= max(self._max_bytes * _LIMIT_SHARE, _SMALL_BYTES)
             and formats.count_values(thin.data()) + rows.nbytes / formats.VALUE_BYTES <= MERGED_VALUES
         )
@@ -175,7 +210,7 @@ class FolderWriter:
             len(parts) < MERGE_COUNT
             or len({part.writes for part in parts}) > 1
             or any(part.is_thin for part in parts)
-            or parts[-1].end - parts[0].start > self._max_age_s * _LIMIT_SHARE
+            or not self._can_share_file(table, parts)
             or sum(self._sizes[table][part] for part in parts) > self._max_bytes * _LIMIT_SHARE
         ):
             return None

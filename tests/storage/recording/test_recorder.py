@@ -1,16 +1,21 @@
 import shutil
+import time
 
 import duckdb
 import pandas as pd
 import pytest
 
 from sglscope.common.errors import InputError
+from sglscope.config.settings import Settings
 from sglscope.model.catalog import KV, LOADS
 from sglscope.model.records import Caller, Event, Finding
+from sglscope.model.requests import Request, Requests
 from sglscope.opening import open_history
 from sglscope.storage.recording.reader import MANIFEST_NAME
+from sglscope.storage.recording.recorder import Recorder
 from tests.storage.stores import T0, Harness, assert_same_frames, record, recorder_of, repacked, seconds_in
 
+DAY = 86_400
 CALLER = Caller("a", "/get_load", "10.0.0.9", 8, "broken")
 
 
@@ -76,8 +81,8 @@ def test_a_finding_that_the_last_run_left_open_is_ended_once(tmp_path):
 def test_an_event_that_arrives_out_of_order_is_recorded(tmp_path):
     store = Harness().tick(9)
     recorder = recorder_of(store, tmp_path)
-    for time in (T0 + 8, T0 + 2):
-        store.add_event(Event(time, "a", "clear", "Cache cleared"))
+    for at in (T0 + 8, T0 + 2):
+        store.add_event(Event(at, "a", "clear", "Cache cleared"))
         recorder.flush()
     recorder.close()
     assert open_history(tmp_path).events() == store.events()
@@ -96,6 +101,46 @@ def test_recording_goes_on_after_a_run_whose_clock_was_ahead(tmp_path):
     record(Harness(at=1000), tmp_path, flushes=1, seconds=2)
     record(Harness(), tmp_path, flushes=1, seconds=2)
     assert seconds_in(open_history(tmp_path)) == [1, 2, 1001, 1002]
+
+
+def test_a_start_with_a_clock_that_is_weeks_ahead_deletes_nothing(tmp_path):
+    month = {"max_age_s": 30 * DAY}
+    record(Harness(), tmp_path, flushes=2, seconds=2, **month)
+    for restart in (0, 60):
+        record(Harness(at=50 * DAY + restart), tmp_path, flushes=2, seconds=2, **month)
+    assert seconds_in(open_history(tmp_path))[:4] == [1, 2, 3, 4]
+
+
+def test_a_long_pause_counts_toward_the_age_once_enough_is_recorded_after_it(tmp_path):
+    record(Harness(), tmp_path, flushes=1, max_age_s=60)
+    record(Harness(at=50 * DAY), tmp_path, flushes=4, seconds=20, max_age_s=60)
+    assert min(filter(None, seconds_in(open_history(tmp_path)))) > 50 * DAY
+
+
+def test_the_run_after_one_whose_clock_was_ahead_is_recorded_and_opened_at_its_own_time(tmp_path):
+    present = int(time.time() - T0) - 100
+    wrong, right = Harness("ab", at=present + 50 * DAY), Harness("a", at=present)
+    wrong.find("rank-silent")
+    right.put_rows(Caller, "a", [CALLER])
+    for store in (wrong, right):
+        store.add_requests(Requests.of([Request(store.time, "a", str(store.time), "", "ok")]))
+        record(store, tmp_path, flushes=6, seconds=1, max_age_s=3000 * DAY)
+    recording = open_history(tmp_path)
+    assert recording.now() == right.time
+    assert [(info.name, info.state) for info in recording.targets(right.time - 3)] == [("a", "up")]
+    assert [(info.name, info.state) for info in recording.targets()] == [("a", "up")]
+    assert (recording.table(Caller), recording.table(Finding)) == ([CALLER], [])
+    assert len(recording.requests(right.time - 10, right.time)) == 1
+
+
+def test_by_default_a_recording_with_room_keeps_every_poll(tmp_path):
+    limits = Settings.record_max_bytes, Settings.record_max_age_s, Settings.record_detail_s
+    for at in (0, 3 * DAY):
+        recorder = Recorder(store := Harness(at=at), tmp_path, *limits)
+        recorder.restore()
+        store.tick(141)
+        recorder.close()
+    assert seconds_in(open_history(tmp_path))[:141] == list(range(1, 142))
 
 
 def test_old_files_expire(tmp_path):
