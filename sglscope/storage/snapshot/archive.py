@@ -14,6 +14,7 @@ from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.common.times import Span
+from sglscope.model.messages import in_words
 from sglscope.model.records import TABLES, Event, TargetInfo
 from sglscope.model.requests import LONGEST_REQUEST_S
 from sglscope.model.samples import Series, with_keys
@@ -75,6 +76,12 @@ def _pack(
 ) -> bytes:
     """An update has no past states and no minutes, and is packed quickly rather than tightly."""
     shown: Callable[[str], str] = redactor.target if redactor else str
+    past = [] if is_update else list(past_states(history, excerpt))
+    if redactor:
+        states = [excerpt.targets, *excerpt.rows.values(), *(rows for *_, rows in past)]
+        redactor.learn([record for rows in states for record in rows], excerpt.requests)
+    # The families come first, since the values of their labels are names to look for too.
+    families = families_to_table(_families(history, excerpt, redactor))
     if note:
         if len(note) > formats.NOTE_CHARS:
             raise InputError(f"The note is longer than the limit of {formats.NOTE_CHARS:,} characters.")
@@ -87,7 +94,16 @@ def _pack(
         formats.TARGETS_TABLE: records(TargetInfo, excerpt.targets),
         formats.EVENTS_TABLE: records(Event, excerpt.events),
         formats.PAST_TABLE: records_to_table(
-            PastState, [] if is_update else list(past_states(history, excerpt, redactor))
+            PastState,
+            [
+                PastState(
+                    at,
+                    table,
+                    shown(name),
+                    [in_words(redactor.record(row) if redactor else row) for row in rows],
+                )
+                for at, table, name, rows in past
+            ],
         ),
         **{formats.named_table(name): records(row, excerpt.rows[row]) for name, row in TABLES.items()},
     }
@@ -95,7 +111,7 @@ def _pack(
     packed[formats.REQUESTS_TABLE] = tables.requests_to_table(
         redactor.requests(requests) if redactor else requests
     )
-    packed[formats.FAMILIES_TABLE] = families_to_table(_families(history, excerpt, redactor))
+    packed[formats.FAMILIES_TABLE] = families
     inflated = sum(table.nbytes for table in packed.values())
     for layout in layouts_of(history.catalog):
         slices = []
@@ -117,6 +133,7 @@ def _pack(
         rank=history.origin.rank if excerpt.rank is None else excerpt.rank,
         problems=tuple(map(redactor.text if redactor else formats.encodable, history.origin.problems)),
         charts=tuple(map(redactor.chart, history.origin.charts)) if redactor else history.origin.charts,
+        groups=tuple(map(redactor.group, history.catalog.added)) if redactor else history.catalog.added,
         tables=tuple(name for name, table in packed.items() if len(table)),
     )
     buffer, encode = io.BytesIO(), formats.encode_parquet if is_update else formats.encode_parquet_tightly
@@ -138,10 +155,11 @@ def _families(history: History, excerpt: Excerpt, redactor: Redactor | None) -> 
         for target, family, series in history.families.each(excerpt.names, start - _LATE_S, end)
     ]
     every = 1 + sum(series.values.size for *_, series in rows) // limits.SNAPSHOT_FAMILY_VALUES
-    for target, family, series in (row for row in rows if row[2].keys):
-        keys = tuple(map(redactor.labels, series.keys)) if redactor else series.keys
-        shown = redactor.target(target) if redactor else target
-        yield shown, family, Series(series.metrics, series.times[::every], keys, series.values[:, ::every])
+    rows = [row for row in rows if row[2].keys]
+    labels = [tuple(map(redactor.labels, series.keys)) if redactor else series.keys for *_, series in rows]
+    for (target, family, series), keys in zip(rows, labels, strict=True):
+        kept = Series(series.metrics, series.times[::every], keys, series.values[:, ::every])
+        yield (redactor.target(target), redactor.family(family), kept) if redactor else (target, family, kept)
 
 
 def _of_rank(series: Series, rank: int | None) -> Series:

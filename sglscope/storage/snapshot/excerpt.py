@@ -12,13 +12,11 @@ import msgspec
 import numpy as np
 
 from sglscope.common.times import Span
-from sglscope.model.messages import in_words
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.storage import formats, tables
 from sglscope.storage.findings import findings_known, findings_shown, worst_moment
 from sglscope.storage.history import History
-from sglscope.storage.snapshot.redaction import Redactor
 from sglscope.storage.snapshot.thinning import Thinning
 
 RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
@@ -99,8 +97,8 @@ class PastState(msgspec.Struct):
     rows: list[dict[str, Any]]
 
 
-def past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[PastState]:
-    """Only those that differ from the state before."""
+def past_states(history: History, excerpt: Excerpt) -> Iterator[tuple[float, str, str, list[Any]]]:
+    """The time, table, target and records of each state that differs from the one before."""
     before: dict[tuple[str, str], list[Any]] = {}
     for at, wanted in sorted(_moments(history, excerpt).items()):
         state: dict[tuple[str, str], list[Any]] = defaultdict(list)
@@ -112,10 +110,8 @@ def past_states(history: History, excerpt: Excerpt, redactor: Redactor | None) -
                 state[table, row.target] += [row] * _covers([row.target], excerpt.rank, row)
         for table, name in wanted:
             if (rows := state.get((table, name), [])) != before.get((table, name), []):
-                before[table, name], shown = rows, map(redactor.record, rows) if redactor else rows
-                yield PastState(
-                    at, table, redactor.target(name) if redactor else name, [*map(in_words, shown)]
-                )
+                before[table, name] = rows
+                yield at, table, name, rows
 
 
 def _moments(history: History, excerpt: Excerpt) -> dict[float, list[tuple[str, str]]]:

@@ -1,17 +1,19 @@
 """Puts aliases in place of everything that names a machine or a client, for a snapshot that goes public."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from ipaddress import ip_address
+from math import inf
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sglscope.model.families import Labels, OwnChart
-from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo
+from sglscope.model.catalog import Group
+from sglscope.model.families import Family, Labels, OwnChart
+from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo, Visibility
 from sglscope.model.requests import Requests
 from sglscope.storage.history import History
 from sglscope.storage.requests import OTHER_CLIENTS
@@ -28,15 +30,17 @@ _OUR_TERMS = frozenset(
 _SGLANG_LABELS = frozenset(
     {"dp_rank", "le", "gt", "mode", "stage", "phase", "kind", "category", "component", "priority", "method"}
     | {"status_code", "engine_type", "is_streaming", "cache_type", "cache_source", "rank_state", "quantile"}
-    | {"endpoint"}
 )
-_NO_ONE = frozenset({"other addresses", "standard input", "*", "0.0.0.0", "::"})
+_UNCODED_LOG_DETAIL = "The reason is left out, because it may name a file."
+_RECENT_S = 120
+_WORD_START = re.compile(r"(?<![^\W_])\S")
+_NO_ONE = frozenset({"other addresses", OTHER_CLIENTS, "standard input", "*", "0.0.0.0", "::"})
 _MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # This does not match an id such as org/model.
 
 _END = r"[^\s\"'<>(),;]*[^\s\"'<>(),;.:]"  # the rest of a URL or path, without the sentence's punctuation
-_LOG = r"(?<=Cannot read ).+?(?=: )|(?<=Stopped following ).+?(?= after )|^.+?(?= matches \d+ files)"
 _URL = r"(?P<scheme>\b[a-z][a-z0-9+]{0,15}://)(?:[^\s/]*@)?(?P<host>\[[^\s\]]*\]|[\w.*-]*[\w*])?"
 _URL += rf"(?P<port>:\d+)?(?P<rest>[/?#](?:{_END})?)?"
+_GENERATED_ID = r"(?<![^\W_])[0-9a-f]{32}(?![^\W_])"  # SGLang gives one to a request that has none.
 _MAIL = r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*"
 _PATH = rf"(?<![\w/.…-])(?:(?:~|\.\.?)?/(?!v\d+/)[\w.*@+-]+/|[a-z]:\\){_END}"
 _ADDRESS = (
@@ -54,7 +58,7 @@ _DOMAIN = (
     rf"|[a-z][a-z0-9-]+\.(?:{_ZONES}|{_NO_FILE}[a-z]{{2}})"
     rf"|[a-z]+[\d-][a-z0-9-]*\.{_NO_FILE}[a-z]{{2,}})(?![\w(])"
 )
-# Words of our own messages that people also name servers, labels and clients by. They give nothing away.
+# Everyday words that people also use as names of servers, labels and clients. They give nothing away.
 _ORDINARY = re.compile(
     r"[\d.]+|\w\w?|all|and|api|are|batch|busy|cache|caller|client|cold|cpu|data|decode|default|down|events?"
     r"|fast|first|fleet|for|full|gpu|has|host|http|idle|key|large|last|legacy|live|loads?|local|logs?|long"
@@ -62,7 +66,8 @@ _ORDINARY = re.compile(
     r"|queue|ranks?|replay|router|second|server|sglang|sglscope|short|slow|small|storage|target|test|the"
     r"|tokens?|true|false|two|was|worker"
 )
-_SENTENCE_START = r"(?:^|(?<=[.!?] )|(?<=^Ended: ))"  # where an ordinary word would have a capital
+_SENTENCE_START = r"(?:^|(?<=[.!?] ))"  # An ordinary word would have a capital letter here.
+_BEFORE_A_NAME = r"(?:(?<=client )|(?<=caller )|(?<=server )|(?<=[\"'`“]))"
 _AFTER_A_NAME = r"(?= ranks? \d|:\d)"
 _NEVER_AFTER_AN_ARTICLE = r"(?=[,.;:)]?$|[,.;:)]\s|['’]s\b| (?:is|was|has|had|and|or|at|to|runs|holds)\b)"
 
@@ -70,44 +75,55 @@ _NEVER_AFTER_AN_ARTICLE = r"(?=[,.;:)]?$|[,.;:)]\s|['’]s\b| (?:is|was|has|had|
 class Redactor:
     """Replaces names in records by aliases, which are the same each time for the same History.
 
-    Messages and findings get aliases in their values, and their words are made anew. Only text that has no
-    code is searched for names: a user's note, a User-Agent, or words that were stored without their code.
+    Messages and findings get aliases in their values, and are then put into words again. Free text, such as
+    a note or a metric's help, is searched for every known name and for whatever looks like an address.
     """
 
     def __init__(self, history: History, describe: Describe) -> None:
         self._describe = describe
         self._aliases: dict[tuple[str, str], str] = {}
         self._counts: Counter[str] = Counter()
-        self._names: dict[str, str] = {}  # what to look for in text, in lower case
+        self._names: dict[str, str] = {}  # What to look for in text, in lower case, with its alias.
         self._hosts: dict[str, str] = {}
-        infos = history.targets()
+        self._models: set[str | None] = set()
+        self._request_ids: dict[int, set[str]] = defaultdict(set)  # By length.
+        self._pattern: re.Pattern[str] | None = None
+        infos, now = history.targets(), history.now()
+        self.learn([*infos, *history.table(Caller), *history.events()], history.requests())
+        for *_, series in history.families.each([info.name for info in infos], now - _RECENT_S, inf):
+            for labels in series.keys:
+                self.labels(labels)
+
+    def learn(self, records: Collection[Struct], requests: Requests) -> None:
+        """Look for the names in these too. Call it before any text that could mention them is redacted."""
+        infos = [record for record in records if isinstance(record, TargetInfo)]
         for info in infos:
-            self._learn(info.name, self.target(info.name))
-        for row in history.table(Caller):
-            self._learn(row.caller, self._alias("caller", row.caller))
-            self._learn(row.name, self._alias("client", row.name))
+            self._alias("server", info.name)
+        for record in records:
+            if isinstance(record, Caller):
+                self._alias("caller", record.caller)
+                self._alias("client", record.name)
+            elif isinstance(finding := getattr(record, "finding", record), Finding):
+                self._alias("server", finding.target)
+                self._value("evidence", {key: finding.evidence.get(key) for key in ("client", "clients")})
         for info in infos:
             self._learn_from(info)
-        names = [name for name in self._names if not _is_address(name)]
-        compound = {name for name in names if re.search(r"[./:\\]", name)}
-        # The first that matches wins: a name like a.b.c:80/d before its domain, a domain before a name in it.
-        kinds = {
-            "log": _LOG,
-            "url": _URL,
-            "mail": _MAIL,
-            "compound": name_pattern(compound),
-            "path": _PATH,
-            "domain": _DOMAIN,
-            "name": name_pattern(set(names) - compound),
-            "address": _ADDRESS,
-        }
-        self._pattern = re.compile("|".join(f"(?P<{kind}>{kinds[kind]})" for kind in kinds), re.IGNORECASE)
+        for client in dict.fromkeys(requests["client"]):
+            self._alias("client", client)
+        for request_id in filter(None, requests["id"]):
+            self._request_ids[len(request_id)].add(request_id)
 
     def target(self, name: str) -> str:
         return self._numbered("server", name)
 
     def text(self, text: str) -> str:
-        """In one pass, so that no alias is taken for a name."""
+        """Replaces in one pass, so that no alias is taken for a name."""
+        # There are too many request ids for a pattern, so only those that occur are added to it.
+        for word in _WORD_START.finditer(text) if self._request_ids else ():
+            for length, ids in self._request_ids.items():
+                if (found := text[word.start() : word.start() + length]) in ids:
+                    self._alias("request", found)
+        self._pattern = self._pattern or _secrets_pattern(self._names)
         return self._pattern.sub(self._substitute, text)
 
     def record(self, record: RecordT) -> RecordT:
@@ -129,6 +145,10 @@ class Redactor:
             changes["labels"] = {key: self._alias("label", value) for key, value in record.labels.items()}
             changes["model"] = record.model and _without_folders(record.model)
             changes["bad_replies"] = {self.text(kind): count for kind, count in record.bad_replies.items()}
+        if isinstance(record, Finding):  # A user's rule can put anything under any key.
+            changes["evidence"] = self._free_form(record.evidence)
+        if isinstance(record, Visibility) and isinstance(record.log_detail, str):
+            changes["log_detail"] = _UNCODED_LOG_DETAIL
         if isinstance(record, Caller):
             changes["caller"] = self._alias("caller", record.caller)
             changes["name"] = self._alias("client", record.name)
@@ -145,14 +165,34 @@ class Redactor:
     def labels(self, labels: Labels) -> Labels:
         return tuple((name, self._label(name, value)) for name, value in labels)
 
+    def family(self, family: Family) -> Family:
+        return replace(family, help=self.text(family.help))
+
+    def group(self, group: Group) -> Group:
+        metrics = tuple(replace(metric, help=self.text(metric.help)) for metric in group.metrics)
+        return replace(group, metrics=metrics)
+
     def chart(self, chart: OwnChart) -> OwnChart:
         where = tuple(
-            (name, tuple(self._label(name, each) for each in own)) for name, own in chart.query.where
+            (name, tuple(self._label(name, each) for each in values)) for name, values in chart.query.where
         )
         return replace(chart, title=self.text(chart.title), query=replace(chart.query, where=where))
 
     def _label(self, name: str, value: str) -> str:
-        return value if name in _SGLANG_LABELS or not value else self._numbered("label", value)
+        if name == "endpoint":  # It is the path that a client asked for, if no route has it.
+            return self.text(value)
+        if name in _SGLANG_LABELS or not value:
+            return value
+        if value not in self._models:
+            self._alias("label", value)
+        return self._numbered("label", value)
+
+    def _free_form(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._free_form(key): self._free_form(item) for key, item in value.items()}
+        if isinstance(value, tuple | list):
+            return type(value)(map(self._free_form, value))
+        return self.text(value) if isinstance(value, str) else value
 
     def _value(self, name: str, value: Any) -> Any:
         """The name of a field, or of a value in a message or in evidence, says what its text is."""
@@ -182,16 +222,21 @@ class Redactor:
         if not _is_address(host):
             self._learn(host.partition(".")[0], alias)
         for value in info.labels.values():
-            self._learn(value, self._alias("label", value))
+            self._alias("label", value)
+        self._models.add(info.model)
         if info.model and info.model != _without_folders(info.model):
             self._learn(info.model, _without_folders(info.model))
 
     def _learn(self, name: str | None, alias: str | None) -> None:
-        if name and alias and name not in _NO_ONE:
-            self._names.setdefault(name.lower(), alias)
+        if name and alias and name not in _NO_ONE and name.lower() not in self._names:
+            self._names[name.lower()], self._pattern = alias, None
 
     def _alias(self, kind: str, name: str | None) -> str | None:
-        return self._numbered(kind, name) if name and name not in _NO_ONE else name
+        """The name's alias, which from now on also replaces it in free text."""
+        if not name or name in _NO_ONE:
+            return name
+        self._learn(name, alias := self._numbered(kind, name))
+        return alias
 
     def _numbered(self, kind: str, name: str) -> str:
         if (kind, name) not in self._aliases:
@@ -224,7 +269,24 @@ class Redactor:
             return host
         short = host.partition(".")[0]
         known = self._hosts.get(host) or self._names.get(host)
-        return known or (not is_ordinary(short) and self._names.get(short)) or self._numbered("host", host)
+        return known or (not _is_ordinary(short) and self._names.get(short)) or self._numbered("host", host)
+
+
+def _secrets_pattern(known: Iterable[str]) -> re.Pattern[str]:
+    names = {name for name in known if not _is_address(name)}
+    compound = {name for name in names if re.search(r"[./:\\]", name)}
+    # The first that matches wins: a name like a.b.c:80/d before its domain, a domain before a name in it.
+    kinds = {
+        "url": _URL,
+        "mail": _MAIL,
+        "compound": _names_pattern(compound),
+        "path": _PATH,
+        "domain": _DOMAIN,
+        "name": _names_pattern(names - compound),
+        "request": _GENERATED_ID,
+        "address": _ADDRESS,
+    }
+    return re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in kinds.items()), re.IGNORECASE)
 
 
 def _is_address(text: str) -> bool:
@@ -239,24 +301,25 @@ def _without_folders(model: str) -> str:
     return re.split(r"[/\\]", model.rstrip("/\\"))[-1] if _MODEL_PATH.search(model) else model
 
 
-def is_ordinary(name: str) -> bool:
+def _is_ordinary(name: str) -> bool:
     return _ORDINARY.fullmatch(name) is not None
 
 
-def name_pattern(names: Collection[str]) -> str:
+def _names_pattern(names: Collection[str]) -> str:
     """A distinctive name matches wherever it stands alone; an ordinary word only where a name must be."""
     return "|".join(_alternatives(names)) or "(?!)"
 
 
 def _alternatives(names: Collection[str]) -> Iterator[str]:
     longest_first = sorted(names, key=len, reverse=True)
-    words = [re.escape(name) for name in longest_first if is_ordinary(name) and name[0].isalpha()]
-    if distinctive := [re.escape(name) for name in longest_first if not is_ordinary(name)]:
+    words = [re.escape(name) for name in longest_first if _is_ordinary(name) and name[0].isalpha()]
+    if distinctive := [re.escape(name) for name in longest_first if not _is_ordinary(name)]:
         yield rf"(?<![^\W_])(?:{'|'.join(distinctive)})(?![^\W_])"
     if codes := [word for word in words if not word.isalpha()]:
         yield rf"(?<![\w/-])(?:{'|'.join(codes)})(?![\w/])"
     if words:
         yield rf"{_SENTENCE_START}(?-i:{'|'.join(words)})(?=[ :,]|$)"
         yield rf"(?<![\w/.-])(?-i:{'|'.join(words)}){_AFTER_A_NAME}"
+        yield rf"{_BEFORE_A_NAME}(?-i:{'|'.join(words)})(?![\w/-])"
     if letters := [word for word in words if len(word) == 1]:
         yield rf"(?<![\w/.'’-])(?<!\d )(?-i:{'|'.join(letters)}){_NEVER_AFTER_AN_ARTICLE}"

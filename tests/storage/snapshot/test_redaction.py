@@ -1,12 +1,17 @@
 import io
 from zipfile import ZipFile
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 from sglscope.diagnosis.rules import describe
+from sglscope.model.families import Family, OwnChart, Query
 from sglscope.model.messages import message
 from sglscope.model.records import Caller, Event, Finding, KvOverlap, KvStream, TargetInfo, Visibility
+from sglscope.model.requests import Request, Requests
+from sglscope.model.samples import Series
+from sglscope.storage.notes import add_note
 from sglscope.storage.snapshot.redaction import Redactor
 from tests.diagnosis.scripts import only, rank, script, watch
 from tests.storage.stores import T0, Harness, packed, repacked, seconds_in
@@ -46,6 +51,28 @@ def test_no_name_is_left_anywhere_in_the_file(store):
     assert [secret for secret in SECRETS if secret in redacted] == []
 
 
+def test_whatever_is_known_to_be_a_name_is_replaced_in_all_free_text(store):
+    store.add_requests(Requests.of([Request(T0 - 500, "a", "order 77/x", "acme", "ok")]))
+    store.put_past(Caller, "a", [Caller("a", "/get_load", "10.1.1.1", 1, "broken", name="oldjob")], T0)
+    text = "Acme sent order 77/x for team-red, as oldjob did, to zeus-1 and db.corp.example"
+    series = Series(("value",), np.array([T0 + 1]), ((("team", "team-red"),),), np.ones((1, 1, 1)))
+    store.families.extend("a", Family("jobs", "gauge", text), series)
+    store.update_origin(charts=(OwnChart(text, Query("jobs")),))
+    store.set_problem("disk", text)
+    add_note(store, text, T0 + 1)
+    evidence = {"source": text, "zeus-1": 1}
+    store.put_rows(
+        Finding, "Zeus", [Finding("Zeus", "mine", "warning", (), T0, text, text, evidence=evidence)]
+    )
+    copy = repacked(store, T0, note=text, redact=True)
+    redacted = "client-2 sent request-1 for label-3, as client-3 did, to server-1 and host-1"
+    (found,) = copy.table(Finding, "server-2")
+    (note,) = (event.message for event in copy.events() if event.kind == "note")
+    assert found.evidence == {"source": redacted, "server-1": 1}
+    assert {copy.families.declared()["jobs"].help, note, found.message, found.remedy} == {redacted}
+    assert {copy.origin.note, copy.origin.charts[0].title, *copy.origin.problems} == {redacted}
+
+
 def test_one_thing_has_one_alias_in_every_table(store):
     copy = repacked(store, redact=True)
     assert [(info.name, info.url, info.model) for info in copy.targets()] == [
@@ -71,7 +98,10 @@ def test_one_thing_has_one_alias_in_every_table(store):
             "a rank 1 is silent, while zeus rank 0 has room.",
             "server-1 rank 1 is silent, while server-2 rank 0 has room.",
         ),
-        ("Ended: prefill has a prefill queue.", "Ended: server-3 has a prefill queue."),
+        (
+            "prefill has a prefill queue, as server prefill does.",
+            "server-3 has a prefill queue, as server server-3 does.",
+        ),
         ("We restarted a, and then a was fine", "We restarted server-1, and then server-1 was fine"),
         ("10.0.0.1, 10.0.0.12 and 10.0.0.123:80.", "server-3, caller-1 and host-1:80."),
         ("No publisher at tcp://10.0.0.1:5557.", "No publisher at tcp://server-3:5557."),
@@ -79,7 +109,7 @@ def test_one_thing_has_one_alias_in_every_table(store):
         ("See https://u:pw@zeus-1.corp.example:8443/tenant7?k=1.", "See https://server-1."),
         ("zeus-1 and db.corp.example", "server-1 and host-1"),
         ("ipc:///run/alice/kv and /var/log/alice.log.", "ipc://path-1 and path-2."),
-        ("Stopped following my logs/*.log after OSError().", "Stopped following log-1 after OSError()."),
+        ("Lost 0123456789abcdef0123456789abcdef.", "Lost request-1."),
         ("zeus_server.log", "server-2_server.log"),
     ],
 )
