@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
 from zipfile import ZipFile, ZipInfo
 
@@ -78,7 +78,11 @@ def _pack(
     shown: Callable[[str], str] = redactor.target if redactor else str
     past = [] if is_update else list(past_states(history, excerpt))
     if redactor:
-        states = [excerpt.targets, *excerpt.rows.values(), *(rows for *_, rows in past)]
+        states: list[Sequence[msgspec.Struct]] = [
+            excerpt.targets,
+            *excerpt.rows.values(),
+            *(rows for *_, rows in past),
+        ]
         redactor.learn([record for rows in states for record in rows], excerpt.requests)
     # The families come first, since the values of their labels are names to look for too.
     families = families_to_table(_families(history, excerpt, redactor))

@@ -1,5 +1,6 @@
 """Puts aliases in place of everything that names a machine or a client, for a snapshot that goes public."""
 
+import dataclasses
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -169,8 +170,8 @@ class Redactor:
         return replace(family, help=self.text(family.help))
 
     def group(self, group: Group) -> Group:
-        metrics = tuple(replace(metric, help=self.text(metric.help)) for metric in group.metrics)
-        return replace(group, metrics=metrics)
+        metrics = tuple(dataclasses.replace(metric, help=self.text(metric.help)) for metric in group.metrics)
+        return dataclasses.replace(group, metrics=metrics)
 
     def chart(self, chart: OwnChart) -> OwnChart:
         where = tuple(

@@ -6,11 +6,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from sglscope.diagnosis.rules import describe
+from sglscope.model.catalog import Group, Metric
 from sglscope.model.families import Family, OwnChart, Query
 from sglscope.model.messages import message
 from sglscope.model.records import Caller, Event, Finding, KvOverlap, KvStream, TargetInfo, Visibility
 from sglscope.model.requests import Request, Requests
-from sglscope.model.samples import Series
+from sglscope.model.samples import Sample, Series
 from sglscope.storage.notes import add_note
 from sglscope.storage.snapshot.redaction import Redactor
 from tests.diagnosis.scripts import only, rank, script, watch
@@ -59,6 +60,8 @@ def test_whatever_is_known_to_be_a_name_is_replaced_in_all_free_text(store):
     store.families.extend("a", Family("jobs", "gauge", text), series)
     store.update_origin(charts=(OwnChart(text, Query("jobs")),))
     store.set_problem("disk", text)
+    added = Group("added", None, None, (Metric("added", "count", text),))
+    store.append("a", Sample.unknown(added, T0 + 1))
     add_note(store, text, T0 + 1)
     evidence = {"source": text, "zeus-1": 1}
     store.put_rows(
@@ -68,6 +71,7 @@ def test_whatever_is_known_to_be_a_name_is_replaced_in_all_free_text(store):
     redacted = "client-2 sent request-1 for label-3, as client-3 did, to server-1 and host-1"
     (found,) = copy.table(Finding, "server-2")
     (note,) = (event.message for event in copy.events() if event.kind == "note")
+    assert copy.catalog.metrics["added"].help == redacted
     assert found.evidence == {"source": redacted, "server-1": 1}
     assert {copy.families.declared()["jobs"].help, note, found.message, found.remedy} == {redacted}
     assert {copy.origin.note, copy.origin.charts[0].title, *copy.origin.problems} == {redacted}
