@@ -23,6 +23,7 @@ dependencies:
   - python-dateutil >=2.9
   - pyyaml >=6
   - pyzmq >=26
+  - requests >=2.32
   - rich >=13.8
   - tornado >=6.4
   - typer >=0.16

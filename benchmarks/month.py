@@ -22,7 +22,7 @@ from sglscope.config.settings import Settings
 from sglscope.model.targets import Target
 from sglscope.storage.recording.recorder import Recorder
 from sglscope.watching.collector import Collector
-from tests.drills.messages import courier_for
+from tests.drills.messages import notifier_for
 from tests.support.receivers import Webhook
 from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import wait_for
@@ -50,7 +50,7 @@ def run(urls: list[str], dead_url: str, hook: Webhook, folder: Path) -> Iterator
     store.clock = lambda: now
     store.update_origin(interval_s=STEP_S)
     recorder = Recorder(store, folder, settings.record_max_bytes, 7 * DAY_S, DAY_S)
-    courier = courier_for(hook, store, folder)
+    notify = notifier_for(hook, store, folder)
     with patch("sglscope.common.clock.now", store.clock), collector:
         for elapsed_s in range(0, DAYS * DAY_S, STEP_S):
             now = began + elapsed_s
@@ -60,7 +60,7 @@ def run(urls: list[str], dead_url: str, hook: Webhook, folder: Path) -> Iterator
                 wait_for(partial(are_polled, collector, {each.name for each in wanted}))
             time.sleep(settings.interval_s)
             collector.evaluate(now)
-            courier.check()
+            notify()
             if elapsed_s % DAY_S == DAY_S - STEP_S:
                 size = sum(path.stat().st_size for path in folder.rglob("*.parquet"))
                 yield memory_mb(), threading.active_count(), size / MEGABYTE

@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 from sglscope.common import words
 from sglscope.dashboard.scope import Scope
-from sglscope.model.catalog import LOADS
+from sglscope.diagnosis.assessment import was_watched
 from sglscope.model.messages import Text
-from sglscope.model.records import LOG_SOURCE, TargetInfo
+from sglscope.model.records import TargetInfo
 
 
 class Absence(NamedTuple):
@@ -60,16 +60,11 @@ def why_lacking(target: TargetInfo, detail: Text | None) -> Text | None:
     return why_down(target) or detail
 
 
-def was_watched(scope: Scope, target: TargetInfo) -> bool:
-    """Whether a server was being polled at the window's end. If not, its last state says nothing."""
-    history, at = scope.history, scope.at
-    if at is None or target.source == LOG_SOURCE or target.state != "up":
-        return True
-    return bool(history.latest(target.name, LOADS, at) or history.minute_at(target.name, LOADS, at))
-
-
 def _falls_between_runs(scope: Scope) -> bool:
     return (
-        not any(was_watched(scope, target) or scope.ranks_of(target.name) for target in scope.fleet)
+        not any(
+            was_watched(scope.history, target, scope.at) or scope.ranks_of(target.name)
+            for target in scope.fleet
+        )
         and not scope.events
     )

@@ -11,11 +11,12 @@ import numpy as np
 
 from sglscope.common import limits, words
 from sglscope.dashboard.selection import WORST, Rank, Selection, clipped_window
+from sglscope.diagnosis.assessment import Assessment, assess
 from sglscope.model.catalog import LOADS, Group
 from sglscope.model.records import WHOLE_FLEET, Event, Finding, RowT, Severity, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import NO_KEY, Sample
-from sglscope.storage.findings import Moment, findings_known, findings_shown, worst_moment
+from sglscope.storage.findings import Moment, active_findings, findings_between, worst_moment
 from sglscope.storage.history import History
 
 _MOST_DEPARTED = 256
@@ -125,13 +126,17 @@ class Scope:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        active = findings_shown(self.history, self.at)
+        active = active_findings(self.history, self.at)
         return [finding for finding in active if self.covers(finding.target, finding.dp_ranks)]
+
+    @cached_property
+    def assessment(self) -> Assessment:
+        return assess(self.history, self.at, self.targets, self.findings)
 
     @cached_property
     def severities(self) -> dict[Rank, Severity]:
         """The worst finding that names each rank."""
-        named = [finding for finding in reversed(self.findings) if finding.severity != "info"]
+        named = [finding for finding in reversed(self.findings) if finding.is_serious]
         return {Rank(found.target, dp_rank): found.severity for found in named for dp_rank in found.dp_ranks}
 
     @cached_property
@@ -146,7 +151,7 @@ class Scope:
     @cached_property
     def past_findings(self) -> list[Finding]:
         """All that overlap the window, ended or not, as they were known at its end."""
-        in_window = findings_known(self.history, self.start, inf if self.at is None else self.at)
+        in_window = findings_between(self.history, self.start, self.end, known_at=self.at or inf)
         return [finding for finding in in_window if self.covers(finding.target, finding.dp_ranks)]
 
     @cached_property

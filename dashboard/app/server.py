@@ -29,7 +29,7 @@ from sglscope.dashboard.selection import Selection, opening_selection
 from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.deprecations.verdict import callers_csv
 from sglscope.model.records import Caller
-from sglscope.notify.letters import SNAPSHOTS_ROUTE
+from sglscope.notify.formatting import SNAPSHOTS_ROUTE
 from sglscope.server.access import Access, LoginRoute, admit, dismiss, guard, matches
 from sglscope.server.routes import REQUEST_BYTES, Handler, Route, plain_routes
 from sglscope.storage.history import History

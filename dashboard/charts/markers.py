@@ -14,7 +14,6 @@ NOTE_COLOUR, MOMENT_COLOUR = "#a566e8", "#d6336c"  # page.css has them too.
 
 _MOST_MARKS = 40
 _OPEN_ENDED_S = 400 * 86_400
-_NOT_ABOUT_LOAD = ("legacy-caller",)
 
 
 class Markers:
@@ -35,7 +34,7 @@ class Markers:
         return self._renderers if with_retractions else self._renderers[:-1]
 
     def show(self, scope: Scope) -> None:
-        findings = [f for f in scope.past_findings if f.severity != "info" and f.rule not in _NOT_ABOUT_LOAD]
+        findings = [f for f in scope.past_findings if f.is_trouble]
         marks = [
             (found.since, f"{found.target}: {found.rule} began", SEVERITY_COLOURS[found.severity], False)
             for found in findings[-_MOST_MARKS:]

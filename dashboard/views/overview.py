@@ -19,16 +19,16 @@ from sglscope.dashboard.views.latency import basis_in
 from sglscope.dashboard.views.moved import Moved, what_moved
 from sglscope.dashboard.views.pipeline import PD_CHARTS, Side, sides_of
 from sglscope.dashboard.views.totals import ServerGroup, Totals, groups_of
-from sglscope.dashboard.views.verdict import Entry, Headline, Users, timeline
+from sglscope.dashboard.views.verdict import Entry, Users, timeline
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.insights.capacity import WINDOW_S, Capacity, capacity
 from sglscope.insights.latency import Basis
 from sglscope.insights.trend import Trend, usage_trend
 from sglscope.model.catalog import SERVER
+from sglscope.model.incidents import Incident, urgency
 from sglscope.model.records import LOG_SOURCE, CannotTell, Silence
 from sglscope.notify.silences import silence_of
-from sglscope.storage.findings import Incident, incidents_of
 
 _HEADROOM_SERVERS, _HEADROOM_CACHE_S = 4, 30
 _NO_REPLY = "No server has answered in this window."
@@ -92,16 +92,14 @@ class Overview(View):
         return sides_of(self.scope)
 
     @cached_property
-    def incidents(self) -> list[Incident]:
-        return incidents_of(self.scope.findings)
+    def cards(self) -> list[Incident]:
+        """The parts of the open incidents. Each has a cause and a remedy of its own."""
+        parts = (part for incident in self.scope.assessment.incidents for part in incident.parts)
+        return sorted(parts, key=lambda part: urgency(part.worst))
 
     @cached_property
     def users(self) -> Users:
         return Users.of(self.scope)
-
-    @property
-    def headline(self) -> Headline | None:
-        return self.users.headline(self.incidents, self.scope.selection.rank is not None)
 
     def silence(self, incident: Incident) -> Silence | None:
         """The silence that holds back the messages about it, if all of it is covered."""
@@ -153,9 +151,11 @@ class Overview(View):
     @property
     def notices(self) -> list[tuple[str, str]]:
         """The details of the servers' states, unless a finding already reports them."""
-        told = {finding.target for finding in self.scope.findings if finding.rule == "unreachable"}
-        present = [target for target in self.scope.targets if target.state != "departed"]
-        return by_reason({target.name: target.detail for target in present if target.name not in told})
+        reported = {found.target for found in self.scope.findings if found.is_trouble and not found.dp_ranks}
+        present = (target for target in self.scope.targets if target.state != "departed")
+        return by_reason(
+            {each.name: each.detail for each in present if not (each.failed_polls and each.name in reported)}
+        )
 
     @property
     def undecided_rules(self) -> int:

@@ -7,9 +7,8 @@ import numpy as np
 
 from sglscope.dashboard.charts.chart import combine
 from sglscope.dashboard.scope import Scope
-from sglscope.model.records import Finding
+from sglscope.model.records import SEVERITIES, Finding
 from sglscope.model.samples import Floats, Sample
-from sglscope.storage.findings import SEVERITIES
 
 
 @dataclass(frozen=True)
@@ -76,9 +75,7 @@ def groups_of(scope: Scope, facet: str) -> list[ServerGroup]:
     loads, columns = scope.latest(), {name: list[int]() for name in scope.names}
     for place, rank in enumerate(scope.ranks):
         columns[rank.target].append(place)
-    serious = [
-        found for found in scope.findings if found.severity != "info" and found.rule != "legacy-caller"
-    ]
+    serious = [found for found in scope.findings if found.is_trouble]
     groups = []
     for value, targets in scope.grouped(facet).items():
         names = {target.name for target in targets}

@@ -6,13 +6,11 @@ from math import nan
 from typing import NamedTuple, Self
 
 from sglscope.common.words import counted, duration, some_of
-from sglscope.dashboard.absence import was_watched
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import WORST
-from sglscope.model.messages import message
-from sglscope.model.records import Event, Service
+from sglscope.model.incidents import Incident, incidents_of
+from sglscope.model.records import Event
 from sglscope.notify.silences import SILENCE
-from sglscope.storage.findings import Incident, incidents_of
 from sglscope.storage.notes import NOTE
 
 _FLAP_S = 120  # Outages that follow each other this closely share a row.
@@ -26,33 +24,16 @@ _ENDINGS = {
 }
 
 
-class Headline(NamedTuple):
-    """The verdict, where no finding tells of harm."""
-
-    tone: str
-    state: str
-    text: str
-    detail: str = ""
-
-
 class Users(NamedTuple):
     """The service of the chosen servers, summed up. NaN is unknown."""
 
-    rows: list[Service]
     requests_per_s: float
     failed: float
     tokens_per_s: float
 
     @classmethod
     def of(cls, scope: Scope) -> Self:
-        known = {row.target: row for row in scope.table(Service)}
-        rows = [
-            (known.get(t.name) or Service(t.name, detail=message("not-judged")))
-            if was_watched(scope, t)
-            else Service(t.name, detail=message("not-watched"))
-            for t in scope.targets
-            if t.state != "departed"
-        ]
+        rows = scope.assessment.services
 
         def total(values: list[float | None]) -> float:
             return sum(filter(None, values)) if any(value is not None for value in values) else nan
@@ -61,39 +42,7 @@ class Users(NamedTuple):
             row.requests / row.window_s if row.window_s and row.requests is not None else None for row in rows
         ]
         failed, tokens = total([row.failed for row in rows]), total([row.output_tokens_per_s for row in rows])
-        return cls(rows, total(rates), failed, tokens)
-
-    def headline(self, incidents: list[Incident], of_rank: bool = False) -> Headline | None:
-        told = {name for incident in incidents for name in incident.targets}
-        serious = {name for each in incidents if each.worst.severity != "info" for name in each.targets}
-        states = Counter(row.state for row in self.rows)
-
-        def rows_that(*wanted: str) -> list[Service]:
-            return [row for row in self.rows if row.state in wanted]
-
-        if harmed := rows_that("failing", "degraded"):
-            if not (names := [row.target for row in harmed if row.target not in serious]):
-                return None
-            tone, state = ("critical", "failing") if states["failing"] else ("warning", "degraded")
-            cause = "No finding is about this rank." if of_rank else "The cause is being sought."
-            return Headline(tone, state, f"Users of {some_of(names)} are not served well.", cause)
-        if unknown := rows_that("unknown"):
-            if all(row.target in serious for row in unknown):
-                return None
-            text = f"Cannot tell whether the users of {some_of([row.target for row in unknown])} are fine."
-            return Headline("", "unknown", text, str(unknown[0].detail or ""))
-        if not (serving := rows_that("ok")):
-            if states["idle"]:
-                return Headline("", "idle", "No requests in the last minute.")
-            untold = [row for row in self.rows if row.target not in told]
-            return (
-                Headline("", untold[0].state, f"{untold[0].target} is {untold[0].state}.") if untold else None
-            )
-        others = ", ".join(f"{count:,} {state}" for state, count in states.items() if state != "ok")
-        where = f" on {counted(len(serving), 'server')}; {others}" if others else ""
-        return Headline(
-            "good", "ok", f"Users are fine{where}.", str(next((r.detail for r in serving if r.detail), ""))
-        )
+        return cls(total(rates), failed, tokens)
 
 
 class Entry(NamedTuple):
@@ -115,19 +64,16 @@ def timeline(scope: Scope) -> list[Entry]:
 
 
 def _entry(incident: Incident) -> Entry:
-    found, until, targets = incident.worst, incident.until, incident.targets
-    many = f"On {counted(len(targets), 'server')}. " if len(targets) > 1 else ""
-    more = " ".join([found.message] * bool(found.impact) + [found.remedy] * bool(until))
-    ending = _ENDINGS.get(
-        max(incident.findings, key=lambda each: each.until or 0).ending or "", "ended after"
-    )
+    found, until = incident.worst, incident.until
+    symptoms = [part.worst.rule for part in incident.by_rule[1:]]
+    more = [found.message] * bool(found.impact) + [found.remedy] * bool(until)
+    more += [f"Also found: {some_of(symptoms)}."] * bool(symptoms)
+    last = max(incident.findings, key=lambda each: each.until or 0)
+    ending = _ENDINGS.get(last.ending or "", "ended after")
     outcome = f"{ending} {duration(round(until - incident.since))}" if until else "ongoing"
-    query = f"start={incident.since}&end={until or 'now'}&at={WORST}&moved=1"
-    query = (
-        "" if found.rule == "legacy-caller" or found.severity == "info" else query
-    )  # No series explains them.
-    text = many + (found.impact or found.message)
-    return Entry(incident.since, found.severity, found.rule, text, more, outcome, query)
+    # No series explains mere information, or a deprecation.
+    query = f"start={incident.since}&end={until or 'now'}&at={WORST}&moved=1" * found.is_trouble
+    return Entry(incident.since, found.severity, found.rule, incident.summary, " ".join(more), outcome, query)
 
 
 def _event_entries(events: list[Event]) -> Iterator[Entry]:

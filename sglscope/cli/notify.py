@@ -61,7 +61,7 @@ def notify(
 ) -> None:
     """Check the URLs that messages go to, and with --test prove that they arrive."""
     from sglscope.config.settings import audit_settings
-    from sglscope.notify.letters import trial_letter
+    from sglscope.notify.formatting import sample_notification
     from sglscope.notify.receivers import DeliveryError
 
     settings = NotifyFlags((urls or []) + (more or [])).added_to(audit_settings(config, None))
@@ -72,7 +72,7 @@ def notify(
         outcome = "is well formed; --test sends it a message"
         try:
             if test:
-                receiver.send(trial_letter(time.time()))
+                receiver.send(sample_notification(time.time()), set())
                 outcome = "took the test message"
         except DeliveryError as error:
             failed, outcome = True, f"failed: {error}"

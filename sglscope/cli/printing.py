@@ -15,8 +15,10 @@ from rich.text import Text
 
 from sglscope.common import words
 from sglscope.common.times import Span
+from sglscope.diagnosis.assessment import WORST_FIRST, Assessment, assess
 from sglscope.model.records import CannotTell
-from sglscope.storage.findings import MANY_SERVERS, worst_moment
+from sglscope.server.status import status_of
+from sglscope.storage.findings import worst_moment
 from sglscope.storage.history import History
 
 _STYLES = {
@@ -25,7 +27,6 @@ _STYLES = {
     **dict.fromkeys(("up", "ok"), "green"),
 }
 _WIDTH_IN_A_PIPE = 1000  # Piped output is not wrapped, so that grep finds whole sentences.
-_WORST_FIRST = ("failing", "degraded", "unknown", "starting", "paused", "ok", "idle")
 _MOST_SERVERS = 8
 
 _RANK_HEADS = (
@@ -91,17 +92,16 @@ def print_moment(history: History, span: Span, zone: tzinfo) -> None:
     say(plain(said, "dim"))
 
 
-def print_status(
-    report: dict[str, Any], undecided: Sequence[CannotTell], zone: tzinfo, is_live: bool
-) -> None:
+def print_status(history: History, at: float | None, zone: tzinfo, is_live: bool) -> None:
+    report, assessment = status_of(history, at), assess(history, at)
     for problem in report["problems"]:
         say(plain(problem, "red"))
-    _print_findings(report["findings"])
-    _print_verdict(report, is_live)
+    _print_findings(assessment)
+    _print_verdict(assessment, is_live)
     told = {finding["remedy"] for finding in report["findings"]}
     targets = report["targets"]
     if len(targets) > _MOST_SERVERS:
-        targets = sorted(targets, key=lambda target: _WORST_FIRST.index(target["service"]["state"]))[
+        targets = sorted(targets, key=lambda target: WORST_FIRST.index(target["service"]["state"]))[
             : _MOST_SERVERS // 2
         ]
     tables = _tables(_RANK_HEADS, [list(map(_rank_row, target["ranks"])) for target in targets])
@@ -117,51 +117,36 @@ def print_status(
             console().print(table, soft_wrap=True)
     if len(targets) < len(report["targets"]):
         states = Counter(target["service"]["state"] for target in report["targets"])
-        summary = ", ".join(f"{states[name]:,} {name}" for name in _WORST_FIRST if states[name])
+        summary = ", ".join(f"{states[name]:,} {name}" for name in WORST_FIRST if states[name])
         print()
         say(f"Those are the worst of {len(report['targets']):,} servers: {summary}. --json has them all.")
     print_callers(report["legacy"], zone)
-    _print_undecided(undecided, "watching for longer (--for)" if is_live else "a longer past")
+    _print_undecided(
+        history.table(CannotTell, at=at), "watching for longer (--for)" if is_live else "a longer past"
+    )
 
 
-def _print_findings(findings: Sequence[dict[str, Any]]) -> None:
-    """One cause on many servers is printed once, for the worst of them."""
-    targets_by_rule = defaultdict(list)
-    for finding in findings:
-        targets_by_rule[finding["rule"]].append(finding["target"])
-    for finding in findings:
-        first, *others = targets_by_rule[finding["rule"]]
-        if (is_many := len(others) + 1 >= MANY_SERVERS) and finding["target"] != first:
-            continue
-        many = f"On {len(others) + 1:,} servers. " * is_many
-        say(state(finding["severity"]), plain(many + (finding["impact"] or finding["message"]), "bold"))
-        if finding["impact"]:
-            say(finding["message"], indent=2)
-        likewise = f" Likewise {words.some_of(others)}." * is_many
-        say(finding["remedy"] + likewise, plain(f"({finding['rule']})", "dim"), indent=2)
+def _print_findings(assessment: Assessment) -> None:
+    for part in (part for incident in assessment.incidents for part in incident.parts):
+        found, others = part.worst, part.targets[1:]
+        say(state(found.severity), plain(part.summary, "bold"))
+        if found.impact:
+            say(found.message, indent=2)
+        likewise = f" Likewise {words.some_of(others)}." if others else ""
+        say(found.remedy + likewise, plain(f"({found.rule})", "dim"), indent=2)
 
 
-def _print_verdict(report: dict[str, Any], is_live: bool) -> None:
-    """Says "No findings" only if the users of every server could be judged."""
-    told = {finding["target"] for finding in report["findings"] if finding["severity"] != "info"}
-    doubtful = defaultdict(list)
-    for target in report["targets"]:
-        if (service := target["service"])["state"] in _WORST_FIRST[:3] and target["name"] not in told:
-            doubtful[service["state"], service["detail"]].append(target["name"])
-    for (condition, detail), names in doubtful.items():
-        if condition == "unknown":
-            say(
-                plain(f"Cannot tell whether the users of {words.some_of(names)} are fine.", "bold"),
-                detail or "",
-            )
+def _print_verdict(assessment: Assessment, is_live: bool) -> None:
+    for statement in assessment.unexplained:
+        if statement.state == "unknown":
+            say(plain(statement.text, "bold"), str(statement.detail or ""))
         else:
             say(
-                state(condition),
-                f"Users of {words.some_of(names)} are not served well."
-                + " For the cause, watch for longer with --for." * is_live,
+                state(statement.state),
+                statement.text + " For the cause, watch for longer with --for." * is_live,
             )
-    if not report["findings"] and not doubtful:
-        say("No findings." if report["targets"] else "No server was found.")
+    if (headline := assessment.headline) and not assessment.unexplained:
+        say(headline.text + " No findings." * bool(assessment.services and not assessment.findings))
 
 
 def _service_figures(service: dict[str, Any]) -> Text:

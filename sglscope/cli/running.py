@@ -22,7 +22,7 @@ from sglscope.cli.flags import ListenFlags
 from sglscope.collectors.kv.sockets import allow_many_files
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
-from sglscope.notify.letters import LetterWriter
+from sglscope.notify.formatting import NotificationFormatter
 from sglscope.notify.notifier import start_notifying
 from sglscope.notify.receivers import Receiver
 from sglscope.server.access import Access, guard
@@ -102,10 +102,10 @@ def serve_page(
         url = _url(access.host, server.port or port, access.prefix)
         if collector and receivers:
             page_url = collector.settings.page_url or _public_url(access, server.port or port)
-            letters = LetterWriter(
+            formatter = NotificationFormatter(
                 collector.store, page_url, asked.zone, snapshots.covering if snapshots else None
             )
-            start_notifying(collector, receivers, letters)
+            start_notifying(collector, receivers, formatter)
         print(f"sglscope is at {url} (Ctrl-C stops it)", flush=True)
         if extras.open:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
@@ -122,7 +122,9 @@ def serve_metrics(collector: Collector, port: int, access: Access, receivers: Se
         guard(app, access)
         url = _url(access.host, _listen(app, access.host, port), access.prefix)
         if receivers:
-            start_notifying(collector, receivers, LetterWriter(collector.store, collector.settings.page_url))
+            start_notifying(
+                collector, receivers, NotificationFormatter(collector.store, collector.settings.page_url)
+            )
         print(f"sglscope is at {url}metrics (Ctrl-C stops it)", flush=True)
 
     asyncio.run(_until_signalled(start))

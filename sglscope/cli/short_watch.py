@@ -3,28 +3,30 @@
 import time
 from dataclasses import replace
 from math import isnan
-from typing import Any
+
+from msgspec import structs
 
 from sglscope.config.settings import Settings
-from sglscope.diagnosis.rules import RULES
 from sglscope.model.catalog import LOADS
 from sglscope.model.messages import code_of
-from sglscope.model.records import CannotTell, Finding, Service, TargetInfo
+from sglscope.model.records import Finding, Service, TargetInfo
 from sglscope.model.samples import Sample
-from sglscope.server.status import finding_record, status_of
+from sglscope.storage.history import History
 from sglscope.watching.collector import Collector
 from sglscope.watching.running import collecting
 
 USUAL_S, LONGEST_S, LONGEST_FOR_HARM_S = 3.0, 12.0, 25.0
 
 _INTERVAL_S, _METRICS_INTERVAL_S = 0.5, 1.0
-_SUSPECT_WAIT_S = 0.5
+_SUSPECT_WAIT_S, _FAILED_POLLS = 0.5, 2
 _SUSPECT_AFTER_S = 2.0  # without a reply or a heartbeat
 
 
-def watch_briefly(settings: Settings, seconds: float | None) -> tuple[dict[str, Any], list[CannotTell]]:
-    """Returns the status, and the rules that could not tell."""
+def watch_briefly(settings: Settings, seconds: float | None) -> History:
     settings = replace(settings, interval_s=min(settings.interval_s, _INTERVAL_S), record=None)
+    # A short watch may have no room for the usual number of failed polls.
+    failed_polls = min(_FAILED_POLLS, getattr(settings.thresholds, "failed_polls", _FAILED_POLLS))
+    settings = replace(settings, thresholds=structs.replace(settings.thresholds, failed_polls=failed_polls))
     if (seconds or 0) <= 60:
         settings = replace(settings, metrics_interval_s=min(settings.metrics_interval_s, _METRICS_INTERVAL_S))
     with collecting(settings) as collector:
@@ -34,17 +36,14 @@ def watch_briefly(settings: Settings, seconds: float | None) -> tuple[dict[str, 
             time.sleep(0.1)
     _believe_timestamps(collector)
     collector.evaluate(store.now(), final=True)
-    report = status_of(store)
-    told = {finding["target"] for finding in report["findings"] if finding["rule"] == "unreachable"}
-    failing = [target for target in store.targets() if _is_failing(target) and target.name not in told]
-    report["findings"][:0] = [finding_record(_no_answer(target, store.start())) for target in failing]
-    return report, store.table(CannotTell)
+    return store
 
 
 def _worth_waiting_s(collector: Collector) -> float:
     """A queue takes longest to judge: it has to stand for a while, and then a rule has to find its cause."""
-    explaining = {rule.id for rule in RULES.values() if rule.explains}
-    explained = {found.target for found in collector.store.table(Finding) if found.rule in explaining}
+    explained = {
+        found.target for found in collector.store.table(Finding) if found.category in ("outage", "harm")
+    }
     for row in collector.store.table(Service):
         suspect = row.state in ("degraded", "failing") or (row.wait_s or 0) >= _SUSPECT_WAIT_S
         if row.target not in explained and (suspect or code_of(row.detail) == "queue-unjudged"):
@@ -59,11 +58,8 @@ def _in_doubt(collector: Collector) -> bool:
         return True
     if any(not log.status().caught_up for writer in collector.writers.values() for log in writer.logs):
         return True
-    explained = {
-        found.target
-        for found in store.table(Finding)
-        if found.rule in ("unreachable", "rank-silent", "paused", "starting")
-    }
+    explained = {found.target for found in store.table(Finding) if found.category == "outage"}
+    explained |= {row.target for row in store.table(Service) if row.state in ("paused", "starting")}
     for target in store.targets():
         if target.name in explained or target.state == "departed":
             continue
@@ -98,21 +94,3 @@ def _believe_timestamps(collector: Collector) -> None:
             last = replace(sample, values=sample.values.copy())
             last["heartbeat_age_s"][list(ages)] = list(ages.values())
             store.append(target.name, last)
-
-
-def _is_failing(target: TargetInfo) -> bool:
-    """The rule waits for three failed polls, which a short watch may not have room for."""
-    return target.state != "departed" and (target.last_reply is None or target.failed_polls > 1)
-
-
-def _no_answer(target: TargetInfo, since: float) -> Finding:
-    remedy = str(target.detail) if target.failed_polls else None
-    return Finding(
-        target=target.name,
-        rule="unreachable",
-        severity="critical",
-        dp_ranks=(),
-        since=target.last_reply or since,
-        message=f"{target.name} {'stopped answering' if target.last_reply else 'never answered'}.",
-        remedy=remedy or "It may be hung or slow. Watch for longer with --for.",
-    )

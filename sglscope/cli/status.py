@@ -20,11 +20,14 @@ def status(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Print the state of servers, or of a file at --to. Exits 1 if something is critical."""
+    """Print the state of servers, or of a file at --to.
+
+    Exits 1 if something is critical, and 2 if it cannot tell.
+    """
     from sglscope.cli.printing import print_json, print_moment, print_status
     from sglscope.cli.short_watch import watch_briefly
     from sglscope.common.words import parse_duration
-    from sglscope.model.records import CannotTell
+    from sglscope.diagnosis.assessment import assess
     from sglscope.server.status import status_of
 
     logging.getLogger("sglscope").setLevel(logging.ERROR)  # the report says it all
@@ -33,22 +36,20 @@ def status(
         if duration:
             raise InputError(f"{targets[0]} is not live, so --for does not apply. --to chooses the time.")
         history, span = open_range(targets, watching, times)
-        report, undecided = status_of(history, span.end), history.table(CannotTell, at=span.end)
+        at: float | None = span.end
         if not as_json:
             print_moment(history, span, times.range.zone)
     else:
         times.refuse_range()
-        report, undecided = watch_briefly(
-            times.applied_to(watching.settings(targets)), parse_duration(duration) if duration else None
+        at, history = (
+            None,
+            watch_briefly(
+                times.applied_to(watching.settings(targets)), parse_duration(duration) if duration else None
+            ),
         )
     if as_json:
-        print_json(report)
+        print_json(status_of(history, at))
     else:
-        print_status(report, undecided, times.range.zone, is_live)
-    failing = any(target["service"]["state"] == "failing" for target in report["targets"])
-    if (
-        failing
-        or any(finding["severity"] == "critical" for finding in report["findings"])
-        or not report["targets"]
-    ):
-        raise Exit(1)
+        print_status(history, at, times.range.zone, is_live)
+    assessment = assess(history, at)
+    raise Exit(1 if assessment.is_critical else 2 if assessment.cannot_tell else 0)

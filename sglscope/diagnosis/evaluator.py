@@ -18,8 +18,18 @@ from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, SharedThresholds, plain
 from sglscope.diagnosis.service import ServiceJudge
 from sglscope.model.catalog import LOADS
-from sglscope.model.records import CannotTell, Ending, Event, Finding, Service, ServiceState, Severity
-from sglscope.storage.findings import SEVERITIES
+from sglscope.model.incidents import IncidentTracker
+from sglscope.model.records import (
+    HARMED_STATES,
+    SEVERITIES,
+    CannotTell,
+    Ending,
+    Event,
+    Finding,
+    Service,
+    ServiceState,
+    Severity,
+)
 from sglscope.storage.history import validity_s
 from sglscope.storage.memory import Store
 
@@ -28,7 +38,6 @@ log = logging.getLogger(__name__)
 STEADY_S = 10  # In a large fleet, the rules see a steady server only so often.
 _CLIENT_EVERY_S, _CLIENT_SETTLED_S = 3, 20
 _OTHER_SIDE = {"prefill": "decode", "decode": "prefill"}
-_STATES: dict[str, ServiceState] = {"critical": "failing", "warning": "degraded"}
 
 
 @dataclass(slots=True)
@@ -69,11 +78,15 @@ class Evaluator:
         self._guards = {rule.id: Guard(rule) for rule in own_rules}
         self._open: dict[str, dict[str, _OpenFinding]] = {}  # By target, and then by rule.
         self._ended_at: dict[str, dict[str, float]] = defaultdict(dict)
+        self._incidents = IncidentTracker()
         self._reviews: dict[str, _Review] = {}
         self._errors: dict[str, dict[str, Exception]] = defaultdict(dict)  # By rule, and then by target.
 
     def evaluate(self, now: float) -> None:
         infos = [info for info in self._store.targets() if info.state != "departed"]
+        # A reply may have come in since the clock was read. Its state must not be judged without its samples.
+        if (replied := max((info.last_reply or 0 for info in infos), default=0)) > now:
+            now = round(replied, 6)
         servers = {
             info.name: Observation(self._store, info, now, self._judges[info.name].reports_every_s)
             for info in infos
@@ -125,7 +138,7 @@ class Evaluator:
     def _review(self, server: Observation) -> ServiceState | None:
         """Run the rules on a server. Returns the state that its findings and harms give it, if any."""
         findings, judge = self._open.setdefault(server.name, {}), self._judges[server.name]
-        cannot_tell, is_down, stopped, severities = [], False, None, set()
+        cannot_tell, is_down, stopped, states = [], False, None, set()
         ended: list[Finding] = []
         for rule in self._rules:
             verdict = self._judge(rule, server)
@@ -137,6 +150,7 @@ class Evaluator:
                 # The onset is part of a finding's identity, so it must not reach back into the one before.
                 is_new = self._ended_at[server.name].get(rule.id, -inf) <= verdict.since <= server.now
                 found = verdict if is_new else replace(verdict, since=server.now)
+                found = self._incidents.assign(found, server.now)
                 findings[rule.id] = _OpenFinding(found, found)
                 self._store.add_event(Event.about(found, server.now))
                 ended = [replace(each, ending="replaced") if rule.explains else each for each in ended]
@@ -145,8 +159,8 @@ class Evaluator:
                     server.harms = [harm for harm in server.harms if harm.kind not in rule.explains]
                 continue
             ranks = current.finding.dp_ranks
+            states.add(current.finding.harm_state)
             if rule.explains:
-                severities.add(current.finding.severity)
                 server.explain(rule.explains)
             if rule.hides:
                 server.hide(ranks or server.sample.keys * server.answers)
@@ -157,10 +171,8 @@ class Evaluator:
                 judge.excuse(server.now)
         for found in ended:
             self._store.add_event(Event.about(found, server.now))
-        severities |= {"critical" if harm.critical else "warning" for harm in server.harms}
-        state = stopped or next((_STATES[each] for each in _STATES if each in severities), None)
-        if not server.answers and server.info.state in ("unauthorized", "bad-reply"):
-            state = None  # That we are turned away says nothing about its users.
+        states |= {"failing" if harm.critical else "degraded" for harm in server.harms}
+        state = stopped or next((each for each in HARMED_STATES.values() if each in states), None)
         self._publish(server.name, cannot_tell)
         return state
 
@@ -171,7 +183,7 @@ class Evaluator:
             if not isinstance(verdict := caller.judge(server), Firing):
                 return verdict
             words = f"The rule {rule.id} fires on {server.name}."
-            found = Finding(server.name, rule.id, message=words, **vars(verdict))
+            found = Finding(server.name, rule.id, message=words, category=rule.category, **vars(verdict))
             if harm := server.worst_harm(rule.explains):
                 evidence = {
                     name: plain(value) for name, value in {**harm.evidence, "harm_size": harm.size}.items()
@@ -237,6 +249,7 @@ class Evaluator:
             current.eased_at = current.eased_at or now
             if now - current.eased_at < hold_s:
                 return None
+        finding = self._incidents.update(finding, before, now)
         current.finding, current.eased_at = finding, None
         current.worst = max(finding, current.worst, key=_gravity)
         if (finding.severity, finding.dp_ranks) != (before.severity, before.dp_ranks):
@@ -245,6 +258,7 @@ class Evaluator:
 
     def _end(self, now: float, target: str, rule: str, ending: Ending) -> Finding:
         current = self._open[target].pop(rule)
+        self._incidents.end(current.finding, now)
         until = self._ended_at[target][rule] = max(
             current.cleared_at or now, current.harmed_at, current.finding.since
         )

@@ -14,7 +14,7 @@ from sglscope.diagnosis.figures import Bools, Condition, Figures
 from sglscope.diagnosis.harm import Kind, impact
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.signals import Signal
-from sglscope.model.records import LOG_SOURCE, METRICS_SOURCE, Finding, ServiceState, Severity
+from sglscope.model.records import LOG_SOURCE, METRICS_SOURCE, Category, Finding, ServiceState, Severity
 from sglscope.storage.history import SILENT_S, STARTING_S
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -64,6 +64,7 @@ class Rule(SharedThresholds, frozen=True):
     """The base of all rules. A rule's fields are its thresholds, and its docstring is its runbook entry."""
 
     id: ClassVar[str]
+    category: ClassVar[Category] = "risk"  # An outage or a harm decides the state of its server.
     needs: ClassVar[Literal["nothing", "a reply", "a live rank"]] = "a live rank"
     window: ClassVar[str | None] = None  # The threshold that says how long it must watch to say "clear".
     hides: ClassVar[bool] = False  # Whether it explains its ranks, so that later rules pass them by.
@@ -87,10 +88,15 @@ class Rule(SharedThresholds, frozen=True):
         ranks = f" rank {listed(map(str, found.dp_ranks), 'and')}" if found.dp_ranks else ""
         return f"{found.target}{ranks}: {what}{numbers and f' ({numbers})'}", " ".join(remedy.split())
 
+    def category_of(self, facts: dict[str, Any]) -> Category:
+        """For a rule whose findings are not all of one category."""
+        return self.category
+
     def in_words(self, found: Finding) -> Finding:
         message, remedy = self.describe(found, found.evidence)
         message += client_sentence(found.evidence)
-        return replace(found, message=message, remedy=remedy, impact=impact(found.target, found.evidence))
+        harm, category = impact(found.target, found.evidence), self.category_of(found.evidence)
+        return replace(found, message=message, remedy=remedy, impact=harm, category=category)
 
     def with_thresholds(self, thresholds: SharedThresholds) -> Self:
         names = self.__struct_fields__
@@ -116,6 +122,7 @@ class Rule(SharedThresholds, frozen=True):
 class QueueRule(Rule, frozen=True):
     """A rule on why requests queue. It hides those after it, so it has to say when requests are refused."""
 
+    category = "harm"
     hides, needs_harm, follows_load = True, True, True
     explains = ("waiting", "late-start", "late-end", "gave-up", "refused")
     long_queue_reqs: Count = 3

@@ -16,7 +16,7 @@ from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
 from sglscope.model.catalog import SERVER
 from sglscope.model.families import VALUE, Query
-from sglscope.model.records import Finding, Severity
+from sglscope.model.records import Category, Finding, Severity
 from sglscope.storage.history import validity_s
 from sglscope.storage.names import kind_of, unit_of
 from sglscope.storage.queries import QUANTILES, answer
@@ -91,6 +91,7 @@ def threshold(
     lasting: str | float | timedelta = 0,
     severity: Severity = "warning",
     remedy: str = "",
+    category: Category = "risk",
     by: str | Sequence[str] | None = None,
     where: Mapping[str, object] | None = None,
     per: str | None = None,
@@ -99,6 +100,7 @@ def threshold(
     """A rule that fires while a series has been `above` or `below` a limit for `lasting`.
 
     The series is taken as `Fleet.series` gives it: a counter per second, and a histogram as a `quantile`.
+    With the `category` "harm" or "outage", its findings decide the state of their server.
     """
     check_name(name)
     limit = below if above is None else above
@@ -106,6 +108,7 @@ def threshold(
         raise InputError(f"The rule {name} needs one number: either above or below.")
     for option, value, choices in (
         ("severity", severity, get_args(Severity)),
+        ("category", category, get_args(Category)),
         ("quantile", quantile, QUANTILES),
     ):
         if value not in choices:
@@ -113,8 +116,8 @@ def threshold(
                 f"The {option} of the rule {name} is {words.listed(choices, 'or')}, not {value!r}."
             )
     lasting_s = 0 if not lasting or lasting in ("0", "0s") else words.parse_duration(lasting)
-    # A rule's id belongs to its class.
-    named = cast("type[Threshold]", defstruct("Threshold", [], bases=(Threshold,), namespace={"id": name}))
+    traits = {"id": name, "category": category}  # These belong to a rule's class.
+    named = cast("type[Threshold]", defstruct("Threshold", [], bases=(Threshold,), namespace=traits))
     return named(
         query=Query.of(series, by, where, per),
         limit=float(limit),

@@ -194,6 +194,7 @@ WORDS = {
     "cache-cleared": "Cache cleared",
     "silenced": "No message is sent about {rule} until {until}: {reason}",
     "unsilenced": "Messages about {rule} are sent again",
+    "still-silenced": "A silence of {rule} has ended, but another still holds back messages: {reason}",
     "not-running": "sglscope was not running.",
     "running-again": "sglscope runs again",
 }

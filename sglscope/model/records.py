@@ -18,6 +18,11 @@ ServiceState = Literal["ok", "degraded", "failing", "idle", "paused", "starting"
 # unseen: the server could no longer be judged.
 Ending = Literal["cleared", "replaced", "restarted", "unseen"]
 Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
+HARMED_STATES: dict[Severity, ServiceState] = {"critical": "failing", "warning": "degraded"}
+# outage: a server or a rank has stopped. harm: users are served badly. risk: something is wrong that does
+# not reach users yet. deprecation: a client uses something that an upgrade removes.
+Category = Literal["outage", "harm", "risk", "deprecation"]
 
 # The values of `TargetInfo.source` other than a load route.
 LOG_SOURCE, METRICS_SOURCE = INDIRECT_SOURCES = ("log", "/metrics")
@@ -101,7 +106,23 @@ class Finding(Row, frozen=True):
     until: float | None = None
     evidence: dict[str, Any] = {}
     impact: str | None = None  # What users got, in words; None if no harm to them was seen.
-    ending: Ending | None = None  # Why it ended. Files of version 0.1 do not say.
+    ending: Ending | None = None  # Why it ended. The oldest files do not say.
+    category: Category = "risk"
+    incident: str = ""  # The id that it shares with the other findings of its incident.
+
+    @property
+    def is_serious(self) -> bool:
+        return self.severity != "info"
+
+    @property
+    def is_trouble(self) -> bool:
+        """Whether it is a warning or worse about how a server runs, which a deprecation is not."""
+        return self.is_serious and self.category != "deprecation"
+
+    @property
+    def harm_state(self) -> ServiceState | None:
+        """The state that it gives its server, if it is about what users get."""
+        return HARMED_STATES.get(self.severity) if self.category in ("outage", "harm") else None
 
     @property
     def identity(self) -> tuple[str, str, float]:
@@ -129,6 +150,11 @@ class Silence(Struct, frozen=True):
 
     def holds(self, at: float) -> bool:
         return self.since <= at < self.until
+
+    def overlaps(self, other: "Silence") -> bool:
+        """Whether some finding would be covered by both."""
+        pairs = ((self.target, other.target), (self.rule, other.rule))
+        return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
     def covers(self, finding: Finding, at: float) -> bool:
         return self.holds(at) and self.target in (None, finding.target) and self.rule in (None, finding.rule)

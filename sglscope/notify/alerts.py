@@ -1,30 +1,25 @@
-"""Groups findings into alerts, so that one incident is one message, and decides when a message is due.
+"""Follows the incidents that one receiver should know of, and decides when a message is due.
 
-Nothing is queued. A message is due for as long as an alert differs from what its receiver was last told,
+Nothing is queued. A message is due for as long as an alert differs from what its receiver was last sent,
 so a receiver that was down gets the present state once, and not everything that it missed.
 """
 
 from collections.abc import Iterable
 from math import inf
-from secrets import token_hex
 from typing import Literal
 
 from msgspec import Struct, field
 
-from sglscope.model.records import CannotTell, Finding, Severity
+from sglscope.model.incidents import GATHER_S, QUIET_S, TOGETHER_S, Incident, urgency
+from sglscope.model.records import SEVERITIES, CannotTell, Finding, Severity
 from sglscope.notify.silences import silence_of
-from sglscope.storage.findings import SEVERITIES, active_findings, urgency
 from sglscope.storage.history import History
 
-News = Literal["begun", "worse", "spread", "over"]
+UpdateKind = Literal["begun", "worse", "spread", "over"]
 
-GATHER_S = 8  # A message waits this long for the findings that begin with its first.
-TOGETHER_S = 60  # For so long, the same finding on another server belongs to the same incident.
-HOLD_S, FLAPPING_HOLD_S = 20, 600  # For so long nothing must be found before an alert is over.
+FLAPPING_QUIET_S = 600  # An alert that comes and goes is over only after this long without a finding.
 FLAPS_WITHIN_S = 900
 RESTART_GRACE_S = 90  # The rules need a while to find again what the last run had found.
-_HANDOVER_S = 10
-_OUTAGES = frozenset({"unreachable", "rank-silent", "rank-missing", "no-progress"})
 
 
 class Member(Struct):
@@ -38,7 +33,7 @@ class Member(Struct):
         return self.finding.target, self.finding.rule
 
 
-class Told(Struct, frozen=True):
+class LastSent(Struct, frozen=True):
     """What a receiver last heard of an alert."""
 
     time: float
@@ -48,35 +43,37 @@ class Told(Struct, frozen=True):
 
 
 class Alert(Struct):
-    """One incident, as one receiver hears of it."""
+    """An incident as one receiver hears of it. It outlasts restarts, and the pauses of one that flaps."""
 
     opened: float
     since: float
-    id: str = field(default_factory=lambda: token_hex(8))
+    id: str
     members: list[Member] = []
     is_flapping: bool = False
-    told: Told | None = None
+    sent: LastSent | None = field(default=None, name="told")
+    # The finding that it is named after. Deliveries do not change it, so all receivers use the same name.
+    lead: Finding | None = None
 
     @property
     def seen(self) -> float:
         return max(member.seen for member in self.members)
 
     @property
-    def findings(self) -> list[Finding]:
-        """Those that were there when any last was, worst first."""
+    def incident(self) -> Incident:
+        """With the findings that were open when any last was."""
         last = self.seen
-        return sorted((member.finding for member in self.members if member.seen == last), key=urgency)
+        return Incident(sorted((each.finding for each in self.members if each.seen == last), key=urgency))
 
     @property
     def targets(self) -> list[str]:
         return list(dict.fromkeys(member.finding.target for member in self.members))
 
     @property
-    def hold_s(self) -> float:
-        return FLAPPING_HOLD_S if self.is_flapping else HOLD_S
+    def quiet_s(self) -> float:
+        return FLAPPING_QUIET_S if self.is_flapping else QUIET_S
 
 
-class Saved(Struct):
+class SavedAlerts(Struct):
     """What is kept over a restart."""
 
     version: Literal[1] = 1
@@ -87,20 +84,21 @@ class Saved(Struct):
 class Alerts:
     """The open alerts of one receiver."""
 
-    def __init__(self, history: History, min_severity: Severity, saved: Saved) -> None:
+    def __init__(self, history: History, min_severity: Severity, saved: SavedAlerts) -> None:
         self._history, self._least = history, SEVERITIES.index(min_severity)
         self.open = saved.alerts
         self._recovered = {(target, rule): time for target, rule, time in saved.recovered}
         self.started = history.now()
 
-    def saved(self) -> Saved:
-        return Saved(alerts=self.open, recovered=[(*key, time) for key, time in self._recovered.items()])
+    def saved(self) -> SavedAlerts:
+        recovered = [(*key, time) for key, time in self._recovered.items()]
+        return SavedAlerts(alerts=self.open, recovered=recovered)
 
-    def update(self, now: float) -> list[tuple[Alert, News]]:
-        """Take in the present findings, and return the messages that are due."""
+    def update(self, findings: Iterable[Finding], now: float) -> None:
+        """Take in the findings that are open now."""
         found = {
             (each.target, each.rule): each
-            for each in active_findings(self._history)
+            for each in findings
             if SEVERITIES.index(each.severity) <= self._least
         }
         for alert in self.open:
@@ -111,16 +109,31 @@ class Alerts:
             alert.members.append(member := Member(finding, now))
             alert.is_flapping |= now - self._recovered.get(member.key, -inf) < FLAPS_WITHIN_S
             alert.since = min(alert.since, finding.since)
-        return [(alert, news) for alert in self.open if (news := self._news(alert, now))]
+        for alert in self.open:
+            worst = alert.incident.worst
+            if not alert.lead or now - alert.opened < GATHER_S or _is_worse(worst, alert.lead.severity):
+                alert.lead = worst
+
+    def due(self, alert: Alert, now: float) -> UpdateKind | None:
+        """The message that the receiver is owed about this alert, if any."""
+        if now - alert.seen >= alert.quiet_s and not self._may_be_found_again(alert, now):
+            return "over"
+        if (sent := alert.sent) is None:
+            return "begun" if now - alert.opened >= GATHER_S else None
+        findings = self._unsilenced(alert.incident.findings, now)
+        if any(_is_worse(each, sent.severity) for each in findings):
+            return "worse"
+        has_spread = not {each.target for each in findings} <= set(sent.targets)
+        return "spread" if has_spread and now - sent.time >= TOGETHER_S else None
 
     def close(self, alert: Alert, now: float) -> None:
-        self.open.remove(alert)
+        self.open = [each for each in self.open if each is not alert]
         recovered = self._recovered | {member.key: now for member in alert.members}
         self._recovered = {key: time for key, time in recovered.items() if now - time < FLAPS_WITHIN_S}
 
     def _refresh(self, alert: Alert, found: dict[tuple[str, str], Finding], now: float) -> None:
         """Take the alert's own findings out of `found`."""
-        if alert.told is None:
+        if alert.sent is None:
             alert.members = [
                 member for member in alert.members if not silence_of(self._history, member.finding, now)
             ]
@@ -132,43 +145,20 @@ class Alerts:
                 member.finding, member.seen = finding, now
 
     def _alert_for(self, finding: Finding, now: float) -> Alert:
-        def is_its_incident(alert: Alert) -> bool:
-            if _is_chore(alert.members[0].finding) != _is_chore(finding):
-                return False
-            if alert.told is None:
-                return True
-            # Whoever was told of slow or failing requests still has to hear that the server has stopped.
-            if finding.rule in _OUTAGES and _OUTAGES.isdisjoint(each.finding.rule for each in alert.members):
-                return False
-            for member in alert.members:
-                if member.finding.target != finding.target:
-                    if member.finding.rule == finding.rule and now - alert.opened < TOGETHER_S:
-                        return True
-                # A finding that goes on and harms no one, such as a cold cache, must hide no other.
-                elif member.finding.impact if member.seen == now else self._has_just_gone(member, now):
-                    return True
-            return False
+        def continues(member: Member) -> bool:
+            """After a restart, the rules may give another cause for the same server's trouble."""
+            before = member.finding
+            return (
+                member.seen < self.started > now - RESTART_GRACE_S
+                and before.target == finding.target
+                and before.category == finding.category
+            )
 
-        told_first = sorted(self.open, key=lambda alert: alert.told is None)
-        if (alert := next(filter(is_its_incident, told_first), None)) is None:
-            self.open.append(alert := Alert(now, finding.since))
+        for alert in self.open:
+            if any(each.finding.incident == finding.incident or continues(each) for each in alert.members):
+                return alert
+        self.open.append(alert := Alert(now, finding.since, finding.incident))
         return alert
-
-    def _has_just_gone(self, member: Member, now: float) -> bool:
-        if member.seen < self.started:
-            return now - self.started < RESTART_GRACE_S
-        return now - member.seen < _HANDOVER_S
-
-    def _news(self, alert: Alert, now: float) -> News | None:
-        if now - alert.seen >= alert.hold_s and not self._may_be_found_again(alert, now):
-            return "over"
-        if (told := alert.told) is None:
-            return "begun" if now - alert.opened >= GATHER_S else None
-        findings = self._unsilenced(alert.findings, now)
-        if any(SEVERITIES.index(each.severity) < SEVERITIES.index(told.severity) for each in findings):
-            return "worse"
-        has_spread = not {each.target for each in findings} <= set(told.targets)
-        return "spread" if has_spread and now - told.time >= TOGETHER_S else None
 
     def _may_be_found_again(self, alert: Alert, now: float) -> bool:
         """Whether the rules of this run have yet to watch for long enough."""
@@ -181,6 +171,5 @@ class Alerts:
         return [each for each in findings if not silence_of(self._history, each, now)]
 
 
-def _is_chore(finding: Finding) -> bool:
-    """A legacy caller can go on for weeks, and must not keep an incident from being over."""
-    return finding.rule == "legacy-caller"
+def _is_worse(finding: Finding, severity: Severity) -> bool:
+    return SEVERITIES.index(finding.severity) < SEVERITIES.index(severity)

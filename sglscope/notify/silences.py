@@ -55,7 +55,10 @@ def end_silence(history: History, silence_id: str) -> Silence:
             raise InputError("That silence is in the config. Take it out there, and restart sglscope.")
         silences[silence_id] = ended = replace(silence, until=now)
         store.update_origin(silences=tuple(silences.values()))
-    _add_event(store, ended, message("unsilenced", rule=ended.rule or "any finding"))
+    said = message("unsilenced", rule=(rule := ended.rule or "any finding"))
+    if other := next((each for each in silences.values() if each.holds(now) and each.overlaps(ended)), None):
+        said = message("still-silenced", rule=rule, reason=other.reason)
+    _add_event(store, ended, said)
     return ended
 
 

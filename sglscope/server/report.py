@@ -12,11 +12,12 @@ import numpy as np
 
 from sglscope.common import words
 from sglscope.common.times import Span
+from sglscope.diagnosis.assessment import assess_range, moments_in
 from sglscope.model.catalog import LOADS, POOL, SERVER
+from sglscope.model.incidents import Incident, urgency
 from sglscope.model.messages import Message, code_of
-from sglscope.model.records import CannotTell, Event, Finding, Service, TargetInfo
-from sglscope.server.status import finding_record
-from sglscope.storage.findings import SEVERITIES, Incident, active_findings, findings_between, incidents_of
+from sglscope.model.records import CannotTell, Event, Service, TargetInfo
+from sglscope.server.status import finding_record, verdict_record
 from sglscope.storage.history import History
 
 _COUNTS = {
@@ -46,11 +47,7 @@ class Report:
         self._history, self._start, self._end, self._zone = history, start, end, zone
         self._after_end = end + 1e-6  # Stored times are rounded to microseconds.
         self._targets = history.targets(end)
-        # A finding is remembered by its worst moment, which may lie after the range.
-        as_then = {found.identity: found for found in active_findings(history, end) if end < history.now()}
-        self._findings = [
-            as_then.get(found.identity, found) for found in findings_between(history, start, end)
-        ]
+        self._assessment = assess_range(history, Span(start, end))
 
     def __repr__(self) -> str:
         return "\n".join(self._markdown())
@@ -63,11 +60,11 @@ class Report:
         return {
             "from": words.iso(self._start),
             "to": words.iso(self._end),
-            "verdict": dict(zip(("state", "text"), self._verdict, strict=True)),
+            "verdict": verdict_record(self._assessment),
             "targets": [_target_record(info) for info in self._targets],
             "findings": [
                 finding_record(found) | {"until": words.iso(found.until), "ending": found.ending}
-                for found in self._findings
+                for found in self._assessment.findings
             ],
             "events": [_event_record(event) for event in self._events],
             "totals": self._totals,
@@ -84,15 +81,13 @@ class Report:
 
     @cached_property
     def _serious(self) -> list[Incident]:
-        """The worst comes first, and of equally bad ones the longest."""
-        incidents = incidents_of(found for found in self._findings if found.severity != "info")
-        return sorted(
-            incidents, key=lambda each: (SEVERITIES.index(each.worst.severity), -self._lasted_s(each))
-        )
+        """The causes in the incidents. The worst comes first, and of equally bad ones the longest."""
+        causes = (part for each in self._assessment.incidents for part in each.parts if part.worst.is_serious)
+        return sorted(causes, key=lambda each: (*urgency(each.worst)[:3], -self._lasted_s(each)))
 
     @cached_property
     def _services(self) -> list[tuple[float, list[Service]]]:
-        moments = np.linspace(self._start, self._end, _MOMENTS).tolist()
+        moments = moments_in(Span(self._start, self._end))
         return [(at, rows) for at in moments if (rows := self._history.table(Service, at=at))]
 
     @cached_property
@@ -107,23 +102,6 @@ class Report:
                 (self._history.table(CannotTell, info.name, at) for at in times or [self._end]), key=len
             )[0]
         return rows
-
-    @cached_property
-    def _verdict(self) -> tuple[str, str]:
-        if self._serious:
-            worst = self._serious[0].worst
-            return "failing" if worst.severity == "critical" else "degraded", worst.impact or worst.message
-        states = defaultdict(set)
-        for row in (row for _, rows in self._services for row in rows):
-            states[row.target].add(row.state)
-        if unjudged := [info.name for info in self._targets if not states[info.name] & {"ok", "idle"}]:
-            return (
-                "unknown",
-                f"No harm was found, but too little was seen of {words.some_of(unjudged)} to tell.",
-            )
-        if any("ok" in own for own in states.values()):
-            return "ok", "No harm to users was seen."
-        return "idle", "There were no requests."
 
     @cached_property
     def _totals(self) -> dict[str, int | None]:
@@ -153,13 +131,14 @@ class Report:
         }
 
     def _markdown(self) -> Iterator[str]:
-        state, verdict = self._verdict
+        state, verdict = self._assessment.state, self._assessment.text
         yield f"# {_text(words.some_of([info.name for info in self._targets]))}: {state}\n"
         yield f"{Span(self._start, self._end).in_words(self._zone)}\n"
         yield f"**{_text(verdict)}**\n"
         yield "## Impact\n"
-        if self._serious and self._end > self._start:
-            trouble_s = words.duration(_covered_s(self._span(each) for each in self._serious))
+        troubles = [self._span(each) for each in self._serious if each.worst.is_trouble]
+        if troubles and self._end > self._start:
+            trouble_s = words.duration(_covered_s(troubles))
             yield f"There was trouble for {trouble_s} of {words.duration(self._end - self._start)}.\n"
         yield from _table(_TITLES.values(), [[words.whole(self._totals[name]) for name in _TITLES]])
         if self._serious:
@@ -190,12 +169,12 @@ class Report:
         """Past the limit, findings with harm, crashes and notes are the last to be left out."""
         rows = [
             (
-                each.worst.severity == "info",
+                not each.worst.is_serious,
                 each.since,
-                f"{each.worst.rule}: {_summary(each)}",
+                f"{each.worst.rule}: {each.summary}",
                 self._lasted(each),
             )
-            for each in incidents_of(self._findings)
+            for each in self._assessment.incidents
         ]
         rows += dict.fromkeys(
             (
@@ -265,12 +244,6 @@ class Report:
 
 def _is_remark(info: TargetInfo) -> bool:
     return info.state == "up" and code_of(info.detail) is not None
-
-
-def _summary(incident: Incident) -> str:
-    worst: Finding = incident.worst
-    many = f"On {words.counted(len(incident.targets), 'server')}. " if len(incident.targets) > 1 else ""
-    return many + (worst.impact or worst.message)
 
 
 def _target_record(info: TargetInfo) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from sglscope.common import words
 from sglscope.deprecations.verdict import callers_json
+from sglscope.diagnosis.assessment import Assessment, assess
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.model.catalog import BUILT_IN, LOADS
 from sglscope.model.messages import Text, in_words
@@ -19,7 +20,6 @@ from sglscope.model.records import (
     Visibility,
 )
 from sglscope.notify.silences import open_silences
-from sglscope.storage.findings import active_findings
 from sglscope.storage.history import History
 
 _AGGREGATE = (
@@ -35,12 +35,15 @@ _RANK_METRICS = (
 def status_of(history: History, at: float | None = None) -> dict[str, Any]:
     """As it is now, or as it was at an earlier time."""
     at = None if at is None or at >= history.now() else at
+    assessment = assess(history, at)
+    services = {row.target: row for row in assessment.services}
     return {
         "time": words.iso(history.now() if at is None else at),
+        "verdict": verdict_record(assessment),
         "simulated": history.origin.simulated,
         "problems": list(history.origin.problems),
-        "targets": [_target(history, target, at) for target in history.targets(at)],
-        "findings": [finding_record(finding) for finding in active_findings(history, at)],
+        "targets": [_target(history, info, services.get(info.name), at) for info in history.targets(at)],
+        "findings": [finding_record(finding) for finding in assessment.findings],
         "silences": open_silences(history),
         "cannot_tell": [
             {"rule": row.rule, "target": row.target, "needs": row.needs}
@@ -50,10 +53,16 @@ def status_of(history: History, at: float | None = None) -> dict[str, Any]:
     }
 
 
+def verdict_record(assessment: Assessment) -> dict[str, str]:
+    return {"state": assessment.state, "text": assessment.text}
+
+
 def finding_record(finding: Finding) -> dict[str, Any]:
     return {
         "rule": finding.rule,
         "severity": finding.severity,
+        "category": finding.category,
+        "incident": finding.incident or None,
         "target": finding.target,
         "dp_ranks": list(finding.dp_ranks),
         "since": words.iso(finding.since),
@@ -64,8 +73,10 @@ def finding_record(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _target(history: History, target: TargetInfo, at: float | None) -> dict[str, Any]:
-    service = next(iter(history.table(Service, target.name, at)), Service(target.name))
+def _target(
+    history: History, target: TargetInfo, service: Service | None, at: float | None
+) -> dict[str, Any]:
+    service = service or Service(target.name)
     sharing = next(iter(history.table(KvSharing, target.name, at)), KvSharing(target.name))
     visibility = next(iter(history.table(Visibility, target.name, at)), Visibility(target.name))
     return {

@@ -6,8 +6,7 @@ from markupsafe import Markup
 
 from sglscope.common import words
 from sglscope.common.times import Span
-from sglscope.model.records import Service
-from sglscope.storage.findings import active_findings, findings_between
+from sglscope.diagnosis.assessment import assess, assess_range
 from sglscope.storage.history import History
 
 _MOST_ROWS = 8
@@ -29,13 +28,11 @@ def summary_html(history: History, start: float, end: float, at: float | None, z
     origin, targets = history.origin, history.targets(at)
     kind = "simulated, " * origin.simulated + ("live" if origin.live else origin.title or "closed")
     title = f"{words.counted(len(targets), 'server')} ({kind})"
-    by_state: dict[str, list[str]] = {}
-    for row in history.table(Service, at=at):
-        by_state.setdefault(row.state, []).append(row.target)
-    when = "" if origin.live else "(at the end)"
-    lines = [(state, words.some_of(names, _MOST_ROWS), when) for state, names in sorted(by_state.items())]
-    past = (found for found in findings_between(history, start, end) if found.severity != "info")
-    for found in active_findings(history, at) if origin.live else past:
+    assessment = assess(history, at) if origin.live else assess_range(history, Span(start, end))
+    lines: list[tuple[str, str, str]] = []
+    if headline := assessment.headline:
+        lines.append((headline.state, headline.text, str(headline.detail or "")))
+    for found in (each for each in assessment.findings if origin.live or each.is_serious):
         since = f"From {words.clock(found.since, end, zone)}."
         lines.append(
             (found.severity, " ".join(filter(None, [found.impact, found.message])), f"{found.remedy} {since}")

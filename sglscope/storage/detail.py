@@ -26,7 +26,7 @@ class Detail:
         self._times: dict[str, list[float]] = defaultdict(list)
         for event in events:
             if found := event.finding:
-                if found.severity != "info" and found.rule != "legacy-caller":
+                if found.is_trouble:
                     self._times[event.target] += [event.time, found.since]
             elif event.kind in _NOTABLE:
                 self._times[event.target].append(event.time)

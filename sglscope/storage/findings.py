@@ -1,6 +1,6 @@
 """Reads back what the rules found. Nothing is derived again, so a file shows what was found at the time."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from math import inf
 from typing import NamedTuple
 
@@ -8,88 +8,39 @@ import numpy as np
 from msgspec.structs import replace
 
 from sglscope.model.catalog import LOADS
+from sglscope.model.incidents import urgency
 from sglscope.model.records import Finding
 from sglscope.model.samples import Series
 from sglscope.storage.history import History, Steps
 
-SEVERITIES = ("critical", "warning", "info")
-
-MANY_SERVERS = 3
 _MOST_COMPARED = 16  # Of equally severe findings, so many of the longest are searched for their queues.
 
 
-class Incident(NamedTuple):
-    """The findings of one rule that overlap in time: one, or one for each of many servers."""
-
-    findings: list[Finding]  # The worst comes first.
-
-    @property
-    def worst(self) -> Finding:
-        return self.findings[0]
-
-    @property
-    def targets(self) -> list[str]:
-        return list(dict.fromkeys(found.target for found in self.findings))
-
-    @property
-    def since(self) -> float:
-        return min(found.since for found in self.findings)
-
-    @property
-    def until(self) -> float | None:
-        end = max(found.until or inf for found in self.findings)
-        return None if end == inf else end
-
-
-def incidents_of(findings: Iterable[Finding]) -> list[Incident]:
-    """One cause on many servers is one incident. The worst comes first."""
-    groups: list[list[Finding]] = []
-    rule, end = "", -inf
-    for found in sorted(findings, key=lambda found: (found.rule, found.since)):
-        if found.rule != rule or found.since > end:
-            groups.append([])
-            rule, end = found.rule, -inf
-        groups[-1].append(found)
-        end = max(end, found.until or inf)
-    incidents = []
-    for group in groups:
-        whole = Incident(sorted(group, key=urgency))
-        incidents += [whole] if len(whole.targets) >= MANY_SERVERS else [Incident([each]) for each in group]
-    return sorted(incidents, key=lambda incident: urgency(incident.worst))
-
-
 def active_findings(history: History, at: float | None = None) -> list[Finding]:
-    """Those in force now, or at an earlier time and in the words of that time. The worst comes first."""
+    """Those that are open now, or that the live page showed at an earlier time. The worst comes first."""
     if at is None or at >= history.now():
         return sorted(history.table(Finding), key=urgency)
-    # A finding can start before the time at which it was first reported. Its first words are used then.
-    in_force = [found for found in findings_between(history, at, at) if found.until != at]
-    events = [
-        event for event in history.events(min((f.since for f in in_force), default=at) - 1) if event.finding
-    ]
-    said = [*(e.finding for e in reversed(events)), *(e.finding for e in events if e.time <= at)]
-    words = {found.identity: found for found in (*said, *history.table(Finding, at=at)) if found}
-    return sorted(
-        (replace(words.get(f.identity, f), until=f.until, ending=f.ending) for f in in_force), key=urgency
-    )
+    return sorted((each for each in findings_between(history, at, at, at) if each.until is None), key=urgency)
 
 
-def findings_between(history: History, start: float = -inf, end: float = inf) -> list[Finding]:
-    """Each finding that overlaps the range, in its last known words, by onset."""
-    # One that began earlier has either ended since, or is still in the table.
-    recorded = [event.finding for event in history.events(start - 1) if event.finding]
-    latest = {found.identity: found for found in recorded + history.table(Finding)}
-    overlapping = [found for found in latest.values() if found.since <= end and (found.until or inf) >= start]
-    return sorted(overlapping, key=lambda finding: finding.since)
-
-
-def findings_known(history: History, start: float, at: float) -> list[Finding]:
-    """As `findings_between`, but with only what had been found by `at`, in the words of that time.
+def findings_between(
+    history: History, start: float = -inf, end: float = inf, known_at: float = inf
+) -> list[Finding]:
+    """Each finding that overlaps the range, by onset, as it was last described by the time `known_at`.
 
     A finding is dated back to its onset, and so is its end, but neither is known until some seconds later.
     """
-    if at >= history.now():
-        return findings_between(history, start, at)
+    if known_at >= history.now():
+        # One that began earlier has either ended since, or is still in the table.
+        recorded = [event.finding for event in history.events(start - 1) if event.finding]
+        known = {found.identity: found for found in recorded + history.table(Finding)}
+    else:
+        known = _known_at(history, known_at)
+    overlapping = [found for found in known.values() if found.since <= end and (found.until or inf) >= start]
+    return sorted(overlapping, key=lambda finding: finding.since)
+
+
+def _known_at(history: History, at: float) -> dict[tuple[str, str, float], Finding]:
     known = {each.finding.identity: each.finding for each in history.events(end=at + 1e-6) if each.finding}
     later = {each.finding.identity for each in history.events(at + 1e-6) if each.finding}
     for row in history.table(Finding, at=at):
@@ -100,15 +51,7 @@ def findings_known(history: History, start: float, at: float) -> list[Finding]:
             is_fresh = row.since <= at and (row.identity not in later or row.since < history.start())
         if is_fresh:
             known[row.identity] = replace(row, until=None)
-    overlapping = (found for found in known.values() if (found.until or inf) >= start)
-    return sorted(overlapping, key=lambda finding: finding.since)
-
-
-def findings_shown(history: History, at: float | None) -> list[Finding]:
-    """Those that the live page showed at a time. The worst comes first."""
-    if at is None or at >= history.now():
-        return active_findings(history)
-    return sorted((found for found in findings_known(history, at, at) if found.until is None), key=urgency)
+    return known
 
 
 class Moment(NamedTuple):
@@ -131,7 +74,7 @@ def worst_moment(
         (max(first, start), min(last, end), found)
         for first, last, found in _spells(history, start, end)
         if first <= end and last > start and (targets is None or found.target in targets)
-        if found.severity != "info" and found.rule != "legacy-caller"
+        if found.is_trouble
     ]
     if not spells:
         return None
@@ -150,7 +93,7 @@ def worst_moment(
 def _spells(history: History, start: float, end: float) -> list[tuple[float, float, Finding]]:
     """The times for which each finding was reported with one severity and harm, and its last words."""
     grades: dict[tuple[str, str, float], list[tuple[float, Finding]]] = {}
-    in_range = findings_known(history, start, end)
+    in_range = findings_between(history, start, end, known_at=end)
     for event in history.events(min((found.since for found in in_range), default=end) - 1, end + 1e-6):
         if (found := event.finding) and found.until is None:
             own = grades.setdefault(found.identity, [])
@@ -189,13 +132,3 @@ def _last_peak(series: Series) -> tuple[float, float] | None:
     if not queues.any():
         return None
     return float(series.times[np.flatnonzero(queues == queues.max())[-1]]), float(queues.max())
-
-
-def urgency(finding: Finding) -> tuple[int, bool, bool, float]:
-    """Within a severity, harm to users comes first, and a legacy caller last, since that is a chore."""
-    return (
-        SEVERITIES.index(finding.severity),
-        not finding.impact,
-        finding.rule == "legacy-caller",
-        finding.since,
-    )

@@ -85,6 +85,8 @@ def test_json_has_the_documented_shape(cli, fleet):
         "message",
         "remedy",
         "impact",
+        "category",
+        "incident",
         "evidence",
     }
     assert report["cannot_tell"][0].keys() == {"rule", "target", "needs"}
@@ -109,7 +111,7 @@ def test_the_table_fits_80_columns(fleet):
 def test_a_healthy_server_is_not_watched_for_the_longest_time(cli):
     with serving_loads(healthy()) as server:
         code, out, _ = cli("status", server.url)
-    assert (code, out.splitlines()[0]) == (0, "No findings.")
+    assert (code, out.splitlines()[0]) == (0, "Users are fine. No findings.")
     assert server.calls("/v1/loads") <= 10  # two a second, and a busy machine only makes them fewer
 
 
@@ -142,12 +144,10 @@ def test_a_rank_whose_clock_is_behind_is_not_taken_for_hung(cli, monkeypatch):
     assert (outcome.code, rules(outcome.json)) == (0, [])
 
 
-def test_an_explicit_time_is_not_stretched_for_a_target_that_never_answers(cli):
+def test_a_watch_that_is_too_short_to_tell_exits_2(cli):
     with serving_loads(half_open) as server:
-        began = time.monotonic()
         outcome = cli("status", server.url, "--for", "0.5s", "--timeout", "1m", "--json")
-    assert 0.5 <= time.monotonic() - began < watch_briefly.LONGEST_S
-    assert (outcome.code, rules(outcome.json)) == (1, [("unreachable", "critical", [])])
+    assert (outcome.code, outcome.json["verdict"]["state"], rules(outcome.json)) == (2, "unknown", [])
     assert set(outcome.json["targets"][0]["aggregate"].values()) == {None}
 
 
@@ -212,6 +212,6 @@ def test_a_look_that_is_too_short_for_a_queue_says_so(cli):
 
 def test_one_cause_on_many_servers_is_printed_once(cli):
     with serving_loads(reply(b"null")) as server:
-        out = cli("status", *(f"{server.url}/{number}" for number in range(64)), "--for", "1s").out
+        out = cli("status", *(f"{server.url}/{number}" for number in range(64))).out
     assert out.startswith("critical On 64 servers.")
     assert len(out.splitlines()) < 30

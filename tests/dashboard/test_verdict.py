@@ -53,6 +53,6 @@ def test_a_connection_that_flaps_is_one_row():
     assert "10 times in all." in text
 
 
-def test_a_rank_that_died_is_not_said_to_have_cleared():
+def test_a_silent_rank_whose_server_then_dies_is_one_incident_that_has_not_cleared():
     text = words(page_of(watch(script(lambda t: [rank(t), rank(min(t, 5))] if t < 40 else REFUSED, 60))))
-    assert ("replaced after" in text, "cleared" in text) == (True, False)
+    assert (text.count("Also found: "), "ongoing" in text, "cleared" in text) == (1, True, False)

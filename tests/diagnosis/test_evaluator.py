@@ -22,7 +22,9 @@ def test_a_finding_ends_after_a_hold_and_stays_in_the_timeline():
     ]
     assert (only(store).since, only(store).until) == (START + 5, START + 40)
     assert active_findings(store) == []
-    assert active_findings(store, at=START + 30) == [only(store)]
+    assert [(each.identity, each.until) for each in active_findings(store, at=START + 30)] == [
+        (only(store).identity, None)
+    ]
 
 
 def test_a_short_lull_does_not_split_a_finding():
@@ -125,14 +127,14 @@ def test_words_are_made_only_when_the_evidence_changes():
         id = "steady"
 
         def detect(self, server):
-            return Firing("warning", (), START, late=server.now > START + 2)
+            return Firing("warning", (), START, late=server.now > START + 7)
 
         def describe(self, found, facts):
             described.append(facts["late"])
             return "Steady.", "Wait."
 
     evaluator = Evaluator(watch(script(lambda t: [rank(t)], 5)), [Steady()])
-    for second in range(6):
+    for second in range(5, 11):
         evaluator.evaluate(START + second)
     assert described == [False, True]
 

@@ -6,9 +6,12 @@ from math import inf
 from pathlib import Path
 
 from sglscope.config.file import NotifyEntry
-from sglscope.notify.letters import LetterWriter
-from sglscope.notify.notifier import CHECK_EVERY_S, Courier
+from sglscope.config.settings import Settings
+from sglscope.notify.formatting import NotificationFormatter
+from sglscope.notify.notifier import CHECK_EVERY_S, Sender
 from sglscope.notify.receivers import receivers_of
+from sglscope.notify.state import StateFolder
+from sglscope.storage.findings import active_findings
 from tests.support.receivers import Webhook, alertmanager, mail_server
 from tests.support.waiting import wait_for
 
@@ -16,8 +19,16 @@ DEADLINE_S = 15
 _END_WITHIN_S = 60
 
 
-def courier_for(inbox, store, folder):
-    return Courier(store, *receivers_of([NotifyEntry(inbox.url)]), LetterWriter(store), Path(folder))
+def notifier_for(inbox, store, folder):
+    """A function that takes in the store's findings, and sends the inbox what is due."""
+    state = StateFolder(store, Settings(record=Path(folder)))
+    sender = Sender(store, *receivers_of([NotifyEntry(inbox.url)]), NotificationFormatter(store), state)
+
+    def check():
+        sender.observe(active_findings(store), store.now())
+        sender.send_due()
+
+    return check
 
 
 class Inboxes(ExitStack):
@@ -32,9 +43,7 @@ class Inboxes(ExitStack):
     @contextmanager
     def told_by(self, collector, recording):
         for name, inbox in self._inboxes.items():
-            collector.workers.repeat(
-                name, CHECK_EVERY_S, courier_for(inbox, collector.store, self._folder).check
-            )
+            collector.workers.repeat(name, CHECK_EVERY_S, notifier_for(inbox, collector.store, self._folder))
         yield
         with suppress(AssertionError):  # The last incident's end is told a little after the last drill.
             wait_for(lambda: not self.misses(recording, collector.store), _END_WITHIN_S)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from sglscope.model.incidents import QUIET_S
 from sglscope.model.records import Finding
-from sglscope.notify.alerts import HOLD_S
 from sglscope.watching.collector import Collector
 from tests.drills import remedies
-from tests.drills.messages import courier_for, misses
+from tests.drills.messages import misses, notifier_for
 from tests.drills.plan import SESSIONS
 from tests.drills.recording import TARGET, Recording
 from tests.drills.score import scores
@@ -58,14 +58,14 @@ def test_the_score_fails_a_judge_that_sees_nothing():
 
 @pytest.mark.parametrize("session", [session.name for session in SESSIONS])
 def test_each_incident_is_told_once_and_in_time_and_a_healthy_drill_never(session, tmp_path, monkeypatch):
-    couriers, evaluate = [], Collector.evaluate
+    notifiers, evaluate = [], Collector.evaluate
 
     def evaluate_and_tell(collector, now):
         evaluate(collector, now)
-        if not couriers:
-            couriers.append(courier_for(hook, collector.store, tmp_path))
+        if not notifiers:
+            notifiers.append(notifier_for(hook, collector.store, tmp_path))
         clock[0] = now
-        couriers[0].check()
+        notifiers[0]()
 
     monkeypatch.setattr(Collector, "evaluate", evaluate_and_tell)
     recording, clock = Recording.load(FOLDER / f"{session}.json.xz"), [0]
@@ -74,6 +74,6 @@ def test_each_incident_is_told_once_and_in_time_and_a_healthy_drill_never(sessio
         # The recording ends with its last drill, before what was found in it has been gone for long enough.
         if recording.spans[-1].name != "killed-scheduler":
             store.put_rows(Finding, TARGET, [])
-        clock[0], store.clock = clock[0] + HOLD_S, lambda: clock[0]
-        couriers[0].check()
+        clock[0], store.clock = clock[0] + QUIET_S, lambda: clock[0]
+        notifiers[0]()
     assert misses(hook.got, recording, store) == []

@@ -8,8 +8,11 @@ import pytest
 
 from sglscope.common.errors import InputError
 from sglscope.config.file import SilenceEntry
+from sglscope.config.settings import Settings
 from sglscope.model.records import Finding, Service
+from sglscope.model.targets import parse_target
 from sglscope.notify import silences
+from sglscope.notify.state import StateFolder
 from tests.storage.stores import T0
 from tests.support.receivers import SECRET
 from tests.support.recordings import DATA
@@ -69,7 +72,7 @@ def test_a_worse_finding_is_told_again_once(watch):
 def test_a_finding_that_takes_over_is_the_same_incident_but_a_harmless_one_hides_none(watch):
     watch.find("gpu-0", rule="cache-cold", impact=None)
     watch.find("gpu-1", rule="backlog")
-    assert watch.wait(100) == ["Warning: backlog on 2 servers"]
+    assert watch.wait(100) == ["Warning: backlog on gpu-1", "Warning: cache-cold on gpu-0"]
     watch.clear("gpu-1")
     watch.find("gpu-1", rule="kv-exhausted")
     assert watch.wait(100) == []
@@ -87,7 +90,21 @@ def test_a_server_that_stops_during_another_incident_is_told_once(watch):
     assert watch.wait(100) == ["Over after 60 s: requests-fail on gpu-0"]
 
 
-def test_an_incident_does_not_wait_for_a_chore_to_be_over(watch):
+def test_a_title_counts_only_the_servers_that_have_its_rule(watch):
+    watch.find("gpu-0", rule="unreachable", severity="critical", impact=None)
+    watch.find("gpu-1", rule="rank-silent", severity="critical", impact=None, dp_ranks=(2,))
+    assert watch.wait(100) == ["Critical: unreachable on gpu-0", "Critical: rank-silent on gpu-1"]
+    assert [each.body.splitlines()[0] for each in watch.hook.got] == [
+        "Users of gpu-0 are not being served.",
+        "gpu-1 rank 2 is not serving requests.",
+    ]
+    watch.find("gpu-2", "gpu-3")
+    watch.wait(20)
+    watch.find("gpu-3", rule="requests-fail", severity="critical")
+    assert watch.wait(5) == ["Now critical: requests-fail on gpu-3, and other findings on 1 more"]
+
+
+def test_an_incident_does_not_wait_for_a_deprecation_to_be_over(watch):
     watch.find("gpu-0", rule="legacy-caller", impact=None)
     watch.find("gpu-1")
     watch.wait(100)
@@ -147,7 +164,7 @@ def test_an_end_is_no_all_clear_when_the_server_cannot_be_judged(watch):
     ("least", "told"), [("", 2), ("?min_severity=critical", 1), ("?MIN-SEVERITY=Info", 3)]
 )
 def test_each_url_has_its_least_severity(watch, least, told):
-    watch.restart(url=watch.hook.url + least)
+    watch.restart(urls=[watch.hook.url + least])
     for name, severity in zip(watch.names, ("info", "warning", "critical"), strict=False):
         watch.find(name, severity=severity)
         watch.wait(100)
@@ -174,7 +191,19 @@ def test_a_silence_holds_a_message_back_until_it_ends_and_outlasts_a_restart(wat
     watch.find("gpu-0", "gpu-1")
     assert watch.wait(590) == ["Warning: slots-full on gpu-1"]
     assert len(watch.store.table(Finding)) == 2
-    assert watch.wait(30) == [BEGUN]
+    assert watch.wait(30) == ["Spreading, warning: slots-full on 2 servers"]
+
+
+def test_the_end_of_one_of_two_silences_does_not_say_that_messages_are_sent_again(watch):
+    first = silences.add_silence(watch.store, "1h", "load test", "gpu-0", None)
+    second = silences.add_silence(watch.store, "1h", "rollout", None, "slots-full")
+    silences.add_silence(watch.store, "1h", "elsewhere", "gpu-1", "backlog")
+    for each in (first, second):
+        silences.end_silence(watch.store, each.id)
+    assert [str(event.message) for event in watch.store.events()][-2:] == [
+        "A silence of any finding has ended, but another still holds back messages: rollout",
+        "Messages about slots-full are sent again",
+    ]
 
 
 def test_a_silenced_incident_is_not_told_as_over_or_as_worse(watch):
@@ -221,3 +250,34 @@ def test_the_state_that_version_1_wrote_is_read(watch):
     watch.restart()
     watch.find("gpu-0", "gpu-1")
     assert (watch.wait(200), watch.store.origin.silences[0].reason) == ([], "load test")
+
+
+def watching(*names):
+    return Settings(tuple(parse_target(f"{name}=http://{name}.invalid:30000") for name in names))
+
+
+@pytest.mark.parametrize("has_owner", [True, False], ids=["this release", "release 0.1"])
+def test_an_open_incident_is_resolved_after_a_restart_with_other_targets(
+    watch, monkeypatch, tmp_path, has_owner
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    watch.restart(settings=watching("gpu-0"))
+    watch.find("gpu-0")
+    silences.add_silence(watch.store, "1h", "load test", "gpu-1", None)
+    assert watch.wait(60) == [BEGUN]
+    if not has_owner:
+        next((tmp_path / "state").rglob("owner.json")).unlink()
+    watch.restart(settings=watching("gpu-7"))
+    assert (watch.wait(200), watch.store.origin.silences) == ([], ())
+    watch.restart(settings=watching("gpu-0", "gpu-1"))
+    assert [each.reason for each in watch.store.origin.silences] == ["load test"]
+    assert [title[:10] for title in watch.wait(200)] == ["Over after"]
+
+
+def test_the_incidents_of_an_sglscope_that_still_runs_are_left_to_it(watch, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    watch.restart(settings=watching("gpu-0"))
+    watch.find("gpu-0")
+    assert watch.wait(60) == [BEGUN]
+    other = StateFolder(watch.store, watching("gpu-0", "gpu-1"))
+    assert other.alerts(watch.hook.url).read().alerts == []

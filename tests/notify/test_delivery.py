@@ -4,20 +4,18 @@ import json
 import re
 import threading
 import time
-from dataclasses import replace
-from unittest.mock import patch
+from pathlib import Path
 
 import httpx
 import pytest
+import yaml
 
-from sglscope.config.file import NotifyEntry
-from sglscope.notify.letters import trial_letter
-from sglscope.notify.receivers import receivers_of
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.support.processes import run, serving
 from tests.support.receivers import SECRET, Webhook, alertmanager, mail_server
-from tests.support.scripted_server import ScriptedServer, reply
+from tests.support.scripted_server import ScriptedServer
+from tests.support.source import ROOT
 from tests.support.waiting import wait_patiently
 
 pytestmark = pytest.mark.outside
@@ -51,23 +49,10 @@ def test_a_bad_url_is_refused_at_start_and_not_shown(url):
     assert done.stderr.startswith("sglscope: Notify URL 1 cannot be used.")
 
 
-def test_pagerduty_gets_the_end_of_an_incident_as_its_resolution():
-    with ScriptedServer({"/": reply(status=202)}) as server:
-        (receiver,) = receivers_of([NotifyEntry("pagerduty://integration@key")])
-        with patch.dict("apprise.plugins.pagerduty.PAGERDUTY_API_LOOKUP", us=server.url, eu=server.url):
-            receiver.send(letter := trial_letter(0))
-            receiver.send(replace(letter, title="Over", is_over=True))
-    sent = [json.loads(request.body) for request in server.requests]
-    assert [(each["event_action"], each["dedup_key"]) for each in sent] == [
-        ("trigger", letter.id),
-        ("resolve", letter.id),
-    ]
-
-
 def test_alertmanager_holds_one_alert_for_an_incident_that_gets_worse(watch):
     watch.store.time = time.time() - 300
     with alertmanager() as manager:
-        watch.restart(url=manager.url)
+        watch.restart(urls=[manager.url])
         for severity in ("warning", "critical"):
             watch.find("gpu-0", severity=severity)
             watch.wait(70)
@@ -80,16 +65,17 @@ def test_alertmanager_holds_one_alert_for_an_incident_that_gets_worse(watch):
 def test_serve_tells_of_a_dead_server_once_across_a_kill_while_another_receiver_hangs(tmp_path):
     released = threading.Event()
     with (
-        FleetThread(FleetSpec(servers=1, ranks=1)) as fleet,
+        FleetThread(FleetSpec(servers=2, ranks=1)) as fleet,
         ScriptedServer() as dead,
         Webhook() as hook,
+        Webhook() as new,
         ScriptedServer({"/": lambda _: released.wait()}) as hung,
     ):
         dead.stop()
         targets = (f"alive={fleet.servers[0].url}", f"dead={dead.url}")
         flags = (
             "--notify",
-            f"json://127.0.0.1:{hung.port}/",
+            f"json://127.0.0.1:{hung.port}/?rto=2",
             "--notify",
             hook.url,
             "--snapshot-dir",
@@ -108,12 +94,37 @@ def test_serve_tells_of_a_dead_server_once_across_a_kill_while_another_receiver_
             wait_patiently(lambda: list(tmp_path.rglob("silences.json")))
             assert SECRET not in server.output + json.dumps(server.status()) + server.get("api/snapshot").text
             server.process.kill()
-        with serving("collect", *targets, *flags[:4], env=env) as server:
-            # The hung receiver was never told, so its next try shows that a message would have been due.
-            tries = len(hung.requests)
-            wait_patiently(lambda: len(hung.requests) > tries and server.status()["problems"])
+        with serving(
+            "collect", *targets, f"more={fleet.servers[1].url}", *flags[:4], "--notify", new.url, env=env
+        ) as server:
+            wait_patiently(lambda: new.got)  # By then, a repeat would have been due at the others too.
             (silence,) = json.loads(run("silence", server.url, "--json").stdout)["silences"]
             assert run("silence", server.url, "--end", silence["id"]).returncode == 0
             assert run("silence", server.url).stdout == "There is no silence.\n"
         released.set()
+        assert len(hook.got) == 1
+
+
+def test_a_new_pod_of_the_documented_manifest_remembers_what_was_sent(tmp_path):
+    manifest = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
+    (pod,) = (
+        each["spec"]["template"]["spec"]
+        for each in yaml.safe_load_all(manifest)
+        if "template" in each["spec"]
+    )
+    (container,) = pod["containers"]
+    (mount,) = container["volumeMounts"]
+    assert [set(volume) for volume in pod["volumes"]] == [{"name", "persistentVolumeClaim"}]
+    command = [each.replace(mount["mountPath"], str(tmp_path / "volume")) for each in container["command"]]
+    with ScriptedServer() as dead, Webhook() as hook, Webhook() as new:
+        dead.stop()
+        flags = ["collect", dead.url, *command[command.index("--record") :][:2], "--notify", hook.url]
+        with serving(*flags, env={"XDG_STATE_HOME": str(tmp_path / "first pod")}):
+            wait_patiently(
+                lambda: (
+                    hook.got and b'"told":{' in b"".join(map(Path.read_bytes, tmp_path.rglob("told-*.json")))
+                )
+            )
+        with serving(*flags, "--notify", new.url, env={"XDG_STATE_HOME": str(tmp_path / "second pod")}):
+            wait_patiently(lambda: new.got)
         assert len(hook.got) == 1

@@ -31,7 +31,7 @@ class Got(NamedTuple):
 class Webhook(ScriptedServer):
     def __init__(self, clock=time.time):
         super().__init__({f"/{SECRET}": self._take})
-        self.got, self.status, self._clock = [], 200, clock
+        self.got, self.status, self.delay_s, self._clock = [], 200, 0, clock
         self.url = f"json://127.0.0.1:{self.port}/{SECRET}"
 
     @property
@@ -44,14 +44,23 @@ class Webhook(ScriptedServer):
     def _take(self, peer):
         if self.status == 200:
             self.got += [Got(self._clock(), *each) for each in self.read(json.loads(self.requests[-1].body))]
+        peer.pause(self.delay_s)
         reply(status=self.status)(peer)
 
 
 class _Mailbox:
     def __init__(self, port):
         self.got, self.url = [], f"mailto://127.0.0.1:{port}?from=sglscope@example.com&to=on-call@example.com"
+        self.unknown, self.recipients = set(), []
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address in self.unknown:
+            return "550 No such user"
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
 
     async def handle_DATA(self, server, session, envelope):
+        self.recipients += envelope.rcpt_tos
         mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
         self.got.append(Got(time.time(), mail["Subject"], mail.get_body(("plain",)).get_content()))
         return "250 OK"

@@ -16,6 +16,7 @@ class ClientsGiveUp(Rule, frozen=True):
     """
 
     id = "clients-give-up"
+    category = "harm"
     follows_load = True
     rests_on = RESPONSES
     needs, explains = "a reply", ("gave-up",)

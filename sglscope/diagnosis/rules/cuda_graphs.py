@@ -24,6 +24,7 @@ class CudaGraphs(Rule, frozen=True):
     """
 
     id = "cuda-graphs"
+    category = "harm"
     rests_on = STEP_TIMES
     hides, explains = True, SlowSteps.explains
 

@@ -29,6 +29,7 @@ class LegacyCaller(Rule, frozen=True):
     """
 
     id = "legacy-caller"
+    category = "deprecation"
     shows_in_logs = False
     needs = "nothing"
     legacy_recent_s: Seconds = 600

@@ -23,6 +23,7 @@ class NoProgress(Rule, frozen=True):
     """
 
     id = "no-progress"
+    category = "outage"
     shows_in_logs = False
     rests_on = STEP_TIMES
     window, hides, explains = "no_progress_s", True, KINDS

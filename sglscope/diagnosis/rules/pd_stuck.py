@@ -45,6 +45,7 @@ class PdStuck(Rule, frozen=True):
     """
 
     id = "pd-stuck"
+    category = "harm"
     rests_on = STEP_TIMES
     hides, explains = True, KINDS
     pd_stuck_s: Seconds = 30

@@ -18,6 +18,7 @@ class PrefillStarvesDecode(Rule, frozen=True):
     """
 
     id = "prefill-starves-decode"
+    category = "harm"
     follows_load = True
     shows_in_logs = False
     rests_on = STEP_TIMES

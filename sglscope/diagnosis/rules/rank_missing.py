@@ -32,6 +32,7 @@ class RankMissing(Rule, frozen=True):
     """
 
     id = "rank-missing"
+    category = "outage"
     needs, hides, recovers = "a reply", True, True
     explains = KINDS
     missing_replies: Count = 3

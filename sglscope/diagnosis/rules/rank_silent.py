@@ -34,6 +34,7 @@ class RankSilent(Rule, frozen=True):
     """
 
     id = "rank-silent"
+    category = "outage"
     rests_on = HEARTBEAT
     needs, hides, recovers = "a reply", True, True
     explains = KINDS

@@ -16,6 +16,7 @@ class RequestsFail(Rule, frozen=True):
     """
 
     id = "requests-fail"
+    category = "harm"
     rests_on = RESPONSES
     needs, explains = "a reply", ("errors", "refused")
 

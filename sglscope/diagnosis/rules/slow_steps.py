@@ -19,6 +19,7 @@ class SlowSteps(Rule, frozen=True):
     """
 
     id = "slow-steps"
+    category = "harm"
     rests_on = STEP_TIMES
     hides = True
     explains = ("slow-tokens", "waiting", "late-start", "late-end", "gave-up", "refused")

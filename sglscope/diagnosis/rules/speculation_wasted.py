@@ -17,6 +17,7 @@ class SpeculationWasted(Rule, frozen=True):
     """
 
     id = "speculation-wasted"
+    category = "harm"
     rests_on = STEP_TIMES
     explains = ("slow-tokens", "late-end")
     speculation_s: Seconds = 15

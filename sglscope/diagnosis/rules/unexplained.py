@@ -20,6 +20,7 @@ class Unexplained(Rule, frozen=True):
     """
 
     id = "unexplained"
+    category = "harm"
     follows_load = True
     needs, explains = "a reply", KINDS
 

@@ -18,7 +18,7 @@ from sglscope.diagnosis.rule import (
     flag,
 )
 from sglscope.model.messages import Message, code_of
-from sglscope.model.records import Finding
+from sglscope.model.records import Category, Finding
 
 _DYING_S = 60  # A server can go on answering for a while after a crash.
 _MEMORY_FLAGS = ("mem_fraction_static", "chunked_prefill_size")
@@ -34,6 +34,7 @@ class Unreachable(Rule, frozen=True):
     """
 
     id = "unreachable"
+    category = "outage"
     needs, hides, recovers = "nothing", True, True
     explains = KINDS
     failed_polls: Count = 3
@@ -69,6 +70,10 @@ class Unreachable(Rule, frozen=True):
         facts = {"state": info.state, "cause": to_builtins(info.detail), "hung": hung}
         facts |= {"down_s": info.last_reply and server.now - since, "polls": info.failed_polls}
         return Firing("critical", (), since, flags=server.flags("soft_watchdog_timeout"), **facts)
+
+    def category_of(self, facts: dict[str, Any]) -> Category:
+        """A server that turns sglscope away may be serving its users well."""
+        return "risk" if facts.get("state") in _FAILING else self.category
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         if "crash" in facts:

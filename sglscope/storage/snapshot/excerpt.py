@@ -15,7 +15,7 @@ from sglscope.common.times import Span
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.storage import formats, tables
-from sglscope.storage.findings import findings_known, findings_shown, worst_moment
+from sglscope.storage.findings import active_findings, findings_between, worst_moment
 from sglscope.storage.history import History
 from sglscope.storage.snapshot.thinning import Thinning
 
@@ -69,8 +69,10 @@ class Excerpt:
         covers = partial(_covers, names, rank)
         rows = {kind: [row for row in history.table(kind, at=at) if covers(row)] for kind in TABLES.values()}
         if at is not None:
-            rows[Finding] = list(filter(covers, findings_shown(history, at)))
-        earliest = min([start, *(found.since for found in findings_known(history, start, now))]) - 1
+            rows[Finding] = list(filter(covers, active_findings(history, at)))
+        earliest = (
+            min([start, *(found.since for found in findings_between(history, start, now, known_at=now))]) - 1
+        )
         events = [
             each
             for each in history.events(earliest, max(end, now + 1e-6))

@@ -1,5 +1,6 @@
 import pytest
 
+from sglscope.collectors.protocol.loads import decode_loads
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.diagnosis.rules import Thresholds
 from tests.diagnosis.scripts import (
@@ -15,6 +16,7 @@ from tests.diagnosis.scripts import (
     script,
     watch,
 )
+from tests.support.playing import played
 
 NEVER_STEPPED = {"decode_moments": None, "total_prefill_uncached_tokens": 0}
 
@@ -157,3 +159,11 @@ def test_a_rank_that_was_gone_before_we_came_is_known_from_the_servers_size():
 
 def test_a_listener_that_reports_only_its_own_rank_misses_none():
     assert ever(watch(script(lambda t: [None, rank(t)], 5, dp_size=4))) == []
+
+
+def test_a_server_that_recovers_while_the_rules_are_about_to_run_misses_no_rank():
+    collector = played(script(lambda t: [rank(t), rank(t)] if t < 20 else TIMEOUT, 40))
+    reply = script(lambda t: [rank(t), rank(t)], 41)[-1]
+    collector.writers["a"].on_loads(reply.time, decode_loads(reply.body))
+    collector.evaluate(reply.time - 0.01)  # The clock was read just before the reply came in.
+    assert ever(collector.store) == [("unreachable", ())]

@@ -1,0 +1,187 @@
+"""Gives the verdict on some servers, at a moment or over a range. Every output only renders it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from sglscope.common.times import Span
+from sglscope.common.words import counted, some_of
+from sglscope.model.catalog import LOADS
+from sglscope.model.incidents import Incident, incidents_of
+from sglscope.model.messages import Text, message
+from sglscope.model.records import HARMED_STATES, LOG_SOURCE, Finding, Service, ServiceState, TargetInfo
+from sglscope.storage.findings import active_findings, findings_between
+from sglscope.storage.history import History
+
+# Several servers have the first of these states that any of them has.
+WORST_FIRST: tuple[ServiceState, ...] = ("failing", "degraded", "unknown", "ok", "idle", "paused", "starting")
+
+_MOMENTS = 48  # A range is looked at so many times, for what was known while nothing was found.
+_NOW: dict[ServiceState, str] = {
+    "failing": "Users of {} are not served well.",
+    "degraded": "Users of {} are not served well.",
+    "unknown": "Cannot tell whether the users of {} are fine.",
+    "ok": "Users of {} are fine.",
+    "idle": "No request has come to {} in the last minute.",
+    "paused": "Paused: {}.",
+    "starting": "Starting: {}.",
+}
+_THEN: dict[ServiceState, str] = {
+    **dict.fromkeys(("failing", "degraded"), "Users of {} were not served well."),
+    "unknown": "Too little was seen of {} to tell whether its users were fine.",
+}
+
+
+class Statement(NamedTuple):
+    """What the users of some servers get, in a sentence."""
+
+    state: ServiceState
+    text: str
+    detail: Text | None = None  # What it cannot take into account, or why it is unknown.
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The state of each server, and the findings that explain it."""
+
+    services: Sequence[Service]
+    findings: Sequence[Finding]
+    is_of_range: bool = False
+
+    @cached_property
+    def incidents(self) -> list[Incident]:
+        return incidents_of(self.findings)
+
+    @cached_property
+    def state(self) -> ServiceState:
+        return min((row.state for row in self.services), key=WORST_FIRST.index, default="unknown")
+
+    @property
+    def is_critical(self) -> bool:
+        return self.state == "failing" or any(found.severity == "critical" for found in self.findings)
+
+    @property
+    def cannot_tell(self) -> bool:
+        """Whether the users of some server could not be judged."""
+        return not self.services or any(row.state == "unknown" for row in self.services)
+
+    @property
+    def text(self) -> str:
+        """The verdict in a sentence."""
+        if self.headline:
+            return self.headline.text
+        harmful = (each for each in self.incidents if each.worst.harm_state)
+        return next(harmful, self.incidents[0]).summary
+
+    @cached_property
+    def headline(self) -> Statement | None:
+        """The verdict, unless the findings already say it."""
+        if not self.services:
+            return Statement("unknown", "No server was found.")
+        if self.state in (*HARMED_STATES.values(), "unknown"):
+            return next((each for each in self.unexplained if each.state == self.state), None)
+        if self.state == "idle":
+            return Statement(
+                "idle", "There were no requests." if self.is_of_range else "No requests in the last minute."
+            )
+        if self.state != "ok":
+            found_on = {found.target for found in self.findings}
+            return next(
+                iter(self._statements(row for row in self.services if row.target not in found_on)), None
+            )
+        detail = next((row.detail for row in self.services if row.state == "ok" and row.detail), None)
+        if self.is_of_range:
+            return Statement("ok", "No harm to users was seen.", detail)
+        states = Counter(row.state for row in self.services)
+        others = ", ".join(f"{count:,} {state}" for state, count in states.items() if state != "ok")
+        where = f" on {counted(states['ok'], 'server')}; {others}" if others else ""
+        return Statement("ok", f"Users are fine{where}.", detail)
+
+    @cached_property
+    def unexplained(self) -> list[Statement]:
+        """The servers that are served badly or cannot be judged, and for which no finding says why."""
+        harmed = {found.target for found in self.findings if found.harm_state}
+        troubled = {found.target for found in self.findings if found.is_trouble}
+        return self._statements(
+            row
+            for row in self.services
+            if (row.state in HARMED_STATES.values() and row.target not in harmed)
+            or (row.state == "unknown" and row.target not in troubled)
+        )
+
+    @property
+    def by_state(self) -> list[Statement]:
+        return self._statements(self.services)
+
+    def _statements(self, services: Iterable[Service]) -> list[Statement]:
+        """One for each state, the worst first."""
+        groups = defaultdict(list)
+        for row in sorted(services, key=lambda row: WORST_FIRST.index(row.state)):
+            groups[row.state].append(row)
+        phrases = _NOW | _THEN if self.is_of_range else _NOW
+        return [
+            Statement(state, phrases[state].format(some_of([row.target for row in rows])), rows[0].detail)
+            for state, rows in groups.items()
+        ]
+
+
+def assess(
+    history: History,
+    at: float | None = None,
+    targets: Sequence[TargetInfo] | None = None,
+    findings: Sequence[Finding] | None = None,
+) -> Assessment:
+    """Now, or as the live page had it at an earlier time. `findings` is for a view that shows only some."""
+    at = None if at is None or at >= history.now() else at
+    targets = history.targets(at) if targets is None else targets
+    if findings is None:
+        names = {info.name for info in targets}
+        findings = [found for found in active_findings(history, at) if found.target in names]
+    known = {row.target: row for row in history.table(Service, at=at)}
+    services = [
+        known.get(info.name) or Service(info.name, detail=message("not-judged"))
+        if was_watched(history, info, at)
+        else Service(info.name, detail=message("not-watched"))
+        for info in targets
+        if info.state != "departed"
+    ]
+    return Assessment(services, findings)
+
+
+def assess_range(history: History, span: Span) -> Assessment:
+    """A server has the state of its worst harm. Without any, it is fine if it was ever seen to be."""
+    findings = findings_between(history, *span, known_at=span.end)
+    at_end = {row.target: row for row in assess(history, span.end).services}
+    seen = defaultdict(list)
+    for at in moments_in(span):
+        for row in history.table(Service, at=at):
+            seen[row.target].append(row)
+    harms = defaultdict(list)
+    for found in findings:
+        harms[found.target].append(found.harm_state)
+    services = []
+    for info in history.targets(span.end):
+        name, last = info.name, at_end.get(info.name)
+        states = [*harms[name], last and last.state]
+        if harmed := next((state for state in HARMED_STATES.values() if state in states), None):
+            services.append(Service(name, harmed))
+        elif fine := [row for row in seen[name] if row.state in ("ok", "idle")]:
+            services.append(min(fine, key=lambda row: WORST_FIRST.index(row.state)))
+        elif last or seen[name]:  # One that had left before the range has no part in its verdict.
+            services.append(Service(name, "unknown", (last or seen[name][-1]).detail))
+    return Assessment(services, findings, is_of_range=True)
+
+
+def moments_in(span: Span) -> list[float]:
+    return list(np.linspace(*span, _MOMENTS).tolist())
+
+
+def was_watched(history: History, target: TargetInfo, at: float | None) -> bool:
+    """Whether a server was being polled at that time. If not, its last state says nothing."""
+    if at is None or target.source == LOG_SOURCE or target.state != "up":
+        return True
+    return bool(history.latest(target.name, LOADS, at) or history.minute_at(target.name, LOADS, at))
