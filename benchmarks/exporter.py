@@ -10,7 +10,7 @@ from sglscope.opening import open_prometheus
 from sglscope.server import exporter
 from sglscope.storage.history import Steps
 from sglscope.storage.prometheus.api import Api
-from sglscope.storage.prometheus.present import read_present
+from sglscope.storage.prometheus.present import read_fleet_state
 from tests.support.playing import simulated
 from tests.support.prometheus import prometheus, query
 from tests.support.scripted_server import ScriptedServer, reply
@@ -40,7 +40,7 @@ def lines() -> Iterator[Line]:
         wait_for(lambda: query(url, f"sum_over_time(up[5m]) >= {SCRAPES}"), 120)
         api = Api(url, None, None, {})
         yield report(
-            "Reading their present from Prometheus", lambda: read_present(api, describe, time.time())
+            "Reading their present from Prometheus", lambda: read_fleet_state(api, describe, time.time())
         )
         api.close()
         with open_prometheus(url) as history:

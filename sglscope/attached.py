@@ -23,7 +23,7 @@ from sglscope.server.routes import HISTORY_ROUTE, LIVE_HEADER
 from sglscope.storage.memory import Store
 from sglscope.storage.requests import RequestLog
 from sglscope.storage.snapshot.unpacking import unpack
-from sglscope.storage.tables import Layout
+from sglscope.storage.tables import SampleTable
 
 _UPDATE_EVERY_S = 1.0
 _OVERLAP_S = 5  # A sample is stored a moment after its time.
@@ -124,7 +124,7 @@ class _Copy:
             for row_type in TABLES.values():
                 store.put_rows(row_type, info.name, news.table(row_type, info.name))
             for group in news.catalog.groups.values():
-                for run in Layout(group).runs(news, info.name, -inf, inf):
+                for run in SampleTable(group).runs(news, info.name, -inf, inf):
                     last = store.timeline(info.name, group).latest
                     for row in np.flatnonzero(run.times > (last.time if last else -inf)):
                         store.append(

@@ -22,7 +22,7 @@ from sglscope.model.samples import Series
 from sglscope.storage.formats import microseconds
 from sglscope.storage.history import History, validity_s
 from sglscope.storage.queries import QUANTILES
-from sglscope.storage.tables import Layout, samples_to_table
+from sglscope.storage.tables import SampleTable, samples_to_table
 
 _TIMES = ("time", "since", "until", "first_seen", "last_seen", "counted_since", "logged_since")
 _INTERNAL = ("evidence", "finding", "wait_s")
@@ -38,7 +38,9 @@ class _Size(Struct):
     accuracy: str
 
 
-def sample_frame(history: History, layout: Layout, start: float = -inf, end: float = inf) -> pd.DataFrame:
+def sample_frame(
+    history: History, layout: SampleTable, start: float = -inf, end: float = inf
+) -> pd.DataFrame:
     """Samples sorted by `time`, `target` and the group's key. A gap is a row of missing values."""
     names = [info.name for info in history.targets()]
     runs = ((name, run) for name in names for run in layout.runs(history, name, start, end))
@@ -50,7 +52,7 @@ def sample_frame(history: History, layout: Layout, start: float = -inf, end: flo
 def group_frame(
     history: History, group: Group, start: float, end: float, minutes: bool = False
 ) -> pd.DataFrame:
-    samples = sample_frame(history, Layout(group, minutes), start, end)
+    samples = sample_frame(history, SampleTable(group, minutes), start, end)
     # By way of objects, as pandas cannot join on a column that comes from an empty Arrow table.
     texts = [name for name in ("target", "route") if name in samples]
     return samples.astype(dict.fromkeys(texts, object)).astype(dict.fromkeys(texts, "string"))

@@ -11,7 +11,7 @@ from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.series import chart_or_reason
 from sglscope.dashboard.views.view import View
 from sglscope.model.families import OwnChart, Query
-from sglscope.storage.names import Kind, kind_of, limits_of, search
+from sglscope.storage.names import KnownSeries, kind_of, limits_of, search
 from sglscope.storage.queries import labels_of
 
 _NO_LABEL = "-"
@@ -47,7 +47,7 @@ class Explore(View):
         return Query.of(selection.series, by, dict(parse_qsl(selection.where, keep_blank_values=True)))
 
     @cached_property
-    def kind(self) -> Kind | None:
+    def kind(self) -> KnownSeries | None:
         try:
             return (
                 kind_of(self.scope.history, self.scope.selection.series)
@@ -58,7 +58,7 @@ class Explore(View):
             return None
 
     @property
-    def found(self) -> dict[str, Kind]:
+    def found(self) -> dict[str, KnownSeries]:
         return self.cached("found", lambda: search(self.scope.history, self.scope.selection.find))
 
     @property

@@ -45,6 +45,7 @@ class Group:
     period_s: float | None  # None stands for the polling interval.
     metrics: Annotated[tuple[Metric, ...], Meta(min_length=1)]
     needs: str | None = None
+    is_scraped: bool = False  # Whether it comes from /metrics, and so at the interval of the scrapes.
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -279,9 +280,9 @@ _HEALTH = (
 )
 LOADS = Group("loads", "dp_rank", None, _LOADS)
 KV = Group("kv", "dp_rank", 1, _KV, "--kv-events-config")
-POOL = Group("pool", "dp_rank", 10, _POOL, "--enable-metrics")
-SERVER = Group("server", None, 10, _SERVER, "--enable-metrics")
-HISTOGRAMS = Group("histograms", "le", 10, _HISTOGRAMS, "--enable-metrics")
+POOL = Group("pool", "dp_rank", 10, _POOL, "--enable-metrics", is_scraped=True)
+SERVER = Group("server", None, 10, _SERVER, "--enable-metrics", is_scraped=True)
+HISTOGRAMS = Group("histograms", "le", 10, _HISTOGRAMS, "--enable-metrics", is_scraped=True)
 ROUTES = Group("routes", "route", 5, _ROUTES)
 HEALTH = Group("health", None, None, _HEALTH)
 BUILT_IN = Catalog(LOADS, KV, POOL, SERVER, HISTOGRAMS, ROUTES, HEALTH)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from math import isfinite
+from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
@@ -20,7 +21,7 @@ from sglscope.storage.history import History
 from sglscope.storage.notes import NOTE
 from sglscope.storage.prometheus import schema
 from sglscope.storage.prometheus.history import PrometheusHistory
-from sglscope.storage.prometheus.schema import Exported, Fields, Layout, exported
+from sglscope.storage.prometheus.schema import Fields, MetricSeries, RecordSeries, exported
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -28,6 +29,7 @@ _DEAD = ("departed", "unreachable")
 _EVENT_KINDS = ("restart", "gap", "recovery", "clear")
 _EVENT_SHOWN_S = 300.0
 _MOST_NOTES = 20
+_WORDED: WeakKeyDictionary[History, dict[tuple[str, str, float], Finding]] = WeakKeyDictionary()
 _PROCESS = ProcessCollector(registry=None)
 
 Labels = dict[str, str]
@@ -48,8 +50,8 @@ class _Collector:
         targets = self._history.targets()
         for group in filter(exported, self._history.catalog.groups.values()):
             yield from self._group(group, targets)
-        for layout, rows in self._records(targets).items():
-            yield from _families(layout, rows)
+        for record_series, rows in self._records(targets).items():
+            yield from _families(record_series, rows)
 
     def _group(self, group: Group, targets: list[TargetInfo]) -> Iterator[Family]:
         dead = ("departed",) if group is HEALTH else _DEAD
@@ -76,9 +78,9 @@ class _Collector:
     def _peaks(self, target: str, latest: Sample, names: list[str]) -> Floats:
         recent = with_keys(self._history.series(target, names, self._now - schema.PEAK_WINDOW_S), latest.keys)
         highest = np.fmax.reduce(recent, axis=1, initial=-np.inf)
-        return np.maximum(highest, [latest[name] for name in names])  # unknown now, so no series
+        return np.maximum(highest, [latest[name] for name in names])  # An unknown value has no peak.
 
-    def _records(self, targets: list[TargetInfo]) -> dict[Layout, list[Fields]]:
+    def _records(self, targets: list[TargetInfo]) -> dict[RecordSeries, list[Fields]]:
         history, origin = self._history, self._history.origin
         present = {target.name for target in targets if target.state != "departed"}
         alive = {target.name for target in targets if target.state not in _DEAD}
@@ -98,7 +100,7 @@ class _Collector:
             schema.PROBLEMS: [{"problem": problem} for problem in origin.problems],
             schema.TARGETS: list(map(self._target_row, targets)),
             schema.ACTIVE_FINDINGS: list(map(in_words, findings)),
-            **_finding_rows(findings, events, self._now),
+            **_finding_rows(history, findings, events),
             schema.EVENTS: [*latest_events.values(), *notes[-_MOST_NOTES:]],
             schema.KV_TIERS: [
                 {"target": stream.target, "dp_rank": stream.dp_rank, "tier": name, **in_words(tier)}
@@ -106,66 +108,65 @@ class _Collector:
                 for name, tier in stream.tiers.items()
             ],
             **{
-                layout: [in_words(row) for row in history.table(row_type) if row.target in present]
-                for row_type, layout in schema.TABLES.items()
+                record_series: [in_words(row) for row in history.table(row_type) if row.target in present]
+                for row_type, record_series in schema.TABLES.items()
             },
             schema.TABLES[KvStream]: list(map(in_words, streams)),
         }
 
     def _target_row(self, target: TargetInfo) -> Fields:
         loads = self._history.latest(target.name, LOADS)
-        own = {
+        labels = {
             schema.USER_LABEL + re.sub(r"\W", "_", name, flags=re.ASCII): v
             for name, v in target.labels.items()
         }
-        return {**in_words(target), **own, "target": target.name, "dp_ranks": loads.keys if loads else ()}
+        return {**in_words(target), **labels, "target": target.name, "dp_ranks": loads.keys if loads else ()}
 
 
-def _finding_rows(findings: list[Finding], events: list[Event], now: float) -> dict[Layout, list[Fields]]:
+def _finding_rows(
+    history: History, findings: list[Finding], events: list[Event]
+) -> dict[RecordSeries, list[Fields]]:
     """A number that changes is never in a label, where it would start a new series at every scrape."""
+    # A finding is worded as in its latest event. That event can expire first, so the words are remembered.
     announced = {event.finding.identity: event.finding for event in events if event.finding}
-    rows: dict[Layout, list[Fields]] = defaultdict(list)
+    known = _WORDED.get(history, {}) | announced
+    worded = _WORDED[history] = {each.identity: known.get(each.identity, each) for each in findings}
+    rows: dict[RecordSeries, list[Fields]] = defaultdict(list)
     for finding in findings:
-        fields = in_words(finding)
+        fields, words = in_words(finding), worded[finding.identity]
         numbers = {name: value for name, value in finding.evidence.items() if type(value) in (int, float)}
         facts = {name: value for name, value in finding.evidence.items() if name not in numbers}
         if finding.evidence:
-            rows[schema.FINDING_FACTS].append({**fields, "facts": facts})
-        rows[schema.FINDING_EVIDENCE] += [
-            {**fields, "name": name, "number": n} for name, n in numbers.items()
-        ]
-        wording, figures = schema.split_wording(f"{finding.message}\n{finding.remedy}")
-        rows[schema.FINDING_FIGURES] += [
-            {**fields, "position": i, "figure": n} for i, n in enumerate(figures)
-        ]
-        if onset := announced.get(finding.identity):
-            words, remedy = onset.message, onset.remedy
-        else:  # The event of its onset has aged out.
-            words, _, remedy = schema.fill_wording(wording, {}).rpartition("\n")
+            rows[schema.FINDING_FACTS].append(fields | {"facts": facts})
+        rows[schema.FINDING_EVIDENCE] += [fields | {"name": name, "number": n} for name, n in numbers.items()]
         rows[schema.FINDINGS].append(
-            {**fields, "message": words, "remedy": remedy, "wording": wording, "seen": now}
+            fields | {"message": words.message, "remedy": words.remedy, "seen": history.now()}
         )
     return rows
 
 
-def _family(series: Exported, name: str, text: str, labels: list[Labels], row: Floats) -> Iterator[Family]:
+def _family(
+    series: MetricSeries, name: str, text: str, labels: list[Labels], row: Floats
+) -> Iterator[Family]:
     values = series.to_base_unit(row).tolist()
     yield from _known(name, text, series.metric.kind, zip(labels, values, strict=True))
 
 
-def _families(layout: Layout, rows: list[Fields]) -> Iterator[Family]:
-    by_key = {tuple(_labels(row, layout.keys).items()): row for row in rows}  # a repeat would fail the scrape
-    if layout.info:
-        fields = (*layout.keys, *layout.words)
+def _families(record_series: RecordSeries, rows: list[Fields]) -> Iterator[Family]:
+    by_key = {
+        tuple(_labels(row, record_series.keys).items()): row for row in rows
+    }  # A repeat fails the scrape.
+    if record_series.info:
+        fields = (*record_series.keys, *record_series.words)
         words = (
             _labels(row, [*fields, *(n for n in row if n.startswith(schema.USER_LABEL))])
             for row in by_key.values()
         )
-        yield from _known(*layout.info, "gauge", zip(words, repeat(1.0)))
-    if layout.codes:
-        codes = (_labels(row, (*layout.keys, "codes")) for row in by_key.values() if row["codes"])
-        yield from _known(*layout.codes, "gauge", zip(codes, repeat(1.0)))
-    for field, gauge in layout.figures.items():
+        yield from _known(*record_series.info, "gauge", zip(words, repeat(1.0)))
+    if record_series.codes:
+        codes = (_labels(row, (*record_series.keys, "codes")) for row in by_key.values() if row["codes"])
+        yield from _known(*record_series.codes, "gauge", zip(codes, repeat(1.0)))
+    for field, gauge in record_series.figures.items():
         points = ((dict(key), row[field]) for key, row in by_key.items() if row[field] is not None)
         yield from _known(*gauge, "gauge", points)
 

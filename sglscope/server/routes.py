@@ -90,7 +90,7 @@ class _Metrics(HistoryHandler):
 
 class _News(HistoryHandler):
     async def get(self) -> None:
-        from sglscope.storage.snapshot.archive import pack_news
+        from sglscope.storage.snapshot.archive import pack_update
 
         since = self.get_query_argument("since", None)
         if since is not None and not re.fullmatch(r"\d{1,10}(\.\d{1,9})?", since):
@@ -100,7 +100,7 @@ class _News(HistoryHandler):
                 await asyncio.to_thread(self.history.families.read, name, (), 0, inf)
         self.set_header("Content-Type", "application/zip")
         self.set_header(LIVE_HEADER, int(self.history.origin.live))
-        self.finish(await asyncio.to_thread(pack_news, self.history, float(since) if since else None))
+        self.finish(await asyncio.to_thread(pack_update, self.history, float(since) if since else None))
 
 
 class _Silences(HistoryHandler):

@@ -32,7 +32,7 @@ PAST_TABLE = "past"
 REQUESTS_TABLE = "requests"
 FAMILIES_TABLE = "families"
 
-Kind = Literal["snapshot", "recording"]
+FileKind = Literal["snapshot", "recording"]
 TIME = pa.timestamp("us", "UTC")
 VALUE_BYTES = 8
 _DELTA = "DELTA_BINARY_PACKED"
@@ -69,7 +69,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
 
     @classmethod
-    def of(cls, kind: Kind, history: History) -> Self:
+    def of(cls, kind: FileKind, history: History) -> Self:
         origin = history.origin
         timing = (origin.silent_s, origin.starting_s)
         heading = cls(format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing)
@@ -91,7 +91,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
         )
 
 
-def format_name(kind: Kind) -> str:
+def format_name(kind: FileKind) -> str:
     return f"sglscope-{kind}"
 
 
@@ -99,7 +99,7 @@ def named_table(name: str) -> str:
     return f"tables/{name}"
 
 
-def decode_manifest(data: bytes, kind: Kind, title: str) -> Manifest:
+def decode_manifest(data: bytes, kind: FileKind, title: str) -> Manifest:
     try:
         heading = msgspec.json.decode(data, type=_Heading)
         if heading.format != format_name(kind):

@@ -265,7 +265,7 @@ class History(ABC):
 
 def validity_s(history: History, group: Group) -> float:
     """How long a sample stays valid if no other follows. This reveals gaps that no collector marked."""
-    shortest = LONGEST_SCRAPE_INTERVAL_S + 15 if group.needs == "--enable-metrics" else 15.0
+    shortest = LONGEST_SCRAPE_INTERVAL_S + 15 if group.is_scraped else 15.0
     return max(shortest, 2.5 * max(group.period_s or 0, history.origin.interval_s))
 
 

@@ -21,7 +21,7 @@ class UnknownSeriesError(InputError):
     """No metric and no family has the name."""
 
 
-class Kind(NamedTuple):
+class KnownSeries(NamedTuple):
     """What is known of a series by its name."""
 
     family: Family
@@ -30,14 +30,14 @@ class Kind(NamedTuple):
     adds_up: bool  # Whether several make up a sum, or else a mean.
 
 
-def known_series(history: History) -> dict[str, Kind]:
+def known_series(history: History) -> dict[str, KnownSeries]:
     """The catalog's metrics, and then the families."""
     built_in = {name: kind for name in history.catalog.metrics if (kind := _built_in(history, name))}
     families = sorted(history.families.declared().items())
     return built_in | {name: _kind_of(family) for name, family in families if name not in built_in}
 
 
-def kind_of(history: History, name: str) -> Kind:
+def kind_of(history: History, name: str) -> KnownSeries:
     """A family's name may lack its prefix, or have the underscore that some collectors put for the colon."""
     if kind := _built_in(history, name):
         return kind
@@ -54,7 +54,7 @@ def kind_of(history: History, name: str) -> Kind:
     raise UnknownSeriesError(f"There is no metric {name[:200]!r}.{hint}{unseen}")
 
 
-def search(history: History, text: str) -> dict[str, Kind]:
+def search(history: History, text: str) -> dict[str, KnownSeries]:
     """Those with every word in their name or help. The ones that have them in the name come first."""
     wanted = str(text or "").lower().split()
     known = known_series(history).items()
@@ -68,12 +68,14 @@ def search(history: History, text: str) -> dict[str, Kind]:
     )
 
 
-def _built_in(history: History, name: str) -> Kind | None:
+def _built_in(history: History, name: str) -> KnownSeries | None:
     """The catalog's histograms are left to their families, which have the same buckets."""
     if not (metric := history.catalog.metrics.get(name)) or history.catalog.group_of[name] is HISTOGRAMS:
         return None
     family = Family(name, metric.kind, metric.help.replace("`", ""))
-    return Kind(family, "/s" if metric.kind == "counter" else metric.unit, True, metric.combine == "sum")
+    return KnownSeries(
+        family, "/s" if metric.kind == "counter" else metric.unit, True, metric.combine == "sum"
+    )
 
 
 def unit_of(history: History, query: Query) -> Unit:
@@ -95,9 +97,9 @@ def limits_of(history: History, name: str, zone: tzinfo) -> str:
     return " ".join(said)
 
 
-def _kind_of(family: Family) -> Kind:
+def _kind_of(family: Family) -> KnownSeries:
     name = family.name
     is_share = family.kind == "gauge" and bool(_SHARE.search(name)) and "token_ratio" not in name
     unit: Unit = "s" if name.endswith("_seconds") else "ms" if name.endswith("_ms") else "number"
     unit = "/s" if family.kind == "counter" else "ratio" if is_share else unit
-    return Kind(family, unit, False, family.kind != "gauge" or not (is_share or _MEAN.search(name)))
+    return KnownSeries(family, unit, False, family.kind != "gauge" or not (is_share or _MEAN.search(name)))

@@ -13,7 +13,7 @@ from sglscope.model.families import BOUND, VALUE, Labels, Query
 from sglscope.model.rates import histogram_quantile, increase, ratio
 from sglscope.model.samples import Floats, Series, with_keys
 from sglscope.storage.history import History, validity_s
-from sglscope.storage.names import Kind, kind_of
+from sglscope.storage.names import KnownSeries, kind_of
 
 QUANTILES = tuple(f"p{each}" for each in PERCENTILES)
 QUANTILE_WINDOW_S = 60
@@ -111,7 +111,7 @@ def _valid_s(history: History) -> float:
 
 
 def _raw(
-    history: History, kind: Kind, targets: Collection[str], start: float, end: float
+    history: History, kind: KnownSeries, targets: Collection[str], start: float, end: float
 ) -> dict[str, Series]:
     name = kind.family.name
     if not kind.is_built_in:
@@ -126,7 +126,7 @@ def _raw(
 
 def _lines(
     history: History,
-    kind: Kind,
+    kind: KnownSeries,
     query: Query,
     targets: Collection[str],
     start: float,
@@ -186,7 +186,7 @@ def _varying(keys: tuple[Labels, ...]) -> list[str]:
     return [label for label, _ in set().union(*keys) - set(keys[0]).intersection(*keys)]
 
 
-def _growth(times: Floats, values: Floats, kind: Kind, valid_s: float) -> Floats:
+def _growth(times: Floats, values: Floats, kind: KnownSeries, valid_s: float) -> Floats:
     # SGLang exports a series only from its first event on, so until then it stood at 0.
     before = values[:-1] if kind.is_built_in else np.nan_to_num(values[:-1])
     seconds = np.diff(times)[:, None]

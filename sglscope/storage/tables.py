@@ -29,7 +29,7 @@ RecordT = TypeVar("RecordT", bound=msgspec.Struct)
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class SampleTable:
     """One table of numbers: a group's raw samples, or its minutes."""
 
     group: Group
@@ -95,10 +95,13 @@ class Layout:
         return history.series(target, metrics, start, end)
 
 
-def layouts_of(catalog: Catalog) -> list[Layout]:
+def sample_tables(catalog: Catalog) -> list[SampleTable]:
     """The tables of minutes, and then those of raw samples."""
     groups = catalog.groups.values()
-    return [*(Layout(group, per_minute=True) for group in groups if group.charted), *map(Layout, groups)]
+    return [
+        *(SampleTable(group, per_minute=True) for group in groups if group.charted),
+        *map(SampleTable, groups),
+    ]
 
 
 def just_after(time: float) -> float:
@@ -118,7 +121,7 @@ def steady_rows(flags: NDArray[np.bool_]) -> list[slice]:
 
 
 @cache
-def schema_of(layout: Layout) -> pa.Schema:
+def schema_of(layout: SampleTable) -> pa.Schema:
     fields = {"time": TIME, "target": pa.string()}
     if key := layout.group.key:
         fields[key] = _KEY_TYPES.get(key, pa.string())
@@ -126,7 +129,7 @@ def schema_of(layout: Layout) -> pa.Schema:
     return pa.schema(fields)
 
 
-def samples_to_table(layout: Layout, runs: Iterable[tuple[str, Series]]) -> pa.Table:
+def samples_to_table(layout: SampleTable, runs: Iterable[tuple[str, Series]]) -> pa.Table:
     """Each key's rows stay together, since neighbours that are alike pack well."""
     schema = schema_of(layout)
     times, targets, keys, values = [], [], [], []
@@ -156,7 +159,7 @@ def _column(values: Floats, integer: bool) -> pa.Array:
 
 
 def samples_from_table(
-    layout: Layout, table: pa.Table, size_limit: SizeLimit, metrics: tuple[str, ...] | None = None
+    layout: SampleTable, table: pa.Table, size_limit: SizeLimit, metrics: tuple[str, ...] | None = None
 ) -> Iterator[tuple[str, Series]]:
     """Each target's runs in order of time. Rows may come in any order; an absent column is unknown."""
     metrics = metrics or layout.metrics
@@ -204,7 +207,7 @@ def _block_shape(times: Floats, places: NDArray[np.intp], rows: NDArray[np.intp]
     return (len(keys), count) if is_alike and is_ordered else None
 
 
-def _keys_in(layout: Layout, table: pa.Table) -> tuple[list[Key], NDArray[np.intp]]:
+def _keys_in(layout: SampleTable, table: pa.Table) -> tuple[list[Key], NDArray[np.intp]]:
     """The keys in order, and each row's place among them; -1 where it has none."""
     if (name := layout.group.key) is None:
         return list(NO_KEY), np.zeros(len(table), dtype=int)

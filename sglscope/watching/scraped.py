@@ -1,6 +1,5 @@
 """Judges the SGLang servers that a Prometheus scrapes: first their past, and then each new scrape."""
 
-import time
 from math import ceil, floor, inf
 
 from sglscope.collectors.failures import PollError, unreadable
@@ -8,10 +7,8 @@ from sglscope.collectors.loads.writer import LoadsWriter
 from sglscope.collectors.metrics.loads import ScrapedLoadsWriter
 from sglscope.collectors.metrics.writer import MetricsWriter
 from sglscope.collectors.protocol.metrics import SERIES_NAMES, decode_series
-from sglscope.common import clock
 from sglscope.common.errors import DecodeError
 from sglscope.common.words import duration
-from sglscope.common.workers import Workers
 from sglscope.config.settings import Settings
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import message
@@ -20,7 +17,8 @@ from sglscope.model.samples import Sample
 from sglscope.storage.history import validity_s
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError
-from sglscope.storage.prometheus.scraped import Place, Reading, ScrapedServers
+from sglscope.storage.prometheus.follower import Follower
+from sglscope.storage.prometheus.scraped import Reading, ScrapedServers, TargetLabels
 from sglscope.watching.replay import MOST_MOMENTS, Replay, interval_for
 from sglscope.watching.scraped_families import ScrapedFamilies
 
@@ -85,12 +83,10 @@ class ScrapedFleet:
     """Fills `store` from a Prometheus that scrapes SGLang. With no end, it follows until closed."""
 
     def __init__(self, api: Api, start: float | None, end: float | None, settings: Settings) -> None:
-        self._api, self._servers = api, ScrapedServers(api, SERIES_NAMES)
-        self._writers: dict[Place, _ServerWriter] = {}
-        self._retry_at = -inf
-        held_back_s = api.held_back_s(time.time())
-        self._delay_s = held_back_s + _SETTLE_S
-        until = self._discovered_at = min(self._now(), inf if end is None else end)
+        self._servers = ScrapedServers(api, SERIES_NAMES)
+        self._writers: dict[TargetLabels, _ServerWriter] = {}
+        self._follower = Follower(api, _SETTLE_S)
+        until = self._discovered_at = min(self._follower.now(), inf if end is None else end)
         since = until - DEFAULT_PAST_S if start is None else start
         self._servers.discover(min(since, until), until, _KNOWN_FOR_S)
         if since >= until or (span := self._servers.span(since, until)) is None:
@@ -100,7 +96,7 @@ class ScrapedFleet:
         past_s = max(
             _SHORTEST_PAST_S, min(DEFAULT_PAST_S, scrape_s * MOST_MOMENTS / len(self._servers.names))
         )
-        if start is None:  # A large fleet gets less of its past, so that it opens as soon.
+        if start is None:  # A large fleet gets less of its past, so that it opens just as quickly.
             first = max(first, span[1] - past_s)
         self._step_s = max(scrape_s, interval_for(last - first, len(self._servers.names)))
         self._replay = Replay(api.url, self._step_s, settings, skips_calm=False)
@@ -115,12 +111,12 @@ class ScrapedFleet:
         self._next_step = ceil(first / self._step_s)
         # The last scrape of a closed range shows only at the step after it.
         self._advance(last if end is None else min(last + self._step_s, until))
-        note = self._note(scrape_s, past_s if start is None else None, held_back_s if end is None else 0)
-        self.store.update_origin(note=note, live=end is None)
-        self._workers = Workers(self.store.set_problem)
+        note = self._note(scrape_s, past_s if start is None else None)
+        self.store.update_origin(note=note + self._follower.note * (end is None), live=end is None)
+        self.store.set_problem("Prometheus", api.warning)
         if end is None:
-            self.store.clock = self._now
-            self._workers.repeat("Prometheus reader", min(1.0, self._step_s / 4), self._keep_up)
+            self.store.clock = self._follower.now
+            self._follower.start(until, self._step_s, self._keep_up, self.store.set_problem)
 
     def __enter__(self) -> Store:
         return self.store
@@ -129,59 +125,46 @@ class ScrapedFleet:
         self.close()
 
     def close(self) -> None:
-        self._workers.stop()
-        self._api.close()
+        self._follower.close()
         self.store.stop()
 
-    def _now(self) -> float:
-        return clock.now() - self._delay_s
-
-    def _note(self, scrape_s: float, default_past_s: float | None, held_back_s: float) -> str:
+    def _note(self, scrape_s: float, default_past_s: float | None) -> str:
         words = [f"From Prometheus, which scrapes SGLang every {duration(scrape_s)}."]
         if self._step_s > scrape_s:
             words.append(f"Only one scrape in {duration(self._step_s)} is read; a shorter range reads more.")
         if default_past_s:
             words.append(f"No start was given, so {duration(default_past_s)} of the past was read.")
-        if held_back_s:
-            words.append(f"It holds back its newest data, so this runs {held_back_s:g} s behind.")
         return " ".join(words)
 
     def _advance(self, until: float) -> None:
-        self._api.warning, self._families.last = None, until
+        self._families.last = until
         for now, readings in self._servers.read(self._next_step, floor(until / self._step_s), self._step_s):
             self._replay.now, self._next_step = now, self._next_step + 1
-            for place, reading in readings.items():
+            for target, reading in readings.items():
                 if (
-                    place not in self._writers
+                    target not in self._writers
                     and reading.scraped_at
                     and (reading.series or reading.up is False)
                 ):
-                    self._writers[place] = _ServerWriter(self.store, self._servers.names[place], dict(place))
-            for place, writer in self._writers.items():
-                writer.write(now, readings[place])
+                    self._writers[target] = _ServerWriter(
+                        self.store, self._servers.names[target], dict(target)
+                    )
+            for target, writer in self._writers.items():
+                writer.write(now, readings[target])
             self._replay.judge()
-        self.store.set_problem("Prometheus", self._api.warning)
 
-    def _keep_up(self) -> None:
-        self.store.set_problem("clock", clock.problem())
-        now = self._now()
-        if now < max(self._next_step * self._step_s, self._retry_at):
-            return
-        try:
-            self._advance(now)
-            if now >= self._discovered_at + _DISCOVER_EVERY_S:
-                self._discover(now)
-        except PrometheusError as error:
-            self._retry_at = self._now() + min(self._step_s, _DISCOVER_EVERY_S)
-            self.store.set_problem("Prometheus", str(error))
+    def _keep_up(self, now: float) -> None:
+        self._advance(now)
+        if now >= self._discovered_at + _DISCOVER_EVERY_S:
+            self._discover(now)
 
     def _discover(self, now: float) -> None:
         """Pods come and go, so those whose history has aged out make room for new ones."""
-        for place, writer in list(self._writers.items()):
+        for target, writer in list(self._writers.items()):
             if now - writer.seen_at > self.store.minutes_s:
-                self.store.drop_target(self._servers.names[place])
-                self._servers.forget(place)
-                del self._writers[place]
+                self.store.drop_target(self._servers.names[target])
+                self._servers.forget(target)
+                del self._writers[target]
         self._discovered_at, problem = now, None
         try:
             self._servers.discover(now - 2 * max(self._step_s, _DISCOVER_EVERY_S), now)

@@ -55,8 +55,8 @@ class ScrapedFamilies(FamilyStore):
         for target, labels, points in self._servers.samples(line_name(family), start, end, step_s):
             for at, value in points:
                 lines[at, target].append((labels, value))
-        for (at, target), own in sorted(lines.items()):
-            self.append(target, family.name, at, family_values(own), at - self._store.raw_s)
+        for (at, target), scrape in sorted(lines.items()):
+            self.append(target, family.name, at, family_values(scrape), at - self._store.raw_s)
         self._fetched[family.name] = end
         self._store.set_problem(_SUBJECT, None)
 

@@ -3,7 +3,7 @@ import pandas as pd
 from sglscope.frames import sample_frame
 from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.samples import Sample
-from sglscope.storage.tables import Layout
+from sglscope.storage.tables import SampleTable
 from tests.storage.stores import T0, Harness, frame, minute_frame
 
 
@@ -36,7 +36,7 @@ def test_a_gap_is_missing_and_not_zero():
 
 
 def test_a_frame_begins_at_its_start():
-    rows = sample_frame(Harness("b").tick(4, ranks=(0,)), Layout(LOADS), start=T0 + 3)
+    rows = sample_frame(Harness("b").tick(4, ranks=(0,)), SampleTable(LOADS), start=T0 + 3)
     assert rows[["target", "num_running_reqs"]].to_numpy().tolist() == [["b", 3], ["b", 4]]
 
 

@@ -2,8 +2,6 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglscope.model.catalog import BUILT_IN, LOADS
@@ -12,7 +10,7 @@ from sglscope.model.samples import Sample
 from sglscope.server.exporter import render
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus import schema as layouts
-from sglscope.storage.prometheus.schema import exported, fill_wording, split_wording
+from sglscope.storage.prometheus.schema import exported
 from tests.support.playing import simulated
 from tests.support.prometheus import promtool
 
@@ -70,28 +68,23 @@ def test_a_dead_servers_ranks_have_no_series_and_its_state_has_one():
     assert of_dead["sglscope_finding_active"]["severity"] == "critical"
 
 
-def test_a_findings_changing_numbers_start_no_new_series(store):
+def test_a_findings_changing_numbers_start_no_new_series_even_after_its_event_has_expired(store):
     def silent_for(seconds):
-        finding = Finding(
-            "a", "rank-silent", "warning", (1,), 900.0, f"Silent for {seconds} s.", "Restart it."
-        )
+        words, evidence = (f"Silent for {seconds} s.", "Restart it."), {"silent_s": seconds}
+        finding = Finding("a", "rank-silent", "warning", (1,), 900.0, *words, evidence=evidence)
         store.put_rows(Finding, "a", [finding])
         return finding
 
     store.add_event(Event(910, "a", "finding", "", finding=silent_for(10)))
+    silent_for(20)
     before = series(store)
+    assert "Silent for 10 s." in str(before)
+    store.minutes_s = 1
+    store.add_event(Event(store.now(), "a", "start", "Started"))
     silent_for(345)
     after = series(store)
-    assert after.keys() == before.keys()
-    assert [value for key, value in after.items() if key[0] == "sglscope_finding_figure"] == [345]
-
-
-@given(st.text("0123456789,.{}f\n s", max_size=30))
-@example("gpu-007 holds 1,024 of 12.40k {tokens}, 99999999999999999999 in all")
-@settings(derandomize=True, deadline=None, max_examples=500)
-def test_a_text_comes_back_from_its_wording_and_figures(text):
-    words, figures = split_wording(text)
-    assert fill_wording(words, dict(enumerate(figures))) == text
+    assert (len(store.events()), after.keys()) == (1, before.keys())
+    assert [value for key, value in after.items() if key[0] == "sglscope_finding_evidence"] == [345]
 
 
 def test_promtool_accepts_every_name_and_awkward_text():

@@ -14,7 +14,7 @@ from sglscope.storage.recording.recorder import Recorder
 from sglscope.storage.snapshot.archive import pack
 from sglscope.storage.snapshot.redaction import Redactor
 from sglscope.storage.snapshot.unpacking import unpack
-from sglscope.storage.tables import Layout
+from sglscope.storage.tables import SampleTable
 
 T0 = 1_767_225_600.0  # 2026-01-01, UTC
 
@@ -74,11 +74,11 @@ def seconds_in(history, target="a"):
 
 
 def frame(history, group=LOADS):
-    return sample_frame(history, Layout(group))
+    return sample_frame(history, SampleTable(group))
 
 
 def minute_frame(history, group=LOADS):
-    return sample_frame(history, Layout(group, per_minute=True))
+    return sample_frame(history, SampleTable(group, per_minute=True))
 
 
 def assert_same_frames(left, right, groups=None):

@@ -19,7 +19,7 @@ from sglscope.common.errors import InputError, SglscopeError
 from sglscope.common.proxies import proxy_for
 from sglscope.model.messages import from_words
 from sglscope.model.targets import parse_target, tls_context
-from sglscope.storage.prometheus.schema import Fields, Layout
+from sglscope.storage.prometheus.schema import Fields, RecordSeries
 
 TENANT_VARIABLE = "SGLSCOPE_PROMETHEUS_TENANT"
 
@@ -38,7 +38,7 @@ class Result(msgspec.Struct, gc=False):
     """One series in the reply to a query."""
 
     metric: dict[str, str]
-    value: tuple[float, float] = (0.0, 0.0)  # time and value, in the reply to an instant query
+    value: tuple[float, float] = (0.0, 0.0)  # The time and the value, if the query was an instant one.
     values: list[tuple[float, float]] = []
 
 
@@ -82,7 +82,7 @@ class Api:
         if wrong := [name for name in labels if not _LABEL_NAME.fullmatch(name)]:
             raise InputError(f"{wrong[0]!r} is not the name of a Prometheus label.")
         self.url = _PAGE_OR_API.sub("", address.url)
-        self.warning: str | None = None  # the latest, such as that a part of the storage did not answer
+        self.warning: str | None = None  # The latest one, such as that part of the storage is down.
         self._secret = token or (address.basic_auth[1] if address.basic_auth else "")
         # JSON's strings are PromQL's too.
         self._matchers = "".join(f",{n}={msgspec.json.encode(v).decode()}" for n, v in labels.items())
@@ -116,7 +116,7 @@ class Api:
         return data if isinstance(data, list) else []
 
     def help_texts(self) -> dict[str, str]:
-        """By the name of the family. Not every kind of Prometheus keeps them."""
+        """The help text of each family. Not every kind of Prometheus keeps them."""
         with suppress(httpx.HTTPError, msgspec.DecodeError, PrometheusError):
             with self._client.stream("GET", f"{self.url}/api/v1/metadata") as response:
                 reply = msgspec.json.decode(self._read(response.iter_bytes()), type=_Metadata)
@@ -152,7 +152,7 @@ class Api:
                 f"Mimir also needs its tenant, in {TENANT_VARIABLE}."
             )
         try:
-            reply = msgspec.json.decode(body, type=_Reply, strict=False)  # its numbers come as strings
+            reply = msgspec.json.decode(body, type=_Reply, strict=False)  # Numbers come as strings.
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise self._error(
                 f"answered HTTP {status}, and not as its API does. Check the port and any path prefix."
@@ -197,21 +197,21 @@ class Rows:
         for result in results:
             self._by_name[result.metric.get("__name__", "")].append(result)
 
-    def of(self, layout: Layout) -> list[Fields]:
-        """Each row once, even if two collectors export it. The one that still polls the target counts."""
+    def of(self, record_series: RecordSeries) -> list[Fields]:
+        """Each row once. If two collectors export it, the one that still polls its target wins."""
         rows: dict[tuple[str | None, ...], Fields] = {}
-        for result in self._by_name[layout.info.name] if layout.info else ():
-            key = tuple(map(result.metric.get, layout.keys))
+        for result in self._by_name[record_series.info.name] if record_series.info else ():
+            key = tuple(map(result.metric.get, record_series.keys))
             if key not in rows or rows[key].get("state") == "departed":
                 rows[key] = fields_of(result.metric)
-        for field, gauge in layout.figures.items():
+        for field, gauge in record_series.figures.items():
             for result in self._by_name[gauge.name]:
-                key = tuple(map(result.metric.get, layout.keys))
+                key = tuple(map(result.metric.get, record_series.keys))
                 if key not in rows:
                     rows[key] = fields_of(result.metric)
                 rows[key][field] = max(result.value[1], rows[key].get(field, result.value[1]))
-        for result in self._by_name[layout.codes.name] if layout.codes else ():
-            rows.get(tuple(map(result.metric.get, layout.keys)), {}).update(fields_of(result.metric))
+        for result in self._by_name[record_series.codes.name] if record_series.codes else ():
+            rows.get(tuple(map(result.metric.get, record_series.keys)), {}).update(fields_of(result.metric))
         return list(rows.values())
 
 
@@ -235,6 +235,6 @@ def record(record_type: type[T], fields: Fields, **given: object) -> T:
 
 @cache
 def _blanks(record_type: type) -> Fields:
-    """Prometheus has no empty label, so a missing one stands for these."""
+    """The values of fields whose label is missing. Prometheus drops a label that is empty."""
     optional = (name for name, kind in get_type_hints(record_type).items() if NoneType in get_args(kind))
     return {**dict.fromkeys(optional), "dp_ranks": (), "message": ""}

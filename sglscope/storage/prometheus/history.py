@@ -1,6 +1,5 @@
 """Reads Prometheus as a History. A thread keeps the present in memory, and the past is fetched on demand."""
 
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -12,111 +11,32 @@ from typing import Self, TypeVar, cast
 
 import numpy as np
 
-from sglscope.common.workers import Workers
 from sglscope.model.catalog import BUILT_IN, Catalog, Group
 from sglscope.model.records import Describe, Event, RowT, TargetInfo
 from sglscope.model.samples import Sample, Series, join
 from sglscope.storage.history import History, Origin, Steps
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError, Rows
+from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S, Follower
 from sglscope.storage.prometheus.present import (
     CLOCK_SERIES,
     EventLog,
-    Present,
+    FleetState,
     departed,
+    read_fleet_state,
     read_past_targets,
-    read_present,
 )
 from sglscope.storage.prometheus.schema import COLLECTOR, EVENTS, FINDINGS, exported
-from sglscope.storage.prometheus.values import Column, Past, samples_at
+from sglscope.storage.prometheus.values import Column, PastValues, samples_at
 
 LOOK_BACK_S = 31 * 86_400
-_RECENT_S = 600.0  # between once and twice this much is kept in memory
-_USUAL_SCRAPE_S = 15.0
+_RECENT_S = 600.0  # Between once and twice this much is kept in memory.
 T = TypeVar("T")
-_REST_AFTER_FAILURE_S = 10.0  # a page must not wait on a failing Prometheus at every tick
+_REST_AFTER_FAILURE_S = 10.0  # A page must not wait on a failing Prometheus at every tick.
 
 
 class NoCollectorError(PrometheusError):
     """Prometheus has not scraped a collector of sglscope's."""
-
-
-class PresentReader:
-    """Keeps the latest state from Prometheus. Its fields are replaced whole, so any thread can read them."""
-
-    present: Present
-
-    def __init__(self, api: Api, describe: Describe) -> None:
-        self._api, self._describe, self.catalog = api, describe, BUILT_IN
-        self.delay_s = api.held_back_s(time.time())
-        self.start, self.step_s = _start_and_step(api, self.now())
-        self.event_log = EventLog(describe)
-        self.targets: dict[str, TargetInfo] = {}
-        self.simulated = False
-        self._notices = Store()  # only for its list of problems
-        self._caught_up = False
-        self._refresh(self.now())  # not on a step, as the last may lie before the first scrape
-        self._workers = Workers(self._notices.set_problem)
-        self._workers.repeat("Prometheus reader", min(1.0, self.step_s / 4), self._keep_up)
-
-    @property
-    def problems(self) -> list[str]:
-        return [*self._notices.origin.problems, *self.present.problems]
-
-    def now(self) -> float:
-        """The newest time that can be read."""
-        return time.time() - self.delay_s
-
-    def recent(self) -> tuple[Store, float]:
-        """The latest samples, and since when they are complete. That time seldom moves, so caches hold."""
-        store, since = self._recent
-        return store, max(since, floor(self.present.time / _RECENT_S - 1) * _RECENT_S)
-
-    def close(self) -> None:
-        self._workers.stop()
-
-    def _keep_up(self) -> None:
-        step = floor(self.now() / self.step_s) * self.step_s
-        if step <= self._tried:
-            return
-        try:
-            self._refresh(step)
-        except PrometheusError as error:
-            self._notices.set_problem("Prometheus", str(error))
-
-    def _refresh(self, now: float) -> None:
-        api, self._tried, self._api.warning = self._api, now, None
-        was_caught_up, self._caught_up = self._caught_up, False
-        present = read_present(api, self._describe, now)
-        self.catalog = self.catalog.including(*present.catalog.added)
-        known = self.targets
-        if not was_caught_up:  # at first, and after a failure
-            self._recent = (Store(raw_s=2 * _RECENT_S, minutes_s=0, catalog=self.catalog), now)
-            known = read_past_targets(api, now - LOOK_BACK_S, now) | known
-            self.event_log.note(self._past_events(now))
-        self._keep(present)
-        self.event_log.publish(present.rows)
-        gone = {name: departed(known[name]) for name in known.keys() - present.targets.keys()}
-        self.targets = dict(sorted((gone | present.targets).items()))
-        self.simulated |= any(row["simulated"] == "true" for row in present.rows.of(COLLECTOR))
-        self.present, self._caught_up = present, True
-        self._notices.set_problem("Prometheus", api.warning)
-
-    def _keep(self, present: Present) -> None:
-        store, _ = self._recent
-        for group_name, samples in present.samples.items():
-            group = self.catalog.groups[group_name]
-            for name in self.targets.keys() - samples.keys():
-                last = store.latest(name, group)
-                if last and not np.isnan(last.values).all():
-                    store.append(name, Sample.unknown(group, present.time, last.keys))
-            for name, sample in samples.items():
-                store.append(name, sample)
-
-    def _past_events(self, now: float) -> Rows:
-        # Unlike max_over_time, this keeps the series' names.
-        selector = self._api.select(*FINDINGS.names, *EVENTS.names)
-        return Rows(self._api.instant(f"last_over_time({selector}[{LOOK_BACK_S}s])", now))
 
 
 def _start_and_step(api: Api, now: float) -> tuple[float, float]:
@@ -129,19 +49,32 @@ def _start_and_step(api: Api, now: float) -> tuple[float, float]:
         raise NoCollectorError(f"Prometheus at {api.url} has no series of sglscope's.")
     scrapes = api.instant(f"{clock}[15m]", min(now, newest[0].value[1] + 60))
     pauses = [median(b[0] - a[0] for a, b in pairwise(one.values)) for one in scrapes if len(one.values) > 1]
-    return oldest[0].value[1], max(1.0, round(max(pauses, default=_USUAL_SCRAPE_S)))
+    return oldest[0].value[1], max(1.0, round(max(pauses, default=USUAL_SCRAPE_S)))
 
 
 class PrometheusHistory(History):
-    """What a Prometheus holds of sglscope's collectors. Close it to end its thread."""
+    """What a Prometheus holds of sglscope's collectors. Close it to end its thread.
+
+    That thread replaces each field whole, so any other thread can read them.
+    """
+
+    _present: FleetState
+    _recent: tuple[Store, float]  # The latest samples, and the time from which they are complete.
 
     def __init__(self, api: Api, describe: Describe) -> None:
-        self._api, self._past = api, Past(api)
+        self._api, self._describe, self._past = api, describe, PastValues(api)
         self._samples_at = lru_cache(maxsize=2 * len(BUILT_IN.groups))(partial(samples_at, api))
-        self._present_at = lru_cache(maxsize=2)(partial(read_present, api, describe))
-        self._failure = (-inf, "")  # when a query of the past last failed, and why
-        self._reader = PresentReader(api, describe)
-        self._step_s = self._reader.step_s
+        self._state_at = lru_cache(maxsize=2)(partial(read_fleet_state, api, describe))
+        self._failure = (-inf, "")  # When a query of the past last failed, and why.
+        self._problems: dict[str, str | None] = {}
+        self._targets: dict[str, TargetInfo] = {}
+        self._catalog, self._event_log = BUILT_IN, EventLog(describe)
+        self._is_simulated = self._is_caught_up = False
+        self._follower = Follower(api)
+        self._start, self._step_s = _start_and_step(api, now := self.now())
+        self._read_present(now)  # Not at the latest step, which may lie before the first scrape.
+        self._set_problem("Prometheus", api.warning)
+        self._follower.start(now, self._step_s, self._read_present, self._set_problem)
 
     def __enter__(self) -> Self:
         return self
@@ -150,36 +83,34 @@ class PrometheusHistory(History):
         self.close()
 
     def close(self) -> None:
-        self._reader.close()
-        self._api.close()
+        self._follower.close()
 
     @property
     def origin(self) -> Origin:
         failed_at, failure = self._failure
-        recent_failure = [failure] if self.now() < failed_at + 2 * _REST_AFTER_FAILURE_S else []
-        delay_s = self._reader.delay_s
-        behind = f" It holds back its newest data, so this runs {delay_s:g} s behind." if delay_s else ""
+        recent_failure = failure if self.now() < failed_at + 2 * _REST_AFTER_FAILURE_S else None
+        problems = (*self._problems.values(), *self._present.problems, recent_failure)
         return Origin(
             self._step_s,
-            simulated=self._reader.simulated,
+            simulated=self._is_simulated,
             title=self._api.url,
             note=f"From Prometheus, with a sample every {self._step_s:g} s; longer windows show peaks. "
-            f"It holds latency quantiles, but no histograms.{behind}",
-            problems=tuple(dict.fromkeys([*self._reader.problems, *recent_failure])),
+            f"It holds latency quantiles, but no histograms.{self._follower.note}",
+            problems=tuple(dict.fromkeys(filter(None, problems))),
         )
 
     def now(self) -> float:
-        return self._reader.now()
+        return self._follower.now()
 
     def start(self) -> float:
-        return self._reader.start
+        return self._start
 
     @property
     def catalog(self) -> Catalog:
-        return self._reader.catalog
+        return self._catalog
 
     def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
-        present, now = self._reader.present, self.now()
+        present, now = self._present, self.now()
         at = now if at is None else at
         if at >= present.time:
             is_fresh = at - present.time < max(15.0, 2.5 * self._step_s)
@@ -191,7 +122,9 @@ class PrometheusHistory(History):
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
         """A range of more than about 500 scrapes comes in longer steps, each with its peak."""
-        names, (recent, recent_from) = tuple(metrics), self._reader.recent()
+        names, (recent, recent_from) = tuple(metrics), self._recent
+        # This edge seldom moves, so that the blocks of the past stay cached.
+        recent_from = max(recent_from, floor(self._present.time / _RECENT_S - 1) * _RECENT_S)
         start, group = max(start, self.start() - self._step_s), self.catalog.group_of[names[0]]
         step_s = self._step_for(start, end)
         if step_s == self._step_s:
@@ -214,10 +147,10 @@ class PrometheusHistory(History):
         return self._read(target, wanted, step_s, start, min(end, self._finished(step_s)))
 
     def raw_start(self, target: str, group: Group) -> float:
-        return self.start() if exported(group) and target in self._reader.targets else inf
+        return self.start() if exported(group) and target in self._targets else inf
 
     def events(self, start: float = -inf, end: float = inf) -> list[Event]:
-        events = self._reader.event_log.events
+        events = self._event_log.events
         first, last = (bisect_left(events, edge, key=attrgetter("time")) for edge in (start, end))
         return events[first:last]
 
@@ -227,25 +160,57 @@ class PrometheusHistory(History):
         return cast("list[RowT]", [row for rows in parts for row in rows])
 
     def _stored_targets(self, at: float | None) -> list[TargetInfo]:
-        known = self._reader.targets
-        if (then := self._fleet_at(at)) is None or then is self._reader.present:
+        known = self._targets
+        if (then := self._fleet_at(at)) is None or then is self._present:
             return list(known.values())
         gone = {name: info for name, info in known.items() if info.state == "departed"}
         return [info for _, info in sorted((gone | then.targets).items())]
 
-    def _fleet_at(self, at: float | None) -> Present | None:
-        if at is None or at >= self._reader.present.time:
-            return self._reader.present
-        return self._fetch(partial(self._present_at, floor(at / self._step_s) * self._step_s))
+    def _set_problem(self, subject: str, problem: str | None) -> bool:
+        before, self._problems = self._problems.get(subject), self._problems | {subject: problem}
+        return problem != before
+
+    def _read_present(self, now: float) -> None:
+        was_caught_up, self._is_caught_up = self._is_caught_up, False
+        present, known = read_fleet_state(self._api, self._describe, now), self._targets
+        self._catalog = self._catalog.including(*present.catalog.added)
+        if not was_caught_up:  # This is the first read, or the one after a failure.
+            self._recent = (Store(raw_s=2 * _RECENT_S, minutes_s=0, catalog=self._catalog), now)
+            known = read_past_targets(self._api, now - LOOK_BACK_S, now) | known
+            # Unlike max_over_time, this keeps the series' names.
+            query = f"last_over_time({self._api.select(*FINDINGS.names, *EVENTS.names)}[{LOOK_BACK_S}s])"
+            self._event_log.add(Rows(self._api.instant(query, now)))
+        self._keep_samples(present)
+        self._event_log.publish(present.rows)
+        gone = {name: departed(known[name]) for name in known.keys() - present.targets.keys()}
+        self._targets = dict(sorted((gone | present.targets).items()))
+        self._is_simulated |= any(row["simulated"] == "true" for row in present.rows.of(COLLECTOR))
+        self._present, self._is_caught_up = present, True
+
+    def _keep_samples(self, present: FleetState) -> None:
+        store, _ = self._recent
+        for group_name, samples in present.samples.items():
+            group = self._catalog.groups[group_name]
+            for name in self._targets.keys() - samples.keys():
+                last = store.latest(name, group)
+                if last and not np.isnan(last.values).all():
+                    store.append(name, Sample.unknown(group, present.time, last.keys))
+            for name, sample in samples.items():
+                store.append(name, sample)
+
+    def _fleet_at(self, at: float | None) -> FleetState | None:
+        if at is None or at >= self._present.time:
+            return self._present
+        return self._fetch(partial(self._state_at, floor(at / self._step_s) * self._step_s))
 
     def _step_for(self, start: float, end: float) -> float:
-        """The step that a chart of this range has. Its reads reach past its edges, hence the margin."""
-        span_s = min(end, self._reader.present.time) - max(start, self.start())
+        """The step of a chart of this range. A chart reads a little past its edges, hence the margin."""
+        span_s = min(end, self._present.time) - max(start, self.start())
         return max(self._step_s, Steps.covering(0, 0.95 * span_s, 0).seconds)
 
     def _finished(self, step_s: float) -> float:
-        """When the first step begins that is not over yet."""
-        return floor(self._reader.present.time / step_s) * step_s
+        """The start of the step that is not over yet."""
+        return floor(self._present.time / step_s) * step_s
 
     def _from_whole_step(self, start: float, step_s: float) -> float:
         """`start`, or if that is before the oldest data, the start of the step that holds it."""

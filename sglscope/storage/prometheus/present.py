@@ -31,13 +31,13 @@ from sglscope.storage.prometheus.values import samples_at
 INFO_SERIES = schema.TARGETS.names[0]
 CLOCK_SERIES = schema.COLLECTOR.names[0]
 
-_MISSED_FOR = "1h"  # after that, a target that no collector exports counts as departed
-_KV_FIGURES = ("clears", "lost_batches", "decode_errors", "sampled_one_in")  # in the catalog, after "kv_"
+_MISSED_FOR = "1h"  # After that, a target that no collector exports counts as departed.
+_KV_FIGURES = ("clears", "lost_batches", "decode_errors", "sampled_one_in")  # The catalog prefixes `kv_`.
 _Key = tuple[str, str, float]
 
 
 @dataclass(frozen=True)
-class Present:
+class FleetState:
     """The whole fleet at one time."""
 
     time: float
@@ -49,8 +49,10 @@ class Present:
     problems: list[str]
 
 
-def read_present(api: Api, describe: Describe, time: float) -> Present:
-    rows = Rows(api.instant(api.select(*(name for layout in schema.ALL for name in layout.names)), time))
+def read_fleet_state(api: Api, describe: Describe, time: float) -> FleetState:
+    rows = Rows(
+        api.instant(api.select(*(name for record_series in schema.ALL for name in record_series.names)), time)
+    )
     catalog = BUILT_IN.including(*(record(Group, row["declaration"]) for row in rows.of(schema.GROUPS)))
     samples = {
         group.name: samples_at(api, group, time)
@@ -78,7 +80,7 @@ def read_present(api: Api, describe: Describe, time: float) -> Present:
     tables = _tables(rows, samples[KV.name])
     for finding in findings_in(rows, describe):
         tables.setdefault(Finding, {}).setdefault(finding.target, []).append(replace(finding, until=None))
-    return Present(time, catalog, rows, targets, samples, tables, problems)
+    return FleetState(time, catalog, rows, targets, samples, tables, problems)
 
 
 def departed(target: TargetInfo) -> TargetInfo:
@@ -123,9 +125,9 @@ def _tables(rows: Rows, kv: Mapping[str, Sample]) -> dict[type[Row], dict[str, l
     for row in rows.of(schema.KV_TIERS):
         tiers[row["target"], row["dp_rank"]][row["tier"]] = record(Tier, row)
     tables: dict[type[Row], dict[str, list[Row]]] = {}
-    for row_type, layout in schema.TABLES.items():
+    for row_type, record_series in schema.TABLES.items():
         table = tables[row_type] = {}
-        for row in rows.of(layout):
+        for row in rows.of(record_series):
             if row_type is KvStream:
                 row |= _kv_figures(kv.get(row["target"]), int(row["dp_rank"]))
                 row["tiers"] = tiers[row["target"], row["dp_rank"]]
@@ -133,7 +135,7 @@ def _tables(rows: Rows, kv: Mapping[str, Sample]) -> dict[type[Row], dict[str, l
                 row["detail"] = message("kv-not-exported").followed_by(from_words(row).get("detail"))
             table.setdefault(row["target"], []).append(record(row_type, row))
     for streams in tables[KvStream].values():
-        streams.sort(key=attrgetter("dp_rank"))  # as labels, 10 comes before 2
+        streams.sort(key=attrgetter("dp_rank"))  # As labels, 10 sorts before 2.
     return tables
 
 
@@ -149,13 +151,13 @@ class EventLog:
 
     def __init__(self, describe: Describe) -> None:
         self._describe = describe
-        self.events: list[Event] = []  # by time; replaced, never changed
+        self.events: list[Event] = []  # In order of time. The list is replaced, never changed.
         self._onsets: dict[_Key, Finding] = {}
-        self._last_words: dict[_Key, Finding] = {}  # `until` is when it was last seen
+        self._last_words: dict[_Key, Finding] = {}  # Their `until` is when they were last seen.
         self._others: dict[tuple[str, str, float, str], Event] = {}
 
-    def note(self, rows: Rows) -> list[Finding]:
-        """Take in series of the past or the present. Returns their findings."""
+    def add(self, rows: Rows) -> list[Finding]:
+        """Add the events in series of the past or the present, and return their findings."""
         for row in rows.of(schema.EVENTS):
             event = record(Event, {**row, "target": row.get("target") or WHOLE_FLEET})
             self._others[event.target, event.kind, event.time, str(event.message)] = event
@@ -167,7 +169,7 @@ class EventLog:
 
     def publish(self, present: Rows) -> None:
         """Bring `events` up to date. A finding that is not in the present has ended."""
-        in_force = {finding.identity for finding in self.note(present)}
+        in_force = {finding.identity for finding in self.add(present)}
         events = list(self._others.values())
         for key, onset in self._onsets.items():
             events.append(Event.about(onset, onset.since))
@@ -185,20 +187,14 @@ class EventLog:
 
 
 def findings_in(rows: Rows, describe: Describe) -> list[Finding]:
-    """Each in its latest words, with the time at which it was last seen as `until`."""
+    """The findings with their latest evidence. Each one's `until` is when it was last seen."""
     evidence = {_identity(row): row.get("facts", {}) for row in rows.of(schema.FINDING_FACTS)}
     for row in rows.of(schema.FINDING_EVIDENCE):
         evidence.get(_identity(row), {})[row["name"]] = row["number"]
-    figures: dict[_Key, dict[int, float]] = defaultdict(dict)
-    for row in rows.of(schema.FINDING_FIGURES):
-        figures[_identity(row)][int(row["position"])] = row["figure"]
     found = {}
     for row in sorted(rows.of(schema.FINDINGS), key=lambda row: row["seen"]):
         key = _identity(row)
         finding = record(Finding, row, until=row["seen"], evidence=evidence.get(key, {}))
-        if key in figures and key not in evidence:  # Its collector is of version 0.1.
-            words, _, remedy = schema.fill_wording(row.get("wording", ""), figures[key]).rpartition("\n")
-            finding = replace(finding, message=words, remedy=remedy)
         found[key] = describe(finding) or finding
     return list(found.values())
 

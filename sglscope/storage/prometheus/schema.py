@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ PREFIX = "sglscope_"
 PEAK_WINDOW_S = 15.0
 
 
-# Each unit that is not a base unit by its own name: the base unit, and how many of ours make one.
+# For each of our units: the base unit of Prometheus, and how many of ours make one of those.
 _BASE_UNITS = {
     "s": ("seconds", 1.0),
     "ms": ("seconds", 1e3),
@@ -31,12 +30,12 @@ _UNIT_AT_END = re.compile(r"((_tokens)?_per_s|_gb_s|_gb|_ms|_us|_s)$")
 
 
 @dataclass(frozen=True, slots=True)
-class Exported:
+class MetricSeries:
     """A metric under Prometheus's conventions: in a base unit, which ends its name, before any `_total`."""
 
     metric: Metric
     name: str
-    peak_name: str | None  # if it is charted, and sampled more often than Prometheus scrapes
+    peak_name: str | None  # Set if it is charted, and sampled more often than Prometheus scrapes.
     per_base_unit: float
 
     def to_base_unit(self, values: Floats) -> Floats:
@@ -48,7 +47,7 @@ class Exported:
         return np.round(values * self.per_base_unit, 0 if self.metric.integer else 9)
 
 
-def _export(metric: Metric, group: Group) -> Exported:
+def _export(metric: Metric, group: Group) -> MetricSeries:
     name = metric.name.removeprefix("total_").removesuffix("_total")
     unit, per_base_unit = _BASE_UNITS.get(metric.unit, (None, 1.0))
     if unit:
@@ -56,18 +55,18 @@ def _export(metric: Metric, group: Group) -> Exported:
     if metric.kind == "counter":
         name += "_total"
     has_peak = metric.charted and (group.period_s or 1) <= 1
-    return Exported(metric, PREFIX + name, f"{PREFIX}peak_{name}" if has_peak else None, per_base_unit)
+    return MetricSeries(metric, PREFIX + name, f"{PREFIX}peak_{name}" if has_peak else None, per_base_unit)
 
 
 @lru_cache(maxsize=256)
-def exported(group: Group) -> dict[str, Exported]:
-    """By metric. SGLang exports its histograms itself, and their quantiles are in another group."""
+def exported(group: Group) -> dict[str, MetricSeries]:
+    """The series of each metric. Histograms have none, since SGLang exports those itself."""
     return {} if group is HISTOGRAMS else {metric.name: _export(metric, group) for metric in group.metrics}
 
 
 Fields = dict[str, Any]
 
-USER_LABEL = "label_"  # in front of the names of a target's own labels
+USER_LABEL = "label_"  # The prefix of the labels that the user gave a target.
 
 
 class Gauge(NamedTuple):
@@ -86,13 +85,13 @@ def _codes(subject: str) -> Gauge:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class RecordSeries:
     """How a record is exported: its text as labels of an `_info` series, and its numbers as gauges."""
 
-    keys: tuple[str, ...]  # the fields that tell rows apart; every series has them as labels
-    figures: Mapping[str, Gauge] = field(default_factory=dict)  # by field
-    info: Gauge | None = None  # always 1
-    words: tuple[str, ...] = ()  # the further fields that `info` has as labels
+    keys: tuple[str, ...]  # The fields that tell rows apart. Every series has them as labels.
+    figures: Mapping[str, Gauge] = field(default_factory=dict)  # By field.
+    info: Gauge | None = None  # Its value is always 1.
+    words: tuple[str, ...] = ()  # The other fields that `info` has as labels.
     codes: Gauge | None = None  # Always 1. Its label `codes` has the messages among the labels as data.
 
     @property
@@ -100,16 +99,16 @@ class Layout:
         return [gauge.name for gauge in (self.info, *self.figures.values(), self.codes) if gauge]
 
 
-COLLECTOR = Layout(
+COLLECTOR = RecordSeries(
     ("simulated",),
     {"now": _gauge("collector_timestamp_seconds", "The collector's clock at this scrape")},
 )
-GROUPS = Layout(
+GROUPS = RecordSeries(
     ("declaration",), info=_gauge("group_info", "Declares a group of metrics that is not built in")
 )
-PROBLEMS = Layout(("problem",), info=_gauge("problem_info", "A problem of the collector's own"))
+PROBLEMS = RecordSeries(("problem",), info=_gauge("problem_info", "A problem of the collector's own"))
 
-TARGETS = Layout(
+TARGETS = RecordSeries(
     ("target",),
     {
         "last_reply": _gauge("target_last_reply_timestamp_seconds", "When a poll last succeeded"),
@@ -123,32 +122,27 @@ TARGETS = Layout(
     _codes("target"),
 )
 
-ACTIVE_FINDINGS = Layout(
+ACTIVE_FINDINGS = RecordSeries(
     ("target", "rule", "severity"), info=_gauge("finding_active", "1 while a finding is in force")
 )
 # The value moves with the clock, so a single query of the past tells when each finding ended.
-FINDINGS = Layout(
-    ("target", "rule", "since", "severity", "dp_ranks", "message", "remedy", "wording"),
+FINDINGS = RecordSeries(
+    ("target", "rule", "since", "severity", "dp_ranks", "message", "remedy"),
     {"seen": _gauge("finding_seen_timestamp_seconds", "When a finding was last in force; words as at onset")},
 )
-FINDING_FACTS = Layout(
+FINDING_FACTS = RecordSeries(
     ("target", "rule", "since"), {}, _gauge("finding_facts_info", "Evidence that is no number"), ("facts",)
 )
-FINDING_EVIDENCE = Layout(
+FINDING_EVIDENCE = RecordSeries(
     ("target", "rule", "since", "name"), {"number": _gauge("finding_evidence", "A finding's named numbers")}
 )
-# Version 0.1 has no evidence, and both exports and reads a finding's present words through this series.
-FINDING_FIGURES = Layout(
-    ("target", "rule", "since", "position"),
-    {"figure": _gauge("finding_figure", "The numbers that fill a finding's `wording` now")},
-)
-EVENTS = Layout(
+EVENTS = RecordSeries(
     ("target", "kind", "time", "message", "dp_ranks"),
     {"at": _gauge("event_timestamp_seconds", "A note, or a recent restart, gap, recovery or clear")},
     codes=_codes("event"),
 )
 
-KV_TIERS = Layout(
+KV_TIERS = RecordSeries(
     ("target", "dp_rank", "tier"),
     {
         "blocks": _gauge("kv_tier_blocks", "Cached blocks in one tier"),
@@ -158,8 +152,8 @@ KV_TIERS = Layout(
     },
 )
 
-TABLES: dict[type[Row], Layout] = {
-    Service: Layout(
+TABLES: dict[type[Row], RecordSeries] = {
+    Service: RecordSeries(
         ("target",),
         {
             "window_s": _gauge("service_window_seconds", "The time that the service's counts cover"),
@@ -175,19 +169,20 @@ TABLES: dict[type[Row], Layout] = {
         ("state", "detail"),
         _codes("service"),
     ),
-    CannotTell: Layout(
-        ("target", "rule", "needs"),
+    CannotTell: RecordSeries(
+        ("target", "rule"),
         {"wait_s": _gauge("cannot_tell_wait_seconds", "How long a rule must watch before it can tell")},
         _gauge("cannot_tell_info", "A rule that lacks its data"),
+        ("needs",),
     ),
-    KvStream: Layout(
+    KvStream: RecordSeries(
         ("target", "dp_rank"),
         {"capacity_tokens": _gauge("kv_capacity_tokens", "The capacity that the savings multiply")},
         _gauge("kv_stream_info", "How far a rank's KV figures can be trusted"),
         ("state", "detail", "last_error", "restarts"),
         _codes("kv_stream"),
     ),
-    KvSharing: Layout(
+    KvSharing: RecordSeries(
         ("target",),
         {
             "kv_duplicate_ratio": _gauge("kv_duplicate_ratio", "Share of a server's cache that is copies"),
@@ -198,7 +193,7 @@ TABLES: dict[type[Row], Layout] = {
         ("accuracy", "duplicate_accuracy", "detail", "peer_ranks", "peer_targets"),
         _codes("kv_sharing"),
     ),
-    Caller: Layout(
+    Caller: RecordSeries(
         ("target", "route", "caller", "seen_in", "own"),
         {
             # No counter: it falls when a log names the caller of calls that had none.
@@ -212,7 +207,7 @@ TABLES: dict[type[Row], Layout] = {
         _gauge("legacy_caller_info", "A client of a legacy route, and what it should call instead"),
         ("state", "replacement", "removed_in", "migration", "name", "user_agent", "fallback"),
     ),
-    Visibility: Layout(
+    Visibility: RecordSeries(
         ("target",),
         {
             "counted_since": _gauge("legacy_counted_timestamp_seconds", "Since when calls are counted"),
@@ -224,39 +219,5 @@ TABLES: dict[type[Row], Layout] = {
     ),
 }
 
-ALL: tuple[Layout, ...] = (COLLECTOR, PROBLEMS, TARGETS, FINDINGS, EVENTS, KV_TIERS, *TABLES.values())
-ALL += (GROUPS, FINDING_FACTS, FINDING_EVIDENCE, FINDING_FIGURES)
-
-
-_NUMBER_OR_BRACE = re.compile(r"\d{1,3}(,\d{3})+(?!\d)(\.\d{1,9})?|\d+(\.\d{1,9})?|\{")
-_SLOT_OR_BRACE = re.compile(r"\{\{|\{(,?\.\df)}")
-
-
-def split_wording(text: str) -> tuple[str, list[float]]:
-    """The text with a format such as `{.1f}` in the place of each number, and those numbers."""
-    figures = []
-
-    def slot(found: re.Match[str]) -> str:
-        if (word := found[0]) == "{":
-            return "{{"
-        form = f"{',' if ',' in word else ''}.{len(word.partition('.')[2])}f"
-        figure = float(word.replace(",", ""))
-        if format(figure, form) != word:  # such as the 007 of a host name
-            return word
-        figures.append(figure)
-        return f"{{{form}}}"
-
-    return _NUMBER_OR_BRACE.sub(slot, text), figures
-
-
-def fill_wording(wording: str, figures: Mapping[int, float]) -> str:
-    """Undo `split_wording`. `figures` is by position; one that is missing is shown as an ellipsis."""
-    positions = count()
-
-    def number(found: re.Match[str]) -> str:
-        if found[1] is None:
-            return "{"
-        figure = figures.get(next(positions))
-        return "…" if figure is None else format(figure, found[1])
-
-    return _SLOT_OR_BRACE.sub(number, wording)
+ALL: tuple[RecordSeries, ...] = (COLLECTOR, PROBLEMS, TARGETS, FINDINGS, EVENTS, KV_TIERS, *TABLES.values())
+ALL += (GROUPS, FINDING_FACTS, FINDING_EVIDENCE)

@@ -13,19 +13,19 @@ import msgspec
 
 from sglscope.common import limits
 from sglscope.storage.prometheus.api import Api, PrometheusError
+from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S
 
 # Every release has this series, and no router does.
 ANCHORS = ("sglang:num_running_reqs", "sglang_num_running_reqs")
 _ANCHOR = "|".join(ANCHORS)
 # Without an `up` series, these labels tell servers apart. The first of them makes the best name.
-_PLACE_LABELS = ("pod", "instance", "job", "namespace", "cluster")
-_USUAL_SCRAPE_S = 15
+_IDENTIFYING_LABELS = ("pod", "instance", "job", "namespace", "cluster")
 _SERVERS_PER_QUERY, _NAMING_SERVERS = 32, 4
 _MOST_EARLIER_RANKS = 8192
 _SERIES_PER_RANK, _POINTS_PER_QUERY = 300, 300_000
 
 T = TypeVar("T")
-Place = frozenset[tuple[str, str]]  # The labels that Prometheus gave to all the series of one target.
+TargetLabels = frozenset[tuple[str, str]]  # The labels that Prometheus gave to all the series of one target.
 
 
 @dataclass(slots=True)
@@ -43,40 +43,40 @@ class ScrapedServers:
     def __init__(self, api: Api, names: Collection[str]) -> None:
         """`names` are the series to read, without their prefix."""
         self._api, self._names = api, f"sglang[:_]({'|'.join(names)})"
-        self.names: dict[Place, str] = {}
-        self._ranks: Counter[Place] = Counter()
-        self._label_names: list[tuple[str, ...]] = []  # Of the places, with the most telling first.
+        self.names: dict[TargetLabels, str] = {}
+        self._ranks: Counter[TargetLabels] = Counter()
+        self._label_names: list[tuple[str, ...]] = []  # The sets of label names in use, longest first.
 
     def discover(self, start: float, end: float, look_back_s: float = 0) -> None:
-        """Add the servers of this range. One that was down throughout is known by its series of before."""
+        """Add the servers of this range. One that was down throughout is found by its earlier series."""
         working = self._new_series(start, end)
         if len(instances := {labels.get("instance") for labels in working}) > limits.SCRAPED_SERVERS:
             raise self._too_many(len(instances))
         earlier = self._new_series(start - look_back_s, start)[:_MOST_EARLIER_RANKS] if look_back_s else []
         instances |= {labels.get("instance") for labels in earlier}
-        targets: dict[str | None, list[Place]] = defaultdict(list)
+        by_instance: dict[str | None, list[TargetLabels]] = defaultdict(list)
         for some in _batched(sorted(filter(None, instances))):
             for up in self._api.label_sets(f"up{{{_any_of('instance', some)}}}", start, end):
-                targets[up.get("instance")].append(frozenset(up.items() - {("__name__", "up")}))
+                by_instance[up.get("instance")].append(frozenset(up.items() - {("__name__", "up")}))
 
-        def scraped_as(labels: dict[str, str]) -> Place | None:
-            fitting = (place for place in targets[labels.get("instance")] if place <= labels.items())
+        def scraped_as(labels: dict[str, str]) -> TargetLabels | None:
+            fitting = (target for target in by_instance[labels.get("instance")] if target <= labels.items())
             return max(fitting, key=len, default=None)
 
-        ranks = Counter(scraped_as(labels) or _guessed_place(labels) for labels in working)
+        ranks = Counter(scraped_as(labels) or _guessed_target(labels) for labels in working)
         ranks |= Counter(filter(None, map(scraped_as, earlier)))
         if len(ranks) + len(self.names) > limits.SCRAPED_SERVERS:
             raise self._too_many(len(ranks) + len(self.names))
         self._ranks += ranks
         self.names |= _named(sorted(ranks, key=sorted), set(self.names.values()))
-        every = {tuple(sorted(name for name, _ in place)) for place in self.names}
+        every = {tuple(sorted(name for name, _ in target)) for target in self.names}
         self._label_names = sorted(every, key=len, reverse=True)
 
-    def forget(self, place: Place) -> None:
-        del self.names[place], self._ranks[place]
+    def forget(self, target: TargetLabels) -> None:
+        del self.names[target], self._ranks[target]
 
     def span(self, start: float, end: float) -> tuple[float, float] | None:
-        """About when the first scrape of this range was, and when the last."""
+        """The approximate times of the first and the last scrape in this range."""
         step_s, times = ceil((end - start) / 1000), []
         for batch in self._batches():
             query = f"max({_scrape_times(batch)})"
@@ -88,28 +88,30 @@ class ScrapedServers:
         return max(start, min(times) - step_s), min(end, max(times) + step_s)
 
     def scrape_interval_s(self, at: float) -> float:
-        """That of the server that is scraped least often."""
+        """The longest scrape interval of any server."""
         pauses = [
             median(later[0] - earlier[0] for earlier, later in pairwise(result.values))
             for batch in self._batches()
             for name in ("up", _ANCHOR)
             for result in self._api.instant(f"{_select(name, batch)}[1h]", at)
-            if len(result.values) > 1 and self._place_of(result.metric) is not None
+            if len(result.values) > 1 and self._target_of(result.metric) is not None
         ]
-        return max(1, round(max(pauses, default=_USUAL_SCRAPE_S)))
+        return max(1, round(max(pauses, default=USUAL_SCRAPE_S)))
 
-    def read(self, first: int, last: int, step_s: float) -> Iterator[tuple[float, dict[Place, Reading]]]:
-        """Each of these steps, which count from 1970, with its time. They are fetched a few at a time."""
+    def read(
+        self, first: int, last: int, step_s: float
+    ) -> Iterator[tuple[float, dict[TargetLabels, Reading]]]:
+        """The time and the readings of each step. Steps count from 1970, and are fetched in batches."""
         count = max(1, _POINTS_PER_QUERY // (_SERIES_PER_RANK * max(1, self._ranks.total())))
         for begin in range(first, last + 1, count):
             steps = range(begin, min(begin + count, last + 1))
-            readings: dict[int, dict[Place, Reading]] = {step: defaultdict(Reading) for step in steps}
+            readings: dict[int, dict[TargetLabels, Reading]] = {step: defaultdict(Reading) for step in steps}
             for batch in self._batches():
                 self._fetch(batch, steps, step_s, readings)
             yield from ((step * step_s, readings[step]) for step in steps)
 
     def series_names(self, start: float, end: float) -> set[str]:
-        """Those of SGLang that the first few servers have."""
+        """The names of SGLang's series, as the first few servers have them."""
         selectors = [_select("sglang[:_].+", batch[:_NAMING_SERVERS]) for batch in self._batches()[:1]]
         return {each["__name__"] for one in selectors for each in self._api.label_sets(one, start, end)}
 
@@ -124,20 +126,24 @@ class ScrapedServers:
             else:
                 results = self._api.instant(f"{selector}[{ceil(end - start) + 1}s]", end)
             for result in results:
-                if (place := self._place_of(result.metric)) is not None and place in batch:
-                    yield self.names[place], _as_exported(result.metric, place), result.values
+                if (target := self._target_of(result.metric)) is not None and target in batch:
+                    yield self.names[target], _as_exported(result.metric, target), result.values
 
     def _fetch(
-        self, batch: Sequence[Place], steps: range, step_s: float, into: dict[int, dict[Place, Reading]]
+        self,
+        batch: Sequence[TargetLabels],
+        steps: range,
+        step_s: float,
+        into: dict[int, dict[TargetLabels, Reading]],
     ) -> None:
-        def ask(query: str) -> Iterator[tuple[Place, dict[str, str], list[tuple[Reading, float]]]]:
+        def ask(query: str) -> Iterator[tuple[TargetLabels, dict[str, str], list[tuple[Reading, float]]]]:
             for result in self._api.range(query, steps[0] * step_s, steps[-1] * step_s, step_s):
-                if (place := self._place_of(result.metric)) is not None and place in batch:
+                if (target := self._target_of(result.metric)) is not None and target in batch:
                     points = ((round(time / step_s), value) for time, value in result.values)
                     known = [
-                        (into[at][place], value) for at, value in points if at in into and isfinite(value)
+                        (into[at][target], value) for at, value in points if at in into and isfinite(value)
                     ]
-                    yield place, result.metric, known
+                    yield target, result.metric, known
 
         # A step repeats the latest scrape, so only that scrape's own time makes rates come out right.
         for _, _, points in ask(_scrape_times(batch)):
@@ -146,22 +152,22 @@ class ScrapedServers:
         for _, _, points in ask(_select("up", batch)):
             for reading, up in points:
                 reading.up = up > 0
-        for place, labels, points in ask(_select(self._names, batch)):
-            name, text = labels.get("__name__", "")[len("sglang:") :], _as_exported(labels, place)
+        for target, labels, points in ask(_select(self._names, batch)):
+            name, text = labels.get("__name__", "")[len("sglang:") :], _as_exported(labels, target)
             for reading, value in points:
                 reading.series.append((name, text, value))
 
     def _new_series(self, start: float, end: float) -> list[dict[str, str]]:
         """A node with only later pipeline stages holds nothing but copies, and so is no server."""
         found = self._api.label_sets(self._api.select(*ANCHORS), start, end)
-        return [each for each in found if each.get("pp_rank", "0") == "0" and self._place_of(each) is None]
+        return [each for each in found if each.get("pp_rank", "0") == "0" and self._target_of(each) is None]
 
-    def _batches(self) -> list[list[Place]]:
+    def _batches(self) -> list[list[TargetLabels]]:
         return _batched(list(self.names))
 
-    def _place_of(self, labels: Mapping[str, str]) -> Place | None:
-        places = (frozenset((name, labels.get(name, "")) for name in names) for names in self._label_names)
-        return next((place for place in places if place in self.names), None)
+    def _target_of(self, labels: Mapping[str, str]) -> TargetLabels | None:
+        targets = (frozenset((name, labels.get(name, "")) for name in names) for names in self._label_names)
+        return next((target for target in targets if target in self.names), None)
 
     def _too_many(self, count: int) -> PrometheusError:
         return PrometheusError(
@@ -174,34 +180,34 @@ def _batched(items: list[T]) -> list[list[T]]:
     return [items[first : first + _SERVERS_PER_QUERY] for first in range(0, len(items), _SERVERS_PER_QUERY)]
 
 
-def _guessed_place(labels: Mapping[str, str]) -> Place:
-    return frozenset((name, labels[name]) for name in _PLACE_LABELS if name in labels)
+def _guessed_target(labels: Mapping[str, str]) -> TargetLabels:
+    return frozenset((name, labels[name]) for name in _IDENTIFYING_LABELS if name in labels)
 
 
-def _named(places: Sequence[Place], taken: set[str]) -> dict[Place, str]:
+def _named(targets: Sequence[TargetLabels], taken: set[str]) -> dict[TargetLabels, str]:
     """Each is named for its pod or its instance. Where that is not enough, the labels that differ follow."""
-    alike: dict[str, list[Place]] = defaultdict(list)
-    for place in places:
-        labels = dict(place)
-        name = next((labels[name] for name in _PLACE_LABELS if name in labels), "sglang")
-        alike[name[: limits.TEXT_CHARS]].append(place)
+    alike: dict[str, list[TargetLabels]] = defaultdict(list)
+    for target in targets:
+        labels = dict(target)
+        name = next((labels[name] for name in _IDENTIFYING_LABELS if name in labels), "sglang")
+        alike[name[: limits.TEXT_CHARS]].append(target)
     names = {}
     for short, group in alike.items():
-        for place in group:
-            own = [value for _, value in sorted(place - frozenset.intersection(*group))]
-            name = wanted = "/".join([short, *own])[: limits.TEXT_CHARS]
+        for target in group:
+            differing = [value for _, value in sorted(target - frozenset.intersection(*group))]
+            name = wanted = "/".join([short, *differing])[: limits.TEXT_CHARS]
             copy = 1
             while name in taken:
                 name = f"{wanted}/{(copy := copy + 1)}"
             taken.add(name)
-            names[place] = name
+            names[target] = name
     return names
 
 
-def _select(names: str, batch: Sequence[Place]) -> str:
+def _select(names: str, batch: Sequence[TargetLabels]) -> str:
     matchers = [f"__name__=~{_quoted(names)}"]
-    for label in _PLACE_LABELS:
-        matchers.append(_any_of(label, {dict(place).get(label) for place in batch}))
+    for label in _IDENTIFYING_LABELS:
+        matchers.append(_any_of(label, {dict(target).get(label) for target in batch}))
     return f"{{{','.join(filter(None, matchers))}}}"
 
 
@@ -213,14 +219,14 @@ def _any_of(label: str, values: Collection[str | None]) -> str:
     return f"{label}=~{_quoted('|'.join(sorted(escaped)))}"
 
 
-def _scrape_times(batch: Sequence[Place]) -> str:
+def _scrape_times(batch: Sequence[TargetLabels]) -> str:
     return f"timestamp({_select('up', batch)}) or timestamp({_select(_ANCHOR, batch)})"
 
 
-def _as_exported(labels: Mapping[str, str], place: Place) -> bytes:
+def _as_exported(labels: Mapping[str, str], target: TargetLabels) -> bytes:
     """The labels as the server wrote them. Prometheus renames one that clashes with a label of the target."""
-    own = {name.removeprefix("exported_"): value for name, value in sorted(labels.items() - place)}
-    pairs = (f"{name}={_quoted(value)}" for name, value in own.items() if _is_plain(name))
+    original = {name.removeprefix("exported_"): value for name, value in sorted(labels.items() - target)}
+    pairs = (f"{name}={_quoted(value)}" for name, value in original.items() if _is_plain(name))
     return f"{{{','.join(pairs)}}}".encode()
 
 

@@ -14,14 +14,14 @@ from sglscope.model.samples import NO_KEY, Floats, Key, Sample, Series, join
 from sglscope.storage.prometheus.api import Api, Result
 from sglscope.storage.prometheus.schema import exported
 
-_BLOCK_STEPS = 60  # in one query, which may have up to 11,000
+_BLOCK_STEPS = 60  # One query fetches this many. Prometheus allows up to 11,000.
 _FUNCTIONS = {"min": "min_over_time", "mean": "avg_over_time", "max": "max_over_time"}
 
-Places = dict[str, tuple[tuple[Key, ...], slice]]  # each target's keys, and its columns
+Places = dict[str, tuple[tuple[Key, ...], slice]]  # Each target's keys, and its columns.
 
 
 def samples_at(api: Api, group: Group, time: float) -> dict[str, Sample]:
-    """By target. `max` makes one series of those that two collectors export."""
+    """Each target's sample. Where two collectors export a series, `max` makes one of them."""
     metrics = list(exported(group).values())
     row_of = {metric.name: row for row, metric in enumerate(metrics)}
     results = api.instant(f"max by (__name__, {_identity(group)}) ({api.select(*row_of)})", time)
@@ -39,7 +39,7 @@ class Column:
 
     group: Group
     metric: str
-    statistic: str | None = None  # over the step that starts at each time; None is the value at that time
+    statistic: str | None = None  # Over the step that starts at each time. None takes the value at that time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class _Block:
         return self.values.nbytes + 300 * (len(self.places) + 1)
 
 
-class Past:
+class PastValues:
     """Fetches blocks of steps as they are asked for, and keeps those that were used last."""
 
     def __init__(self, api: Api) -> None:
@@ -72,8 +72,8 @@ class Past:
             found = [block.places.get(target, ((), slice(0))) for block in blocks]
             keys = tuple(sorted({key for keys, _ in found for key in keys}))
             values = np.full((len(names), rows.stop - rows.start, len(keys)), np.nan)
-            for of_column, block, (own_keys, part) in zip(values, blocks, found, strict=True):
-                places = slice(None) if own_keys == keys else list(map(keys.index, own_keys))
+            for of_column, block, (found_keys, part) in zip(values, blocks, found, strict=True):
+                places = slice(None) if found_keys == keys else list(map(keys.index, found_keys))
                 of_column[:, places] = block.values[rows, part]
             times = np.arange(base + rows.start, base + rows.stop, dtype=np.float64) * step_s
             parts.append(Series(names, times, keys, values))
@@ -99,7 +99,7 @@ class Past:
             if column.statistic == "max" and series.peak_name:
                 query = self._api.select(series.peak_name)
             query = f"{_FUNCTIONS[column.statistic]}({query}[{step_s * 1000:.0f}ms])"
-            start += step_s  # a range ends at the time that it is evaluated for
+            start += step_s  # A range selector looks back from the time of its evaluation.
         query = f"max by ({_identity(column.group)}) ({query})"
         results = self._api.range(query, start, start + (steps - 1) * step_s, step_s)
         places, columns = _columns(column.group, results)

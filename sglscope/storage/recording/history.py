@@ -24,7 +24,7 @@ from sglscope.storage.history import FleetKeys, History, Origin, Steps
 from sglscope.storage.memory import FINE_FOR_S, Store
 from sglscope.storage.recording.families import JoinedFamilies, RecordedFamilies
 from sglscope.storage.recording.reader import FolderReader, Part, runs_in
-from sglscope.storage.tables import Layout, between, just_after, layouts_of
+from sglscope.storage.tables import SampleTable, between, just_after, sample_tables
 
 CACHED_VALUES = 16_000_000
 _VALUES_AT_ONCE = CACHED_VALUES // 4
@@ -49,7 +49,9 @@ class _Folder:
         ] = {}  # The least recently used first.
         self._cached_values = 0
 
-    def series(self, layout: Layout, target: str, metrics: Sequence[str], start: float, end: float) -> Series:
+    def series(
+        self, layout: SampleTable, target: str, metrics: Sequence[str], start: float, end: float
+    ) -> Series:
         names = tuple(metrics)
         with self.lock:
             files = self.reader.each(layout.name, lambda part: self._runs(layout, part, names), start, end)
@@ -63,13 +65,13 @@ class _Folder:
     def start(self, catalog: Catalog) -> float:
         """A minute counts only if it is over before the raw samples begin."""
         firsts = {False: inf, True: inf}
-        for layout in layouts_of(catalog):
+        for layout in sample_tables(catalog):
             starts = (part.start for part in self.reader.parts(layout.name))
             firsts[layout.per_minute] = min(firsts[layout.per_minute], min(starts, default=inf))
         return firsts[True] if firsts[True] + 60 <= firsts[False] else firsts[False]
 
     def thinned_before(self, catalog: Catalog) -> float:
-        tables = [Layout(group).name for group in catalog.groups.values() if group not in KEPT_WHOLE]
+        tables = [SampleTable(group).name for group in catalog.groups.values() if group not in KEPT_WHOLE]
         return max(
             (part.end for table in tables for part in self.reader.parts(table) if part.is_thin), default=-inf
         )
@@ -82,7 +84,7 @@ class _Folder:
         first = min((part.start for part in self.reader.parts(formats.TARGETS_TABLE)), default=at)
         return list(self.reader.state(formats.TARGETS_TABLE, TargetInfo, max(at, first)))
 
-    def _runs(self, layout: Layout, part: Part, metrics: tuple[str, ...]) -> _Runs:
+    def _runs(self, layout: SampleTable, part: Part, metrics: tuple[str, ...]) -> _Runs:
         if (entry := self._cache.pop((part, metrics), None)) is None:
             runs, by_target = runs_in(layout, part, metrics), defaultdict(list)
             for target, run in runs:
@@ -133,7 +135,7 @@ class Recording(_ReadInStretches, Store):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         title = folder.resolve().name
         super().__init__(manifest.origin(title), inf, inf, catalog=BUILT_IN.including(*manifest.groups))
-        raw_layouts = [Layout(group) for group in self.catalog.groups.values()]
+        raw_layouts = [SampleTable(group) for group in self.catalog.groups.values()]
         self._folder = _Folder(folder, self)
         reader = self._folder.reader
         self._families = RecordedFamilies(reader, self._folder.lock)
@@ -162,13 +164,13 @@ class Recording(_ReadInStretches, Store):
         return self._first
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
-        layout = Layout(self.catalog.group_of[metrics[0]])
+        layout = SampleTable(self.catalog.group_of[metrics[0]])
         return self._folder.series(layout, target, metrics, start, min(end, just_after(self.now())))
 
     def minutes(
         self, target: str, group: Group, columns: Sequence[str], start: float = -inf, end: float = inf
     ) -> Series:
-        return self._folder.series(Layout(group, True), target, columns, start, min(end, self.now()))
+        return self._folder.series(SampleTable(group, True), target, columns, start, min(end, self.now()))
 
     def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
         return _latest(self, super().latest(target, group, at), target)
@@ -193,7 +195,7 @@ class Recording(_ReadInStretches, Store):
         return super()._stored_targets(None) if at is None or at >= self.now() else self._folder.targets(at)
 
 
-class ReachingBack(_ReadInStretches):
+class LiveWithRecording(_ReadInStretches):
     """A live store, with its recording for whatever is older than its memory."""
 
     def __init__(self, store: Store, folder: Path) -> None:
@@ -238,18 +240,18 @@ class ReachingBack(_ReadInStretches):
         return _latest(self, self._last_in_series(target, group, at), target)
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
-        layout = Layout(self.catalog.group_of[metrics[0]])
+        layout = SampleTable(self.catalog.group_of[metrics[0]])
         return self._joined(layout, target, self._store.series(target, metrics, start, end), start, end)
 
     def minutes(
         self, target: str, group: Group, columns: Sequence[str], start: float = -inf, end: float = inf
     ) -> Series:
         recent = self._store.minutes(target, group, columns, start, end)
-        return self._joined(Layout(group, per_minute=True), target, recent, start, end)
+        return self._joined(SampleTable(group, per_minute=True), target, recent, start, end)
 
     def raw_start(self, target: str, group: Group) -> float:
         """For the time before memory, this goes by whole files, and not by target."""
-        starts = (part.start for part in self._folder().reader.parts(Layout(group).name))
+        starts = (part.start for part in self._folder().reader.parts(SampleTable(group).name))
         return min(self._store.raw_start(target, group), min(starts, default=inf))
 
     def events(self, start: float = -inf, end: float = inf) -> list[Event]:
@@ -291,7 +293,7 @@ class ReachingBack(_ReadInStretches):
         self._folder()  # The recorded families have to see the files that were written since.
         return self._edge(self._store.raw_s)
 
-    def _joined(self, layout: Layout, target: str, recent: Series, start: float, end: float) -> Series:
+    def _joined(self, layout: SampleTable, target: str, recent: Series, start: float, end: float) -> Series:
         edge = self._edge(self._store.minutes_s if layout.per_minute else self._store.raw_s)
         end = min(end, edge, *recent.times[:1].tolist())
         # A range starts a little before its first sample, which is no reason to go to the disk.

@@ -20,7 +20,7 @@ from sglscope.model.samples import Floats, Series
 from sglscope.storage import formats, tables
 from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage, times_in
 from sglscope.storage.requests import RequestLog
-from sglscope.storage.tables import Layout, RecordT, just_after, records_from_table
+from sglscope.storage.tables import RecordT, SampleTable, just_after, records_from_table
 
 MANIFEST_NAME = "sglscope-recording.json"
 
@@ -160,12 +160,14 @@ class FolderReader:
         self._listings.pop(table, None)
         return part not in self.parts(table)
 
-    def runs(self, layout: Layout, start: float = -inf, end: float = inf) -> Iterator[tuple[str, Series]]:
+    def runs(
+        self, layout: SampleTable, start: float = -inf, end: float = inf
+    ) -> Iterator[tuple[str, Series]]:
         """Whole files, so some rows can lie outside the range."""
         for runs in self.each(layout.name, lambda part: runs_in(layout, part), start, end):
             yield from runs
 
-    def spans(self, layout: Layout, start: float = -inf) -> Iterator[tuple[str, float, float]]:
+    def spans(self, layout: SampleTable, start: float = -inf) -> Iterator[tuple[str, float, float]]:
         """File by file, each target's first and last time."""
 
         def read(part: Part) -> list[tuple[str, float, float]]:
@@ -264,7 +266,9 @@ def _events_in(part: Part) -> list[Event]:
     return records_from_table(Event, part.read())
 
 
-def runs_in(layout: Layout, part: Part, metrics: tuple[str, ...] | None = None) -> list[tuple[str, Series]]:
+def runs_in(
+    layout: SampleTable, part: Part, metrics: tuple[str, ...] | None = None
+) -> list[tuple[str, Series]]:
     metrics = metrics or layout.metrics
     return list(
         tables.samples_from_table(

@@ -27,7 +27,7 @@ from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader, Part,
 from sglscope.storage.recording.restoring import Restored, endings, oldest_kept
 from sglscope.storage.recording.thinning import Thinner
 from sglscope.storage.recording.writer import FolderWriter
-from sglscope.storage.tables import Layout, layouts_of
+from sglscope.storage.tables import SampleTable, sample_tables
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Recorder:
         self._written_at = self._states_from = store.now()
         self._declared: Catalog | None = None  # As the manifest has it.
         self._damaged: dict[Path, str] = {}
-        self._written_until: dict[tuple[Layout, str], float] = {}
+        self._written_until: dict[tuple[SampleTable, str], float] = {}
         self._written_events: set[Hashable] = set()
         self._written_rows: dict[str, dict[str, list[Row]]] = {}
         self._recorded_ends: dict[str, float] = {}  # When each target's last request of an earlier run ended.
@@ -145,7 +145,7 @@ class Recorder:
         store = self._store
         self._written_until = {
             (layout, name): last
-            for layout in layouts_of(store.catalog)
+            for layout in sample_tables(store.catalog)
             for name, _, last in reader.spans(layout, oldest_kept(store, layout))
             if last <= store.now()  # or a clock that was once wrong would stop all recording
         }
@@ -177,7 +177,7 @@ class Recorder:
                 self._restored.welcome()
             self._write_manifest()
             self._write_targets(writer)
-            for layout in layouts_of(self._store.catalog):
+            for layout in sample_tables(self._store.catalog):
                 self._write_samples(writer, layout)
             self._write_events(writer)
             self._write_families(writer)
@@ -225,7 +225,7 @@ class Recorder:
         )
         writer.merge(formats.TARGETS_TABLE)
 
-    def _write_samples(self, writer: FolderWriter, layout: Layout) -> None:
+    def _write_samples(self, writer: FolderWriter, layout: SampleTable) -> None:
         store, behind = self._store, True
         while behind:
             runs, behind = [], False

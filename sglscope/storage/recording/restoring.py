@@ -12,7 +12,7 @@ from sglscope.model.samples import Sample
 from sglscope.storage import formats, tables
 from sglscope.storage.memory import Store
 from sglscope.storage.recording.reader import FolderReader
-from sglscope.storage.tables import Layout, layouts_of
+from sglscope.storage.tables import SampleTable, sample_tables
 
 _RESTORED_MOMENTS = 16
 _DISCOVERED_WITHIN_S = 600
@@ -55,7 +55,7 @@ class Restored:
     def _load_samples(self) -> None:
         """Each series ends in a gap, so that no chart draws a line across the time between the runs."""
         store, now = self._store, self._began
-        for layout in layouts_of(store.catalog):
+        for layout in sample_tables(store.catalog):
             names = {name for name in self._awaited if not layout.outline(store, name)}
             start, restored = oldest_kept(store, layout), set()
             for name, run in self._reader.runs(layout, start, now):
@@ -87,7 +87,7 @@ class Restored:
             self.held_events.append(Event(now, target, "recovery", message("running-again")))
 
 
-def oldest_kept(store: Store, layout: Layout) -> float:
+def oldest_kept(store: Store, layout: SampleTable) -> float:
     return store.now() - (store.minutes_s if layout.per_minute else store.raw_s)
 
 

@@ -15,7 +15,7 @@ from sglscope.storage.detail import AROUND_S, KEPT_WHOLE, Detail
 from sglscope.storage.formats import rows_by_value, times_in
 from sglscope.storage.recording.reader import FolderReader, Part
 from sglscope.storage.requests import thinned
-from sglscope.storage.tables import Layout
+from sglscope.storage.tables import SampleTable
 
 _BITS = 10  # Of a fraction, which leaves an error of at most 0.1%.
 _STATE_EVERY_S = 300
@@ -41,7 +41,7 @@ class Thinner:
     def order(self, table: str) -> tuple[str, ...]:
         """The columns by which rows are sorted, so that neighbours are alike and pack well."""
         if group := self._catalog.groups.get(table.partition("/")[2]):
-            return (*Layout(group).index[1:], "time")
+            return (*SampleTable(group).index[1:], "time")
         return ("name", "target", "time") if table == formats.FAMILIES_TABLE else ()
 
     def thin(self, table: str, part: Part, rows: pa.Table) -> pa.Table:
@@ -59,7 +59,7 @@ class Thinner:
             return _rounded(rows, [column for column in rows.column_names if column != "scrape_span_s"])
         if kind == "minutes":
             return _rounded(rows, [column for column in rows.column_names if column.endswith("_mean")])
-        return rows.filter(self._is_detailed(rows) | self._lacks_minute(Layout(group, True), part, rows))
+        return rows.filter(self._is_detailed(rows) | self._lacks_minute(SampleTable(group, True), part, rows))
 
     @cached_property
     def _detail(self) -> Detail:
@@ -71,7 +71,7 @@ class Thinner:
             kept[own] = self._detail.holds(times[own], target)
         return kept
 
-    def _lacks_minute(self, minutes: Layout, part: Part, rows: pa.Table) -> NDArray[np.bool_]:
+    def _lacks_minute(self, minutes: SampleTable, part: Part, rows: pa.Table) -> NDArray[np.bool_]:
         """Samples that no minute sums up, such as the last before a stop, would be lost without a trace."""
         lacks = np.full(len(rows), bool(minutes.metrics))
         times, by_target = times_in(rows) // 60 * 60, rows_by_value(rows["target"])

@@ -28,7 +28,7 @@ from sglscope.storage.requests import thinned
 from sglscope.storage.snapshot.excerpt import Excerpt, PastState, past_states
 from sglscope.storage.snapshot.redaction import Redactor
 from sglscope.storage.snapshot.thinning import Thinning
-from sglscope.storage.tables import Layout, RecordT, layouts_of, records_to_table
+from sglscope.storage.tables import RecordT, SampleTable, records_to_table, sample_tables
 
 MANIFEST = "manifest.json"
 _LATE_S = 30
@@ -54,7 +54,7 @@ def pack(
     return _pack(history, dataclasses.replace(excerpt, thinning=thinning), note, redactor)
 
 
-def pack_news(history: History, since: float | None) -> bytes:
+def pack_update(history: History, since: float | None) -> bytes:
     """For a reader that follows the History: at first all of it, and then what came after `since`."""
     excerpt = Excerpt.of(history, history.start() if since is None else since, inf, None)
     if since is None:
@@ -117,7 +117,7 @@ def _pack(
     )
     packed[formats.FAMILIES_TABLE] = families
     inflated = sum(table.nbytes for table in packed.values())
-    for layout in layouts_of(history.catalog):
+    for layout in sample_tables(history.catalog):
         slices = []
         for table in () if is_update and layout.per_minute else _slices(history, excerpt, layout, shown):
             slices.append(table)
@@ -183,7 +183,7 @@ def _refuse_past(size: int, limit: int, where: str) -> None:
 
 
 def _slices(
-    history: History, excerpt: Excerpt, layout: Layout, shown: Callable[[str], str]
+    history: History, excerpt: Excerpt, layout: SampleTable, shown: Callable[[str], str]
 ) -> Iterator[pa.Table]:
     """Read samples in pieces, so that other threads can run and too long a range is refused early."""
     raw_starts = {name: history.raw_start(name, layout.group) for name in excerpt.names}

@@ -23,7 +23,7 @@ from sglscope.storage.formats import DamageError, SizeLimit, as_damage
 from sglscope.storage.memory import Store
 from sglscope.storage.snapshot.archive import MANIFEST, PACKED_BYTES
 from sglscope.storage.snapshot.excerpt import RECORD_TYPES, PastState
-from sglscope.storage.tables import RecordT, layouts_of, records_from_table
+from sglscope.storage.tables import RecordT, records_from_table, sample_tables
 
 
 def unpack(data: bytes, title: str) -> Store:
@@ -70,7 +70,7 @@ class _Unpacker:
         with self._table(formats.FAMILIES_TABLE) as table:
             for target, family, series in families_from_table(table) if table else ():
                 store.families.extend(target, family, series)
-        for layout in layouts_of(store.catalog):
+        for layout in sample_tables(store.catalog):
             with self._table(layout.name) as table:
                 if table:
                     for target, run in tables.samples_from_table(

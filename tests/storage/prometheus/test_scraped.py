@@ -206,7 +206,7 @@ def test_read_chooses_it_and_says_how_far_back_it_goes(url):
 
 def test_following_finds_new_servers_and_outlasts_a_failing_query(url, monkeypatch):
     clock, real_range = [FIRST - 3], Api.range
-    monkeypatch.setattr(scraped.ScrapedFleet, "_now", lambda _: clock[0])
+    monkeypatch.setattr(scraped.Follower, "now", lambda _: clock[0])
     monkeypatch.setattr(scraped, "_DISCOVER_EVERY_S", 0)
 
     def refuse(*_):
