@@ -4,19 +4,24 @@ static/compat.js does the same for their JavaScript.
 """
 
 import json
+from asyncio import Future
 from base64 import urlsafe_b64encode
 from secrets import token_hex
 from typing import Any, ClassVar
 
 from bokeh.models import UIElement
+from bokeh.server.connection import ServerConnection
+from bokeh.server.views.ws import WSHandler
 from panel.auth import STATE_COOKIE_NAME, OAuthLoginHandler
 from panel.config import _cleanup_panel
 from panel.custom import JSComponent
+from panel.io import document
 from panel.io.notebook import patch_inline_stylesheets
 from panel.io.server import Server
 from panel.io.state import state
 from panel.viewable import Viewable
 from tornado.web import Application
+from tornado.websocket import WebSocketClosedError, WebSocketProtocol13
 
 from sglscope.dashboard.markup import static
 
@@ -24,7 +29,7 @@ from sglscope.dashboard.markup import static
 class ScriptedComponent(JSComponent):
     """A Panel component that runs the page's scripts and styles in the browser."""
 
-    _esm = ";\n".join(map(static, ("compat.js", "charts.js", "morph.js", "page.js")))
+    _esm = ";\n".join(map(static, ("compat.js", "charts.js", "morph.js", "drafts.js", "page.js")))
     _stylesheets: ClassVar[list[Any]] = [static("page.css"), static("phone.css")]
 
 
@@ -55,6 +60,54 @@ class OAuthFlow(OAuthLoginHandler):
 def tornado_app(server: Server) -> Application:
     app: Application = server._tornado
     return app
+
+
+def open_sockets(app: Any) -> list[WSHandler]:
+    return [connection._socket for connection in app._clients]
+
+
+def _close_viewers_cleanly() -> None:
+    """Mend the races in Bokeh and Panel that end in a traceback when a viewer's socket closes.
+
+    It applies to the whole process, so that it also covers an app of the user's under `panel serve`.
+    """
+    send_ping, on_message = ServerConnection.send_ping, WSHandler.on_message
+    dispatch, write_message = document.dispatch_tornado, WebSocketProtocol13.write_message
+
+    def ping(connection: Any) -> None:
+        # After a failed ping Bokeh takes the session away at once. Tornado may still deliver the messages
+        # that it has read, and then calls `on_close`, and both need the session. `on_close` releases it.
+        try:
+            send_ping(connection)
+        except WebSocketClosedError:
+            if connection._socket._on_close_called:
+                raise
+
+    async def receive(socket: WSHandler, fragment: str | bytes) -> None:
+        # Tornado goes on reading for five seconds after we close a socket, as we do at a logout.
+        if socket.ws_connection is not None:
+            await on_message(socket, fragment)
+
+    def write_update(*arguments: Any, **options: Any) -> Any:
+        # An update is several writes, and Panel does not expect the socket to close between two of them.
+        try:
+            return dispatch(*arguments, **options)
+        except WebSocketClosedError:
+            return []
+
+    def write(*arguments: Any, **options: Any) -> Future[None]:
+        # Nobody then waits for the earlier writes, and asyncio would report their failure as unhandled.
+        written = write_message(*arguments, **options)
+        written.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return written
+
+    ServerConnection.send_ping = ping
+    WSHandler.on_message = receive
+    document.dispatch_tornado = write_update
+    WebSocketProtocol13.write_message = write  # type: ignore[method-assign]
+
+
+_close_viewers_cleanly()
 
 
 class CellOutputs:

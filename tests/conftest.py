@@ -19,6 +19,14 @@ expect.set_options(timeout=PATIENCE_MS)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _state_home(tmp_path_factory):
+    """Keeps the tests' logins out of the developer's own state folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 # Not for the whole session: while Playwright runs, its event loop keeps other tests from starting their own.
 @pytest.fixture(scope="module")
 def browser():

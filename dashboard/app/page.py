@@ -1,5 +1,6 @@
 """One viewer's page. It only reads the History, and only the view on show is kept up to date."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -50,6 +51,7 @@ class Content(param.Parameterized):
     details = param.String()
     query = param.String()
     beat = param.Integer()
+    answer = param.String()
 
 
 class PageComponent(ScriptedComponent):
@@ -111,6 +113,7 @@ class Page:
         self._selection = self._with(query, self._session.opening)
         self._group: Plots | None = None
         self._ranks: list[Rank] = []
+        self._tickets: set[int] = set()  # The forms that have been answered.
         # Nothing is sent until the browser's first message, since earlier updates break a notebook's page.
         self._seen_beat = -_MOST_UNSEEN_BEATS
         self._throttle = Throttle()
@@ -150,36 +153,39 @@ class Page:
         self._push()
 
     def _with(self, query: str, selection: Selection) -> Selection:
-        """A range that is refused leaves the window as it was."""
-        with self._refusing(dict(parse_qsl(query, keep_blank_values=True))):
+        """A choice that is refused leaves things as they were, and is shown until the viewer's next one."""
+        self._session.refusal, self._session.typed = "", {}
+        try:
             return selection.chosen(query, self._history)
+        except InputError as error:
+            self._session.refusal = str(error)
+            self._session.typed = dict(parse_qsl(query, keep_blank_values=True))
         return selection.changed(query, self._history.now())
 
     def _add_note(self, fields: dict[str, str]) -> None:
-        history = self._history
-        with self._refusing(fields):
-            at = time_within(fields.get("time", "now"), history, self._selection.zone)
-            add_note(history, fields.get("text", ""), at, fields.get("target"))
-        self._choose(self._selection)
+        at = time_within(fields.get("time", "now"), self._history, self._selection.zone)
+        add_note(self._history, fields.get("text", ""), at, fields.get("target"))
 
     def _silence(self, fields: dict[str, str]) -> None:
-        with self._refusing(fields):
-            if "id" in fields:
-                end_silence(self._history, fields["id"])
-            else:
-                add_silence(
-                    self._history, *(fields.get(name, "") for name in ("for", "reason", "target", "rule"))
-                )
-        self._choose(self._selection)
+        if "id" in fields:
+            end_silence(self._history, fields["id"])
+        else:
+            add_silence(
+                self._history, *(fields.get(name, "") for name in ("for", "reason", "target", "rule"))
+            )
 
-    @contextmanager
-    def _refusing(self, fields: dict[str, str]) -> Iterator[None]:
-        """Show bad input on the page until the viewer's next choice."""
-        self._session.refusal, self._session.typed = "", {}
+    def _answer(self, ticket: int, save: Callable[[dict[str, str]], None], fields: str) -> None:
+        """The browser keeps a form until it hears the outcome. A form that is sent again counts once."""
+        if ticket in self._tickets:
+            return
+        self._tickets.add(ticket)
+        refusal = ""
         try:
-            yield
+            save(dict(parse_qsl(fields)))
         except InputError as error:
-            self._session.refusal, self._session.typed = str(error), fields
+            refusal = str(error)
+        self._content.answer = json.dumps({"ticket": ticket, "refusal": refusal})
+        self._choose(self._selection)
 
     def _on_message(self, message: object) -> None:
         match message:
@@ -189,10 +195,10 @@ class Page:
                 self.change(query)
             case {"query": str(query)}:
                 self._choose(self._with(query, self._session.opening))
-            case {"note": str(fields)}:
-                self._add_note(dict(parse_qsl(fields)))
-            case {"silence": str(fields)}:
-                self._silence(dict(parse_qsl(fields)))
+            case {"note": str(fields), "ticket": int(ticket)}:
+                self._answer(ticket, self._add_note, fields)
+            case {"silence": str(fields), "ticket": int(ticket)}:
+                self._answer(ticket, self._silence, fields)
 
     def _draw(self, anew: bool) -> None:
         scope = Scope(self._history, self._selection)

@@ -16,7 +16,6 @@ from panel.auth import AUTH_PROVIDERS
 from panel.io.server import Server, get_server
 from tornado.ioloop import IOLoop
 from tornado.web import HTTPError, RequestHandler
-from tornado.websocket import WebSocketClosedError
 
 from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
@@ -30,7 +29,7 @@ from sglscope.dashboard.snapshot import file_name, snapshot_html
 from sglscope.deprecations.verdict import callers_csv
 from sglscope.model.records import Caller
 from sglscope.notify.formatting import SNAPSHOTS_ROUTE
-from sglscope.server.access import Access, LoginRoute, admit, dismiss, guard, matches
+from sglscope.server.access import LOGOUT_ROUTE, Access, LoginRoute, admit, dismiss, guard, is_known, matches
 from sglscope.server.routes import REQUEST_BYTES, Handler, Route, plain_routes
 from sglscope.storage.history import History
 from sglscope.storage.tables import just_after
@@ -53,7 +52,6 @@ def start_page_server(
     # Bokeh would warn that any origin is allowed, though `guard` checks that. Tornado would log every 404.
     for name in ("bokeh.server", "tornado.access"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    asyncio.get_running_loop().set_exception_handler(_ignore_closed_pages)
     opening = opening or opening_selection(history)
     reading = {"history": history, "opening": opening}
     routes: list[Route] = [
@@ -61,7 +59,7 @@ def start_page_server(
         (r"/api/callers\.csv", _Callers, reading),
     ]
     if access.has_login:
-        routes.append(("/logout", _Logout, {"access": access}))
+        routes.append((LOGOUT_ROUTE, _Logout, {"access": access}))
     if snapshots:
         routes.append((f"/{SNAPSHOTS_ROUTE}(.*)", _AutomaticSnapshot, {"snapshots": snapshots}))
     on_interrupt = signal.getsignal(signal.SIGINT)
@@ -103,12 +101,6 @@ def _open_page(history: History, opening: Selection, has_login: bool) -> pn.Temp
     template.add_variable("icon", markup.ICON)
     template.add_panel("shell", page.component)
     return template
-
-
-def _ignore_closed_pages(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A viewer who closes the page in the middle of an update is no error."""
-    if not isinstance(context.get("exception"), WebSocketClosedError):
-        loop.default_exception_handler(context)
 
 
 class _Download(Handler):
@@ -181,7 +173,18 @@ class _Logout(Handler):
 
     def post(self) -> None:
         dismiss(self, self._access)
-        self.finish(_login_form(self._access, has_left=True))
+        # The browser's other tabs were admitted when they connected, and would go on being served.
+        for socket in compat.open_sockets(self.application):
+            if not is_known(socket.request, self._access):
+                socket.close()
+        self.redirect(self._access.prefix + LOGOUT_ROUTE, status=303)
+
+    def get(self) -> None:
+        if is_known(self.request, self._access):
+            self.redirect(_page_url(self, self._access))
+        else:
+            self.set_status(401)
+            self.finish(_login_form(self._access, has_left=True))
 
 
 def _page_url(handler: RequestHandler, access: Access) -> str:

@@ -27,7 +27,7 @@ function holdChoice(select) {
 const isBeingWalked = (node) => node === chosen.select && Date.now() < chosen.until && node.matches(":focus")
 
 function morphElement(old, wanted) {
-  if (old.matches(".menu[open]") || isBeingWalked(old)) return
+  if (old.matches(".menu[open], .outcome") || isDraft(old) || isBeingWalked(old)) return
   const keepsContent = ["plot", "region"].some((kind) => kind in old.dataset && kind in wanted.dataset)
   for (const { name } of [...old.attributes]) {
     if (name !== "open" && !wanted.hasAttribute(name)) old.removeAttribute(name)

@@ -2,6 +2,7 @@
 const REGIONS = ["bar", "pulse", "lead", "cards", "tables", "details"]
 const ACKNOWLEDGE_EVERY = 4
 const STALE_AFTER_MS = 4000
+const ANSWER_WITHIN_MS = 1500
 const TYPING_MS = 200
 const pages = new WeakMap()
 
@@ -17,11 +18,17 @@ class Page {
       <main tabindex="-1">${REGIONS.slice(2).map((name) => `<div data-region="${name}"></div>`).join("")}</main>`
     this.alert = this.app.querySelector("[role=alert]")
     this.heardAt = Date.now()
+    this.isCutOff = false
+    this.tickets = 0
+    this.unanswered = new Map()
     sglscope.offerThemes(this.app)
     sglscope.followPointer(this.app)
     this.listen()
     this.follow()
-    this.restoreDraft()
+    if (this.ownsWindow) {
+      restoreDrafts(this.app)
+      addEventListener("pagehide", () => saveDrafts(this.app, (form) => [...this.unanswered.values()].some((sent) => sent.form === form)))
+    }
     // Panel empties the host while it swaps the plots, which would scroll the page to its top.
     new ResizeObserver(() => this.app.isConnected && (host.style.minHeight = `${this.app.offsetHeight}px`)).observe(this.app)
     this.watchdog = setInterval(() => {
@@ -39,9 +46,9 @@ class Page {
       if (event.target.closest("[data-reset]")) this.send({ query: "" })
       if (change !== undefined) this.send({ change })
       const id = event.target.dataset.unsilence
-      if (id) this.send({ silence: `id=${id}` })
+      if (id) this.submit(event.target.form, `id=${id}`)
       for (const menu of app.querySelectorAll(".menu[open]")) {
-        if (!menu.contains(event.target) || change || id) close(menu)
+        if (!menu.contains(event.target) || change) close(menu)
       }
     })
     app.addEventListener("keydown", ({ key }) => {
@@ -63,7 +70,7 @@ class Page {
       if (choose) this.send({ change: `${choose}=${encodeURIComponent(target.value)}&${also}` })
     })
     app.addEventListener("input", ({ target }) => {
-      if (!("live" in target.dataset)) return
+      if (!("live" in target.dataset)) return void (target.form && editedForms.add(target.form))
       clearTimeout(this.typing)
       this.typing = setTimeout(() => this.send({ change: `${target.name}=${encodeURIComponent(target.value)}` }), TYPING_MS)
     })
@@ -73,8 +80,9 @@ class Page {
       event.preventDefault()
       const fields = new URLSearchParams(new FormData(form))
       if (form.dataset.download) return this.download(form, fields)
-      this.send({ [form.dataset.send]: String(fields) })
-      if (!form.querySelector("[data-live]")) form.reset()
+      if (form.dataset.send !== "change") return this.submit(form, String(fields))
+      this.send({ change: String(fields) })
+      if (!form.querySelector("[data-live]")) clearForm(form)
       if (form.closest(".menu")) close(form.closest(".menu"))
     })
     document.addEventListener("visibilitychange", () => {
@@ -106,19 +114,26 @@ class Page {
     }
   }
 
-  // The page reloads itself when its server is back, which must not cost a note that was being typed.
-  reload() {
-    const draft = this.app.querySelector("[data-download] textarea")
-    if (draft && draft.value !== draft.defaultValue) history.replaceState({ draft: draft.value }, "")
-    location.reload()
+  // A note or a silence stays in its form until sglscope has answered. Sent again unchanged, it keeps its ticket.
+  submit(form, fields) {
+    const same = [...this.unanswered].find(([, sent]) => sent.form === form && sent.fields === fields)
+    const ticket = same?.[0] ?? ++this.tickets
+    if (!same) this.unanswered.set(ticket, { form, fields, at: Date.now() })
+    this.send({ [form.dataset.send]: fields, ticket })
+    this.checkContact()
   }
 
-  restoreDraft() {
-    const draft = this.app.querySelector("[data-download] textarea")
-    if (!draft || !history.state?.draft) return
-    draft.value = history.state.draft
-    draft.closest(".menu").open = true
-    history.replaceState(null, "")
+  onAnswer({ ticket, refusal }) {
+    const { form, fields } = this.unanswered.get(ticket) ?? {}
+    // Answers come in order, but Panel may send only the last of several.
+    for (const each of this.unanswered.keys()) if (each <= ticket) this.unanswered.delete(each)
+    if (!form) return
+    tell(form, refusal)
+    if (refusal) return void (form.closest(".menu").open = true)
+    if (fields === textOf(form)) clearForm(form)
+    else if (!fields.startsWith("id=")) return // The viewer has typed on.
+    close(form.closest(".menu"))
+    this.paint("bar")
   }
 
   // Panel takes the page out of the document while it swaps the plots, and a new view may lack the control.
@@ -142,6 +157,7 @@ class Page {
       watch(region, () => this.paint(region))
     }
     watch("query", () => this.showQuery())
+    watch("answer", () => this.onAnswer(JSON.parse(content.answer)))
     watch("beat", () => {
       this.heardAt = Date.now()
       this.checkContact()
@@ -185,9 +201,22 @@ class Page {
     }
   }
 
+  onCutOff() {
+    this.isCutOff = true
+    if (!this.model.live) this.heardAt = Date.now()
+  }
+
+  // The page of a file gets no beats, so only its socket's closing tells.
+  isOutOfContact() {
+    return this.isCutOff || (this.model.live && !document.hidden && Date.now() - this.heardAt > STALE_AFTER_MS)
+  }
+
   async checkContact() {
     const silence = Date.now() - this.heardAt
-    const stale = this.model.live && !document.hidden && silence > STALE_AFTER_MS
+    const stale = this.isOutOfContact()
+    for (const { form, at } of this.unanswered.values()) {
+      if (stale || Date.now() - at > ANSWER_WITHIN_MS) tell(form, "sglscope has not confirmed this yet. What you typed is kept.")
+    }
     this.app.classList.toggle("stale", stale)
     this.alert.hidden = !stale
     if (!stale) return
@@ -200,7 +229,7 @@ class Page {
     const reply = await fetch("healthz", { signal: AbortSignal.timeout(3000) }).catch(() => null)
     // If the server was only held up, its updates are about to arrive.
     if (reply?.ok) await new Promise((resolve) => setTimeout(resolve, 1000))
-    if (reply?.ok && Date.now() - this.heardAt > STALE_AFTER_MS) this.reload()
+    if (reply?.ok && this.isOutOfContact()) location.reload()
     else this.probing = false
   }
 }
@@ -236,7 +265,9 @@ function offerBrowserZone(zones) {
 export function render({ model, el, view }) {
   if (!pages.has(view)) {
     dropNotebookEchoes(view.model.document)
-    pages.set(view, new Page(model, el))
+    const page = new Page(model, el)
+    pages.set(view, page)
+    if (page.ownsWindow) view.model.document.on_event("connection_lost", () => page.onCutOff())
   }
   const page = pages.get(view)
   el.append(page.app)

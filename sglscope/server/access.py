@@ -2,10 +2,15 @@
 
 import hashlib
 import hmac
+import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from ipaddress import ip_address
+from pathlib import Path
+from secrets import token_hex
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,6 +21,7 @@ from sglscope.server.routes import HEALTH_ROUTE, Refusal
 
 _COOKIE = "sglscope-login"
 _LOGIN_DAYS = 14
+LOGOUT_ROUTE = "/logout"
 
 LoginRoute = tuple[type[RequestHandler], dict[str, Any]]
 
@@ -30,6 +36,43 @@ class OAuth:
 
     def allows(self, user: str) -> bool:
         return any(fnmatchcase(user.lower(), pattern.strip().lower()) for pattern in self.users)
+
+
+class Logins:
+    """The logins that have not ended. Each is an empty file, so that it survives a restart.
+
+    Only a listed login is valid, so losing the files ends logins and never brings one back.
+    """
+
+    def __init__(self) -> None:
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 - Path.home raises for a user with no home
+        self._folder = Path(state, "sglscope", "logins")
+        self._unsaved: set[bytes] = set()  # Where nothing can be written, a login lasts until a restart.
+
+    def __contains__(self, login: bytes) -> bool:
+        return login in self._unsaved or os.path.exists(self._path(login))  # noqa: PTH110 - Path.exists raises where permission is denied
+
+    def begin(self) -> bytes:
+        login = token_hex(16).encode()
+        with suppress(OSError):
+            for path in self._folder.iterdir():
+                if path.stat().st_mtime < time.time() - _LOGIN_DAYS * 86_400:
+                    path.unlink()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._path(login).touch()
+        except OSError:
+            self._unsaved.add(login)
+        return login
+
+    def end(self, login: bytes) -> None:
+        if login in self._unsaved:
+            self._unsaved.remove(login)
+        else:
+            self._path(login).unlink(missing_ok=True)
+
+    def _path(self, login: bytes) -> Path:
+        return self._folder / hashlib.sha256(login).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -50,6 +93,10 @@ class Access:
     @property
     def needs_credentials(self) -> bool:
         return self.has_login or bool(self.token)
+
+    @cached_property
+    def logins(self) -> Logins:
+        return Logins()
 
     @cached_property
     def cookie_secret(self) -> bytes:
@@ -74,7 +121,8 @@ def guard(app: Application, access: Access, login: LoginRoute | None = None) -> 
             return find_route(request, **kwargs)
         if reason := _why_forbidden(request, access):
             return app.get_handler_delegate(request, Refusal, {"status": 403, "reason": reason})
-        if not access.needs_credentials or _is_known(request, access):
+        is_logout = login is not None and request.path == access.prefix + LOGOUT_ROUTE
+        if not access.needs_credentials or is_logout or is_known(request, access):
             return find_route(request, **kwargs)
         if login and request.path.rstrip("/") == access.prefix:
             return app.get_handler_delegate(request, *login)
@@ -87,7 +135,7 @@ def guard(app: Application, access: Access, login: LoginRoute | None = None) -> 
 def admit(handler: RequestHandler, access: Access) -> None:
     handler.set_cookie(
         _COOKIE,
-        create_signed_value(access.cookie_secret, _COOKIE, "viewer"),
+        create_signed_value(access.cookie_secret, _COOKIE, access.logins.begin()),
         expires_days=_LOGIN_DAYS,
         path=access.prefix or "/",
         httponly=True,
@@ -97,6 +145,9 @@ def admit(handler: RequestHandler, access: Access) -> None:
 
 
 def dismiss(handler: RequestHandler, access: Access) -> None:
+    """End the request's login, for every copy of its cookie."""
+    if login := _login_of(handler.request, access):
+        access.logins.end(login)
     handler.clear_cookie(_COOKIE, path=access.prefix or "/")
 
 
@@ -121,13 +172,16 @@ def _host_name(address: str) -> str:
         return ""
 
 
-def _is_known(request: HTTPServerRequest, access: Access) -> bool:
-    if has_bearer(request, access.token):
-        return True
+def is_known(request: HTTPServerRequest, access: Access) -> bool:
+    return has_bearer(request, access.token) or _login_of(request, access) is not None
+
+
+def _login_of(request: HTTPServerRequest, access: Access) -> bytes | None:
     cookie = request.cookies.get(_COOKIE)
     if cookie is None or not access.has_login:
-        return False
-    return bool(decode_signed_value(access.cookie_secret, _COOKIE, cookie.value, _LOGIN_DAYS, min_version=2))
+        return None
+    login = decode_signed_value(access.cookie_secret, _COOKIE, cookie.value, _LOGIN_DAYS, min_version=2)
+    return login if login and login in access.logins else None
 
 
 def has_bearer(request: HTTPServerRequest, secret: str | None) -> bool:

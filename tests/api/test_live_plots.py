@@ -1,6 +1,5 @@
 """Live plots and the page's parts, in real JupyterLab and under `panel serve`."""
 
-import re
 import shutil
 import socket
 import subprocess
@@ -127,10 +126,7 @@ def panel_serve(folder, name):
     try:
         wait_patiently(lambda: "app running at" in log.read_text())
         yield f"http://127.0.0.1:{port}/{name.removesuffix('.ipynb')}", process
-        # Panel and Bokeh log a traceback when a viewer leaves while a message is under way.
-        viewer_left = r"(?m)^tornado\.\S+ClosedError\b|assert self\._session is not None"
-        text = log.read_text()
-        assert text.count("Traceback") == len(re.findall(viewer_left, text)), text
+        assert "Traceback" not in log.read_text(), log.read_text()
     finally:
         for each in (*process.children(recursive=True), process):
             each.kill()

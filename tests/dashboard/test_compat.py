@@ -2,7 +2,10 @@
 
 import ast
 import asyncio
+import gc
 import re
+import socket
+from base64 import b64encode
 from importlib import import_module
 from importlib.resources import files
 from urllib.parse import parse_qs, urlsplit
@@ -12,7 +15,10 @@ import httpx
 import panel as pn
 import pytest
 from bokeh.document import Document
+from bokeh.document.events import TitleChangedEvent
 from bokeh.models import ImportedStyleSheet, UIElement
+from bokeh.protocol import Protocol
+from panel.io.document import schedule_write_events
 from panel.io.server import get_server
 from panel.models.esm import DataEvent
 from tornado.ioloop import IOLoop
@@ -23,6 +29,7 @@ from sglscope.dashboard.app.page import PageComponent
 from sglscope.dashboard.markup import static
 from tests.server.loops import listening, on_a_loop
 from tests.support.source import ROOT, imported_names, syntax_trees
+from tests.support.waiting import wait_for
 
 LIBRARIES = ("bokeh", "holoviews", "panel", "param")
 # These are documented names of the standard library.
@@ -61,6 +68,61 @@ def test_the_tornado_app_is_the_one_that_answers_requests():
             await server._http.close_all_connections()
 
     assert asyncio.run(status()) == 418
+
+
+def websocket_to(port):
+    page = httpx.get(f"http://127.0.0.1:{port}/", trust_env=False, verify=False, timeout=60).text
+    token = re.search(r'"token":\s*"(.*?)"', page)[1]
+    connection = socket.create_connection(("127.0.0.1", port), timeout=60)
+    connection.sendall(
+        f"GET /ws HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+        f"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {b64encode(bytes(16)).decode()}\r\n"
+        f"Sec-WebSocket-Protocol: bokeh, {token}\r\n\r\n".encode()
+    )
+    received = b""
+    while received.count(b"{}") < 2:  # The greeting ends with its empty metadata and content.
+        received += connection.recv(4096) or pytest.fail(received)
+    return connection
+
+
+def request_frames():
+    """One Bokeh message is three text frames. A mask of zeros leaves their bytes as they are."""
+    message = Protocol().create("PULL-DOC-REQ")
+    parts = (message.header_json, message.metadata_json, message.content_json)
+    return [bytes([0x81, 0x80 + len(part), 0, 0, 0, 0]) + part.encode() for part in parts]
+
+
+def test_a_viewer_who_leaves_while_messages_cross_is_no_error(caplog):
+    """An update fails to reach the viewer at each turn of the event loop while their request is read.
+
+    Bokeh's periodic ping then finds the socket closed, before Tornado has handed over all that it read.
+    """
+
+    async def leave(server, turns):
+        with await asyncio.to_thread(websocket_to, server.port) as client:
+            (connection,) = compat.tornado_app(server)._clients
+            client.sendall(b"".join(request_frames()))
+        document = connection.session.document
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        schedule_write_events(document, [connection], [TitleChangedEvent(document, "An update")])
+        await asyncio.sleep(0)
+        compat.tornado_app(server)._keep_alive()
+        await asyncio.to_thread(wait_for, lambda: not compat.tornado_app(server)._clients)
+
+    async def serve():
+        server = get_server(pn.Row, port=0, address="127.0.0.1", loop=IOLoop.current(), websocket_origin="*")
+        server.start()
+        try:
+            for turns in range(12):
+                await leave(server, turns)
+        finally:
+            server.stop()
+            await server._http.close_all_connections()
+
+    asyncio.run(serve())
+    gc.collect()  # A failure that nobody waited for is logged when its task is collected.
+    assert [each.getMessage() for each in caplog.records if each.exc_info] == []
 
 
 def test_a_plots_style_sheets_are_remote_until_we_inline_them(monkeypatch):
@@ -152,7 +214,10 @@ def test_only_compat_uses_private_names(private_names):
     assert {path: names for path, names in private_names.items() if names} == {
         "dashboard/compat.py": {
             "_cleanup_panel",
+            "_clients",
             "_esm",
+            "_on_close_called",
+            "_socket",
             "_preprocessing_hooks",
             "_stylesheets",
             "_tornado",

@@ -1,6 +1,7 @@
 import re
 import socket
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
@@ -114,6 +115,33 @@ def test_the_password_opens_every_route_and_keeps_the_view(serve):
     for route in ("api/status", "api/callers.csv", "static/js/bokeh.min.js"):
         assert client.get(route, headers={"Cookie": cookie}).status_code == 200
     assert serve(Access(password="changed")).get("api/status", headers={"Cookie": cookie}).status_code == 401
+
+
+def log_in(client):
+    return {"Cookie": client.post("", data={"password": "hunter2"}).headers["Set-Cookie"].partition(";")[0]}
+
+
+def test_a_copied_cookie_ends_with_its_login_even_after_a_restart(serve):
+    leaving, staying = log_in(client := serve(LOCKED)), log_in(serve(LOCKED))
+    assert "You have logged out" in client.post("logout", follow_redirects=True).text
+    restarted = replace(LOCKED, token="another server")
+    for access in (LOCKED, restarted):
+        assert serve(access).get("api/status", headers=leaving).status_code == 401
+        assert serve(access).get("api/status", headers=staying).status_code == 200
+
+
+def test_logging_out_twice_or_reloading_afterwards_shows_the_form(serve):
+    for method in ("GET", "POST"):
+        assert 'type="password"' in serve(LOCKED).request(method, "logout", follow_redirects=True).text
+
+
+def test_a_login_needs_no_writable_folder(serve, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
+    cookie = log_in(client := serve(replace(LOCKED, token="read-only")))
+    assert client.get("api/status", headers=cookie).status_code == 200
+    client.post("logout")
+    assert client.get("api/status", headers=cookie).status_code == 401
 
 
 def test_a_stranger_cannot_make_us_hold_a_large_body(serve):
