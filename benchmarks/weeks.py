@@ -25,7 +25,7 @@ from sglscope.model.records import Event, Finding
 from sglscope.simulation import fleet as offline
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.storage import formats, tables
-from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader
+from sglscope.storage.recording.folder import MANIFEST_NAME, FolderReader
 from sglscope.storage.recording.recorder import Recorder
 from sglscope.storage.recording.thinning import Thinner
 from sglscope.storage.recording.writer import FolderWriter

@@ -18,8 +18,8 @@ from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import TENANT_VARIABLE, Api, PrometheusError
 from sglscope.storage.prometheus.history import NoCollectorError, PrometheusHistory
 from sglscope.storage.prometheus.scraped import ANCHORS
+from sglscope.storage.recording.folder import MANIFEST_NAME, read_manifest
 from sglscope.storage.recording.history import Recording
-from sglscope.storage.recording.reader import MANIFEST_NAME, read_manifest
 from sglscope.storage.snapshot.embedding import extract, is_page
 from sglscope.storage.snapshot.unpacking import unpack
 from sglscope.watching.past_logs import open_logs
@@ -45,8 +45,8 @@ def open_files(
         return open_logs(sources, settings, start, end, on_progress)
     if len(sources) > 1:
         raise InputError(f"{stored[0]} is a snapshot or a folder, and has to be given alone.")
-    add_own(store := open_history(stored[0]), settings)
-    return store
+    add_own(history := open_history(stored[0]), settings)
+    return history
 
 
 def open_range(
@@ -92,7 +92,7 @@ def _is_stored(path: Path) -> bool:
     return False
 
 
-def open_history(path: Path | str) -> Store:
+def open_history(path: Path | str) -> Store | Recording:
     """A snapshot's HTML file or a recording's folder. Anything else raises InputError."""
     path = Path(path).expanduser()
     try:

@@ -95,9 +95,9 @@ class Latency(View):
         for prefix, title in LATENCIES.values():
             metrics = tuple(f"{prefix}_{label}" for label in labels)
             latencies.append(Chart(title, metrics, "combined", labels, note, _NO_REQUEST, _LINE_COLOURS))
-        served = [_requests_chart("failures_per_s", "failed"), _HIT_RATE, _OUTPUT]
-        if not scope.table(Service):  # Files of version 0.1 lack these figures.
-            served = [_requests_chart("errors_per_s", "5xx"), _HIT_RATE, throughput_chart(scope)]
+        # Output tokens are counted along with the service state. Without it, the scheduler's rate has to do.
+        output = _OUTPUT if scope.table(Service) else throughput_chart(scope)
+        served = [_requests_chart("failures_per_s", "failed"), _HIT_RATE, output]
         return [*latencies, *served, _RETRACTIONS, *reported]
 
     def _lately_reported(self) -> list[Chart]:

@@ -50,6 +50,8 @@ def snapshot(
     from sglscope.common.files import write_atomically
     from sglscope.common.words import parse_duration
     from sglscope.storage.formats import NOTE_CHARS
+    from sglscope.storage.snapshot.embedding import extract_from
+    from sglscope.storage.snapshot.unpacking import manifest_of
 
     sources, command, status = sources or [], command or [], 0
     if command and not shutil.which(command[0]):
@@ -102,8 +104,7 @@ def snapshot(
             times.applied_to(watching.settings(sources)), parse_duration(duration or 60), request
         )
     write_atomically(output.expanduser(), html)
-    thinned = ", thinned to minutes away from its incidents and its end" * (
-        '<p class="notice" data-thinned>' in html
-    )
+    is_thinned = manifest_of(extract_from(html, output), str(output)).thinned_before is not None
+    thinned = ", thinned to minutes away from its incidents and its end" * is_thinned
     print(f"Wrote {output} ({len(html) / 1e6:.1f} MB{thinned})", file=sys.stderr if command else sys.stdout)
     raise Exit(status)

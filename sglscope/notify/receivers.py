@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, quote
 
 import httpx
 
-from sglscope.common import limits, words
+from sglscope.common import clock, limits, words
 from sglscope.common.errors import InputError, SglscopeError
 from sglscope.common.proxies import proxy_for
 from sglscope.config.file import NotifyEntry
@@ -195,13 +195,14 @@ class Alertmanager(Receiver):
         )
 
     def send(self, notification: Notification, reached: set[object]) -> None:
-        now = time.time()
+        # After a step of the system clock, Alertmanager's clock may agree with either of the two.
+        now, latest_now = sorted((time.time(), clock.now()))
         alert = {
             "annotations": {"summary": notification.title, "description": notification.body},
             "startsAt": words.iso(min(notification.since, now)),
             "generatorURL": notification.link or "",
         }
-        ends = [(notification.labels, now if notification.is_over else now + _FIRES_FOR_S)]
+        ends = [(notification.labels, now if notification.is_over else latest_now + _FIRES_FOR_S)]
         if notification.replaces not in (
             None,
             notification.labels,

@@ -123,8 +123,6 @@ class Report:
         known["retractions"] += [
             float(each.values["requests"]) for each in retracted if isinstance(each, Message)
         ]
-        if not all(isinstance(each, Message) for each in retracted):  # Files of version 0.1 have only words.
-            known["retractions"] = []
         return {
             name: round(max(values) if name == "peak_waiting" else sum(values)) if values else None
             for name, values in known.items()

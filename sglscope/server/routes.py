@@ -117,7 +117,7 @@ class _Silences(HistoryHandler):
 
 def plain_routes(history: History) -> list[Route]:
     """They tell of what is in memory, and not of all that a recording holds."""
-    reading = {"history": history.store or history}
+    reading = {"history": (history.origin.live and history.store) or history}
     return [
         (HEALTH_ROUTE, _Health, {}),
         (HISTORY_ROUTE, _News, reading),

@@ -1,4 +1,4 @@
-"""Tells which times of each server deserve every sample, where a recording or a snapshot is thinned."""
+"""Decides at which times a server keeps every sample when a recording or a snapshot is thinned."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,8 +11,8 @@ from sglscope.model.catalog import SERVER
 from sglscope.model.records import WHOLE_FLEET, Event
 from sglscope.model.samples import Floats
 
-AROUND_S = 600
-# It has one short row per scrape, and the totals of a report and of a comparison are summed from it.
+_AROUND_S = 600
+# These groups are never thinned. They have one short row per scrape, and totals are summed from them.
 KEPT_WHOLE = (SERVER,)
 
 _NOTABLE = ("crash", "restart", "settings", "note")
@@ -21,8 +21,11 @@ _NOTABLE = ("crash", "restart", "settings", "note")
 class Detail:
     """The minutes around each incident's start, turns and end, and around each restart and note."""
 
-    def __init__(self, events: Iterable[Event], around_s: float = AROUND_S) -> None:
-        self._around_s = around_s
+    def __init__(
+        self, events: Iterable[Event], around_s: float = _AROUND_S, always: Iterable[Span] = ()
+    ) -> None:
+        """Every server also keeps its samples in the spans `always`."""
+        self._around_s, self._always = around_s, list(always)
         self._times: dict[str, list[float]] = defaultdict(list)
         for event in events:
             if found := event.finding:
@@ -32,10 +35,10 @@ class Detail:
                 self._times[event.target].append(event.time)
 
     def spans(self, target: str | None = None) -> list[Span]:
-        """Those of one server, or of any. They are in order, and do not overlap."""
+        """The spans of one server, or of all. They are in order, and do not overlap."""
         names = self._times if target is None else (target, WHOLE_FLEET)
         times = (time for name in names for time in self._times.get(name, ()))
-        return merged(Span(time - self._around_s, time + self._around_s) for time in times)
+        return merged([*self._always, *(Span(at - self._around_s, at + self._around_s) for at in times)])
 
     def holds(self, times: Floats, target: str | None = None) -> NDArray[np.bool_]:
         edges = np.array(self.spans(target), dtype=np.float64).ravel()

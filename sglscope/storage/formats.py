@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 from typing import Annotated, Literal, Self
 
 import msgspec
@@ -13,24 +14,30 @@ from numpy.typing import ArrayLike, NDArray
 
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
-from sglscope.model.catalog import Group
+from sglscope.model.catalog import BUILT_IN, Group
 from sglscope.model.families import OwnChart
+from sglscope.model.records import TABLES
 from sglscope.model.samples import Floats
 from sglscope.storage.history import SILENT_S, History, Origin
+from sglscope.storage.memory import Store
 
 VERSION = 1
 
 NOTE_CHARS = 10_000
 MANIFEST_BYTES = MIB
-SNAPSHOT_BYTES = 256 * MIB  # the HTML file
-INFLATED_BYTES = 1024 * MIB  # all of a snapshot's tables, or one file of a recording
-RECORD_ROWS = 1_000_000  # in one file of events, targets or a named table
+SNAPSHOT_BYTES = 256 * MIB  # Of the HTML file.
+INFLATED_BYTES = 1024 * MIB  # Of all of a snapshot's tables, or of one file of a recording.
+RECORD_ROWS = 1_000_000  # In one file of events, targets or a named table.
 
 EVENTS_TABLE = "events"
 TARGETS_TABLE = "targets"
 PAST_TABLE = "past"
 REQUESTS_TABLE = "requests"
 FAMILIES_TABLE = "families"
+# In a recording, each time in these tables has a whole state of the table.
+STATE_TABLES = (TARGETS_TABLE, *(f"tables/{name}" for name in TABLES))
+
+LONGEST_FLUSH_S = 60  # One round of writes to a recording takes less than this.
 
 FileKind = Literal["snapshot", "recording"]
 TIME = pa.timestamp("us", "UTC")
@@ -41,7 +48,7 @@ _DECIMALS = range(7)
 
 
 class DamageError(InputError):
-    """Part of a file cannot be read. Whoever catches this says which file."""
+    """Part of a file cannot be read. The code that catches this names the file."""
 
 
 class _Heading(msgspec.Struct, frozen=True):
@@ -57,16 +64,16 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     interval_s: Annotated[float, msgspec.Meta(gt=0)]
     simulated: bool
     silent_s: Annotated[float, msgspec.Meta(gt=0)] = SILENT_S
-    starting_s: Annotated[float, msgspec.Meta(ge=0)] = 300  # Version 1 leaves this value out.
+    starting_s: Annotated[float, msgspec.Meta(ge=0)] = 300  # The format's default, not the config's.
     groups: tuple[Group, ...] = ()  # Those of the catalog that are not built in.
     charts: tuple[OwnChart, ...] = ()
-    end: float | None = None  # this and the rest are a snapshot's
+    end: float | None = None  # Only a snapshot has this field and the following ones.
     note: str | None = None
     redacted: bool = False
     thinned_before: float | None = None
     rank: int | None = None  # If it holds only this rank of its server.
     problems: tuple[str, ...] = ()  # Those of its source, such as a damaged file.
-    tables: tuple[str, ...] = ()  # so that one that is lost is not taken for an empty one
+    tables: tuple[str, ...] = ()  # They are listed so that a lost table is not taken for an empty one.
 
     @classmethod
     def of(cls, kind: FileKind, history: History) -> Self:
@@ -75,8 +82,9 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
         heading = cls(format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing)
         return msgspec.structs.replace(heading, groups=history.catalog.added, charts=origin.charts)
 
-    def origin(self, title: str) -> Origin:
-        return Origin(
+    def empty_store(self, title: str) -> Store:
+        """A store for the file's data, in which nothing expires."""
+        origin = Origin(
             self.interval_s,
             live=False,
             simulated=self.simulated,
@@ -89,6 +97,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
             redacted=self.redacted,
             rank=self.rank,
         )
+        return Store(origin, inf, inf, catalog=BUILT_IN.including(*self.groups))
 
 
 def format_name(kind: FileKind) -> str:
@@ -247,11 +256,11 @@ def decode_parquet(
         table = file.read(names, use_threads=False)
         table = table if rows is None else table.take(pa.array(rows, pa.int64()))
         return pa.table(
-            [table[name] if name in coded else _spelled_out(table[name], size_limit) for name in names], names
+            [table[name] if name in coded else _as_strings(table[name], size_limit) for name in names], names
         )
 
 
-def _spelled_out(column: pa.ChunkedArray, size_limit: SizeLimit) -> pa.ChunkedArray:
+def _as_strings(column: pa.ChunkedArray, size_limit: SizeLimit) -> pa.ChunkedArray:
     if not pa.types.is_dictionary(column.type):
         return column
     for chunk in column.chunks:

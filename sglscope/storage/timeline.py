@@ -169,6 +169,11 @@ class ChunkedSeries:
         return (*packed, PackedChunk(np.array(head.times), head.keys, head.values[:, : len(head.times)]))
 
 
+def data_start(first_sample: float, first_minute: float) -> float:
+    """The time of the oldest data. A minute counts only if it is over before the raw samples begin."""
+    return first_minute if first_minute + 60 <= first_sample else first_sample
+
+
 class Timeline:
     """One target's raw samples of one group, and their summary per minute."""
 
@@ -210,9 +215,7 @@ class Timeline:
             self.minutes.extend(join(self.minutes.metrics, []))  # This packs its open chunk.
 
     def start(self) -> float:
-        """When the oldest data is from. A minute counts only if it is over before the raw samples begin."""
-        raw, minute = ((part.span() or (inf,))[0] for part in (self.raw, self.minutes))
-        return minute if minute + 60 <= raw else raw
+        return data_start(*((part.span() or (inf,))[0] for part in (self.raw, self.minutes)))
 
     def _close_minute(self, minute: float) -> None:
         charted = self.group.charted

@@ -76,13 +76,13 @@ def _running(collector: Collector) -> Iterator[Collector]:
     settings = collector.settings
     with ExitStack() as stack:
         if settings.record is not None:
-            from sglscope.storage.recording.history import LiveWithRecording
+            from sglscope.storage.recording.history import RecordedHistory
             from sglscope.storage.recording.recorder import Recorder
 
             limits = (settings.record_max_bytes, settings.record_max_age_s, settings.record_detail_s)
             recorder = stack.enter_context(closing(Recorder(collector.store, settings.record, *limits)))
             recorder.restore()
-            collector.history = LiveWithRecording(collector.store, settings.record)
+            collector.history = RecordedHistory(collector.store, settings.record)
         stack.callback(collector.store.stop)
         stack.enter_context(collector)
         if settings.record is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf, nextafter
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from sglscope.model.samples import Sample, Series
 from sglscope.storage.families import FamilyStore
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
+from sglscope.storage.recording.history import Recording
 from sglscope.watching.replay import interval_for
 
 
@@ -30,8 +32,7 @@ class Trial(Store):
         self._past, self._now = past, span.start
         self.problems: set[str] = set()
         self.needs: dict[str, set[str]] = {}  # For each rule that could never tell, what it lacked.
-        if isinstance(past.families, FamilyStore):
-            self.families = past.families
+        self.families = cast(FamilyStore, past.families)  # The rules only read them.
         evaluator, judged = Evaluator(self, (), own_rules=rules), set[str]()
         step_s = max(past.origin.interval_s, interval_for(span.end - span.start, len(past.targets())))
         for now in [*np.arange(*span, step_s).tolist(), span.end]:
@@ -73,16 +74,16 @@ class Trial(Store):
         return self._past.targets(self._now if at is None else at)
 
 
-def add_own(store: Store, settings: Settings) -> None:
+def add_own(history: Store | Recording, settings: Settings) -> None:
     """Give a file the user's charts, and what the user's rules find in it, unless it has that already."""
-    titles = {chart.title for chart in settings.own.charts}
+    store, titles = history.store, {chart.title for chart in settings.own.charts}
     store.update_origin(
         charts=(*(each for each in store.origin.charts if each.title not in titles), *settings.own.charts)
     )
     recorded = {event.finding.rule for event in store.events() if event.finding}
     if not (rules := [rule for rule in settings.own.rules if rule.id not in recorded]):
         return
-    trial = Trial(store, rules, Span(store.start(), store.now()))
+    trial = Trial(history, rules, Span(history.start(), history.now()))
     for event in trial.events():
         store.add_event(event)
     for info in store.targets():

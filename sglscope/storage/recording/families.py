@@ -10,16 +10,15 @@ from sglscope.model.samples import Series, join
 from sglscope.storage.families import Families, FamilyStore
 from sglscope.storage.family_tables import FamilyRow, families_from_table, families_in
 from sglscope.storage.formats import FAMILIES_TABLE, as_damage, times_in
-from sglscope.storage.recording.reader import FolderReader, Part
+from sglscope.storage.reader import Part, TableReader
 
 _CACHED_FAMILIES, _CACHED_FILES = 16, 2048
 
 
-class RecordedFamilies(FamilyStore):
+class RecordedFamilies(Families):
     """The families in a recording's folder. The last few that were asked for are kept."""
 
-    def __init__(self, reader: FolderReader, reading: threading.Lock) -> None:
-        super().__init__()
+    def __init__(self, reader: TableReader, reading: threading.Lock) -> None:
         self._reader, self._reading = reader, reading
         self._family = lru_cache(_CACHED_FAMILIES)(self._load_family)
         self._rows_of = lru_cache(_CACHED_FILES)(_rows_of)
@@ -41,7 +40,7 @@ class RecordedFamilies(FamilyStore):
     def _recorded(self) -> dict[str, Family]:
         with self._reading:
             parts = self._reader.each(
-                FAMILIES_TABLE, lambda part: families_in(part.read(("name", "kind", "help")))
+                FAMILIES_TABLE, lambda part: families_in(self._reader.read(part, ("name", "kind", "help")))
             )
             return {family.name: family for found in parts for family in found}
 
@@ -70,16 +69,16 @@ def _rows_between(start: float, end: float, part: Part) -> list[FamilyRow]:
 
 
 class JoinedFamilies(Families):
-    """The families in memory from the time that `edge` gives, and those of a recording before it."""
+    """The families in memory from the time `edge` on, and those of a recording before it."""
 
-    def __init__(self, recent: Families, recorded: Families, edge: Callable[[], float]) -> None:
+    def __init__(self, recent: Families, recorded: Families, edge: float) -> None:
         self._recent, self._recorded, self._edge = recent, recorded, edge
 
     def declared(self) -> dict[str, Family]:
         return self._recent.declared()
 
     def read(self, name: str, targets: Collection[str], start: float, end: float) -> dict[str, Series]:
-        if start >= (edge := self._edge()):
+        if start >= (edge := self._edge):
             return self._recent.read(name, targets, start, end)
         sides = (
             self._recorded.read(name, targets, start, min(end, edge)),
@@ -89,7 +88,7 @@ class JoinedFamilies(Families):
         return {target: join((VALUE,), parts) for target, parts in found.items() if parts}
 
     def each(self, targets: Collection[str], start: float, end: float) -> Iterator[FamilyRow]:
-        if start < (edge := self._edge()):
+        if start < (edge := self._edge):
             yield from self._recorded.each(targets, start, min(end, edge))
         yield from self._recent.each(targets, max(start, edge), end)
 

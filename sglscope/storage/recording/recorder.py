@@ -23,8 +23,9 @@ from sglscope.storage import formats, tables
 from sglscope.storage.family_tables import families_to_table
 from sglscope.storage.formats import DamageError, Manifest
 from sglscope.storage.memory import Store
-from sglscope.storage.recording.reader import MANIFEST_NAME, FolderReader, Part, read_manifest
-from sglscope.storage.recording.restoring import Restored, endings, oldest_kept
+from sglscope.storage.reader import Part
+from sglscope.storage.recording.folder import MANIFEST_NAME, FolderReader, read_manifest
+from sglscope.storage.recording.restoring import Restorer, missing_ends, oldest_kept
 from sglscope.storage.recording.thinning import Thinner
 from sglscope.storage.recording.writer import FolderWriter
 from sglscope.storage.tables import SampleTable, sample_tables
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 _ROUND_S = 0.2
 _WIDEST_ZONES_S = 26 * 3600  # A log that is read in the wrong zone can be this far ahead.
 _FAMILIES_EVERY_S = 60  # Each write repeats their labels, which outweigh a scrape's values.
-_BACKLOG_ROWS = 120  # of each series in one file, so that a failing write wastes little
+_BACKLOG_ROWS = 120  # The most samples of a target in one file, so that a failing write wastes little.
 
 
 class Recorder:
@@ -44,7 +45,7 @@ class Recorder:
         self, store: Store, folder: Path, max_bytes: int, max_age_s: float, detail_s: float = inf
     ) -> None:
         self._store, self._folder, self._detail_s = store, Path(folder).expanduser(), detail_s
-        self._restored: Restored | None = None
+        self._restorer: Restorer | None = None
         self._new_writer = partial(FolderWriter, self._folder, max_bytes, max_age_s, self._on_damage)
         self._writer: FolderWriter | None = None
         self._busy = threading.Lock()
@@ -58,7 +59,7 @@ class Recorder:
         self._recorded_ends: dict[str, float] = {}  # When each target's last request of an earlier run ended.
         self._families_until: dict[str, float] = {}  # By target.
         self._families_due = -inf
-        self._endings: list[Event] = []  # of the last run's findings, until they are written
+        self._endings: list[Event] = []  # The ends of the last run's findings, until they are written.
 
     def restore(self) -> None:
         """Load the folder's recent history for the store's targets. Call it before collection starts.
@@ -67,7 +68,7 @@ class Recorder:
         """
         if self._folder.is_file():
             raise InputError(f"Cannot record to {self._folder}: it is a file, not a folder.")
-        with suppress(DamageError, OSError):  # these are shown as problems, below
+        with suppress(DamageError, OSError):  # `_attempt` shows these as problems.
             read_manifest(self._folder)
         with self._busy:
             self._attempt(lambda: self._open(restoring=True))
@@ -130,24 +131,24 @@ class Recorder:
             return self._writer
         self._close_writer()
         with suppress(DamageError):
-            read_manifest(self._folder)  # a newer format's folder is not touched
+            read_manifest(self._folder)  # This refuses a folder of a newer format before it is touched.
         writer = self._new_writer()
         try:
-            self._adopt(FolderReader(self._folder, self._on_damage), restoring)
+            self._resume(FolderReader(self._folder, self._on_damage), restoring)
         except BaseException:
             writer.close()
             raise
         self._writer, self._declared = writer, None
         return writer
 
-    def _adopt(self, reader: FolderReader, restoring: bool) -> None:
-        """Find where the folder's contents end."""
+    def _resume(self, reader: FolderReader, restoring: bool) -> None:
+        """Find out what the folder already holds, so that only newer data is written."""
         store = self._store
         self._written_until = {
             (layout, name): last
             for layout in sample_tables(store.catalog)
             for name, _, last in reader.spans(layout, oldest_kept(store, layout))
-            if last <= store.now()  # or a clock that was once wrong would stop all recording
+            if last <= store.now()  # Otherwise a run whose clock was ahead would block all later ones.
         }
         recorded = {info.name for info in reader.targets()}
         self._written_rows = {name: reader.rows(name, recorded, store.now() + 1) for name in TABLES}
@@ -163,18 +164,18 @@ class Recorder:
         stopped = min(max(runs, default=inf), store.now())
         ours = {finding.identity for finding in store.table(Finding)}
         left_open = [row for rows in self._written_rows["findings"].values() for row in rows]
-        ends = endings(events, left_open, stopped)
+        ends = missing_ends(events, left_open, stopped)
         self._endings = [end for end in ends if end.finding and end.finding.identity not in ours]
         if restoring:
-            self._restored = Restored(store, reader, events + self._endings, stopped)
+            self._restorer = Restorer(store, reader, events + self._endings, stopped)
 
     def _write(self) -> None:
         writer, began = self._open(), self._store.now()
         # While the two clocks disagree, either may be the wrong one, so ages go by the earlier.
         earliest_now = began + min(0, clock.system_ahead_s())
         try:
-            if self._restored:
-                self._restored.welcome()
+            if self._restorer:
+                self._restorer.load_discovered_targets()
             self._write_manifest()
             self._write_targets(writer)
             for layout in sample_tables(self._store.catalog):
@@ -192,7 +193,7 @@ class Recorder:
             writer.expire(earliest_now)
 
     def _forget_departed(self) -> None:
-        """A store holds nothing of a target whose last row was written before the oldest time it keeps."""
+        """Stop tracking the targets that have left, once the store can hold none of their samples."""
         store, names = self._store, {info.name for info in self._store.targets()}
         oldest = store.now() - max(store.raw_s, store.minutes_s)
         self._written_until = {
@@ -249,7 +250,7 @@ class Recorder:
             times = [event.time for event in new]
             writer.append(formats.EVENTS_TABLE, tables.records_to_table(Event, new), min(times), max(times))
             # The last run's events about a server that has yet to be discovered are not in the store.
-            held = self._restored.held_events if self._restored else ()
+            held = self._restorer.pending_events if self._restorer else ()
             self._written_events = (self._written_events & {each.identity for each in held}) | set(known)
             self._endings = []
             writer.merge(formats.EVENTS_TABLE)
@@ -262,21 +263,24 @@ class Recorder:
             start = tables.just_after(self._families_until.get(info.name, -inf))
             # A scrape is stored family by family, so the newest may be there only in part.
             if rows := list(store.families.each([info.name], start, store.families.whole_until(info.name))):
-                first, last = min(own.times[0] for *_, own in rows), max(own.times[-1] for *_, own in rows)
+                first, last = (
+                    min(each.times[0] for *_, each in rows),
+                    max(each.times[-1] for *_, each in rows),
+                )
                 writer.append(formats.FAMILIES_TABLE, families_to_table(rows), first, last)
                 self._families_until[info.name] = last
                 writer.merge(formats.FAMILIES_TABLE, ("name", "target", "time"))
         self._families_due = store.now() + _FAMILIES_EVERY_S
 
     def _write_requests(self, writer: FolderWriter, requests: Requests) -> None:
-        """A followed log is read from its start, so it brings what an earlier run has recorded."""
+        """Skip the requests that an earlier run recorded, since a followed log is read from its start."""
         recorded = [self._recorded_ends.get(name, -inf) + 1e-5 for name in requests["target"]]
         if new := requests.where(requests.ends > recorded):
             writer.append(formats.REQUESTS_TABLE, tables.requests_to_table(new), *new["time"][[0, -1]])
             writer.merge(formats.REQUESTS_TABLE)
 
     def _write_rows(self, writer: FolderWriter, name: str) -> None:
-        """The last targets that are no longer watched keep their callers, who may have been rare."""
+        """Write a table's new states. Recently departed targets keep their callers, who may call rarely."""
         store, row_type, last = self._store, TABLES[name], self._written_rows[name]
         names, states = [info.name for info in store.targets()], []
         *earlier, latest = self._changes(row_type) or [store.now()]

@@ -11,46 +11,46 @@ from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, Tar
 from sglscope.model.samples import Sample
 from sglscope.storage import formats, tables
 from sglscope.storage.memory import Store
-from sglscope.storage.recording.reader import FolderReader
+from sglscope.storage.reader import TableReader
 from sglscope.storage.tables import SampleTable, sample_tables
 
 _RESTORED_MOMENTS = 16
 _DISCOVERED_WITHIN_S = 600
 
 
-class Restored:
-    """The last run's history, in the store.
+class Restorer:
+    """Loads the last run's history into the store.
 
     A server that has to be discovered is not among the store's targets at first. Its samples have to be
-    there before its first poll, so they are loaded for all servers, and dropped if one does not come.
+    there before its first poll, so they are loaded for all servers, and dropped for those that do not appear.
     """
 
-    def __init__(self, store: Store, reader: FolderReader, events: list[Event], stopped: float) -> None:
+    def __init__(self, store: Store, reader: TableReader, events: list[Event], stopped: float) -> None:
         self._store, self._reader, self._stopped, self._began = store, reader, stopped, store.now()
         known = (*store.targets(), *reader.targets(self._began + 1))
         self._awaited = {info.name for info in known if info.state != "departed"}
-        self.held_events = [
+        self.pending_events = [
             each for each in events if self._began - store.minutes_s <= each.time <= self._began
         ]
         self._load_samples()
-        for event in self.held_events:
+        for event in self.pending_events:
             if event.target == WHOLE_FLEET:
                 store.add_event(event)
-        self.welcome()
+        self.load_discovered_targets()
 
-    def welcome(self) -> None:
-        """Give the servers that have come their events and past states."""
+    def load_discovered_targets(self) -> None:
+        """Load the events and past states of the servers that have been discovered since the last call."""
         store = self._store
         if names := self._awaited & {info.name for info in store.targets()}:
             self._awaited -= names
             self._load_states(names)
-            for event in self.held_events:
+            for event in self.pending_events:
                 if event.target in names:
                     store.add_event(event)
         if not self._awaited or store.now() - self._began > _DISCOVERED_WITHIN_S:
             for name in self._awaited:
                 store.drop_target(name)
-            self._awaited, self.held_events = set(), []
+            self._awaited, self.pending_events = set(), []
 
     def _load_samples(self) -> None:
         """Each series ends in a gap, so that no chart draws a line across the time between the runs."""
@@ -83,15 +83,15 @@ class Restored:
         time = last.time + min(last.group.period_s or store.origin.interval_s, (now - last.time) / 2)
         store.append(target, Sample.unknown(last.group, time, last.keys))
         if last.group is LOADS:
-            self.held_events.append(Event(time, target, "gap", message("not-running")))
-            self.held_events.append(Event(now, target, "recovery", message("running-again")))
+            self.pending_events.append(Event(time, target, "gap", message("not-running")))
+            self.pending_events.append(Event(now, target, "recovery", message("running-again")))
 
 
 def oldest_kept(store: Store, layout: SampleTable) -> float:
     return store.now() - (store.minutes_s if layout.per_minute else store.raw_s)
 
 
-def endings(events: Iterable[Event], table: Iterable[Row], stopped: float) -> list[Event]:
+def missing_ends(events: Iterable[Event], table: Iterable[Row], stopped: float) -> list[Event]:
     """An end for each finding that has none. If its cause has lasted, the rules will find it again."""
     recorded = [event.finding for event in events if event.finding]
     ended = {finding.identity for finding in recorded if finding.until is not None}

@@ -11,13 +11,13 @@ from sglscope.model.catalog import BUILT_IN, Catalog
 from sglscope.model.records import TABLES, Finding, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.storage import formats, tables
-from sglscope.storage.detail import AROUND_S, KEPT_WHOLE, Detail
+from sglscope.storage.detail import KEPT_WHOLE, Detail
 from sglscope.storage.formats import rows_by_value, times_in
-from sglscope.storage.recording.reader import FolderReader, Part
+from sglscope.storage.reader import Part, TableReader
 from sglscope.storage.requests import thinned
 from sglscope.storage.tables import SampleTable
 
-_BITS = 10  # Of a fraction, which leaves an error of at most 0.1%.
+_BITS = 10  # A rounded value keeps this many bits, and so is off by at most 0.1%.
 _STATE_EVERY_S = 300
 _REQUESTS_PER_HOUR, _FEWEST_REQUESTS = 2000, 100
 _OUTLINES = {formats.named_table(name): ("target", *row.OUTLINE) for name, row in TABLES.items()}
@@ -31,7 +31,7 @@ _NEVER_THINNED = (
 class Thinner:
     """Thins the files of one recording, by the events that it holds."""
 
-    def __init__(self, reader: FolderReader, catalog: Catalog = BUILT_IN) -> None:
+    def __init__(self, reader: TableReader, catalog: Catalog = BUILT_IN) -> None:
         self._reader, self._catalog = reader, catalog
 
     @staticmethod
@@ -63,29 +63,32 @@ class Thinner:
 
     @cached_property
     def _detail(self) -> Detail:
-        return Detail(self._reader.events(), AROUND_S)
+        return Detail(self._reader.events())
 
     def _is_detailed(self, rows: pa.Table) -> NDArray[np.bool_]:
         times, kept = times_in(rows), np.zeros(len(rows), bool)
-        for target, own in rows_by_value(rows["target"]).items():
-            kept[own] = self._detail.holds(times[own], target)
+        for target, places in rows_by_value(rows["target"]).items():
+            kept[places] = self._detail.holds(times[places], target)
         return kept
 
     def _lacks_minute(self, minutes: SampleTable, part: Part, rows: pa.Table) -> NDArray[np.bool_]:
-        """Samples that no minute sums up, such as the last before a stop, would be lost without a trace."""
+        """The samples that no minute summarises, such as the last before a stop. They have to be kept."""
         lacks = np.full(len(rows), bool(minutes.metrics))
         times, by_target = times_in(rows) // 60 * 60, rows_by_value(rows["target"])
         for table in self._reader.each(
-            minutes.name, lambda each: each.read(("time", "target")), part.start - 60, part.end + 1
+            minutes.name,
+            lambda each: self._reader.read(each, ("time", "target")),
+            part.start - 60,
+            part.end + 1,
         ):
             summed = times_in(table)
-            for target, own in rows_by_value(table["target"]).items():
-                if (theirs := by_target.get(target)) is not None:
-                    lacks[theirs] &= ~np.isin(times[theirs], summed[own])
+            for target, places in rows_by_value(table["target"]).items():
+                if (wanted := by_target.get(target)) is not None:
+                    lacks[wanted] &= ~np.isin(times[wanted], summed[places])
         return lacks
 
     def _notable_states(self, rows: pa.Table, outline: tuple[str, ...]) -> NDArray[np.bool_]:
-        """Each state whose outline differs from the one before, and one in every few minutes."""
+        """Keep each state in which a tracked field changed, and one more every few minutes."""
         times, states = np.unique(times_in(rows), return_inverse=True)
         columns = rows.select([name for name in dict.fromkeys(outline) if name in rows.column_names])
         outlines = np.zeros(len(times), np.uint64)

@@ -16,25 +16,23 @@ import pyarrow as pa
 
 from sglscope.common.errors import InputError
 from sglscope.common.files import UNFINISHED, write_atomically
-from sglscope.model.records import TABLES
 from sglscope.storage import formats
-from sglscope.storage.formats import DamageError
-from sglscope.storage.recording.reader import Part, list_parts
+from sglscope.storage.formats import EVENTS_TABLE, FAMILIES_TABLE, REQUESTS_TABLE, STATE_TABLES, DamageError
+from sglscope.storage.reader import Part
+from sglscope.storage.recording.folder import list_parts, new_part
 from sglscope.storage.recording.thinning import Thinner
 
 MERGE_COUNT = 10
-MERGED_VALUES = 4_000_000  # bounds the memory that merging or reading one file takes
-_LIMIT_SHARE = 1 / 20  # files expire whole, so none may hold more of either limit than this
+MERGED_VALUES = 4_000_000  # This bounds the memory that merging or reading one file takes.
+_LIMIT_SHARE = 1 / 20  # Files are deleted whole, so none may take up more of either limit than this.
 
 _SMALL_BYTES = 32_768  # Most of so small a file is its footer.
 _SETTLED_S = 900  # By this age, the findings that would keep a file's rows have been recorded.
-_THINNING_S = 0.5  # Of CPU time in one go, unless the folder is too large.
+_THINNING_S = 0.5  # The CPU time that one flush spends on thinning by age.
 
-_CLOCK_TRUSTED_AFTER_S = 86_400  # Of recording. See `_expiry`.
-_LONGEST_FLUSH_S = 60
+_CLOCK_TRUSTED_AFTER_S = 86_400  # See `_expiry`.
 
 _LOCK_NAME = "sglscope-recording.lock"
-_STATE_TABLES = (formats.TARGETS_TABLE, *map(formats.named_table, TABLES))
 
 
 class FolderWriter:
@@ -45,20 +43,14 @@ class FolderWriter:
     ) -> None:
         self._folder, self._max_bytes, self._max_age_s = folder, max_bytes, max_age_s
         self._on_damage = on_damage
-        self._sizes: dict[str, dict[Part, int]] = {}  # each table's files, in the order of writing
+        self._sizes: dict[str, dict[Part, int]] = {}  # Each table's files, in the order of writing.
         self._damaged: set[Part] = set()
         self._lock = _lock(folder)
         try:
-            numbers = [
+            samples = [
                 f"{kind}/{path.name}" for kind in ("minutes", "samples") for path in folder.glob(f"{kind}/*")
             ]
-            for table in (
-                *numbers,
-                formats.EVENTS_TABLE,
-                formats.REQUESTS_TABLE,
-                formats.FAMILIES_TABLE,
-                *_STATE_TABLES,
-            ):
+            for table in (*samples, EVENTS_TABLE, REQUESTS_TABLE, FAMILIES_TABLE, *STATE_TABLES):
                 self._list_files(table)
         except OSError:
             self.close()
@@ -79,7 +71,7 @@ class FolderWriter:
         number = next(reversed(parts)).last + 1 if parts else 0
         (self._folder / table).mkdir(parents=True, exist_ok=True)
         self._write(
-            table, Part.named(self._folder / table, number, number, start, end), formats.encode_parquet(rows)
+            table, new_part(self._folder / table, number, number, start, end), formats.encode_parquet(rows)
         )
 
     def append_states(self, table: str, states: Sequence[tuple[float, pa.Table]]) -> None:
@@ -94,7 +86,7 @@ class FolderWriter:
         self.append(table, _joined(pieces), stamps[1], stamps[-1])
 
     def merge(self, table: str, order: Sequence[str] = ()) -> None:
-        """While the newest files are ten of a size, make them one."""
+        """Merge the newest ten files for as long as they hold equally many writes."""
         try:
             while (
                 rows := self._merged(table, parts := list(self._sizes[table])[-MERGE_COUNT:], order)
@@ -104,7 +96,7 @@ class FolderWriter:
             self._list_files(table)
 
     def thin(self, now: float, detail_s: float, thinner: Thinner) -> None:
-        """Thin the oldest files: some of those that are past `detail_s`, and more while there is no room."""
+        """Thin the oldest files while the folder is too large, and some of those older than `detail_s`."""
         deadline, expiry = time.thread_time() + _THINNING_S, self._expiry(now)
         for end, table, part in self._oldest_first(now):
             if not thinner.thins(table) or part.is_thin or part in self._damaged:
@@ -135,7 +127,7 @@ class FolderWriter:
         files = []
         for table, sizes in self._sizes.items():
             parts = list(sizes)
-            if table in _STATE_TABLES:
+            if table in STATE_TABLES:
                 needed = [*parts[-1:], *[part for part in parts if part.start <= now][-1:]]
                 parts = [part for part in parts if part not in needed]
             files += [(part.end, table, part) for part in parts]
@@ -152,16 +144,16 @@ class FolderWriter:
             if recorded_s >= trusted_after_s:
                 break
             if part.start < reached:
-                pause_s = max(0.0, reached - part.end - _LONGEST_FLUSH_S)
+                pause_s = max(0.0, reached - part.end - formats.LONGEST_FLUSH_S)
                 recorded_s, reached = recorded_s + reached - part.start - pause_s, part.start
         return reached + recorded_s - self._max_age_s
 
     def _can_share_file(self, table: str, parts: list[Part]) -> bool:
         """Files expire whole, so none may span too long. Nor may one span a step back of the clock."""
         for part, later in pairwise(parts):
-            if table in _STATE_TABLES and later.start <= part.end:
+            if table in STATE_TABLES and later.start <= part.end:
                 return False
-            if table.startswith("samples/") and later.end < part.start - _LONGEST_FLUSH_S:
+            if table.startswith("samples/") and later.end < part.start - formats.LONGEST_FLUSH_S:
                 return False
         span_s = max(part.end for part in parts) - min(part.start for part in parts)
         return span_s <= self._max_age_s * _LIMIT_SHARE
@@ -171,7 +163,7 @@ class FolderWriter:
         return sum(sum(sizes.values()) for sizes in self._sizes.values())
 
     def _thin(self, table: str, part: Part, thinner: Thinner) -> None:
-        """What is left of a file joins the thinned file before it, for as long as that has room."""
+        """Thin a file, and merge what is left into the thinned file before it if that has room."""
         parts, reading = [part], part
         try:
             with formats.as_damage():
@@ -198,10 +190,10 @@ class FolderWriter:
 
     @staticmethod
     def _read(table: str, part: Part) -> pa.Table:
-        """An empty state has no row, and the file's name shows its time only while it is the file's last."""
+        """Read a file for merging. If its last state is empty, only its name says so, so add a row."""
         rows = part.read()
         with formats.as_damage():
-            if table in _STATE_TABLES[1:] and part.end not in formats.times_in(rows):
+            if table in STATE_TABLES[1:] and part.end not in formats.times_in(rows):
                 return _joined([rows, _empty_state(part.end)])
         return rows
 
@@ -232,7 +224,7 @@ class FolderWriter:
     def _replace(self, table: str, parts: list[Part], data: bytes, is_thin: bool = False) -> None:
         start, end = min(part.start for part in parts), max(part.end for part in parts)
         self._write(
-            table, Part.named(self._folder / table, parts[0].first, parts[-1].last, start, end, is_thin), data
+            table, new_part(self._folder / table, parts[0].first, parts[-1].last, start, end, is_thin), data
         )
         self._delete(table, parts)
         self._sizes[table] = dict(sorted(self._sizes[table].items(), key=lambda item: item[0].first))

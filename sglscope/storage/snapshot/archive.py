@@ -4,6 +4,7 @@ import dataclasses
 import io
 from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
+from typing import Any
 from zipfile import ZipFile, ZipInfo
 
 import msgspec
@@ -27,13 +28,15 @@ from sglscope.storage.notes import NOTE
 from sglscope.storage.requests import thinned
 from sglscope.storage.snapshot.excerpt import Excerpt, PastState, past_states
 from sglscope.storage.snapshot.redaction import Redactor
-from sglscope.storage.snapshot.thinning import Thinning
-from sglscope.storage.tables import RecordT, SampleTable, records_to_table, sample_tables
+from sglscope.storage.snapshot.thinning import detail_that_fits
+from sglscope.storage.tables import SampleTable, records_to_table, sample_tables
 
 MANIFEST = "manifest.json"
+_RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, formats.EVENTS_TABLE: Event}
+_RECORD_TYPES |= {formats.named_table(name): row_type for name, row_type in TABLES.items()}
 _LATE_S = 30
-_SLICE_S = 900  # of raw samples that are read at once
-PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # leaves room for base64 and the page
+_SLICE_S = 900  # Raw samples are read in slices of this length.
+PACKED_BYTES = formats.SNAPSHOT_BYTES // 2  # This leaves room for base64 and the page.
 
 
 def pack(
@@ -49,17 +52,19 @@ def pack(
 
     With a `rank`, the figures of the targets' other ranks are left out.
     """
+    if len(note or "") > formats.NOTE_CHARS:
+        raise InputError(f"The note is longer than the limit of {formats.NOTE_CHARS:,} characters.")
     excerpt = Excerpt.of(history, start, end, targets, rank)
-    thinning = Thinning.of(history, Span(excerpt.start, excerpt.end), excerpt.names, excerpt.events)
-    return _pack(history, dataclasses.replace(excerpt, thinning=thinning), note, redactor)
+    detail = detail_that_fits(history, Span(excerpt.start, excerpt.end), excerpt.names, excerpt.events)
+    return _pack(history, dataclasses.replace(excerpt, detail=detail), note, redactor)
 
 
 def pack_update(history: History, since: float | None) -> bytes:
-    """For a reader that follows the History: at first all of it, and then what came after `since`."""
+    """Pack what came after `since`, or everything, for a reader that follows the History."""
     excerpt = Excerpt.of(history, history.start() if since is None else since, inf, None)
     if since is None:
         return _pack(history, excerpt, most_requests=limits.REQUESTS)
-    # Notes can be put in the past, and a request is known by its arrival but told of at its end.
+    # Notes can be put in the past, and a request bears the time of its arrival but is logged at its end.
     events = [each for each in history.events() if each.time >= since - _LATE_S or each.kind == NOTE]
     lately = history.requests(since - LONGEST_REQUEST_S).single()
     requests = lately.where((lately.ends >= since - _LATE_S) | np.isnan(lately["e2e_s"]))
@@ -75,47 +80,28 @@ def _pack(
     is_update: bool = False,
 ) -> bytes:
     """An update has no past states and no minutes, and is packed quickly rather than tightly."""
-    shown: Callable[[str], str] = redactor.target if redactor else str
     past = [] if is_update else list(past_states(history, excerpt))
-    if redactor:
-        states: list[Sequence[msgspec.Struct]] = [
-            excerpt.targets,
-            *excerpt.rows.values(),
-            *(rows for *_, rows in past),
-        ]
-        redactor.learn([record for rows in states for record in rows], excerpt.requests)
-    # The families come first, since the values of their labels are names to look for too.
-    families = families_to_table(_families(history, excerpt, redactor))
-    if note:
-        if len(note) > formats.NOTE_CHARS:
-            raise InputError(f"The note is longer than the limit of {formats.NOTE_CHARS:,} characters.")
-        note = formats.encodable(redactor.text(note) if redactor else note)
-
-    def records(record_type: type[RecordT], rows: list[RecordT]) -> pa.Table:
-        return records_to_table(record_type, [*map(redactor.record, rows)] if redactor else rows)
-
-    packed = {
-        formats.TARGETS_TABLE: records(TargetInfo, excerpt.targets),
-        formats.EVENTS_TABLE: records(Event, excerpt.events),
-        formats.PAST_TABLE: records_to_table(
-            PastState,
-            [
-                PastState(
-                    at,
-                    table,
-                    shown(name),
-                    [in_words(redactor.record(row) if redactor else row) for row in rows],
-                )
-                for at, table, name, rows in past
-            ],
-        ),
-        **{formats.named_table(name): records(row, excerpt.rows[row]) for name, row in TABLES.items()},
+    families, requests = _families(history, excerpt), thinned(excerpt.requests, most_requests)
+    records: dict[str, Sequence[Any]] = {
+        formats.TARGETS_TABLE: excerpt.targets,
+        formats.EVENTS_TABLE: excerpt.events,
     }
-    requests = thinned(excerpt.requests, most_requests)
-    packed[formats.REQUESTS_TABLE] = tables.requests_to_table(
-        redactor.requests(requests) if redactor else requests
+    records |= {formats.named_table(name): excerpt.rows[row_type] for name, row_type in TABLES.items()}
+    shown: Callable[[str], str] = str
+    if redactor:
+        # Every name has to be known before any text is searched, and labels hold names too.
+        states = [*records.values(), *(rows for *_, rows in past)]
+        redactor.learn([record for rows in states for record in rows], excerpt.requests)
+        families, requests, shown = redactor.families(families), redactor.requests(requests), redactor.target
+        records = {name: list(map(redactor.record, rows)) for name, rows in records.items()}
+        past = [(at, table, shown(name), list(map(redactor.record, rows))) for at, table, name, rows in past]
+
+    packed = {name: records_to_table(_RECORD_TYPES[name], rows) for name, rows in records.items()}
+    packed[formats.PAST_TABLE] = records_to_table(
+        PastState, [PastState(at, table, name, list(map(in_words, rows))) for at, table, name, rows in past]
     )
-    packed[formats.FAMILIES_TABLE] = families
+    packed[formats.REQUESTS_TABLE] = tables.requests_to_table(requests)
+    packed[formats.FAMILIES_TABLE] = families_to_table(families)
     inflated = sum(table.nbytes for table in packed.values())
     for layout in sample_tables(history.catalog):
         slices = []
@@ -127,19 +113,18 @@ def _pack(
             whole = pa.concat_tables(slices)
             packed[layout.name] = whole if is_update else formats.to_deltas(whole, layout.metrics)
 
-    thinned_before = max(history.thinned_before, excerpt.thinning.before if excerpt.thinning else -inf)
+    thinned_before = max(history.thinned_before, excerpt.thinned_before)
     manifest = msgspec.structs.replace(
         Manifest.of("snapshot", history),
         end=float(excerpt.now),
-        note=note,
-        redacted=redactor is not None or history.origin.redacted,
+        note=note and formats.encodable(note),
+        redacted=history.origin.redacted,
         thinned_before=thinned_before if thinned_before > excerpt.start else None,
         rank=history.origin.rank if excerpt.rank is None else excerpt.rank,
-        problems=tuple(map(redactor.text if redactor else formats.encodable, history.origin.problems)),
-        charts=tuple(map(redactor.chart, history.origin.charts)) if redactor else history.origin.charts,
-        groups=tuple(map(redactor.group, history.catalog.added)) if redactor else history.catalog.added,
+        problems=tuple(map(formats.encodable, history.origin.problems)),
         tables=tuple(name for name, table in packed.items() if len(table)),
     )
+    manifest = redactor.manifest(manifest) if redactor else manifest
     buffer, encode = io.BytesIO(), formats.encode_parquet if is_update else formats.encode_parquet_tightly
     with ZipFile(buffer, "w") as archive:
         archive.writestr(ZipInfo(MANIFEST), msgspec.json.encode(manifest))
@@ -149,8 +134,8 @@ def _pack(
     return buffer.getvalue()
 
 
-def _families(history: History, excerpt: Excerpt, redactor: Redactor | None) -> Iterator[FamilyRow]:
-    """Past the limit, only every so many scrapes. Counters lose no count by that."""
+def _families(history: History, excerpt: Excerpt) -> list[FamilyRow]:
+    """Over the limit, only every n-th scrape is kept. Counters lose no count by that."""
     spans = merged(span for name in excerpt.names for span in excerpt.spans(name))
     rows = [
         (target, family, _of_rank(series, excerpt.rank))
@@ -159,11 +144,15 @@ def _families(history: History, excerpt: Excerpt, redactor: Redactor | None) -> 
         for target, family, series in history.families.each(excerpt.names, start - _LATE_S, end)
     ]
     every = 1 + sum(series.values.size for *_, series in rows) // limits.SNAPSHOT_FAMILY_VALUES
-    rows = [row for row in rows if row[2].keys]
-    labels = [tuple(map(redactor.labels, series.keys)) if redactor else series.keys for *_, series in rows]
-    for (target, family, series), keys in zip(rows, labels, strict=True):
-        kept = Series(series.metrics, series.times[::every], keys, series.values[:, ::every])
-        yield (redactor.target(target), redactor.family(family), kept) if redactor else (target, family, kept)
+    return [
+        (
+            target,
+            family,
+            Series(series.metrics, series.times[::every], series.keys, series.values[:, ::every]),
+        )
+        for target, family, series in rows
+        if series.keys
+    ]
 
 
 def _of_rank(series: Series, rank: int | None) -> Series:

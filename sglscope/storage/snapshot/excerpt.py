@@ -15,16 +15,16 @@ from sglscope.common.times import Span
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.storage import formats, tables
+from sglscope.storage.detail import Detail
 from sglscope.storage.findings import active_findings, findings_between, worst_moment
 from sglscope.storage.history import History
-from sglscope.storage.snapshot.thinning import Thinning
 
 RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
 
 _PAST_MOMENTS = 16  # At how many times in its range a snapshot holds the targets and the tables.
 _MOST_TURNS = 500
 _ROUND_S = 0.5  # A verdict is stored a moment after the event of its finding.
-_STILL_NOW_S = 2.0  # a live clock has always moved on a little since the caller read it
+_STILL_NOW_S = 2.0  # A live clock has always moved on a little since the caller read it.
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,30 @@ class Excerpt:
     """A History's records for a range of time, as they stood at its end."""
 
     start: float
-    end: float  # excluded
+    end: float  # The range does not include it.
     now: float
     targets: list[TargetInfo]
     events: list[Event]
     rows: dict[type[Row], list[Row]]
     requests: Requests
     rank: int | None = None
-    thinning: Thinning | None = None
+    detail: Detail | None = None  # None keeps every sample.
 
     @property
     def names(self) -> list[str]:
         return [info.name for info in self.targets]
 
     def spans(self, target: str) -> list[Span]:
-        """The times of which it holds a target's raw samples."""
-        return self.thinning.spans[target] if self.thinning else [Span(self.start, self.end)]
+        """The spans in which it holds a target's raw samples."""
+        start, end = self.start, self.end
+        spans = self.detail.spans(target) if self.detail else [Span(start, end)]
+        return [
+            Span(max(first, start), min(last, end)) for first, last in spans if first < end and last > start
+        ]
+
+    @property
+    def thinned_before(self) -> float:
+        return self.spans(WHOLE_FLEET)[-1].start if self.detail else -inf
 
     @classmethod
     def of(
@@ -61,7 +69,7 @@ class Excerpt:
         present = history.now()
         now = end
         if end >= present:
-            now = max(present, round(present, 6))  # as a sample of this moment was rounded
+            now = max(present, round(present, 6))  # A sample of this moment was rounded likewise.
             end = tables.just_after(now)
         at = None if now >= present - (_STILL_NOW_S if history.origin.live else 0) else now
         infos = [info for info in history.targets(at) if targets is None or info.name in targets]
@@ -117,11 +125,11 @@ def past_states(history: History, excerpt: Excerpt) -> Iterator[tuple[float, str
 
 
 def _moments(history: History, excerpt: Excerpt) -> dict[float, list[tuple[str, str]]]:
-    """The tables and targets to keep of each time: all at some times, and a server's verdict at each turn."""
+    """Which states to keep: all at a few times, and a server's verdict whenever a finding changes."""
     start, names = max(excerpt.start, history.start()), excerpt.names
     moments: dict[float, list[tuple[str, str]]] = defaultdict(list)
     for event in [each for each in excerpt.events if each.finding][-_MOST_TURNS:]:
-        # A second's turns share a time, since each time costs a look at the whole table.
+        # Changes within one second share a time, since each time costs a read of the whole table.
         if start <= (at := ceil(event.time + _ROUND_S)) < excerpt.now:
             moments[at] += [("service", event.target), ("findings", event.target)]
     times = np.linspace(start, excerpt.now, _PAST_MOMENTS, False).round(6).tolist()
@@ -132,7 +140,7 @@ def _moments(history: History, excerpt: Excerpt) -> dict[float, list[tuple[str, 
 
 
 def _events_for(events: list[Event], start: float) -> list[Event]:
-    """Those from `start` on, and the earlier ones of the findings that reach it."""
+    """The events from `start` on, and the earlier ones of findings that lasted until then."""
     ends = {event.finding.identity: event.finding.until or inf for event in events if event.finding}
     return [
         each

@@ -13,9 +13,11 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from sglscope.model.catalog import Group
-from sglscope.model.families import Family, Labels, OwnChart
+from sglscope.model.families import Labels, OwnChart
 from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo, Visibility
 from sglscope.model.requests import Requests
+from sglscope.storage.family_tables import FamilyRow
+from sglscope.storage.formats import Manifest
 from sglscope.storage.history import History
 from sglscope.storage.requests import OTHER_CLIENTS
 
@@ -93,7 +95,7 @@ class Redactor:
         self.learn([*infos, *history.table(Caller), *history.events()], history.requests())
         for *_, series in history.families.each([info.name for info in infos], now - _RECENT_S, inf):
             for labels in series.keys:
-                self.labels(labels)
+                self._labels(labels)
 
     def learn(self, records: Collection[Struct], requests: Requests) -> None:
         """Look for the names in these too. Call it before any text that could mention them is redacted."""
@@ -163,21 +165,39 @@ class Redactor:
             requests = requests.renamed(field, aliases)
         return requests
 
-    def labels(self, labels: Labels) -> Labels:
-        return tuple((name, self._label(name, value)) for name, value in labels)
+    def families(self, rows: list[FamilyRow]) -> list[FamilyRow]:
+        keys = [tuple(map(self._labels, series.keys)) for *_, series in rows]  # A help text may name a label.
+        return [
+            (
+                self.target(target),
+                replace(family, help=self.text(family.help)),
+                dataclasses.replace(series, keys=aliases),
+            )
+            for (target, family, series), aliases in zip(rows, keys, strict=True)
+        ]
 
-    def family(self, family: Family) -> Family:
-        return replace(family, help=self.text(family.help))
+    def manifest(self, manifest: Manifest) -> Manifest:
+        return replace(
+            manifest,
+            redacted=True,
+            note=manifest.note and self.text(manifest.note),
+            problems=tuple(map(self.text, manifest.problems)),
+            charts=tuple(map(self._chart, manifest.charts)),
+            groups=tuple(map(self._group, manifest.groups)),
+        )
 
-    def group(self, group: Group) -> Group:
+    def _group(self, group: Group) -> Group:
         metrics = tuple(dataclasses.replace(metric, help=self.text(metric.help)) for metric in group.metrics)
         return dataclasses.replace(group, metrics=metrics)
 
-    def chart(self, chart: OwnChart) -> OwnChart:
+    def _chart(self, chart: OwnChart) -> OwnChart:
         where = tuple(
             (name, tuple(self._label(name, each) for each in values)) for name, values in chart.query.where
         )
         return replace(chart, title=self.text(chart.title), query=replace(chart.query, where=where))
+
+    def _labels(self, labels: Labels) -> Labels:
+        return tuple((name, self._label(name, value)) for name, value in labels)
 
     def _label(self, name: str, value: str) -> str:
         if name == "endpoint":  # It is the path that a client asked for, if no route has it.

@@ -15,7 +15,7 @@ from sglscope.opening import open_history
 from sglscope.server.report import Report
 from sglscope.storage.history import Steps
 from sglscope.storage.notes import add_note
-from sglscope.storage.recording.history import LiveWithRecording
+from sglscope.storage.recording.history import RecordedHistory
 from sglscope.storage.recording.recorder import Recorder
 from tests.storage.recording.test_crashes import writer
 from tests.storage.stores import T0, Harness, minute_frame, record, recorder_of, repacked, seconds_in
@@ -151,7 +151,7 @@ def test_a_recording_of_version_1_is_continued_and_thinned(tmp_path):
 
 def test_a_live_store_reaches_back_into_its_recording(whole, tmp_path):
     store = Harness("ab", raw_s=600, minutes_s=1800)
-    history, recorder = LiveWithRecording(store, tmp_path), recorder_of(store, tmp_path, detail_s=HOUR)
+    history, recorder = RecordedHistory(store, tmp_path), recorder_of(store, tmp_path, detail_s=HOUR)
     hours(store, recorder, 3)
     add_note(history, "It began here.", T0 + 100)
     store.find("backlog")
