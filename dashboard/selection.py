@@ -6,6 +6,7 @@ from math import ceil
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, urlencode
 
+from sglscope.collectors.protocol.releases import format_release, named_release
 from sglscope.common import words
 from sglscope.common.times import LATEST_TIME, Range, Span, parse_zone
 from sglscope.storage.history import History
@@ -96,8 +97,10 @@ class Selection:
         return replace(self, window=window, end=paused_at, at=at, moved=False)
 
     def chosen(self, query: str, history: History) -> Self:
-        """As `changed`, with `from` and `to` as people type them. Those raise InputError if they are bad."""
+        """As `changed`, with `from` and `to` as people type them. A bad time or release raises InputError."""
         selection, given = self.changed(query, history.now()), dict(parse_qsl(query[:4096], True))
+        if release := given.get("upgrade_to"):
+            named_release(release)  # A verdict on another release than the one that was meant would mislead.
         if "from" not in given and "to" not in given:
             return selection
         start, end = (given.get(name, "").strip() or None for name in ("from", "to"))
@@ -155,6 +158,8 @@ def _value(name: str, text: str, now: float) -> object:
             return text != "0"
         case "tz":
             return _zone_name(parse_zone(text))
+        case "upgrade_to":
+            return format_release(named_release(text))
         case "at":
             return WORST if text == WORST else ""
     return text

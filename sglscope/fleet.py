@@ -8,10 +8,10 @@ from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sglscope.collectors.protocol.releases import named_release
 from sglscope.common import words
 from sglscope.common.errors import InputError
 from sglscope.common.times import Span, When, time_within
-from sglscope.config.settings import named_release
 from sglscope.deprecations.verdict import verdict, worst_first
 from sglscope.diagnosis.harm import Objective
 from sglscope.diagnosis.rule import Rule

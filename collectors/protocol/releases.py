@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from sglscope.common.errors import InputError
 from sglscope.model.records import Setting
 
 Release = tuple[int, ...]  # A post release has a fourth number.
@@ -35,6 +36,13 @@ def exact_release(text: str | None) -> Release | None:
     """As `parse_release`, but with the number of a post release, since those add and remove flags too."""
     match, release = _NUMBER.match(text or ""), parse_release(text)
     return (*release, int(match[4])) if match and release and match[4] else release
+
+
+def named_release(text: str) -> Release:
+    """A release as a user types it. Unlike a server's own version, it may have nothing after the number."""
+    if _NUMBER.fullmatch(text.strip()) and (release := exact_release(text)):
+        return release
+    raise InputError(f"{text!r} is not a release of SGLang. Write one such as 0.5.21.")
 
 
 def format_release(release: Release) -> str:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from scripts.releases.changes import Changes
 from scripts.releases.names import ModuleReader
-from sglscope.collectors.protocol.releases import DATA_FILE, RELEASES, exact_release, format_release
+from sglscope.collectors.protocol.releases import DATA_FILE, RELEASES, format_release, named_release
+from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
 
 WHEELS = Path.home() / ".cache" / "sglang-wheels"
@@ -26,9 +27,10 @@ def fetch(release: str) -> Path:
 
 
 def main(arguments: list[str]) -> None:
-    added = [
-        exact_release(text) or sys.exit(f"{text!r} is not a release, such as 1.0.2.") for text in arguments
-    ]
+    try:
+        added = list(map(named_release, arguments))
+    except InputError as error:
+        sys.exit(str(error))
     wheels = {name: fetch(name) for name in map(format_release, sorted({*RELEASES, *added}))}
     changes = Changes(ModuleReader())
     for release, wheel in wheels.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
-from sglscope.collectors.protocol.releases import Release, exact_release
+from sglscope.collectors.protocol.releases import named_release
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
@@ -160,12 +160,6 @@ def read_secret(path: Path, what: str) -> str:
     if not secret or "\n" in secret:
         raise InputError(f"The {what} file {path} must hold the {what} alone, on one line.")
     return secret
-
-
-def named_release(text: str) -> Release:
-    if release := exact_release(text):
-        return release
-    raise InputError(f"{text!r} is not a release of SGLang. Write one such as 0.5.21.")
 
 
 def _audit_settings(config: Config) -> Settings:

@@ -156,6 +156,8 @@ WORDS = {
     "log-filtered": "--uvicorn-access-log-exclude-prefixes keeps the calls of {routes} out of the log.",
     "log-unmatched": "SGLang warns of calls of {routes} that have no access line, "
     "so their caller is unknown. Those lines are filtered out, or went to another file.",
+    "log-joined": "Its log is joined with those of other servers, and their legacy calls are all listed "
+    "under {server}. Give each server's log by itself to tell them apart.",
     # What a server that is read from its log lacks.
     "from-log": "Read from its log.",
     "log-zone-assumed": "Its times name no zone, and were taken to be in {zone}; --log-timezone "

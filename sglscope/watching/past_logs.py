@@ -2,16 +2,12 @@
 
 import heapq
 import os
-import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from functools import partial
 from itertools import groupby
 from math import inf
 from operator import itemgetter
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from sglscope.collectors.logs.files import Progress, by_server
 from sglscope.collectors.logs.lifecycle import Limits, Record, Start
@@ -21,13 +17,12 @@ from sglscope.collectors.logs.writer import LogWriter
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError
 from sglscope.config.settings import Settings
-from sglscope.deprecations.callers import AddressBook, CallCounter
-from sglscope.deprecations.visibility import doubt_about, logged_since
 from sglscope.model.messages import Message, message
-from sglscope.model.records import LOG_SOURCE, Caller, TargetInfo, Visibility
+from sglscope.model.records import LOG_SOURCE, TargetInfo, Visibility
 from sglscope.model.requests import Requests
 from sglscope.storage.memory import Store
 from sglscope.storage.requests import RequestLog, thinned
+from sglscope.watching.past_calls import PastCalls
 from sglscope.watching.replay import INTERVALS_S, MOST_MOMENTS, Replay, most_moments
 
 _LEAD_IN_S = 900  # So much is read before the range, to learn what is usual.
@@ -45,13 +40,12 @@ def open_logs(
     """Each argument is `[NAME=]PATH`, where the path may be a glob or `-`."""
     files = by_server(arguments)
     span = (start - _LEAD_IN_S if start else -inf, end or latest_plausible_time())
-    logs, callers, requests, book = {}, {}, {}, AddressBook(settings.caller_names)
+    logs, calls, requests = {}, {}, {}
     for name, paths in zip(_short_names(list(files)), files.values(), strict=True):
-        counter = callers[name] = CallCounter(name, settings.routes, book, time.time())
-        on_calls = partial(counter.logged, backlog=True, now=0)
+        calls[name] = PastCalls(settings, end)
         summary, kept = Summary(INTERVALS_S, MOST_MOMENTS), RequestLog()
         log = logs[name] = ServerLog(
-            settings.routes, settings.log_zone, summary, on_calls, kept.add, settings.client_header
+            settings.routes, settings.log_zone, summary, calls[name].add, kept.add, settings.client_header
         )
         for path in paths:
             log.read(path, span, on_progress)
@@ -77,17 +71,12 @@ def open_logs(
         replay.store.add_requests(requests.pop(name).renamed("target", servers[name]))
     entries = [each for name, log in logs.items() for each in _entries(log, servers[name], span)]
     log_of = {server: logs[name] for name, each in servers.items() for server in each.values()}
-    _play(replay, heapq.merge(*entries, key=itemgetter(0)), log_of, settings, start)
+    began = _play(replay, heapq.merge(*entries, key=itemgetter(0)), log_of, settings, start)
     if not replay.store.targets():
         raise InputError(f"{replay.store.origin.title} has no line of SGLang in that range of time.")
     for name, log in logs.items():
-        callers[name].settle(inf)
-        rows = callers[name].rows(log.release)
-        _put_callers(replay.store, list(servers[name].values()), rows)
-        seen = logged_since([log.evidence], doubt_about([log.evidence], settings.routes, rows), log.last_time)
-        for info in replay.store.targets():
-            if info.name in servers[name].values():
-                replay.store.put_rows(Visibility, info.name, [Visibility(info.name, None, *seen)])
+        if played := [server for server in began if log_of[server] is log]:
+            calls[name].write(replay, log, played, began[played[0]])
     return replay.store
 
 
@@ -141,9 +130,11 @@ def _play(
     log_of: dict[str, ServerLog],
     settings: Settings,
     start: float | None,
-) -> None:
+) -> dict[str, float]:
+    """Returns the time at which each server first appeared."""
     store, interval_s = replay.store, replay.store.origin.interval_s
     writers: dict[str, LogWriter] = {}
+    began: dict[str, float] = {}
 
     def finish_step(step: float, is_last: bool) -> None:
         replay.now = (step + 1) * interval_s
@@ -164,7 +155,7 @@ def _play(
             group, key=lambda e: e[3]["time"] if isinstance(e[3], dict) else e[3].time
         ):
             if name not in writers:
-                log = log_of[name]
+                log, began[name] = log_of[name], replay.now
                 store.put_target(_target(name, log))
                 blind = Visibility(name, log_detail=message("log-no-access-line"))
                 seen = Visibility(name, logged_since=replay.now) if log.bulk.saw_access_line else blind
@@ -177,6 +168,7 @@ def _play(
                 writers[name].add_step(rank, entry)
     if last is not None:
         finish_step(last, is_last=True)
+    return began
 
 
 def _target(name: str, log: ServerLog) -> TargetInfo:
@@ -206,12 +198,6 @@ def _remark(log: ServerLog, now: float, interval_s: float, settings: Settings) -
         remark = each.followed_by(remark)
     assert remark
     return remark
-
-
-def _put_callers(store: Store, servers: list[str], rows: list[Caller]) -> None:
-    """Calls are counted for a whole log, and go to the first of its servers."""
-    for name in [info.name for info in store.targets() if info.name in servers][:1]:
-        store.put_rows(Caller, name, [replace(row, target=name, calls_before=0) for row in rows])
 
 
 def _nothing_found(paths: list[str], log: ServerLog) -> str:
