@@ -36,11 +36,11 @@ def callers(
     from sglscope.cli.audit_output import print_reading
     from sglscope.cli.log_reading import read_logs
     from sglscope.cli.printing import plain, say
-    from sglscope.collectors.protocol.releases import NEWEST
-    from sglscope.config.settings import audit_settings, named_release
+    from sglscope.collectors.protocol.releases import NEWEST, named_release
+    from sglscope.config.settings import audit_settings
     from sglscope.deprecations.verdict import breaks_in, flag_rows, unknown_release
 
-    release = named_release(upgrade_to) if upgrade_to else NEWEST
+    release = NEWEST if upgrade_to is None else named_release(upgrade_to)
     reading = read_logs(logs, times.applied_to(audit_settings(config, log_timezone)), times.range)
     for remark in reading.remarks:
         say(plain(remark, "yellow"), stderr=True)
@@ -66,11 +66,11 @@ def scan(
     output_format: Format = None,
     config: ConfigFile = None,
 ) -> None:
-    """Find legacy flags, imports, variables, metrics and routes. Exits 1 if SGLang has removed one."""
+    """Find legacy flags, imports, variables, metrics and routes. Exits 1 if one breaks, 2 if unsure."""
     from sglscope.cli.audit_output import print_scan
     from sglscope.cli.printing import plain, say
-    from sglscope.collectors.protocol.releases import NEWEST
-    from sglscope.config.settings import audit_settings, named_release
+    from sglscope.collectors.protocol.releases import NEWEST, named_release
+    from sglscope.config.settings import audit_settings
     from sglscope.deprecations.scan import scan as scan_paths
     from sglscope.deprecations.table import LEGACY
     from sglscope.deprecations.verdict import judged_as, unknown_release
@@ -78,7 +78,7 @@ def scan(
     output_format = output_format or ("json" if as_json else "text")
     if output_format not in _FORMATS or (as_json and output_format != "json"):
         raise InputError("--format takes text, json or github, and --json is short for --format json.")
-    release = named_release(upgrade_to) if upgrade_to else NEWEST
+    release = NEWEST if upgrade_to is None else named_release(upgrade_to)
     table = {legacy.name: legacy for legacy in LEGACY} | dict(audit_settings(config, None).routes)
     result = scan_paths(paths, table.values(), judged_as(release))
     for path, reason in result.skipped:
@@ -88,9 +88,13 @@ def scan(
     print_scan(result, release, output_format)
     if any(use.breaks_in(judged_as(release)) for use in result.uses):
         raise Exit(1)
-    if result.unparsed_launches:
+    if result.doubtful:
+        raise InputError(f"Cannot tell what is in {words.some_of(result.doubtful)}.")
+    if result.unchecked:
+        places = words.some_of(list(dict.fromkeys(f"{path}:{line}" for path, line, _ in result.unchecked)))
         raise InputError(
-            f"Cannot tell what the launch in {words.some_of(result.unparsed_launches)} is given."
+            f"Cannot tell what is used at {places}. Check it yourself, and then mark the place "
+            "with the comment 'sglscope: allow unchecked'."
         )
     if unknown := unknown_release(release):
         raise InputError(str(unknown))

@@ -1,13 +1,10 @@
-"""Tells whether a call of a legacy route is only a fallback, and whether a comment waives a use."""
+"""Tells whether a call of a legacy route is only a fallback, for when its replacement fails."""
 
 import re
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
 
 from sglscope.deprecations.finders import Code
 from sglscope.deprecations.table import Legacy
 
-_WAIVER = re.compile(r"sglscope: ?allow\b((?:[ ,]+(?:--|/)?[A-Za-z][\w.:/-]*)*)")
 _NEARBY_CHARS = 1500
 _FUNCTION = re.compile(r"^\s*(?:(?:pub|async|export) )*(?:def|fn|func|function) ", re.MULTILINE)
 _OK = r"(?:200|[\w.:]*(?:\bOK|StatusOK)\b)"
@@ -87,35 +84,3 @@ def _leaves(block: list[str], indent: int, statement: str) -> bool:
 
 def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
-
-
-class Waivers:
-    """The places where a file says `sglscope: allow NAME`.
-
-    After code it covers its line. On a line of its own it covers the lines below, up to a blank one, since a
-    command that is continued over lines has no room for a comment.
-    """
-
-    def __init__(self, code: Code) -> None:
-        self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)  # By the name that they allow.
-        source = code.source + "\n\n"
-        blank_lines = [each.start() for each in re.finditer(r"\n(?=[ \t]*\n)", source)]
-        for found in _WAIVER.finditer(source):
-            start = source.rfind("\n", 0, found.start()) + 1
-            follows_code = code.text[start : found.start()].strip() and not code.in_string(found.start())
-            end = (
-                source.index("\n", found.end())
-                if follows_code
-                else blank_lines[bisect_left(blank_lines, found.end())]
-            )
-            for name in re.split("[ ,]+", found[1]):
-                self._spans[name.rstrip(".:")].append((start, end))
-
-    def cover(self, offset: int, legacy: Legacy) -> bool:
-        """A waiver must name what it allows, so that it does not hide the next release's break as well."""
-        for name in (legacy.name, legacy.name.partition(" ")[0], legacy.name.rpartition(".")[2]):
-            spans = self._spans.get(name, [])
-            begun = bisect_right(spans, offset, key=lambda span: span[0])
-            if begun and offset <= spans[begun - 1][1]:
-                return True
-        return False

@@ -12,7 +12,7 @@ from sglscope.common import words
 from sglscope.deprecations.changes import CACHE_SIZE, NO_REPLACEMENT, deprecated_since, first_failure
 from sglscope.deprecations.table import FLAG_MIGRATIONS, NEEDED_BESIDE, Cause, Legacy
 
-_PLACEHOLDER = re.compile(f"[${{%<{HIDDEN}]")
+_PLACEHOLDER = re.compile(f"[${{%<`{HIDDEN}]")
 _DP_SIZE = ("--dp-size", "--data-parallel-size")
 _MOST_RENAMINGS = 8
 
@@ -93,10 +93,10 @@ def check_launch(
     return [each for each in changes if each.place < len(given)], doubtful
 
 
-def takes_no_more(given: Given, count: int, release: Release) -> bool:
-    """Whether the word after `count` values of this flag can only be another flag."""
+def has_its_values(given: Given, count: int, release: Release) -> bool:
+    """Whether the word after `count` values of this flag may be another flag."""
     found = facts.present("flags", release).get(_full_name(given.typed))
-    return found is not None and found.takes.isdigit() and count >= int(found.takes)
+    return count >= (int(found.takes) if found and found.takes.isdigit() else 1)
 
 
 @lru_cache(CACHE_SIZE)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sglscope.collectors.protocol import facts
 from sglscope.collectors.protocol.releases import Release
 from sglscope.deprecations.changes import is_listed, module_change
-from sglscope.deprecations.flags import check_flags, is_literal, split_flags, takes_no_more
+from sglscope.deprecations.flags import check_flags, has_its_values, is_literal, split_flags
 from sglscope.deprecations.manifests import IMPLIED_LAUNCH
 from sglscope.deprecations.shell import MOST_WORDS, Command, Word
 from sglscope.deprecations.table import Legacy
@@ -21,7 +21,8 @@ _WRAPPERS = re.compile(
 )
 _MODULE = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
 _SERVES_OWN = ("--model-type", "--dry-run", "--help")  # `sglang serve` takes these before the parser does.
-_VARIABLE = re.compile(r"\$\$?(?:[\w@*]+|\(\w+\)|\{[\w@*\[\]]+\})")
+_MORE = re.compile(r"^-|arg(?!s\.)|flag|opt", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$\$?(?:[\w@*.]+|\(\w+\)|\{[\w@*\[\]]+\})")
 
 
 class Hit(NamedTuple):
@@ -87,12 +88,16 @@ def _check_serve(start: Word, words: Command, release: Release, found: Found) ->
     if flags.get("--model-type", ("llm",))[:1] not in (("llm",), ("auto",)) or is_diffusion:
         found.unchecked[start.offset] = "the flags of a diffusion server or another backend"
     else:
-        _check_launch(start, words, release, found, is_alone=True)
+        # A first word such as "$MODEL" is the model's path, and not more flags.
+        is_model = bool(words) and "model" in words[0].text.lower() and not _MORE.search(words[0].text)
+        _check_launch(start, words[is_model:], release, found, is_alone=True)
 
 
 def _check_launch(start: Word, words: Command, release: Release, found: Found, is_alone: bool) -> None:
     """`is_alone` says that no other parser takes a share of the flags."""
     texts = [word.text for word in words]
+    if "..." in texts:  # It is an example in a help text.
+        return
     found.launches.add(start.offset)
     flags = split_flags(texts)
     for change in check_flags(texts, release):
@@ -104,16 +109,17 @@ def _check_launch(start: Word, words: Command, release: Release, found: Found, i
         # A variable may hold a value that never reaches the flag, such as "auto" for leaving it out.
         if legacy.cause != "unknown" or is_direct or typed not in facts.timelines("flags"):
             found.hits.append(Hit(words[place].offset, legacy, change.old, change.new))
-    flag, count = None, 0
+    flag, count, may_be_flags = None, 0, True
     for place, word in enumerate(words):
         if place in flags:
             flag, count = flags[place], int("=" in word.text)
             if flag.typed == "--config" and flag.values:
                 found.config_files[word.offset] = flag.values[0]
-        may_be_flags = place in flags or flag is None or takes_no_more(flag, count, release)
+        if place in flags or not word.is_alternative:
+            may_be_flags = place in flags or flag is None or has_its_values(flag, count, release)
         if may_be_flags and not is_literal(word.text.partition("=")[0]):
             named = _VARIABLE.fullmatch(word.text) and not word.text.startswith("$_")
             found.unchecked[word.offset] = (
                 f"the flags in {word.text}" if named else "flags that are put together at run time"
             )
-        count += place not in flags
+        count += place not in flags and not word.is_alternative

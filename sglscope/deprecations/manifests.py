@@ -7,6 +7,8 @@ from itertools import accumulate
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from sglscope.collectors.protocol import facts
+from sglscope.collectors.protocol.releases import Release
 from sglscope.common.errors import InputError
 from sglscope.deprecations.shell import UNKNOWN, Command, Script, Word, mentions_sglang, split
 
@@ -63,20 +65,30 @@ class Manifest:
                     )
                     pending.append((value, is_named and not isinstance(value, SequenceNode)))
 
-    def flags_at(self, path: tuple[str, ...]) -> Command:
-        """The flags under a key. A mapping's keys are flags too, as in the file that `--config` names."""
+    def embedded_files(self, name: str) -> Iterator["Manifest"]:
+        """The files of this name in ConfigMaps. The text before each is blanked, to keep its offsets."""
+        for document in self._documents:
+            node = _entries(_entries(document).get("data", document)).get(name)
+            if isinstance(node, ScalarNode) and node.style == "|":
+                start, end = self._starts[node.start_mark.line + 1], self._starts[node.end_mark.line]
+                end += node.end_mark.column
+                yield Manifest(re.sub(r"[^\n]", " ", self._source[:start]) + self._source[start:end])
+
+    def flags_at(self, path: tuple[str, ...], release: Release) -> Command:
+        """The flags under a key of a chart's values or, with no key, in the file that `--config` names."""
         nodes = self._documents
-        for key in path:
-            nodes = [found for node in nodes if (found := _entries(node).get(key))]
+        for name in path:
+            nodes = [found for node in nodes if (found := _entries(node).get(name))]
         flags = [Word(IMPLIED_LAUNCH, 0)]
         for node in nodes:
             for key, value in node.value if isinstance(node, MappingNode) else ():
+                flag = f"--{str(key.value).lstrip('-').replace('_', '-')}"
                 values = [word for word in self._words(value) if word.text.lower() != "true"]
-                if isinstance(key, ScalarNode) and [word.text.lower() for word in values] != ["false"]:
-                    flags += [
-                        Word(f"--{key.value.lstrip('-').replace('_', '-')}", self._offset(key)),
-                        *values,
-                    ]
+                is_off = [word.text.lower() for word in values] == ["false"]
+                # A chart leaves out what is false. SGLang does so only for a flag that it still accepts.
+                known = facts.present("flags", release).get(flag)
+                if isinstance(key, ScalarNode) and not (is_off and (path or (known and known.works))):
+                    flags += [Word(flag, self._offset(key)), *values]
             flags += self._words(node)
         return flags
 

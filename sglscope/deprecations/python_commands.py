@@ -110,6 +110,13 @@ class CommandFinder(ast.NodeVisitor):
                 return self._items(items)
             case ast.BinOp(left, ast.Add(), right) | ast.IfExp(_, left, right):
                 return (self._words(left) + self._words(right))[:MOST_WORDS]
+            case ast.Dict(_, values):  # In a table of flags, any entry may be the one that is used.
+                entries = [words for words in map(self._words, values) if words]
+                if entries and all(words[0].text.startswith("--") for words in entries):
+                    return [word for words in entries for word in words][:MOST_WORDS]
+            case ast.Subscript(inner, ast.Name() | ast.Attribute() | ast.Constant(str())):
+                if (words := self._words(inner)) and words[0].text.startswith("--"):
+                    return words
             case ast.Starred(inner) | ast.BinOp(inner, ast.Mod()):
                 return self._words(inner)
             case ast.Call(ast.Attribute(inner, name), arguments) if name in _PASSES_ON:
@@ -126,7 +133,8 @@ class CommandFinder(ast.NodeVisitor):
                     for word in command
                     for each in self._held(word.text[1:] if word.text.startswith("$") else "", word)
                 ]
-        return self._held(_key(node), Word(UNKNOWN, self._offset_of(node)))
+        key = _key(node)
+        return self._held(key, Word(f"${key}" if key else UNKNOWN, self._offset_of(node)))
 
     def _held(self, key: str, otherwise: Word) -> Command:
         if key and key in self._variables:

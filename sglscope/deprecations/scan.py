@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import stat
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,20 +12,17 @@ from typing import Literal
 
 from sglscope.collectors.protocol.releases import NEWEST, Release
 from sglscope.common.errors import InputError
-from sglscope.common.files import decode_text
-from sglscope.deprecations import excuses, finders, mentions, notebooks, shell
+from sglscope.deprecations import fallbacks, finders, mentions, notebooks, shell
+from sglscope.deprecations.files import language_of, read_source, walk, why_unread
 from sglscope.deprecations.finders import Code, Language
 from sglscope.deprecations.launches import Found, Hit, check_commands
 from sglscope.deprecations.manifests import Manifest, actions_in_command
 from sglscope.deprecations.python_source import check_imports, check_python
 from sglscope.deprecations.table import LEGACY, Legacy
+from sglscope.deprecations.waivers import Waivers
 
-MAX_FILE_BYTES = 64 * 1024 * 1024
 MAX_TEXT_CHARS = 200
 
-_IGNORED_FOLDERS = frozenset({".git", ".hg", ".svn", "node_modules", "__pycache__", ".ipynb_checkpoints"})
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-_SHEBANG_BYTES = 256
 _LAUNCH = re.compile(r"""launch_server|dynamo\.sglang|-m["',\s]+sglang|sglang["',\s-]+serve\b""")
 _YAML = re.compile(r"\.ya?ml(?:\.\w+)?$", re.IGNORECASE)
 _SECRET = re.compile(
@@ -66,8 +62,8 @@ class ScanResult:
     """Each path that could not be read or parsed, with the reason."""
     unchecked: list[tuple[str, int, str]] = field(default_factory=list)
     """Each path and line with something that only running it would tell, and what that is."""
-    unparsed_launches: list[str] = field(default_factory=list)
-    """Those of the skipped paths that seem to start a server, whose flags a search of the text can miss."""
+    doubtful: list[str] = field(default_factory=list)
+    """The skipped paths that may hide a break: those that we cannot enter or open, and unparsed launches."""
 
 
 def scan(paths: Iterable[Path], table: Iterable[Legacy] = LEGACY, release: Release = NEWEST) -> ScanResult:
@@ -81,11 +77,13 @@ def scan(paths: Iterable[Path], table: Iterable[Legacy] = LEGACY, release: Relea
     result, table, seen = ScanResult(), tuple(table), set()
     read: list[Path] = []
     sources: dict[Path, _Source] = {}
-    for path in _files(roots, result.skipped):
+    paths = list(walk(roots, result.skipped))
+    result.doubtful += [folder for folder, _ in result.skipped]
+    for path in paths:
         if (real := os.path.realpath(path)) in seen:
             continue
         try:
-            if language := _language_of(path) or (finders.SHELL_OR_CONFIG if path in roots else None):
+            if language := language_of(path) or (finders.SHELL_OR_CONFIG if path in roots else None):
                 seen.add(real)
                 source = _Source(path, language)
                 source.check(table, release)
@@ -93,7 +91,8 @@ def scan(paths: Iterable[Path], table: Iterable[Legacy] = LEGACY, release: Relea
                 if source.found != Found() or source.problem:
                     sources[path] = source
         except (OSError, InputError) as error:
-            result.skipped.append((str(path), _reason(error)))
+            result.skipped.append((str(path), why_unread(error)))
+            result.doubtful += [str(path)] if isinstance(error, PermissionError) else []
     result.files, result.launches = len(read), sum(len(each.found.launches) for each in sources.values())
     for source in list(sources.values()):
         for path, keys in source.files_with_flags(read):
@@ -111,7 +110,7 @@ class _Source:
     def __init__(self, path: Path, language: Language) -> None:
         self.found = Found()
         self.problem: str | None = None
-        self._path, self._language, self._text = path, language, _read(path)
+        self._path, self._language, self._text = path, language, read_source(path)
         self._places = notebooks.code_lines(self._text) if path.suffix.lower() == ".ipynb" else None
         if self._places is not None:
             self._text = "\n".join(place.text for place in self._places)
@@ -124,7 +123,7 @@ class _Source:
         for legacy in candidates:
             for offset in finders.find_uses(code, legacy):
                 self.found.hits.append(
-                    Hit(offset, legacy, is_fallback=excuses.is_fallback(code, offset, legacy))
+                    Hit(offset, legacy, is_fallback=fallbacks.is_fallback(code, offset, legacy))
                 )
         self.found.hits += [*mentions.variables_set(code, release), *mentions.metrics_named(code, release)]
         if not shell.mentions_sglang(code.text):
@@ -143,7 +142,11 @@ class _Source:
                 check_commands(shell.Script(lines).commands(lines), release, self.found)
             check_python(text, release, self.found)
         elif _YAML.search(self._path.name):
-            check_commands(Manifest(text).commands(), release, self.found)
+            check_commands((manifest := Manifest(text)).commands(), release, self.found)
+            for offset, name in list(self.found.config_files.items()):
+                for config in manifest.embedded_files(Path(name).name):
+                    check_commands([config.flags_at((), release)], release, self.found)
+                    self.found.config_files.pop(offset, None)
             check_imports(code.text, release, self.found)
         elif self._path.suffix.lower() == ".json":
             _check_json(code.text)
@@ -156,7 +159,7 @@ class _Source:
             self._check_text(code, release)
 
     def _check_text(self, code: Code, release: Release) -> None:
-        script = shell.Script(self._text)
+        script = shell.Script(self._text, path=self._path)
         commands = script.commands(self._text) if self._language.bare_text else []
         for command in shell.quoted_lists(code.text):
             if len(command) > 1 or not self._language.bare_text:
@@ -187,14 +190,15 @@ class _Source:
 
     def check_flags_at(self, keys: tuple[str, ...], release: Release) -> None:
         try:
-            check_commands([Manifest(self._text).flags_at(keys)], release, self.found)
+            check_commands([Manifest(self._text).flags_at(keys, release)], release, self.found)
         except InputError as error:
             self.problem = self.problem or str(error)
+            self.found.unchecked[0] = "the flags in a file that cannot be parsed"
 
     def add_to(self, result: ScanResult) -> None:
         path, lines = str(self._path), self._text.split("\n")
         starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
-        waivers = excuses.Waivers(Code(self._text, self._language)) if "sglscope:" in self._text else None
+        waivers = Waivers(self._text, self._language)
 
         def place_of(offset: int) -> tuple[int, int, int | None]:
             index = min(bisect_right(starts, offset), len(lines)) - 1
@@ -205,18 +209,17 @@ class _Source:
         for hit in sorted(self.found.hits, key=lambda hit: not hit.is_fallback):
             index, line, cell = place_of(hit.offset)
             text = hit.text or _excerpt(lines[index], hit.offset - starts[index])
-            is_waived = waivers and waivers.cover(hit.offset, hit.legacy)
+            is_waived = waivers.cover(hit.offset, hit.legacy.name)
             excuse: Literal["fallback", "waived"] | None = (
                 "waived" if is_waived else "fallback" if hit.is_fallback else None
             )
             uses[index, hit.legacy.name] = Use(path, line, hit.legacy, text, cell, hit.corrected, excuse)
         result.uses += [uses[key] for key in sorted(uses)]
-        result.unchecked += sorted(
-            {(path, place_of(at)[1], what) for at, what in self.found.unchecked.items()}
-        )
+        unchecked = (each for each in self.found.unchecked.items() if not waivers.cover(each[0], "unchecked"))
+        result.unchecked += sorted({(path, place_of(at)[1], what) for at, what in unchecked})
         if self.problem:
             result.skipped.append((path, self.problem))
-            result.unparsed_launches += [path] if _LAUNCH.search(self._text) else []
+            result.doubtful += [path] if _LAUNCH.search(self._text) else []
 
 
 def _check_json(text: str) -> None:
@@ -228,48 +231,6 @@ def _check_json(text: str) -> None:
         raise InputError("not valid JSON") from None
 
 
-def _files(roots: list[Path], skipped: list[tuple[str, str]]) -> Iterator[Path]:
-    real_roots = [root.resolve() for root in roots]
-    for root in roots:
-        if not root.is_dir():
-            yield root
-            continue
-        for parent, folders, names in os.walk(
-            root, onerror=lambda e: skipped.append((e.filename, _reason(e)))
-        ):
-            folders[:] = sorted(name for name in folders if _is_scanned(Path(parent, name)))
-            for folder in (Path(parent, name) for name in folders):
-                leads_to = Path(os.path.realpath(folder))
-                if not any(map(leads_to.is_relative_to, real_roots)):
-                    skipped.append((str(folder), "a link to a folder elsewhere; name it to have it scanned"))
-            yield from (Path(parent, name) for name in sorted(names))
-
-
-def _is_scanned(folder: Path) -> bool:
-    is_environment = any(os.path.lexists(folder / mark) for mark in _ENVIRONMENT_MARKS)
-    return folder.name not in _IGNORED_FOLDERS and not is_environment
-
-
-def _language_of(path: Path) -> Language | None:
-    language = finders.language_by_name(path)
-    if language is None and not path.suffix and path.is_file():
-        with path.open("rb") as file:
-            return finders.language_by_shebang(decode_text(file.read(_SHEBANG_BYTES)))
-    return language
-
-
-def _read(path: Path) -> str:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise InputError("not a regular file")
-    if status.st_size > MAX_FILE_BYTES:
-        raise InputError(f"larger than {MAX_FILE_BYTES // 1024**2} MiB")
-    source = decode_text(path.read_bytes())
-    if "\0" in source.rstrip("\0"):
-        raise InputError("not text")
-    return source.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _excerpt(line: str, column: int) -> str:
     """The line, or the part of it around the use. Keys are hidden, because reports end up in CI logs."""
     if "sglang" in line and " --" in line:  # Any value of a launch may be a key, so only one word is shown.
@@ -279,7 +240,3 @@ def _excerpt(line: str, column: int) -> str:
     if len(head) + len(tail) > MAX_TEXT_CHARS:
         head = head[-MAX_TEXT_CHARS // 2 :]
     return (head + tail)[:MAX_TEXT_CHARS]
-
-
-def _reason(error: OSError | InputError) -> str:
-    return (error.strerror or str(error)).lower() if isinstance(error, OSError) else str(error)

@@ -3,10 +3,16 @@
 `shlex` gives no positions and stops at a stray quote, and these files are seldom valid shell as a whole.
 """
 
+import os
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
+
+from sglscope.common.errors import InputError
+from sglscope.deprecations.files import read_source
 
 MOST_WORDS = 1000
 UNKNOWN = "$?"  # It stands for a word that only running the code would tell.
@@ -22,19 +28,29 @@ _TOKEN = re.compile(
 )
 _QUOTING = re.compile(rf"({_DOUBLE}|'[^']*+')|\\(.)", re.DOTALL)
 _END_OF_ITEM = re.compile(r"""(?<=["'])[,\]]+$""")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)([+:?]?)=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^\]]*\]|[+:?]?)=(.*)", re.DOTALL)
+_TABLE_KEY = re.compile(r"^\[[^\]]*\]=")
 _DECLARES = frozenset(
-    {"export", "local", "readonly", "declare", "-a", "ENV", "ARG", "override", "then", "else", "do"}
+    {"export", "local", "readonly", "declare", "typeset", "-a", "-A", "-g", "-r", "-x"}
+    | {"ENV", "ARG", "override", "then", "else", "do"}
 )
+_SOURCES = ("source", ".", "include", "-include")
 _REFERENCE = re.compile(
-    r"\$\$?(?:(\w+|[@*])|\((\w+)\)|\{(\w+|[@*])(?:\[[@*]\])?(?::?[-=+](.*))?\})", re.DOTALL
+    r"\$\$?(?:(\w+|[@*])|\((\w+)\)|\{(\w+|[@*])(?:\[[^\]]*\])?(?::?[-=+](.*))?\})", re.DOTALL
 )
 _FUNCTION = re.compile(r"^(?:function +)?([\w-]+) *(?:\(\))? *\{\n(?:.*\n){0,200}?\}", re.MULTILINE)
+# A function that does nothing but print, and perhaps exit.
+_PRINTER = re.compile(
+    r"^(?:function +)?([\w-]+) *(?:\(\))? *\{"
+    r"(?:\s*+(?:echo|printf|exit|return)\b(?:>&2|[^\n;|>&])*+[;\n])++\s*\}",
+    re.MULTILINE,
+)
 _STRING = rf"""{_DOUBLE}|'[^'\n]*+'|`[^`]*+`"""
 _ITEM = rf"""(?:{_STRING})(?:\.\w+\(\))?|[\w.&]++(?:\([^()]*+\))?"""
 _LIST = re.compile(rf"(?:{_STRING})(?:\.\w+\(\))?(?:[\s\\]*+,[\s\\]*+(?:{_ITEM}))*+", re.DOTALL)
 _NEARBY = 4000
 _DEEPEST = 4
+_MOST_SOURCED = 64
 
 
 class Word(NamedTuple):
@@ -43,6 +59,7 @@ class Word(NamedTuple):
     text: str
     offset: int
     is_direct: bool = True  # It is False for a word that came through a variable, which may hold others.
+    is_alternative: bool = False  # It stands in place of the word before it, as a variable's default does.
 
 
 Command = list[Word]
@@ -86,14 +103,21 @@ def _unquoted(piece: re.Match[str]) -> str:
 class Script:
     """The commands in one file's shell text. A variable stands for all that it may hold at that point."""
 
-    def __init__(self, source: str, variables: Mapping[str, Command] | None = None) -> None:
+    def __init__(
+        self, source: str, variables: Mapping[str, Command] | None = None, path: Path | None = None
+    ) -> None:
+        """With the script's `path`, the files that it sources are read for their variables."""
         self._source = source
+        self._paths = [path] if path else []  # The script, and the sourced files that are being read.
+        self._sourced = 0
+        self._printers = {"echo", "printf"}
         self._variables = ChainMap[str, Command]({}, dict(variables or {}))
         self._read: set[str] = set()  # The variables that were used since they were last set.
         self._missed: set[str] = set()  # Those that were used before they were set.
 
     def commands(self, text: str, start: int = 0) -> list[Command]:
         commands = split(text, self._source, start)
+        self._printers.update(_PRINTER.findall(text))
         for function in _FUNCTION.finditer(text):
             if mentions_sglang(function[0]) and "$@" in function[0].replace("{", ""):
                 calls = (each[1:] for each in commands if each[0].text == function[1] and each[1:2] != [])
@@ -113,13 +137,39 @@ class Script:
         for command in commands:
             while command[1:] and command[0].text in _DECLARES:
                 command = command[1:]
-            if command[0].text.lstrip("@") in ("echo", "printf"):
+            if command[0].text.lstrip("@") in self._printers:
                 continue
+            if command[0].text in _SOURCES and command[1:]:
+                self._take_variables(command[1])
             yield from self._assignments(command) or [self._expanded(command)]
             for word in command if depth < _DEEPEST else ():
                 if (mentions_sglang(word.text) or "$" in word.text) and re.search(r"\s", word.text):
                     inner = re.sub(r"^[\w-]+\+?=|\$\((?=[^)]*\s)", " ", word.text)
                     yield from self._run(split(inner, self._source, word.offset), depth + 1)
+
+    def _take_variables(self, name: Word) -> None:
+        """Set the variables of a sourced file. Their words count as standing where it is sourced."""
+        # What leads up to the name, such as "$(dirname "$0")/", usually means the script's own folder.
+        tail = re.sub(r"^.*[$)}][^/]*/", "", name.text).lstrip("/")
+        places = (path.parent / each for path in self._paths[-1:] for each in (tail, Path(tail).name))
+        path = next(filter(os.path.isfile, places), None)
+        if path in self._paths:
+            return
+        text = None
+        self._sourced += 1
+        with suppress(OSError, InputError):
+            text = read_source(path) if path and self._sourced <= _MOST_SOURCED else None
+        if path is None or text is None:
+            # The file may fill any variable that was only given an empty default.
+            for empty in [key for key, value in self._variables.maps[0].items() if not value]:
+                self._variables[empty] = [Word(f"${empty}", name.offset)]
+            return
+        commands = [[word._replace(offset=name.offset) for word in each] for each in split(text, text, 0)]
+        source, self._source = self._source, ""  # With no text to search, all words keep that offset.
+        self._paths.append(path)
+        list(self._run(commands, _DEEPEST))
+        self._paths.pop()
+        self._source = source
 
     def _assignments(self, command: Command) -> list[Command]:
         """The new value of each variable, if the command does nothing but assign."""
@@ -138,8 +188,16 @@ class Script:
             takes_rest = (
                 bool(rest) and not found[1] and (match[3][:1] in "-" or rest[0].text.startswith(("-", "$")))
             )
-            values.append(self._assign(match[1], match[2] == "+", value + rest if takes_rest else value))
+            value += [each for item in rest for each in self._flags_in(item)] if takes_rest else []
+            values.append(self._assign(match[1], match[2] == "+" or match[2].startswith("["), value))
         return values if all(found) or (values and takes_rest) else []
+
+    def _flags_in(self, item: Word) -> Command:
+        """An item of an array or a table can be a whole string of flags."""
+        text = _TABLE_KEY.sub("", item.text)
+        if text and not (text.startswith("--") and " " in text):
+            return [item._replace(text=text)]
+        return [word for part in split(text, self._source, item.offset) for word in part]
 
     def _assign(self, name: str, appends: bool, value: Command) -> Command:
         before = self._variables.maps[0].get(name, [])
@@ -149,7 +207,8 @@ class Script:
         kept = before if (appends or is_branch) and not refers_to_itself else []
         if len(kept) >= MOST_WORDS:
             return []
-        self._variables[name] = (kept + self._expanded(value))[:MOST_WORDS]
+        value = self._expanded(value)
+        self._variables[name] = (kept + value if appends else _either(kept, value))[:MOST_WORDS]
         self._read.discard(name)
         return self._variables[name]
 
@@ -172,11 +231,18 @@ class Script:
             return [word]
         self._read.add(name)
         default = [each for part in split(reference[4] or "", self._source, word.offset) for each in part]
-        held = [each._replace(is_direct=False) for each in [*self._variables.get(name, ()), *default]]
+        held = [each._replace(is_direct=False) for each in _either(self._variables.get(name, []), default)]
         if name in self._variables:
             return held
         self._missed.add(name)
-        return [*held, word]
+        return _either(held, [word])
+
+
+def _either(first: Command, second: Command) -> Command:
+    """The words of two values that a variable may have. Unless they are flags, they take one place."""
+    if not (first and second) or any(word.text.startswith("--") for word in first):
+        return first + second
+    return [*first, second[0]._replace(is_alternative=True), *second[1:]]
 
 
 def _name_in(text: str) -> str:

@@ -274,3 +274,9 @@ def test_a_file_that_cannot_be_parsed_is_named_and_counted(gate):
     _, out, err = gate("scan", "a.py", "import sglang\ndef (")
     assert "a.py: not valid Python at line 2" in err
     assert "Not checked: 1 file that could not be read or parsed" in out
+
+
+@pytest.mark.parametrize("command", ["scan", "callers"])
+@pytest.mark.parametrize("release", ["0.5,21", ""])
+def test_a_garbled_or_empty_release_passes_no_gate(gate, command, release):
+    assert gate(command, "a.log", GENERATE, release=release).code == 2

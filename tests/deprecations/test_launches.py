@@ -164,7 +164,7 @@ def test_the_file_that_config_names_is_read(tmp_path):
         "the flags in the file that --config names"
     ]
     result = scanned(
-        tmp_path, {"server.yaml": "dp_size: 2\nshow-time-cost: false\nenable-dp-attention: true"}
+        tmp_path, {"server.yaml": "dp_size: 2\nenable-metrics: false\nenable-dp-attention: true"}
     )
     assert ([(use.line, use.corrected) for use in result.uses], result.unchecked) == (
         [(3, "--attn-dp-size 2")],

@@ -4,7 +4,8 @@ import os
 import pytest
 
 from sglscope.common.errors import InputError
-from sglscope.deprecations.scan import MAX_FILE_BYTES, MAX_TEXT_CHARS, Use, scan
+from sglscope.deprecations.files import MAX_FILE_BYTES
+from sglscope.deprecations.scan import MAX_TEXT_CHARS, Use, scan
 from sglscope.deprecations.table import ROUTES, Legacy
 
 CALL = 'requests.get(url + "/get_load")'
