@@ -267,7 +267,7 @@ def test_annotations_name_the_place_and_stay_one_command_each(gate):
 
 def test_a_launch_in_a_file_that_cannot_be_parsed_is_never_safe(gate):
     code, _, err = gate("scan", "a.yaml", "a:\n\tcommand: [sglang, serve, --show-time-cost]")
-    assert (code, "Cannot tell what the launch in a.yaml" in err) == (2, True)
+    assert (code, "Cannot tell what is in a.yaml" in err) == (2, True)
 
 
 def test_a_file_that_cannot_be_parsed_is_named_and_counted(gate):
