@@ -86,7 +86,7 @@ class CallCounter:
                 if before:
                     totals.logged_before += call.times
                 elif call.own:
-                    totals.own_logged += call.times
+                    totals.polls_logged += call.times
                 else:
                     totals.logged_since += call.times
             self._warned.extend(
@@ -99,7 +99,7 @@ class CallCounter:
 
     def own_call(self, route: str, count: int) -> None:
         with self._lock:
-            self._totals[route].own_made += count
+            self._totals[route].polls_made += count
 
     def counted(self, now: float, counts: Mapping[str, RouteCount] | None) -> None:
         """Take a scrape's counters; None if the server has none, or could not be scraped."""
@@ -154,8 +154,8 @@ class CallCounter:
                     counts[_Key(route, None, "warning")] = unmatched
                 elif totals.unknown.calls:
                     counts[_Key(route, None, "counter")] = totals.unknown
-                if totals.own_made and not totals.own_logged:
-                    counts[_Key(route, None, "counter", own=True)] = CallCount(totals.own_made)
+                if totals.polls_made and not totals.polls_logged:
+                    counts[_Key(route, None, "counter", own=True)] = CallCount(totals.polls_made)
             return [self._row(key, count, version) for key, count in counts.items() if count.calls > 0]
 
     def _count(self, call: Call, seen_in: Literal["log", "bridge"], time: float | None, before: bool) -> None:

@@ -18,14 +18,14 @@ _MOST_RENAMINGS = 8
 
 
 class Failure(NamedTuple):
-    """The release from which something fails without a break, and why."""
+    """The first of an unbroken run of releases in which something fails, and the cause."""
 
     since: Release
     cause: Cause
 
 
 def first_failure(cause_in: Callable[[Release], Cause | None], release: Release) -> Failure | None:
-    """The failure that holds in this release, or else the one that holds in the newest."""
+    """The failure in this release or, if it works there, the failure in the newest release."""
     for last in (release, RELEASES[-1]):
         if cause := cause_in(last):
             working = [each for each in RELEASES if not cause_in(each)]
@@ -122,14 +122,14 @@ def _home_of(module: str, name: str, release: Release) -> str | None:
 
 @lru_cache(CACHE_SIZE)
 def variable_change(name: str, release: Release) -> Legacy | None:
-    """None also for a variable that SGLang never read, since that is the user's own."""
+    """Returns None for a variable that SGLang never read, since the user's code must be its reader."""
     renamed = name.replace("SGL_", "SGLANG_", 1) if name.startswith("SGL_") else ""
 
     def state_in(each: Release) -> str:
-        own, prefix = facts.fact("variables", name, each), facts.fact("variables", "SGL_*", each)
+        fact, prefix = facts.fact("variables", name, each), facts.fact("variables", "SGL_*", each)
         if prefix and prefix.state != "gone" and _works("variables", renamed, each):
             return prefix.state
-        return own.state if own else "absent"
+        return fact.state if fact else "absent"
 
     causes: dict[str, Cause] = {"gone": "ignored", "refused": "refused"}
     failure = first_failure(lambda each: causes.get(state_in(each)), release)

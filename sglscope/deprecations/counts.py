@@ -20,7 +20,7 @@ class CallCount:
     not_found: bool = False  # Whether the latest call got a 404.
     user_agent: str | None = None
     fallbacks: int = 0
-    head_start: int = 0  # It may have made so many calls before it was counted by name.
+    head_start: int = 0  # The most calls that it can have made before it was counted by name.
     _times: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_TIMES))
 
     @classmethod
@@ -74,7 +74,7 @@ class Reading(NamedTuple):
     counted: int  # This keeps growing when the server restarts.
     not_found: bool  # Whether the latest calls got a 404.
     logged_since: int
-    own_made: int
+    polls_made: int
 
 
 @dataclass(slots=True)
@@ -83,8 +83,8 @@ class RouteTotals:
 
     logged_before: int = 0
     logged_since: int = 0
-    own_logged: int = 0
-    own_made: int = 0
+    polls_logged: int = 0  # This and the next count the calls that sglscope itself made.
+    polls_made: int = 0
     unknown: CallCount = field(default_factory=CallCount)
     warned: CallCount = field(default_factory=CallCount)
     settled_warnings: int = 0  # Their access lines have had time to arrive.
@@ -101,12 +101,12 @@ class RouteTotals:
             self._counted += calls - before[0]
             self._not_found = not_found > before[1]
         self._counter = (calls, not_found)
-        reading = Reading(self._counted, self._not_found, self.logged_since, self.own_made)
+        reading = Reading(self._counted, self._not_found, self.logged_since, self.polls_made)
         self._first = self._first or reading
         return reading
 
     def unmatched_warnings(self) -> CallCount:
-        explained = self.answered + max(self.own_logged, self.own_made)
+        explained = self.answered + max(self.polls_logged, self.polls_made)
         return replace(self.warned, calls=max(0, self.settled_warnings - explained))
 
     def restart(self) -> None:
@@ -120,8 +120,8 @@ class RouteTotals:
         first = self._first or reading
         # A log can go back to earlier processes, whose calls this counter never had.
         old_and_logged = min(self.logged_before, first.counted)
-        before = max(0, first.counted - old_and_logged - first.logged_since - first.own_made)
-        explained = old_and_logged + self.logged_since + max(self.own_logged, reading.own_made)
+        before = max(0, first.counted - old_and_logged - first.logged_since - first.polls_made)
+        explained = old_and_logged + self.logged_since + max(self.polls_logged, reading.polls_made)
         self.unknown.calls, self.unknown.calls_before = max(0, reading.counted - explained), before
         new = max(0, self.unknown.calls - max(before, self._most_unknown))
         if new:

@@ -31,7 +31,7 @@ class Given(NamedTuple):
         return " ".join([self.typed, *dict.fromkeys(values)])
 
     def in_outline(self) -> "Given":
-        """The same to the parser, but with one word for all values that are no choice, so it caches well."""
+        """Replace each value that is not a known choice by one word. It parses alike, and caches better."""
         choices = facts.known_choices(self.typed)
         values = (
             each if each in choices else "other" if is_literal(each) else HIDDEN for each in self.values
@@ -86,7 +86,7 @@ def check_flags(launch: Sequence[str], release: Release) -> Iterator[FlagChange]
 def check_launch(
     flags: str, possible_flags: str, release: Release
 ) -> tuple[list[FlagChange], list[FlagChange]]:
-    """The changes to the flags that a server was given, and the failures among its possible flags."""
+    """The changes that a server's known flags need, and those of its possible flags that would fail."""
     given = flags.split()
     changes = list(check_flags(given + possible_flags.split(), release))
     doubtful = [each for each in changes if each.place >= len(given) and each.legacy.breaks_in(release)]
@@ -101,7 +101,7 @@ def has_its_values(given: Given, count: int, release: Release) -> bool:
 
 @lru_cache(CACHE_SIZE)
 def _full_name(typed: str) -> str:
-    """The flag that was last meant by this text."""
+    """The flag that this text names or abbreviates, in the newest release where it is unambiguous."""
     if typed in facts.timelines("flags"):
         return typed
     matches = (facts.flags_matching(typed, release) for release in reversed(RELEASES))

@@ -40,7 +40,7 @@ class Guards:
         works: Mapping[int, bool],
         release: Release,
     ) -> None:
-        """`works` tells of each import of SGLang's, by its offset, whether the release has it."""
+        """`works` maps the offset of each import from SGLang to whether the release has that name."""
         self._tree, self._offset_of, self._works, self._release = tree, offset_of, works, release
         self._children: dict[ast.AST, list[ast.AST]] = {}
 
@@ -78,7 +78,7 @@ class Guards:
         return protected
 
     def _around(self, offset: int) -> Iterator[tuple[ast.AST, ast.AST]]:
-        """Each node that holds the offset, from the outermost, with its child that does."""
+        """The (parent, child) pairs of nodes that contain the offset, from the outermost inwards."""
         node: ast.AST = self._tree
         while True:
             if node not in self._children:
@@ -100,7 +100,7 @@ class Guards:
         return [self._works[offset] for offset in map(self._offset_of, nodes) if offset in self._works]
 
     def _outcome(self, test: ast.expr, missing: str, depth: int = 0) -> bool | None:
-        """What a condition gives on the release, which lacks `missing`. None if that cannot be told."""
+        """The value of a condition on a release that lacks `missing`, or None if it is unknown."""
         match test:
             case ast.Name("TYPE_CHECKING") | ast.Attribute(_, "TYPE_CHECKING"):
                 return False
@@ -156,7 +156,7 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _handles(handler: ast.ExceptHandler, catches: set[str]) -> bool:
-    """Whether it catches the failure, and does not end in another."""
+    """Whether the handler catches the error and then lets the program go on."""
     last = handler.body[-1]
     exits = (
         isinstance(last, ast.Expr) and isinstance(last.value, ast.Call) and called_name(last.value) == "exit"

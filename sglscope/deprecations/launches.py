@@ -20,7 +20,7 @@ _WRAPPERS = re.compile(
     r"|sglang\.bench(?:_|mark\.)(?:one_batch|one_batch_server|offline_throughput|model_batch|server_batch)"
 )
 _MODULE = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
-_SERVES_OWN = ("--model-type", "--dry-run", "--help")  # `sglang serve` takes these before the parser does.
+_SERVE_ONLY = ("--model-type", "--dry-run", "--help")  # `sglang serve` takes these before the parser does.
 _MORE = re.compile(r"^-|arg(?!s\.)|flag|opt", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\$?(?:[\w@*.]+|\(\w+\)|\{[\w@*\[\]]+\})")
 
@@ -94,7 +94,7 @@ def _check_serve(start: Word, words: Command, release: Release, found: Found) ->
 
 
 def _check_launch(start: Word, words: Command, release: Release, found: Found, is_alone: bool) -> None:
-    """`is_alone` says that no other parser takes a share of the flags."""
+    """`is_alone` is False for a wrapper, whose parser takes some of the flags before SGLang sees them."""
     texts = [word.text for word in words]
     if "..." in texts:  # It is an example in a help text.
         return
@@ -104,7 +104,7 @@ def _check_launch(start: Word, words: Command, release: Release, found: Found, i
         place, legacy = change.place, change.legacy
         typed, values = flags[place]
         is_direct = all(word.is_direct for word in words[place : place + 1 + len(values)])
-        if typed in _SERVES_OWN or (not is_alone and typed not in facts.timelines("flags")):
+        if typed in _SERVE_ONLY or (not is_alone and typed not in facts.timelines("flags")):
             continue
         # A variable may hold a value that never reaches the flag, such as "auto" for leaving it out.
         if legacy.cause != "unknown" or is_direct or typed not in facts.timelines("flags"):

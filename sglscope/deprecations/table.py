@@ -1,4 +1,4 @@
-"""Holds the written migrations, for the changes whose cure is more than a new name."""
+"""Holds the written migrations, for the changes that take more than a renaming."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -210,9 +210,7 @@ def verdict(history: History, targets: Sequence[str], release: Release, at: floa
 
 def may_have(rows: Collection[FlagRow]) -> str:
     names = words.some_of(list(dict.fromkeys(row.change.legacy.name for row in rows)))
-    return (
-        f"The launch fails if it has any of {names}. The server does not tell those from values of its own."
-    )
+    return f"The launch fails if it has any of {names}. The server may also have chosen those by itself."
 
 
 def _evidence(

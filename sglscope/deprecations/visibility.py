@@ -18,7 +18,7 @@ def doubt_about(
     rows: Iterable[Caller],
     unlogged_paths: tuple[str, ...] | None = None,
 ) -> Message | None:
-    """Why the access lines are not all of the calls."""
+    """Why some calls may be missing from the access lines, or None if there is no such doubt."""
     doubts = (log.doubt(routes, unlogged_paths) for log in logs)
     warned = sorted({row.route for row in rows if row.seen_in == "warning"})
     return next(filter(None, doubts), message("log-unmatched", routes=", ".join(warned)) if warned else None)
