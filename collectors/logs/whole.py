@@ -4,6 +4,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from datetime import tzinfo
 from math import inf
 
@@ -22,12 +23,21 @@ from sglscope.model.requests import Requests
 
 _BULK_BYTES = 1_500_000  # In smaller pieces, the calls of NumPy would cost more than their work.
 _BULK_REQUESTS = 5000
+_HEAD_BYTES = 65_536  # Two files that agree for so long, or to the end of one, are copies of one log.
 _KILLED = re.compile(rb"(?:^|\d )Killed(?: +\S*(?:python|sglang).*)?$")  # The shell writes it, with no time.
 
 
 def latest_plausible_time() -> float:
     """A later one is a garbled digit, and would stretch every chart."""
     return time.time() + 366 * 86_400
+
+
+@dataclass
+class _Content:
+    """How much of one log has been read, from whichever of its copies."""
+
+    head: bytes
+    size: int = 0
 
 
 class ServerLog:
@@ -48,6 +58,7 @@ class ServerLog:
         self._request_reader = RequestReader(client_header, zone, is_past=True)
         self.release: str | None = None
         self.damaged_files = 0
+        self._contents: list[_Content] = []
         self.last_time = -inf  # Of any line, since a server that hangs goes on answering polls.
         self._extractors, self._zone = (*lifecycle.EXTRACTORS, *call_extractors(routes)), zone
         self._on_calls, self._routes, self.evidence = on_calls, routes, LogEvidence()
@@ -58,8 +69,14 @@ class ServerLog:
         held, last_line, latest = list[bytes](), b"", latest_plausible_time()
         evidence = EvidenceReader(self.evidence, self._routes, self._zone)
 
+        content: _Content | None = None
+        position = 0
+
         def take(block: bytes) -> None:
-            nonlocal last_line
+            nonlocal last_line, content, position
+            content = content or self._content_beginning(block[:_HEAD_BYTES])
+            repeated, position = max(0, content.size - position), position + len(block)
+            block, content.size = block[repeated:], max(content.size, position)
             last_line = block[-4096:].rstrip().rpartition(b"\n")[2] or last_line
             block = self._request_reader.without_records(block)
             if (written := self._last_time_in(block)) < latest:
@@ -103,6 +120,13 @@ class ServerLog:
         self._request_reader.give_up_before()
         self._keep_requests(span)
         self.bulk.garbled_lines += self._request_reader.garbled
+
+    def _content_beginning(self, head: bytes) -> _Content:
+        known = (each for each in self._contents if each.head.startswith(head) or head.startswith(each.head))
+        if (content := next(known, None)) is None:
+            self._contents.append(content := _Content(head))
+        content.head = max(content.head, head, key=len)
+        return content
 
     def _keep_requests(self, span: tuple[float, float], at_least: int = 0) -> None:
         if ended := self._request_reader.take(at_least):

@@ -64,7 +64,7 @@ def read_logs(arguments: Sequence[str], settings: Settings, asked: Range) -> Rea
     held: dict[str, list[Call]] = {server: [] for server in servers}
     with reading_progress(paths) as on_progress:
         for server, files in servers.items():
-            known_logs = KnownLogs(settings.routes, settings.log_zone, evidence[server])
+            known_logs, is_whole = KnownLogs(settings.routes, settings.log_zone, evidence[server]), True
             for path in sorted(files, key=_modified):  # so that the last release and status are the newest
                 decoder = NewCallDecoder(path, known_logs)
                 calls = read_log(path, decoder, on_progress)
@@ -74,7 +74,8 @@ def read_logs(arguments: Sequence[str], settings: Settings, asked: Range) -> Rea
                     counters[server].logged(calls, backlog=True, now=0)
                 releases[server] = decoder.release or releases[server]
                 _note_contents(reading, path, decoder)
-            reading.blind += [] if known_logs.saw_access_line else [server]
+                is_whole &= not decoder.buffer.damage
+            reading.blind += [] if known_logs.saw_access_line and is_whole else [server]
     if asked:
         _count_within(asked, held, counters, reading)
     for server, counter in counters.items():
@@ -85,6 +86,9 @@ def read_logs(arguments: Sequence[str], settings: Settings, asked: Range) -> Rea
         if server not in reading.blind and (doubt := doubt_about([log], settings.routes, rows)):
             reading.blind.append(server)
             reading.remarks.append(f"{server}: {doubt}")
+        if asked and server not in reading.blind and not _overlaps(log.spans, *reading.times):
+            reading.blind.append(server)
+            reading.remarks.append(f"{server}: its log has no access line in that range.")
         if log.start and (info := log.start.info).flags is not None:
             launch = TargetInfo(
                 server, "", version=releases[server], flags=info.flags, possible_flags=info.possible_flags
@@ -104,6 +108,10 @@ def _count_within(
         counters[server].logged(within, backlog=True, now=0)
         if untimed := sum(call.time is None and not call.is_warning for call in calls):
             reading.remarks.append(f"{server}: left out {words.counted(untimed, 'call')} without a time.")
+
+
+def _overlaps(spans: list[tuple[float, float]], start: float, end: float) -> bool:
+    return any(first <= end and start <= last for first, last in spans)
 
 
 def _modified(path: str) -> float:

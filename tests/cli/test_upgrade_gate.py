@@ -280,3 +280,15 @@ def test_a_file_that_cannot_be_parsed_is_named_and_counted(gate):
 @pytest.mark.parametrize("release", ["0.5,21", ""])
 def test_a_garbled_or_empty_release_passes_no_gate(gate, command, release):
     assert gate(command, "a.log", GENERATE, release=release).code == 2
+
+
+def test_a_range_in_which_the_log_was_silent_is_not_safe(gate):
+    log = access("/generate", clock="01:00:00") + access("/generate", clock="09:00:00")
+    assert gate("callers", "a.log", log, "--from", "04:00", "--to", "05:00").code == 2
+    assert gate("callers", "a.log", log, "--from", "04:00").code == 0
+
+
+def test_a_log_that_was_read_only_in_part_is_not_safe(cli, tmp_path):
+    log = "".join(access("/generate", caller=f"10.0.0.{n}") for n in range(250)) + access()
+    (tmp_path / "a.log.gz").write_bytes(gzip.compress(log.encode())[:-60])
+    assert cli("callers", tmp_path / "a.log.gz", "--upgrade-to", "1.0.1").code == 2

@@ -72,6 +72,17 @@ def test_the_zone_that_was_assumed_is_named(tmp_path):
     assert "taken to be in Europe/Berlin" in report["targets"][0]["detail"]
 
 
+@pytest.mark.parametrize("suffixes", [("", ".1.gz"), (".1.gz", "")])
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_a_copy_of_a_log_or_of_its_beginning_counts_once(tmp_path, suffixes, share):
+    lines = OVERLOAD.encode().splitlines(keepends=True)
+    (folder := tmp_path / "copied").mkdir()
+    for suffix, kept in zip(suffixes, (lines, lines[: int(share * len(lines))]), strict=True):
+        (folder / f"a.log{suffix}").write_bytes((gzip.compress if suffix else bytes)(b"".join(kept)))
+    copied, single = summary(sglscope.read(folder / "a.log*", tz="UTC")), summary(read(tmp_path, OVERLOAD))
+    assert copied["totals"] == single["totals"]
+
+
 def test_rotated_and_compressed_files_are_one_server(tmp_path):
     lines = LOG.encode().splitlines(keepends=True)
     packers = {".4.xz": lzma.compress, ".3.bz2": bz2.compress, ".2.gz": gzip.compress, "": bytes}
