@@ -61,7 +61,7 @@ def attached(url: str, token: str | None, ca_file: Path | None) -> Iterator[Stor
 
 
 class _Copy:
-    """A store that is kept like that of another sglscope."""
+    """A copy of another sglscope's store, which `update` keeps current."""
 
     def __init__(self, client: httpx.Client) -> None:
         self._client, self._url = client, str(client.base_url).rstrip("/")
@@ -87,14 +87,14 @@ class _Copy:
     def update(self) -> None:
         store = self.store
         try:
-            news = self._fetch({"since": f"{self._until - _OVERLAP_S:.3f}", "keep": store.families.asked})
+            update = self._fetch({"since": f"{self._until - _OVERLAP_S:.3f}", "keep": store.families.asked})
         except InputError as error:
             store.set_problem("attachment", str(error))
             return
         store.set_problem("attachment", None)
-        self._until, self._clock_ahead_s = news.now(), news.now() - clock.now()
-        store.set_problem("the other sglscope", " ".join(news.origin.problems) or None)
-        self._add(news)
+        self._until, self._clock_ahead_s = update.now(), update.now() - clock.now()
+        store.set_problem("the other sglscope", " ".join(update.origin.problems) or None)
+        self._add(update)
 
     def _fetch(self, query: dict[str, str | list[str]]) -> Store:
         try:
@@ -114,34 +114,34 @@ class _Copy:
         self._is_live = reply.headers.get(LIVE_HEADER) == "1"
         return unpack(reply.content, self._url)
 
-    def _add(self, news: Store) -> None:
-        store, names = self.store, [info.name for info in news.targets()]
+    def _add(self, update: Store) -> None:
+        store, names = self.store, [info.name for info in update.targets()]
         for info in store.targets():
             if info.name not in names:
                 store.drop_target(info.name)
-        for info in news.targets():
+        for info in update.targets():
             store.put_target(info)
             for row_type in TABLES.values():
-                store.put_rows(row_type, info.name, news.table(row_type, info.name))
-            for group in news.catalog.groups.values():
-                for run in SampleTable(group).runs(news, info.name, -inf, inf):
+                store.put_rows(row_type, info.name, update.table(row_type, info.name))
+            for group in update.catalog.groups.values():
+                for run in SampleTable(group).runs(update, info.name, -inf, inf):
                     last = store.timeline(info.name, group).latest
                     for row in np.flatnonzero(run.times > (last.time if last else -inf)):
                         store.append(
                             info.name, Sample(group, float(run.times[row]), run.keys, run.values[:, row])
                         )
-        for event in news.events():
+        for event in update.events():
             if event not in store.events(event.time - 1e-3, event.time + 1e-3):
                 store.add_event(event)
-        store.families.declare(news.families.declared().values())
-        for target, family, series in news.families.each(names, -inf, inf):
+        store.families.declare(update.families.declared().values())
+        for target, family, series in update.families.each(names, -inf, inf):
             for at, row in zip(series.times.tolist(), series[VALUE].tolist(), strict=True):
                 values = {key: value for key, value in zip(series.keys, row, strict=True) if not isnan(value)}
                 store.families.append(target, family.name, at, values, at - store.raw_s)
-        self._add_requests(news.requests())
+        self._add_requests(update.requests())
 
     def _add_requests(self, requests: Requests) -> None:
-        """Those without an end may still get one, so each update replaces them."""
+        """Add the requests that have ended. Each update replaces those that are still open."""
         has_ended = ~np.isnan(requests["e2e_s"])
         self.store.request_log.put_open("", requests.where(~has_ended))
         keys = list(zip(requests["target"], requests["id"], requests["time"].round(3), strict=True))

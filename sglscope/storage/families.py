@@ -12,26 +12,27 @@ from sglscope.storage.timeline import ChunkedSeries
 
 
 class Families:
-    """Any series of any target. This base has none."""
+    """Gives the families of every target. This base class has none."""
 
     def declared(self) -> dict[str, Family]:
         return {}
 
     def read(self, name: str, targets: Collection[str], start: float, end: float) -> dict[str, Series]:
-        """For each target that has it. Asking for a family has it kept from then on."""
+        """One family, for each target that has it. A large fleet keeps a family once it has been read."""
         return {}
 
     def each(
         self, targets: Collection[str], start: float, end: float
     ) -> Iterator[tuple[str, Family, Series]]:
-        """All that is at hand, without asking for more."""
+        """Every family that is kept. Unlike `read`, this does not cause any more to be kept."""
         for family in self.declared().values():
             yield from (
-                (target, family, own) for target, own in self.read(family.name, targets, start, end).items()
+                (target, family, series)
+                for target, series in self.read(family.name, targets, start, end).items()
             )
 
     def kept_since(self, name: str) -> float | None:
-        """When it was first asked for, if only such families are kept."""
+        """When a family was first read, if only the families that were read are kept."""
         return None
 
     def cut_at(self, name: str) -> int | None:
@@ -47,7 +48,7 @@ class FamilyStore(Families):
         self._lock = threading.Lock()
         self._declared: dict[str, Family] = {}
         self._series: dict[tuple[str, str], ChunkedSeries] = {}
-        self._asked: dict[str, float | None] = {}  # With the time of the first scrape after the asking.
+        self._asked: dict[str, float | None] = {}  # With the time of the first scrape after that.
         self._cut: dict[str, int] = {}
         self._finished: dict[str, float] = {}
 
@@ -103,7 +104,9 @@ class FamilyStore(Families):
         self, targets: Collection[str], start: float, end: float
     ) -> Iterator[tuple[str, Family, Series]]:
         for family in self._declared.values():
-            yield from ((target, family, own) for target, own in self._read(family.name, targets, start, end))
+            yield from (
+                (target, family, series) for target, series in self._read(family.name, targets, start, end)
+            )
 
     def kept_since(self, name: str) -> float | None:
         return None if self.keeps_all else self._asked.get(name) or inf

@@ -38,16 +38,16 @@ class Origin(Struct, frozen=True):
     interval_s: float = 1.0
     live: bool = True
     simulated: bool = False
-    title: str | None = None  # a file's name
+    title: str | None = None  # The name of a file.
     note: str | None = None
-    silent_s: float = SILENT_S  # from this age of its heartbeat on, a rank's figures are stale
-    starting_s: float = STARTING_S  # up to this age, one that has done no work yet is starting
-    problems: tuple[str, ...] = ()  # of sglscope's own, such as a full disk
-    objectives: tuple[tuple[str, float, float], ...] = ()  # Those that its findings follow.
+    silent_s: float = SILENT_S  # A rank's figures are stale once its heartbeat is this old.
+    starting_s: float = STARTING_S  # Up to this age, a rank that has done no work counts as starting.
+    problems: tuple[str, ...] = ()  # What is wrong with sglscope itself, such as a full disk.
+    objectives: tuple[tuple[str, float, float], ...] = ()  # The objectives that the rules judge by.
     charts: tuple[OwnChart, ...] = ()
-    rules: tuple[str, ...] = ()  # The ids of those that judge it.
+    rules: tuple[str, ...] = ()  # The ids of the rules that run.
     notifies: bool = False
-    silences: tuple[Silence, ...] = ()  # Those that are to come, hold, or ended within a day.
+    silences: tuple[Silence, ...] = ()  # The future and current ones, and those of the last day.
     redacted: bool = False
     rank: int | None = None  # Set if a snapshot holds only this rank of its server.
 
@@ -95,7 +95,7 @@ class History(ABC):
 
     @abstractmethod
     def start(self) -> float:
-        """When the oldest data is from."""
+        """The time of the oldest data."""
 
     @abstractmethod
     def latest(self, target: str, group: Group, at: float | None = None) -> Sample | None:
@@ -113,7 +113,7 @@ class History(ABC):
 
     @abstractmethod
     def raw_start(self, target: str, group: Group) -> float:
-        """When the oldest raw sample is from; infinity if there is none."""
+        """The time of the oldest raw sample, or infinity if there is none."""
 
     @abstractmethod
     def events(self, start: float = -inf, end: float = inf) -> list[Event]: ...
@@ -133,7 +133,7 @@ class History(ABC):
 
     @property
     def store(self) -> "Store | None":
-        """Where its notes and silences go. None if it can only be read."""
+        """The store that takes its notes and silences, or None if it can take none."""
         return None
 
     @property
@@ -142,28 +142,28 @@ class History(ABC):
         return -inf
 
     def detail_start(self, target: str, group: Group) -> float:
-        """From when on no raw sample has expired or been thinned out."""
+        """The time after which no raw sample has expired or been thinned out."""
         return max(self.raw_start(target, group), -inf if group in KEPT_WHOLE else self.thinned_before)
 
     def requests(self, start: float = -inf, end: float = inf) -> Requests:
-        """The requests that were received in a range, in order of time. Only a log tells of them."""
+        """The requests that were received in a range, in order of time. They come only from logs."""
         return Requests.of()
 
     def targets(self, at: float | None = None) -> list[TargetInfo]:
         if at is None or at >= self.now():
             return self._stored_targets(None)
-        return [self._by_its_polls(info, at) for info in self._stored_targets(at)]
+        return [self._state_from_samples(info, at) for info in self._stored_targets(at)]
 
     def target_at(self, name: str, at: float) -> TargetInfo | None:
-        """One of `targets(at)`, at a fraction of the cost."""
+        """The same as picking one of `targets(at)`, but much faster."""
         is_past = at < self.now()
         info = next(
             (each for each in self._stored_targets(at if is_past else None) if each.name == name), None
         )
-        return self._by_its_polls(info, at) if info and is_past else info
+        return self._state_from_samples(info, at) if info and is_past else info
 
     def keys(self, target: str, group: Group, start: float, end: float) -> tuple[Key, ...]:
-        """The ranks or other keys that a target had at `end`, or else when it was last there in the range."""
+        """A target's ranks or other keys at `end`. If it had none then, its last ones in the range."""
         if sample := self.latest(target, group, end):
             return sample.keys
         for first in dict.fromkeys((max(start, end - 3600), start)):  # A long range is slow to read.
@@ -191,9 +191,9 @@ class History(ABC):
         time = self.now() if at is None else at
         keys = self._fleet_keys(group, time, time) if keys is None else keys
         parts = [np.empty((len(group.names), 0))]
-        for name, own in keys.items():
+        for name, wanted in keys.items():
             sample = self.latest(name, group, at) or (at and self.minute_at(name, group, at))
-            parts.append(with_keys(sample or Sample.unknown(group, time, own), own))
+            parts.append(with_keys(sample or Sample.unknown(group, time, wanted), wanted))
         return Sample(group, time, _columns(keys), np.concatenate(parts, axis=1))
 
     def fleet_series(self, metrics: tuple[str, ...], steps: Steps, keys: FleetKeys | None = None) -> Series:
@@ -216,7 +216,7 @@ class History(ABC):
             column += len(wanted)
             if is_live_tick:
                 raw = self.series(target, metrics, start - 2 * period_s, end)
-                if len(raw) and raw.times[0] < start:  # then nothing older can matter
+                if len(raw) and raw.times[0] < start:  # Then nothing older can matter.
                     fill(part, raw, wanted, edges, valid_s)
                     continue
             raw_from, merge = -inf, False
@@ -246,8 +246,8 @@ class History(ABC):
     def _fleet_keys(self, group: Group, start: float, end: float) -> FleetKeys:
         return {info.name: self.keys(info.name, group, start, end) for info in self._stored_targets(end)}
 
-    def _by_its_polls(self, info: TargetInfo, at: float) -> TargetInfo:
-        """A target's record is not stored at every poll, but its samples and events tell how each went."""
+    def _state_from_samples(self, info: TargetInfo, at: float) -> TargetInfo:
+        """A target's record is not stored at every poll, so its state comes from samples and events."""
         info = replace(
             info, aggregate={}, last_reply=None if (info.last_reply or 0) > at else info.last_reply
         )
@@ -256,8 +256,10 @@ class History(ABC):
         if not np.isnan(sample["num_running_reqs"]).all():
             info = info if info.state == "up" else replace(info, state="up", detail=None, failed_polls=0)
             return replace(info, last_reply=sample.time, aggregate=aggregate(sample))
-        own = (event for event in reversed(self.events(end=nextafter(at, inf))) if event.target == info.name)
-        last = next((event for event in own if event.kind in ("gap", "recovery")), None)
+        earlier = (
+            event for event in reversed(self.events(end=nextafter(at, inf))) if event.target == info.name
+        )
+        last = next((event for event in earlier if event.kind in ("gap", "recovery")), None)
         if last and last.kind == "gap" and not info.failed_polls:
             return replace(info, state="unreachable", detail=last.message, failed_polls=1)
         return info
@@ -277,7 +279,7 @@ def fill(
         return
     values = with_keys(series, keys)
     places = series.times.searchsorted(edges).tolist()
-    if len(edges) <= _FEW_STEPS + 1:  # whole-array calls would cost more than they save
+    if len(edges) <= _FEW_STEPS + 1:  # For so few steps, a loop is faster than calls on whole arrays.
         for step, (first, last) in enumerate(pairwise(places)):
             if first < last:
                 peak = values[:, first] if first + 1 == last else np.fmax.reduce(values[:, first:last], 1)
@@ -291,7 +293,7 @@ def fill(
     part[:, held] = values[:, firsts[held] - 1]
     if not sampled.any():
         return
-    # The first sample of every step, then the second, and so on: several times faster than `reduceat`.
+    # Take the first sample of every step, then the second, and so on. `reduceat` is several times slower.
     firsts, lasts = firsts[sampled], lasts[sampled] - 1
     values = np.ascontiguousarray(values)  # Otherwise each `take` would make such a copy.
     highest = values.take(firsts, axis=1)
@@ -301,4 +303,4 @@ def fill(
 
 
 def _columns(keys: FleetKeys) -> tuple[tuple[str, Key], ...]:
-    return tuple([(target, key) for target, own in keys.items() for key in own])
+    return tuple([(target, key) for target, wanted in keys.items() for key in wanted])

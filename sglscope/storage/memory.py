@@ -25,15 +25,15 @@ from sglscope.storage.timeline import Timeline
 _MOST_STAGGER = 32
 
 _time_of = attrgetter("time")
-# A table's figures are remembered at each change for a while, and every few minutes after that.
-# In a large fleet, that would take too much memory, and the first is every few seconds.
+# For FINE_FOR_S, every change of a table's figures is remembered, or one per fine step in a large fleet.
+# After that, one state per coarse step is kept.
 _FINE_STEP_S, FINE_FOR_S, _COARSE_STEP_S = 10, 900, 300
 
 
 class _State(NamedTuple):
     time: float
-    rows: Any  # They are packed once they are past, which takes a tenth of the memory.
-    is_new: bool  # Whether its outline differs from that of the state before.
+    rows: Any  # Past rows are compressed, which takes a tenth of the memory.
+    is_new: bool  # Whether a tracked field differs from the state before.
 
 
 class _States:
@@ -94,14 +94,14 @@ class Store(History):
     ) -> None:
         self._origin, self.clock, self._catalog = origin or Origin(), clock, catalog
         self.raw_s, self.minutes_s = raw_s, minutes_s
-        self._lock = threading.Lock()  # for the records; each timeline has one writer and needs none
+        self._lock = threading.Lock()  # It guards the records. Timelines have one writer each, and need none.
         self._targets: dict[str, TargetInfo] = {}
         self._timelines: dict[tuple[str, str], Timeline] = {}
         self._events: list[Event] = []
         self._tables: dict[type[Row | TargetInfo], dict[str, _States]] = {}
         self._families = FamilyStore()
         self.request_log = RequestLog()
-        self._start = (-inf, inf)  # When it was last worked out, and what it was.
+        self._start = (-inf, inf)  # The cached result of `start`, after the time of its computation.
         self._thinned_before = self._expires_from = -inf
         self._problems = {problem: problem for problem in self._origin.problems}
 
@@ -150,7 +150,7 @@ class Store(History):
         with self._lock:
             insort(self._events, replace(event, time=round(event.time, 6)), key=_time_of)
             if self._origin.live and event.time < self.now() - self.minutes_s:
-                self._expires_from = self.now() + 60  # A note on last week has yet to be recorded.
+                self._expires_from = self.now() + 60  # Give the recorder time to see a backdated note.
             newest = min(event.time, self.now())
             oldest = newest - self.minutes_s if event.time >= self._expires_from else -inf
             expired = bisect_left(self._events, oldest, key=_time_of)
@@ -180,7 +180,7 @@ class Store(History):
                 timeline.raw_s, timeline.minutes_s = raw_s, minutes_s
 
     def stop(self) -> None:
-        """Nothing more will come. The clock stands still, so that the last figures can still be read."""
+        """Stop the clock when no more data will come, so that the last figures do not go stale."""
         end = self.now()
         self.clock, self._origin = lambda: end, replace(self._origin, live=False)
 
@@ -189,7 +189,7 @@ class Store(History):
             self._origin = replace(self._origin, **changes)
 
     def set_problem(self, subject: str, problem: str | None) -> bool:
-        """Show a problem of sglscope's own on the page, or take it down. Returns whether it changed."""
+        """Show a problem of sglscope itself on the page, or take it down. Returns whether it changed."""
         with self._lock:
             before = self._problems.pop(subject, None)
             if problem is not None:

@@ -27,7 +27,7 @@ class KnownSeries(NamedTuple):
     family: Family
     unit: Unit
     is_built_in: bool
-    adds_up: bool  # Whether several make up a sum, or else a mean.
+    adds_up: bool  # Whether several series are combined by their sum, or else by their mean.
 
 
 def known_series(history: History) -> dict[str, KnownSeries]:
@@ -46,7 +46,7 @@ def kind_of(history: History, name: str) -> KnownSeries:
     if family := next((families[each] for each in spellings if each in families), None):
         return _kind_of(family)
     by_bare = {_PREFIX.sub("", each): each for each in known_series(history)}
-    # Those come first that are of the kind that was asked for, with a prefix or without.
+    # Suggest prefixed names first if the user typed a prefix, and bare ones otherwise.
     by_bare = dict(sorted(by_bare.items(), key=lambda pair: (pair[0] == pair[1]) == (bare != name)))
     nearest = [each for each in by_bare if bare.lower() in each] or get_close_matches(bare[:100], by_bare)
     hint = f" Did you mean {words.listed([by_bare[each] for each in nearest[:3]], 'or')}?" if nearest else ""
@@ -55,7 +55,7 @@ def kind_of(history: History, name: str) -> KnownSeries:
 
 
 def search(history: History, text: str) -> dict[str, KnownSeries]:
-    """Those with every word in their name or help. The ones that have them in the name come first."""
+    """The series with every word in their name or help. Matches in the name come first."""
     wanted = str(text or "").lower().split()
     known = known_series(history).items()
     found = [

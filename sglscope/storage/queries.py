@@ -94,13 +94,13 @@ def bucket_shares(
     """The share of each scrape's new observations in each bucket of all targets, by its bound."""
     found = buckets(history, Query(query.series, (), query.where), targets, start, end, window_s=0)
     parts = [(series.times, *by_bound(series)[()]) for series in found.values()]
-    bounds = sorted({bound for _, own, _ in parts for bound in own.tolist()})
+    bounds = sorted({bound for _, edges, _ in parts for bound in edges.tolist()})
     # Servers are scraped at different moments, so their counts are gathered in steps of one scrape.
     step_s = max((float(np.median(np.diff(times))) for times, *_ in parts if len(times) > 1), default=1)
     steps = np.unique(np.concatenate([np.empty(0), *(times // step_s for times, *_ in parts)]))
     counts = np.zeros((len(steps), len(bounds)))
-    for times, own, cumulative in parts:
-        places = np.ix_(steps.searchsorted(times // step_s), np.searchsorted(bounds, own))
+    for times, edges, cumulative in parts:
+        places = np.ix_(steps.searchsorted(times // step_s), np.searchsorted(bounds, edges))
         np.add.at(counts, places, np.nan_to_num(np.diff(cumulative, prepend=0)))
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     return Series((VALUE,), steps * step_s, tuple(bounds), shares[None])
@@ -219,8 +219,8 @@ def by_bound(series: Series) -> dict[Labels, tuple[Floats, Floats]]:
     for place, key in enumerate(series.keys):
         others = tuple(pair for pair in key if pair[0] != BOUND)
         places.setdefault(others, []).append((float(dict(key).get(BOUND, "inf")), place))
-    ordered = {key: np.array(sorted(own)) for key, own in places.items()}
-    return {key: (own[:, 0], series[VALUE][:, own[:, 1].astype(int)]) for key, own in ordered.items()}
+    ordered = {key: np.array(sorted(pairs)) for key, pairs in places.items()}
+    return {key: (pairs[:, 0], series[VALUE][:, pairs[:, 1].astype(int)]) for key, pairs in ordered.items()}
 
 
 def _quantiles(series: Series) -> Series:
@@ -236,11 +236,12 @@ def _quantiles(series: Series) -> Series:
 
 
 def _divided(part: Series, whole: Series, valid_s: float) -> Series:
-    """Each value by the divisor's latest."""
+    """Divide each value by the latest value of the divisor."""
     rows = whole.times.searchsorted(part.times, side="right") - 1
     is_fresh = (rows >= 0) & (part.times - whole.times[rows] <= valid_s)
     columns = [
-        next((place for place, own in enumerate(whole.keys) if set(own) <= set(key)), -1) for key in part.keys
+        next((place for place, labels in enumerate(whole.keys) if set(labels) <= set(key)), -1)
+        for key in part.keys
     ]
     divisors = np.column_stack([whole[VALUE], whole.times * nan])[rows][:, columns]
     return Series(

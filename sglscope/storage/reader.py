@@ -226,4 +226,4 @@ class TableReader(ABC):
         return records_from_table(record_type, rows)
 
     def _read_events(self, part: Part) -> list[Event]:
-        return list(map(upgrades.upgrade_event, records_from_table(Event, self.read(part))))
+        return records_from_table(Event, self.read(part))

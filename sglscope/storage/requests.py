@@ -13,7 +13,7 @@ from sglscope.model.requests import AMOUNTS, Request, Requests
 
 OTHER_CLIENTS = "(others)"
 
-_SLOW_SHARE, _FAILED_SHARE, _SAMPLE_SHARE = 0.1, 0.2, 0.6  # There are two kinds of slow.
+_SLOW_SHARE, _FAILED_SHARE, _SAMPLE_SHARE = 0.1, 0.2, 0.6  # The first counts twice: for TTFT and end to end.
 _THINNED_SHARE = 0.8  # Of the limit, so that the next few requests do not cause another thinning.
 _MOST_PARTS = 256
 
@@ -72,7 +72,7 @@ class RequestLog:
 
 
 def thinned(requests: Requests, most: int) -> Requests:
-    """At most so many single requests, with sums that stand for the rest."""
+    """Keep at most `most` single requests, and rows of sums in place of the rest."""
     is_single = requests["id"] != ""
     if np.count_nonzero(is_single) <= most:
         return requests

@@ -22,9 +22,10 @@ from sglscope.storage import formats
 from sglscope.storage.formats import TIME, DamageError, SizeLimit, as_damage, encodable, times_in
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
+from sglscope.storage.upgrades import upgrade_record
 
-_KEY_TYPES = {"dp_rank": pa.int64(), "le": pa.float64()}  # any other key is text
-_NO_KEYS_YET = (None,)  # a gap before the first reply still needs a row
+_KEY_TYPES = {"dp_rank": pa.int64(), "le": pa.float64()}  # Any other key is text.
+_NO_KEYS_YET = (None,)  # A gap before the first reply still needs a row.
 RecordT = TypeVar("RecordT", bound=msgspec.Struct)
 
 
@@ -57,14 +58,14 @@ class SampleTable:
         return self.group.metrics[self.group.rows[name]].integer and statistic != "mean"
 
     def outline(self, history: History, target: str, start: float = -inf, end: float = inf) -> Series:
-        """The times and keys in a range, at the cost of one metric."""
+        """The times and keys in a range. Only one metric is read."""
         return self._read(history, target, self.metrics[:1], start, end)
 
     def runs(self, history: History, target: str, start: float, end: float) -> Iterator[Series]:
-        """The range in stretches, each with only the keys that it had.
+        """The range in runs of samples, each with only the keys that existed then.
 
-        A History pads a range with every key in it, which would turn a rank that was not there yet, or any
-        more, into one that fails to report.
+        A History pads a range with all of its keys. Stored like that, a rank that did not exist at some time
+        would look like one that failed to report.
         """
         if not self.metrics:
             return
@@ -134,13 +135,13 @@ def samples_to_table(layout: SampleTable, runs: Iterable[tuple[str, Series]]) ->
     schema = schema_of(layout)
     times, targets, keys, values = [], [], [], []
     for target, run in runs:
-        own_keys: tuple[Key, ...] = run.keys or _NO_KEYS_YET
-        times.append(np.tile(run.times, len(own_keys)))
+        run_keys: tuple[Key, ...] = run.keys or _NO_KEYS_YET
+        times.append(np.tile(run.times, len(run_keys)))
         targets.append(pa.repeat(encodable(target), len(times[-1])))
         if key := layout.group.key:
-            places = np.arange(len(own_keys)).repeat(len(run))
-            keys.append(pa.array(own_keys, schema.field(key).type).take(places))
-        values.append(with_keys(run, own_keys).transpose(0, 2, 1).reshape(len(run.metrics), -1))
+            places = np.arange(len(run_keys)).repeat(len(run))
+            keys.append(pa.array(run_keys, schema.field(key).type).take(places))
+        values.append(with_keys(run, run_keys).transpose(0, 2, 1).reshape(len(run.metrics), -1))
     if not times:
         return schema.empty_table()
     columns = [formats.time_column(np.concatenate(times)), pa.concat_arrays(targets)]
@@ -174,10 +175,10 @@ def samples_from_table(
         for target, rows in formats.rows_by_value(table["target"]).items():
             if shape := _block_shape(every_time[rows], every_place[rows], rows):
                 block = every_value[:, rows[0] : rows[-1] + 1].reshape(len(metrics), *shape)
-                own_keys = tuple(keys[place] for place in every_place[rows[:: shape[1]]])
+                run_keys = tuple(keys[place] for place in every_place[rows[:: shape[1]]])
                 yield (
                     target,
-                    Series(metrics, every_time[rows[: shape[1]]], own_keys, block.transpose(0, 2, 1)),
+                    Series(metrics, every_time[rows[: shape[1]]], run_keys, block.transpose(0, 2, 1)),
                 )
                 continue
             times, at_time = np.unique(every_time[rows], return_inverse=True)
@@ -188,15 +189,15 @@ def samples_from_table(
             values[:, at_time, at_key] = every_value[:, rows]
             exists[at_time, at_key] = places[at_key] >= 0
             for run in steady_rows(exists):
-                own = exists[run.start]
-                own_keys = tuple(keys[place] for place in places[own])
-                yield target, Series(metrics, times[run], own_keys, values[:, run][:, :, own])
+                has_key = exists[run.start]
+                run_keys = tuple(keys[place] for place in places[has_key])
+                yield target, Series(metrics, times[run], run_keys, values[:, run][:, :, has_key])
 
 
 def _block_shape(times: Floats, places: NDArray[np.intp], rows: NDArray[np.intp]) -> tuple[int, int] | None:
-    """The numbers of keys and of times, if the rows are adjacent and hold the same times for key after key.
+    """The number of keys and of times, if the rows are adjacent and every key has the same times.
 
-    We write them so, and such a block is read several times as fast as rows in any order.
+    sglscope writes them that way, and such a block is read several times as fast as rows in any order.
     """
     count = int(np.count_nonzero(places == places[0]))
     if len(rows) % count or rows[-1] - rows[0] + 1 != len(rows) or places[0] < 0:
@@ -288,9 +289,13 @@ def records_from_table(record_type: type[RecordT], table: pa.Table) -> list[Reco
                 if value is not None or optional:
                     row[name] = None if value is None else form.read(value)
         try:
-            return [msgspec.convert(from_words(row), record_type) for row in rows]
+            return [record_from_fields(record_type, row) for row in rows]
         except msgspec.ValidationError as error:
             raise DamageError(f"a row does not fit ({error})") from None
+
+
+def record_from_fields(record_type: type[RecordT], fields: dict[str, Any]) -> RecordT:
+    return msgspec.convert(upgrade_record(record_type, from_words(fields)), record_type)
 
 
 def requests_to_table(requests: Requests) -> pa.Table:

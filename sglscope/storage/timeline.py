@@ -17,7 +17,7 @@ _FLOAT64, _FLOAT32, _OFFSET32, _OFFSET16, _OFFSET8, _CONSTANT, _UNKNOWN = range(
 _DTYPES = (np.float64, np.float32, np.uint32, np.uint16, np.uint8)
 CHUNK_ROWS = 64
 _GROWS_BY_ROWS = 16
-_TICK = 1e-6  # times are kept to the microsecond, as files keep them
+_TICK = 1e-6  # Times are kept to the microsecond, as in files.
 
 
 class PackedChunk:
@@ -60,7 +60,7 @@ class PackedChunk:
 
 def _smallest_forms(values: Floats) -> tuple[NDArray[np.uint8], Floats, Floats, Floats]:
     """Each metric's form, the numbers to keep in it, and the bases and the scale of offsets."""
-    with np.errstate(over="ignore", invalid="ignore"):  # such values fail the comparisons, as they should
+    with np.errstate(over="ignore", invalid="ignore"):  # Such values rightly fail the comparisons.
         scales = np.where(_in_every_cell(np.rint(values) == values), 1, _DECIMALS)[:, None, None]
         whole = np.rint(values * scales)
         bases = whole.min(axis=1, keepdims=True)
@@ -95,12 +95,12 @@ class _OpenChunk:
 
     def append(self, time: float, values: Floats) -> None:
         if (rows := len(self.times)) == self.values.shape[1]:
-            # Seen by metric like any other values, but laid out by time, so that a row is one short write.
+            # The array is indexed by metric first, but stored by time, so that a row is one short write.
             larger = np.empty((rows + _GROWS_BY_ROWS, len(self.values), len(self.keys))).swapaxes(0, 1)
             larger[:, :rows] = self.values
             self.values = larger
         self.values[:, rows] = values
-        self.times.append(time)  # last, so that a reader never sees a row that is half written
+        self.times.append(time)  # This comes last, so that no reader sees a half-written row.
 
 
 class ChunkedSeries:
@@ -188,7 +188,7 @@ class Timeline:
     def append(self, sample: Sample) -> None:
         time = round(sample.time, 6)
         if self.latest is not None:
-            time = max(time, round(self.latest.time + _TICK, 6))  # in order even if the clock steps back
+            time = max(time, round(self.latest.time + _TICK, 6))  # Times must strictly increase.
             was_open, now_open = ((then - self._stagger) // 60 * 60 for then in (self.latest.time, time))
             if now_open != was_open:
                 for minute in sorted({was_open, self.latest.time // 60 * 60} - {now_open}):
@@ -207,7 +207,7 @@ class Timeline:
             )
 
     def keep_only_minutes(self) -> None:
-        """For a target that has left, since it is the next sample that makes the older ones expire."""
+        """Drop the raw samples of a target that has left. No new sample will come to make them expire."""
         if self.latest is not None:
             for minute in sorted({(self.latest.time - shift) // 60 * 60 for shift in (self._stagger, 0)}):
                 self._close_minute(minute)

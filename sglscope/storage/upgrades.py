@@ -4,16 +4,21 @@ import re
 from collections.abc import Collection
 from itertools import product
 from math import inf
+from typing import Any
 
 import pyarrow as pa
-from msgspec.structs import replace
 
 from sglscope.model.messages import message
-from sglscope.model.records import TABLES, Event
+from sglscope.model.records import TABLES, Category, Event, Finding
 from sglscope.storage.memory import Store
 
 # The first files counted only replies with a 5xx status, which are the failures that they know of.
 _SUBSTITUTES = {f"failures_per_s{end}": f"errors_per_s{end}" for end in ("", "_min", "_mean", "_max")}
+# These are the rules of the releases whose findings had no category. The lists never change.
+_OUTAGES = {"unreachable", "rank-missing", "rank-silent", "no-progress"}
+_HARMS = {"pd-stuck", "cuda-graphs", "slow-steps", "prefill-starves-decode", "speculation-wasted"}
+_HARMS |= {"slow-transfer", "imbalance", "mamba-full", "kv-exhausted", "slots-full", "adapters-full"}
+_HARMS |= {"backlog", "requests-fail", "clients-give-up", "unexplained"}
 _RETRACTED = re.compile(r"(\d{1,18}) retracted")
 
 
@@ -30,15 +35,33 @@ def upgrade_samples(table: pa.Table) -> pa.Table:
     return table
 
 
-def upgrade_event(event: Event) -> Event:
-    """The first files stored the number of retractions only as words."""
-    is_uncoded = event.kind == "retraction" and isinstance(event.message, str)
-    if is_uncoded and (found := _RETRACTED.fullmatch(str(event.message))):
-        return replace(event, message=message("retracted", requests=int(found[1])))
-    return event
+def upgrade_record(record_type: type, fields: dict[str, Any]) -> dict[str, Any]:
+    """Complete the stored fields of a record, before the record is made of them."""
+    if record_type is Finding and "category" not in fields:
+        return fields | {"category": _category_of(fields)}
+    if record_type is Event and isinstance(finding := fields.get("finding"), dict):
+        return fields | {"finding": upgrade_record(Finding, finding)}
+    # The first files stored the number of retractions only as words.
+    is_retraction = record_type is Event and fields.get("kind") == "retraction"
+    if is_retraction and (found := _RETRACTED.fullmatch(str(fields.get("message")))):
+        return fields | {"message": message("retracted", requests=int(found[1]))}
+    return fields
 
 
 def fill_in_past_states(store: Store) -> None:
     """The first snapshots have only the last state of each table, which has to stand for all their range."""
     for row_type, info in product(TABLES.values(), store.targets()):
         store.put_past(row_type, info.name, store.table(row_type, info.name), -inf)
+
+
+def _category_of(finding: dict[str, Any]) -> Category:
+    rule, evidence = finding.get("rule"), finding.get("evidence")
+    if (
+        rule == "unreachable"
+        and isinstance(evidence, dict)
+        and evidence.get("state") in ("unauthorized", "bad-reply")
+    ):
+        return "risk"  # Only sglscope was turned away.
+    if rule == "legacy-caller":
+        return "deprecation"
+    return "outage" if rule in _OUTAGES else "harm" if rule in _HARMS else "risk"

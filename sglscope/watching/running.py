@@ -39,7 +39,7 @@ def collecting(settings: Settings) -> Iterator[Collector]:
 
 @contextmanager
 def simulating(settings: Settings, spec: FleetSpec) -> Iterator[Collector]:
-    """The ordinary collectors on a simulated fleet, whose past they have been played first."""
+    """Run the ordinary collectors on a simulated fleet, after feeding them its past."""
     with FleetProcess(spec) as fleet:
         targets = tuple(Target(name, url, logs=(str(log),)) for name, url, log in fleet.servers)
         settings = replace(settings, targets=targets, simulated=True, caller_names=_DEMO_NAMES, log_zone=None)
@@ -104,7 +104,7 @@ def play(
 
     try:
         for exchange in exchanges:
-            # Between two moments, so that the rules see every server's reply of the first.
+            # The rules run only when the time moves on, so that they see every reply of the moment before.
             if now and exchange.time > now:
                 if now >= written + 0.99:
                     write_kv()

@@ -17,7 +17,7 @@ from sglscope.model.samples import Sample
 from sglscope.storage.history import validity_s
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError
-from sglscope.storage.prometheus.follower import Follower
+from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S, Follower
 from sglscope.storage.prometheus.scraped import Reading, ScrapedServers, TargetLabels
 from sglscope.watching.replay import MOST_MOMENTS, Replay, interval_for
 from sglscope.watching.scraped_families import ScrapedFamilies
@@ -130,6 +130,8 @@ class ScrapedFleet:
 
     def _note(self, scrape_s: float, default_past_s: float | None) -> str:
         words = [f"From Prometheus, which scrapes SGLang every {duration(scrape_s)}."]
+        if scrape_s > USUAL_SCRAPE_S:
+            words.append(f"An incident of less than {duration(2 * scrape_s)} can be missed.")
         if self._step_s > scrape_s:
             words.append(f"Only one scrape in {duration(self._step_s)} is read; a shorter range reads more.")
         if default_past_s:

@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -60,6 +61,16 @@ def test_alertmanager_holds_one_alert_for_an_incident_that_gets_worse(watch):
         watch.clear("gpu-0")
         watch.wait(30)
         assert (manager.firing(), watch.store.origin.problems) == ([], ())
+
+
+def test_alertmanager_keeps_an_alert_that_is_sent_while_the_system_clock_is_behind(watch):
+    watch.store.time, real_time = time.time() - 300, time.time
+    with alertmanager() as manager:
+        watch.restart(urls=[manager.url])
+        watch.find("gpu-0")
+        with patch("time.time", lambda: real_time() - 3600):
+            watch.wait(70)
+        assert len(manager.firing()) == 1
 
 
 def test_serve_tells_of_a_dead_server_once_across_a_kill_while_another_receiver_hangs(tmp_path):

@@ -46,7 +46,9 @@ def test_the_records_are_read(history):
         {"zone": "é"},
         {"dp_size": 2},
     )
-    finding = Finding("a", "rank-silent", "warning", (1,), 1_767_225_661.0, "Stuck.", "Restart it.")
+    finding = Finding(
+        "a", "rank-silent", "warning", (1,), 1_767_225_661.0, "Stuck.", "Restart it.", category="outage"
+    )
     assert history.table(Finding) == [event.finding for event in history.events()] == [finding]
     assert history.table(Caller) == [Caller("a", "/get_load", "10.0.0.9", 8, "broken")]
     assert (history.now(), history.origin.interval_s) == (1_767_225_661.0, 1.0)

@@ -1,5 +1,6 @@
 from msgspec.structs import replace
 
+from sglscope.diagnosis.rules import RULES
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import Event, Finding, Service
 from sglscope.model.samples import Sample
@@ -19,7 +20,9 @@ def store_with(queues, *findings):
         store.append("a", sample)
         store.put_rows(Service, "a", [Service("a", "degraded" if second in queues else "ok")])
     for severity, since, until, rule in findings:
-        found = Finding("a", rule, severity, (), T0 + since)
+        found = Finding(
+            "a", rule, severity, (), T0 + since, category=RULES[rule].category if rule in RULES else "risk"
+        )
         store.add_event(Event.about(found, found.since))
         if until:
             store.add_event(Event.about(replace(found, until=T0 + until), T0 + until))

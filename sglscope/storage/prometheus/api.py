@@ -20,6 +20,7 @@ from sglscope.common.proxies import proxy_for
 from sglscope.model.messages import from_words
 from sglscope.model.targets import parse_target, tls_context
 from sglscope.storage.prometheus.schema import Fields, RecordSeries
+from sglscope.storage.upgrades import upgrade_record
 
 TENANT_VARIABLE = "SGLSCOPE_PROMETHEUS_TENANT"
 
@@ -225,7 +226,7 @@ def fields_of(labels: dict[str, str]) -> Fields:
 def record(record_type: type[T], fields: Fields, **given: object) -> T:
     known = {**_blanks(cast("type", record_type)), **from_words(dict(fields)), **given}
     try:
-        return msgspec.convert(known, record_type, strict=False)
+        return msgspec.convert(upgrade_record(record_type, known), record_type, strict=False)
     except msgspec.ValidationError as error:
         raise PrometheusError(
             f"Prometheus holds a {record_type.__name__} that cannot be read ({error}). "

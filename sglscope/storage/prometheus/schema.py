@@ -127,8 +127,8 @@ ACTIVE_FINDINGS = RecordSeries(
 )
 # The value moves with the clock, so a single query of the past tells when each finding ended.
 FINDINGS = RecordSeries(
-    ("target", "rule", "since", "severity", "dp_ranks", "message", "remedy"),
-    {"seen": _gauge("finding_seen_timestamp_seconds", "When a finding was last in force; words as at onset")},
+    ("target", "rule", "since", "severity", "dp_ranks", "message", "remedy", "category"),
+    {"seen": _gauge("finding_seen_timestamp_seconds", "When a finding was last in force")},
 )
 FINDING_FACTS = RecordSeries(
     ("target", "rule", "since"), {}, _gauge("finding_facts_info", "Evidence that is no number"), ("facts",)

@@ -23,11 +23,11 @@ from sglscope.storage.requests import OTHER_CLIENTS
 
 RecordT = TypeVar("RecordT", bound=Struct)
 
-# Fields that hold our own terms. Any other text, a future field's included, is searched.
+# These fields hold only sglscope's terms. Every other field is searched, including any added later.
 _OUR_TERMS = frozenset(
     {"kind", "rule", "severity", "state", "seen_in", "role", "route", "routes", "source", "replacement"}
     | {"migration", "needs", "code", "stage", "fields", "what", "harm", "limit", "ending", "measure"}
-    | {"unit", "quantile", "flags", "possible_flags"}
+    | {"unit", "quantile", "flags", "possible_flags", "category", "incident"}
 )
 # The labels in /metrics whose values SGLang chooses. Operators and clients choose those of the others.
 _SGLANG_LABELS = frozenset(
@@ -40,14 +40,14 @@ _WORD_START = re.compile(r"(?<![^\W_])\S")
 _NO_ONE = frozenset({"other addresses", OTHER_CLIENTS, "standard input", "*", "0.0.0.0", "::"})
 _MODEL_PATH = re.compile(r"^[/.~]|\\|/.*/")  # This does not match an id such as org/model.
 
-_END = r"[^\s\"'<>(),;]*[^\s\"'<>(),;.:]"  # the rest of a URL or path, without the sentence's punctuation
+_END = r"[^\s\"'<>(),;]*[^\s\"'<>(),;.:]"  # The rest of a URL or path, without final punctuation.
 _URL = r"(?P<scheme>\b[a-z][a-z0-9+]{0,15}://)(?:[^\s/]*@)?(?P<host>\[[^\s\]]*\]|[\w.*-]*[\w*])?"
 _URL += rf"(?P<port>:\d+)?(?P<rest>[/?#](?:{_END})?)?"
 _GENERATED_ID = r"(?<![^\W_])[0-9a-f]{32}(?![^\W_])"  # SGLang gives one to a request that has none.
 _MAIL = r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*"
 _PATH = rf"(?<![\w/.…-])(?:(?:~|\.\.?)?/(?!v\d+/)[\w.*@+-]+/|[a-z]:\\){_END}"
 _ADDRESS = (
-    r"(?<![\w.])(?<![a-z]/)(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)"  # but not Chrome/120.0.0.0
+    r"(?<![\w.])(?<![a-z]/)(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)"  # But not Chrome/120.0.0.0.
     r"|(?<![\w:])(?:[0-9a-f]{0,4}:){2,7}(?:(?:\d{1,3}\.){3}\d{1,3}|[0-9a-f]{0,4})(?:%\w+)?(?!\w)"
 )
 # A name of two parts could also be a file or a module, so it has to end or begin as a host's does.
@@ -216,7 +216,7 @@ class Redactor:
         return self.text(value) if isinstance(value, str) else value
 
     def _value(self, name: str, value: Any) -> Any:
-        """The name of a field, or of a value in a message or in evidence, says what its text is."""
+        """Redact a field, or a value of a message or of evidence. Its name says what kind of text it is."""
         if name in _OUR_TERMS:
             return value
         if isinstance(value, Struct):

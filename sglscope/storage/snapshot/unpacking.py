@@ -8,12 +8,10 @@ from math import inf
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
-import msgspec
 import pyarrow as pa
 
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
-from sglscope.model.messages import from_words
 from sglscope.storage import formats
 from sglscope.storage.family_tables import families_from_table
 from sglscope.storage.formats import DamageError, Manifest, SizeLimit, as_damage
@@ -21,7 +19,7 @@ from sglscope.storage.memory import Store
 from sglscope.storage.reader import Part, TableReader
 from sglscope.storage.snapshot.archive import MANIFEST, PACKED_BYTES
 from sglscope.storage.snapshot.excerpt import RECORD_TYPES, PastState
-from sglscope.storage.tables import records_from_table, sample_tables
+from sglscope.storage.tables import record_from_fields, records_from_table, sample_tables
 from sglscope.storage.upgrades import fill_in_past_states
 
 
@@ -120,5 +118,5 @@ def _load_past(store: Store, table: pa.Table) -> None:
     with as_damage():
         for state in records_from_table(PastState, table):
             if record_type := RECORD_TYPES.get(state.table):
-                rows = [msgspec.convert(from_words(row), record_type) for row in state.rows]
+                rows = [record_from_fields(record_type, row) for row in state.rows]
                 store.put_past(record_type, state.target, rows, state.time)

@@ -81,8 +81,11 @@ def test_a_finding_comes_back_whole_and_is_still_known_after_it_has_ended(sharde
     direct, said = sharded.store_of("gpu-b"), set()
 
     def comes_back_in_later_words():
-        said.update(found for found in active_findings(direct) if found.rule == "unreachable")
-        onsets = {event.finding for event in direct.events()}
+        # A shard exports no incident, since it cannot see the findings of the other shards.
+        said.update(
+            replace(found, incident="") for found in active_findings(direct) if found.rule == "unreachable"
+        )
+        onsets = {replace(event.finding, incident="") for event in direct.events() if event.finding}
         return next((found for found in active_findings(history) if found in said - onsets), None)
 
     sharded.fleet.stop("gpu-b")

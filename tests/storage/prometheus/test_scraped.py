@@ -22,7 +22,7 @@ from sglscope.opening import open_prometheus
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.watching import scraped
 from tests.support.processes import run, serving
-from tests.support.prometheus import prometheus, victoria_metrics
+from tests.support.prometheus import prometheus, query, victoria_metrics
 from tests.support.recordings import SERVERS
 from tests.support.scraped import Scraped, open_metrics, warnings
 from tests.support.scripted_server import ScriptedServer, reply
@@ -258,7 +258,8 @@ def test_it_follows_a_live_server_through_an_outage(scraper):
         metrics = reply(lambda: b"sglang:num_running_reqs %d\n" % running[0])
         server = stack.enter_context(ScriptedServer({"/metrics": metrics}))
         url = stack.enter_context(scraper(server.port))
-        wait_patiently(lambda: server.calls("/metrics") >= 8)
+        # With fewer scrapes in sight, the usual 15 s would be taken for their interval.
+        wait_patiently(lambda: query(url, "count_over_time(up[1m] offset 6s) >= 3"))
         history, name = stack.enter_context(wait_patiently(opened)), f"127.0.0.1:{server.port}"
         wait_patiently(lambda: reports(1))
         server.stop()
