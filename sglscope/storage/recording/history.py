@@ -225,7 +225,7 @@ class Recording(RecordedHistory):
         horizon = max([clock.now(), *(part.end for part in writes[-1:])]) + formats.LONGEST_FLUSH_S
         parts = [part for table in raw_tables for part in reader.parts(table.name)] or writes
         ends = [part.end for part in parts if part.start <= horizon]
-        ends += [event.time for event in reader.events() if event.time <= horizon]
+        ends += [part.end for part in reader.parts(formats.EVENTS_TABLE) if part.end <= horizon]
         self._opened_at = end = max(ends, default=0.0)
         reader.load_records(store, end, horizon)
         self._raw_starts: dict[Group, dict[str, float]] = defaultdict(dict)

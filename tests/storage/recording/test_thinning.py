@@ -126,15 +126,16 @@ def test_a_kill_at_any_point_of_the_thinning_loses_nothing(tmp_path):
     with writer(original, "thin") as lines:
         copies = list(iter(lambda: next(lines), "done"))
     assert len(copies) > 15
-    kept = set(range(10, 1200, 10))
+    kept, minutes = set(range(10, 1200, 10)), store.minutes("a", LOADS, LOADS.minute_names)
     for folder in copies:
         for history in (open_history(folder), thin(tmp_path / folder, 10 * HOUR, detail_s=HOUR)):
             seconds = seconds_in(history)
             assert kept <= set(seconds)
             assert (len(set(seconds)), history.origin.problems) == (len(seconds), ())
-            pd.testing.assert_frame_equal(
-                minute_frame(history), minute_frame(store), check_exact=False, rtol=1e-3
-            )
+            for name in "ab":  # Both servers had the same figures.
+                found = history.minutes(name, LOADS, LOADS.minute_names)
+                assert np.array_equal(found.times, minutes.times)
+                np.testing.assert_allclose(found.values, minutes.values, rtol=1e-3)
         assert not pd.read_parquet(f"{folder}/minutes/loads").duplicated().any()
 
 
