@@ -6,8 +6,8 @@ from functools import partial
 
 from benchmarks.measuring import Line, amount, cpu_of
 from sglscope.diagnosis.rules import describe
-from sglscope.opening import open_prometheus
 from sglscope.server import exporter
+from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.history import Steps
 from sglscope.storage.prometheus.api import Api
 from sglscope.storage.prometheus.present import read_fleet_state

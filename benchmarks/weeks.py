@@ -117,7 +117,7 @@ def open_all(folder: Path) -> tuple[float, float]:
     """The seconds until the page of the whole recording is made, and its window in days."""
     from sglscope.cli.running import prepare_process
     from sglscope.dashboard.app.page import Page
-    from sglscope.opening import open_history
+    from sglscope.sources.files import open_history
 
     prepare_process()
     began = time.process_time()

@@ -11,36 +11,15 @@ from markupsafe import Markup
 from sglscope.common import words
 from sglscope.dashboard import markup
 from sglscope.insights.comparison import Comparison
-from sglscope.insights.run import Blocks
+from sglscope.measurement.blocks import Blocks
+from sglscope.measurement.figures import FIGURES, Way
 from sglscope.model.catalog import Unit
 from sglscope.model.rates import ratio
 from sglscope.model.samples import Floats
 
 _MOST_POINTS, _SHORTEST_STEP_S = 90, 2
 _ROUND_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
-_Way = Callable[[Blocks], Floats]
-
-
-def _mean_of_records(blocks: Blocks, field: str) -> Floats:
-    requests = blocks.run.requests
-    weights = requests["weight"] * ~np.isnan(requests[field])
-    return ratio(blocks.of_requests(requests[field] * weights), blocks.of_requests(weights))
-
-
-# Each chart with the ways to its values, the best first.
-_CHARTS: dict[tuple[str, Unit], tuple[_Way, ...]] = {
-    ("Time to first token, mean", "s"): (
-        lambda each: _mean_of_records(each, "ttft_s"),
-        lambda each: ratio(each.scraped("new_first_tokens", "ttft_mean_s"), each.scraped("new_first_tokens")),
-    ),
-    ("Output tokens per second", "number"): (
-        lambda each: ratio(each.scraped("new_output_tokens"), each.scraped()),
-        lambda each: each.of_ended("output_tokens") / each.seconds,
-        lambda each: each.grown("decode_generated_tokens") / each.seconds,
-    ),
-    ("Running requests", "number"): (lambda each: each.level("num_running_reqs") / each.seconds,),
-    ("Waiting requests", "number"): (lambda each: each.level("num_waiting_reqs") / each.seconds,),
-}
+_CHARTS = ("ttft_mean_s", "output_tokens_per_s", "running_mean", "waiting_mean")
 
 
 class Overlay(NamedTuple):
@@ -58,12 +37,12 @@ def overlays(comparison: Comparison) -> list[Overlay]:
     step_s = max(
         max(lengths) / _MOST_POINTS, _SHORTEST_STEP_S, *(run.history.origin.interval_s for run in runs)
     )
-    both = [Blocks(run, max(2, round(length / step_s))) for run, length in zip(runs, lengths, strict=True)]
+    both = [run.busy_blocks(max(2, round(length / step_s))) for run, length in zip(runs, lengths, strict=True)]
     tick_s = next((each for each in _ROUND_S if max(lengths) / each <= 6), max(lengths) // 4)
     times = [(100 * at / max(lengths), _elapsed(at)) for at in np.arange(0, max(lengths), tick_s).tolist()]
     charts = []
-    for (title, unit), ways in _CHARTS.items():
-        found = (list(map(way, both)) for way in ways)
+    for title, unit, ways in map(FIGURES.__getitem__, _CHARTS):
+        found = (list(map(_by_block, pair, both)) for pair in zip(*map(ways, both), strict=True))
         if lines := next((each for each in found if not any(np.isnan(line).all() for line in each)), None):
             top = _round_up(max(map(np.nanmax, lines)))
             middles = (each.edges[1:] - each.edges[0] - each.seconds / 2 for each in both)
@@ -71,6 +50,10 @@ def overlays(comparison: Comparison) -> list[Overlay]:
             levels = [(0.0, words.quantity(top, unit)), (50.0, words.quantity(top / 2, unit)), (100.0, "0")]
             charts.append(Overlay(title, paths, times, levels))
     return charts
+
+
+def _by_block(way: Way, blocks: Blocks) -> Floats:
+    return np.array([way(chosen) for chosen in np.eye(len(blocks.seconds), dtype=bool)])
 
 
 def comparison_html(comparison: Comparison, zone: tzinfo) -> str:

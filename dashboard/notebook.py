@@ -28,7 +28,7 @@ from sglscope.dashboard.views.part import part_named
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.dashboard.views.view import Session
 from sglscope.model.catalog import LATENCIES
-from sglscope.model.families import OwnChart, Query
+from sglscope.model.families import CustomChart, Query
 from sglscope.storage.history import History
 from sglscope.storage.names import kind_of
 
@@ -39,7 +39,7 @@ _scripts_in: dict[str | None, int] = {}  # the cell whose output holds the scrip
 _watch_outputs = cache(compat.CellOutputs)
 
 
-def plot(history: History, asked: OwnChart, selection: Selection, is_live: bool) -> Any:
+def plot(history: History, asked: CustomChart, selection: Selection, is_live: bool) -> Any:
     """A built-in metric that is neither split nor filtered gets the page's own chart."""
     query, session, name = asked.query, Session("notebook"), asked.query.series
     is_ours = query == Query(name) and not asked.heat

@@ -12,14 +12,14 @@ from sglscope.common.errors import InputError
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.palette import MOST_LINES
 from sglscope.dashboard.scope import Scope
-from sglscope.model.families import Labels, OwnChart
+from sglscope.model.families import CustomChart, Labels
 from sglscope.storage.names import kind_of, limits_of, unit_of
 from sglscope.storage.queries import QUANTILES, answer, bucket_shares
 
 _MOST_ROWS = 40
 
 
-def series_chart(own: OwnChart, scope: Scope, wide: bool = False) -> Chart:
+def series_chart(own: CustomChart, scope: Scope, wide: bool = False) -> Chart:
     """With the lines that reach highest in the window. Raises InputError for an unknown series or label."""
     history, query = scope.history, own.query
     if rank := scope.selection.rank:
@@ -83,7 +83,7 @@ def series_chart(own: OwnChart, scope: Scope, wide: bool = False) -> Chart:
     )
 
 
-def chart_or_reason(own: OwnChart, scope: Scope, wide: bool = False) -> Chart:
+def chart_or_reason(own: CustomChart, scope: Scope, wide: bool = False) -> Chart:
     """A chart that cannot be drawn is empty, and says why."""
     try:
         return series_chart(own, scope, wide)

@@ -10,7 +10,7 @@ from sglscope.common.errors import InputError
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.charts.series import chart_or_reason
 from sglscope.dashboard.views.view import View
-from sglscope.model.families import OwnChart, Query
+from sglscope.model.families import CustomChart, Query
 from sglscope.storage.names import KnownSeries, kind_of, limits_of, search
 from sglscope.storage.queries import labels_of
 
@@ -37,7 +37,7 @@ class Explore(View):
         if not self.scope.selection.series:
             return []
         name = self.kind.family.name if self.kind else self.scope.selection.series
-        own = OwnChart(name, self.query, self.scope.selection.buckets)
+        own = CustomChart(name, self.query, self.scope.selection.buckets)
         return [self.cached("explored", lambda: chart_or_reason(own, self.scope, wide=True), seconds=3)]
 
     @cached_property

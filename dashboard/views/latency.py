@@ -10,8 +10,8 @@ from sglscope.dashboard.charts.chart import Chart, read_values
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.view import View, by_reason
-from sglscope.insights.latency import Basis, basis
-from sglscope.model.catalog import LATENCIES, PERCENTILES, SERVER
+from sglscope.measurement.precision import Precision, precision
+from sglscope.model.catalog import HISTOGRAM_OF, LATENCIES, PERCENTILES, SERVER
 from sglscope.model.records import LOG_SOURCE, Service
 from sglscope.storage.history import Steps
 
@@ -68,11 +68,10 @@ def throughput_chart(scope: Scope) -> Chart:
     )
 
 
-def basis_in(scope: Scope, target: str, prefix: str, value_s: float) -> Basis | None:
+def precision_in(scope: Scope, target: str, prefix: str, value_s: float) -> Precision | None:
     """None in a window that is too short to hold the observations of a percentile's minute."""
-    histogram = next(name for name, (own, _) in LATENCIES.items() if own == prefix)
     return (
-        basis(scope.history, target, histogram, value_s, scope.end) if scope.selection.window >= 50 else None
+        precision(scope.history, target, HISTOGRAM_OF[prefix], value_s, scope.end) if scope.selection.window >= 50 else None
     )
 
 
@@ -145,5 +144,5 @@ class Latency(View):
         places = sorted(range(len(waits)), key=lambda place: 0 if isnan(waits[place]) else -waits[place])
         return [(self.scope.names[place], self.figures(place, SERVER)) for place in self.some(places)]
 
-    def basis(self, target: str, prefix: str, value_s: float) -> Basis | None:
-        return basis_in(self.scope, target, prefix, value_s)
+    def precision(self, target: str, prefix: str, value_s: float) -> Precision | None:
+        return precision_in(self.scope, target, prefix, value_s)

@@ -15,16 +15,18 @@ from sglscope.dashboard.charts.series import chart_or_reason
 from sglscope.dashboard.scope import facets_of
 from sglscope.dashboard.selection import Rank
 from sglscope.dashboard.views.compared import Compared, compared
-from sglscope.dashboard.views.latency import basis_in
+from sglscope.dashboard.views.latency import precision_in
 from sglscope.dashboard.views.moved import Moved, what_moved
 from sglscope.dashboard.views.pipeline import PD_CHARTS, Side, sides_of
 from sglscope.dashboard.views.totals import ServerGroup, Totals, groups_of
-from sglscope.dashboard.views.verdict import Entry, Users, timeline
+from sglscope.dashboard.views.timeline import Entry, timeline
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.insights.capacity import WINDOW_S, Capacity, capacity
-from sglscope.insights.latency import Basis
+from sglscope.measurement.precision import Precision
 from sglscope.insights.trend import Trend, usage_trend
+from sglscope.measurement.measurement import Measurement
+from sglscope.measurement.recent import MINUTE_S, Rates
 from sglscope.model.catalog import SERVER
 from sglscope.model.incidents import Incident, urgency
 from sglscope.model.records import LOG_SOURCE, CannotTell, Silence
@@ -98,8 +100,13 @@ class Overview(View):
         return sorted(parts, key=lambda part: urgency(part.worst))
 
     @cached_property
-    def users(self) -> Users:
-        return Users.of(self.scope)
+    def users(self) -> Rates:
+        scope = self.scope
+        if not any(info.source == LOG_SOURCE or info.lacks_metrics for info in scope.targets):
+            return Rates.of_services(scope.assessment.services)
+        # Such servers may be counted by their request records, which the recorded states leave out.
+        span = Span(scope.lately(MINUTE_S), scope.end)
+        return self.cached("users", lambda: Rates.of(Measurement(scope.history, span, scope.names, reads_beyond=False)))
 
     def silence(self, incident: Incident) -> Silence | None:
         """The silence that holds back the messages about it, if all of it is covered."""
@@ -107,17 +114,17 @@ class Overview(View):
         return silences[0] if all(silences) else None
 
     @property
-    def first_token(self) -> tuple[float, Basis | None]:
+    def first_token(self) -> tuple[float, Precision | None]:
         """The p90 of the slowest server, and what it rests on."""
 
-        def slowest() -> tuple[float, Basis | None]:
+        def slowest() -> tuple[float, Precision | None]:
             scope, waits = self.scope, self.scope.latest(SERVER)["ttft_p90"]
             if np.isnan(waits).all():
                 lately = scope.history.requests(scope.lately(60), scope.end)
                 own = (lately.of_targets([name]) for name in set(lately["target"]) & set(scope.names))
                 return float(np.fmax.reduce([np.nan, *(each.percentile("ttft_s", 90) for each in own)])), None
             name, wait_s = scope.names[int(np.nanargmax(waits))], float(np.nanmax(waits))
-            return wait_s, basis_in(scope, name, "ttft", wait_s)
+            return wait_s, precision_in(scope, name, "ttft", wait_s)
 
         return self.cached("ttft", slowest)
 

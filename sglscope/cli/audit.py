@@ -37,11 +37,11 @@ def callers(
     from sglscope.cli.log_reading import read_logs
     from sglscope.cli.printing import plain, say
     from sglscope.collectors.protocol.releases import NEWEST, named_release
-    from sglscope.config.settings import audit_settings
+    from sglscope.config.settings import settings_from
     from sglscope.deprecations.verdict import breaks_in, flag_rows, unknown_release
 
     release = NEWEST if upgrade_to is None else named_release(upgrade_to)
-    reading = read_logs(logs, times.applied_to(audit_settings(config, log_timezone)), times.range)
+    reading = read_logs(logs, settings_from(None, config, zone=times.zone, log_timezone=log_timezone), times.range)
     for remark in reading.remarks:
         say(plain(remark, "yellow"), stderr=True)
     flags = flag_rows(reading.launches, release)
@@ -70,7 +70,7 @@ def scan(
     from sglscope.cli.audit_output import print_scan
     from sglscope.cli.printing import plain, say
     from sglscope.collectors.protocol.releases import NEWEST, named_release
-    from sglscope.config.settings import audit_settings
+    from sglscope.config.settings import settings_from
     from sglscope.deprecations.scan import scan as scan_paths
     from sglscope.deprecations.table import LEGACY
     from sglscope.deprecations.verdict import judged_as, unknown_release
@@ -79,7 +79,7 @@ def scan(
     if output_format not in _FORMATS or (as_json and output_format != "json"):
         raise InputError("--format takes text, json or github, and --json is short for --format json.")
     release = NEWEST if upgrade_to is None else named_release(upgrade_to)
-    table = {legacy.name: legacy for legacy in LEGACY} | dict(audit_settings(config, None).routes)
+    table = {legacy.name: legacy for legacy in LEGACY} | dict(settings_from(None, config).routes)
     result = scan_paths(paths, table.values(), judged_as(release))
     for path, reason in result.skipped:
         say(plain(f"Skipped {path}: {reason}.", "yellow"), stderr=True)

@@ -1,22 +1,22 @@
 """The `capacity` command."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
 
-from sglscope.cli.flags import Json, TimeFlags, WatchFlags
-from sglscope.cli.opened import AnySources, LiveFlags, opened
-from sglscope.cli.sources import PrometheusFlags
+from sglscope.cli.flags import Json, Sources, TimeFlags, WatchFlags
+from sglscope.cli.sources import Duration, PrometheusFlags, TokenFile, read
 from sglscope.common import words
-from sglscope.common.times import Span
 
 
 def capacity(
     watching: WatchFlags,
     times: TimeFlags,
     scraping: PrometheusFlags,
-    live: LiveFlags,
-    sources: AnySources = None,
+    sources: Sources = None,
+    duration: Duration = None,
+    token_file: TokenFile = None,
     rate: Annotated[
         float | None, Option(metavar="N", help="Tell how many replicas so many requests a second need.")
     ] = None,
@@ -29,9 +29,8 @@ def capacity(
     from sglscope.insights import capacity as insights
 
     insights.check_rate(rate)
-    objectives = watching.judging().objectives
-    with opened(sources or [], watching, times, scraping, live) as (history, span):
-        span = span or Span(history.start(), history.now())
+    objectives = replace(watching, log=None).settings(None).objectives
+    with read(sources, watching, times, scraping, duration, token_file) as (history, span, _):
         found = [insights.capacity(history, info.name, span, objectives) for info in history.targets()]
     if as_json:
         print_json({"targets": [asdict(each) | each.replica_fields(rate) for each in found]})

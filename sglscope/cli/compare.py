@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Argument
 
 from sglscope.cli.flags import Json, TimeFlags, WatchFlags, text
-from sglscope.cli.opened import LiveFlags, are_servers, opened
-from sglscope.cli.sources import PrometheusFlags
+from sglscope.cli.sources import Duration, PrometheusFlags, TokenFile, options_for
 from sglscope.common import words
 from sglscope.common.errors import InputError
-from sglscope.common.times import Span
 
 if TYPE_CHECKING:
-    from sglscope.insights.comparison import Comparison, Figure
+    from sglscope.insights.comparison import Comparison, Difference
 
 T = TypeVar("T")
 
@@ -24,7 +22,6 @@ def compare(
     watching: WatchFlags,
     times: TimeFlags,
     scraping: PrometheusFlags,
-    live: LiveFlags,
     sources: Annotated[
         list[str] | None,
         Argument(
@@ -39,14 +36,17 @@ def compare(
     servers: Annotated[
         list[str] | None, text("NAME", "A's server and then B's. Default: all of a source's.", "--server")
     ] = None,
+    duration: Duration = None,
+    token_file: TokenFile = None,
     output: Annotated[Path | None, text("FILE", "Write an HTML file with charts.", "-o", "--output")] = None,
     as_json: Json = False,
 ) -> None:
     """Tell which of two runs, ranges or servers was better, and why."""
-    from sglscope.cli.capture import check_writable
     from sglscope.cli.printing import print_json
+    from sglscope.common.files import check_writable
     from sglscope.insights.comparison import Comparison
-    from sglscope.insights.run import named_apart, run_of
+    from sglscope.insights.comparison import Run, named_apart
+    from sglscope.sources.servers import Servers
 
     sources = sources or []
     given = len(sources) + bool(scraping.prometheus)
@@ -59,22 +59,27 @@ def compare(
     asked = [_times(times, each) if each else times for each in _for_both(ranges, "--range")]
     names = _for_both(servers, "--server")
     with ExitStack() as resources:
-        if sources and are_servers(sources, watching):
+        resolved = {
+            each: scraping.source([each] if each else [], watching.ca_path) for each in sources or [""]
+        }
+        if not any(source.has_past for source in resolved.values()):
             # A canary has to be watched at the same time as the server that it is compared with.
-            sides = 2 * [resources.enter_context(opened(sources, watching, asked[0], scraping, live))]
-            names = names if servers else [target.name for target in watching.settings(sources).targets]
+            canary = Servers(sources)
+            options = options_for(canary, watching, asked[0], scraping, duration, token_file)
+            sides = 2 * [resources.enter_context(canary.read(options))]
+            names = names if servers else [target.name for target in options.settings(sources).targets]
             if len(names) != 2:
                 raise InputError("Give two different servers, or choose two with --server.")
         else:
             sides = []
-            for source, own in zip(_for_both(sources, "a source"), asked, strict=True):
-                is_same = sides and len(sources) < 2 and asked[0] == own
-                its_source = opened([source] if source else [], watching, own, scraping, live)
-                sides.append(sides[0] if is_same else resources.enter_context(its_source))
-        runs = (
-            run_of(history, span or Span(history.start(), history.now()), name)
-            for (history, span), name in zip(sides, names, strict=True)
-        )
+            for source, its_times in zip(_for_both(sources, "a source"), asked, strict=True):
+                if sides and len(sources) < 2 and its_times == asked[0]:
+                    sides.append(sides[0])
+                    continue
+                its_source = resolved[source or ""]
+                options = options_for(its_source, watching, its_times, scraping, duration, token_file)
+                sides.append(resources.enter_context(its_source.read(options)))
+        runs = (Run.of(side.history, side.span, name) for side, name in zip(sides, names, strict=True))
         comparison = Comparison(*named_apart(runs, times.range.zone))
         if as_json:
             print_json(comparison.as_dict())
@@ -103,7 +108,7 @@ def _times(times: TimeFlags, typed: str) -> TimeFlags:
 def _print(comparison: "Comparison") -> None:
     from sglscope.cli.printing import plain, print_table, say
 
-    def row(figure: "Figure") -> tuple[str, ...]:
+    def row(figure: "Difference") -> tuple[str, ...]:
         return figure.label, *figure.values, figure.change, figure.better or ""
 
     say(plain(comparison.headline, "bold"))

@@ -16,7 +16,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.times import Range, parse_zone
 
 if TYPE_CHECKING:
-    from sglscope.config.own import Own
+    from sglscope.config.custom import Customizations
     from sglscope.config.settings import Settings
     from sglscope.server.access import Access, OAuth
 
@@ -38,8 +38,9 @@ Targets = Annotated[
 Sources = Annotated[
     list[str] | None,
     Argument(
-        metavar="TARGET...",
-        help="host:port or a URL, with an optional name= in front; or logs; or one snapshot or recording.",
+        metavar="SOURCE...",
+        help="Servers (host:port or a URL, with an optional name= in front) or their logs; or one snapshot, "
+        "recording, Prometheus or running sglscope.",
         show_default=False,
     ),
 ]
@@ -73,19 +74,6 @@ class TimeFlags:
     @property
     def range(self) -> Range:
         return Range(self.start, self.end, self.zone or UTC)
-
-    def applied_to(self, settings: "Settings") -> "Settings":
-        from sglscope.config.settings import assuming_zone
-
-        return assuming_zone(settings, self.zone)
-
-    def refuse_range(self) -> None:
-        """For a command that is about to watch servers, which have no past to choose from."""
-        if self.range:
-            raise InputError(
-                "--from and --to need a past, such as a log, a recording or a snapshot. To watch "
-                "servers, use --for."
-            )
 
 
 @dataclass
@@ -140,39 +128,29 @@ class WatchFlags:
     def ca_path(self) -> Path | None:
         return Path(self.ca_file) if self.ca_file else None
 
-    def judging(self) -> "Settings":
-        """Only what it takes to judge a past, so that the config's keys need not be at hand."""
-        from sglscope.config.settings import audit_settings
-
-        return self._with_own(
-            audit_settings(self.config, self.log_timezone, self.slo or (), self.client_header)
-        )
-
     def settings(self, targets: Sequence[str] | None, **more: Any) -> "Settings":
+        """With `targets` None, only what it takes to judge a past."""
         from sglscope.config.settings import settings_from
 
         flags: dict[str, Any] = {name: value or None for name, value in {**asdict(self), **more}.items()}
         del flags["load"]
-        settings = settings_from(
-            targets or (),
+        return settings_from(
+            targets,
             flags.pop("config"),
             flags.pop("log") or (),
             flags.pop("kv_endpoint") or (),
+            custom=chain(*self._loaded),
             kv_events=False if flags.pop("no_kv_events") else None,
             kv_replay=False if flags.pop("no_kv_replay") else None,
             **flags,
         )
-        return self._with_own(settings)
-
-    def _with_own(self, settings: "Settings") -> "Settings":
-        return replace(settings, own=settings.own.adding(chain(*self._loaded)))
 
     @cached_property
-    def _loaded(self) -> "Own":
+    def _loaded(self) -> "Customizations":
         """The files are run once, however often settings are asked for."""
-        from sglscope.config.own import Own
+        from sglscope.config.custom import Customizations
 
-        return reduce(Own.loading, self.load or (), Own())
+        return reduce(Customizations.loading, self.load or (), Customizations())
 
 
 @dataclass
@@ -282,13 +260,3 @@ class LoginFlags:
         if missing := [name for name in _OAUTH_VARIABLES if not os.environ.get(name)]:
             raise InputError(f"--oauth-provider needs these to be set: {', '.join(missing)}.")
         return OAuth(provider, tuple(self.oauth_user), os.environ["PANEL_OAUTH_SECRET"])
-
-
-def parse_labels(given: Sequence[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name, equals, value in (each.partition("=") for each in given):
-        if not equals:
-            raise InputError(f"{name[:40]!r} is not a label. Write NAME=VALUE, as in namespace=prod.")
-        if found.setdefault(name.strip(), value) != value:
-            raise InputError(f"The label {name[:40]!r} is given two values, and a series has only one.")
-    return found

@@ -1,5 +1,6 @@
 """Reads whole logs into caller rows, with a progress bar."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sglscope.cli.sources import reading_progress
+from sglscope.cli.sources import progress_bar
 from sglscope.collectors.logs.evidence import LogEvidence
 from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.logs.files import by_server, read_log
@@ -62,7 +63,8 @@ def read_logs(arguments: Sequence[str], settings: Settings, asked: Range) -> Rea
     releases, evidence = dict.fromkeys(servers), {server: LogEvidence() for server in servers}
     # What a range means depends on what the logs cover, so its calls are held until all have been read.
     held: dict[str, list[Call]] = {server: [] for server in servers}
-    with reading_progress(paths) as on_progress:
+    size = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
+    with progress_bar("bytes", size) as on_progress:
         for server, files in servers.items():
             known_logs, is_whole = KnownLogs(settings.routes, settings.log_zone, evidence[server]), True
             for path in sorted(files, key=_modified):  # so that the last release and status are the newest

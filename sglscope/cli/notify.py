@@ -60,11 +60,11 @@ def notify(
     more: Annotated[list[str] | None, Option("--notify", hidden=True)] = None,
 ) -> None:
     """Check the URLs that messages go to, and with --test prove that they arrive."""
-    from sglscope.config.settings import audit_settings
+    from sglscope.config.settings import settings_from
     from sglscope.notify.formatting import sample_notification
     from sglscope.notify.receivers import DeliveryError
 
-    settings = NotifyFlags((urls or []) + (more or [])).added_to(audit_settings(config, None))
+    settings = NotifyFlags((urls or []) + (more or [])).added_to(settings_from(None, config))
     if not (receivers := receivers_in(settings)):
         raise InputError(f"There is no URL. Give one, or --config, or set {NOTIFY_VARIABLE}.")
     failed = False
@@ -115,14 +115,13 @@ def silence(
 def _ask(url: str, method: str, fields: dict[str, str], token: str | None, ca_file: Path | None) -> list[Any]:
     import httpx
 
-    from sglscope.attached import client_of
     from sglscope.server.routes import SILENCES_ROUTE
+    from sglscope.sources.probe import client_of
 
-    with client_of(url, ca_file, _TIMEOUT_S) as client:
+    with client_of(url, ca_file, _TIMEOUT_S, token) as client:
         place = str(client.base_url).rstrip("/")
         try:
-            headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
-            reply = client.request(method, SILENCES_ROUTE, params=fields, headers=headers)
+            reply = client.request(method, SILENCES_ROUTE, params=fields)
             answer = reply.json()
             if reply.is_success:
                 return list(answer["silences"])

@@ -83,7 +83,7 @@ def print_table(heads: Sequence[str], rows: Sequence[Iterable[object]]) -> None:
 
 def print_moment(history: History, span: Span, zone: tzinfo) -> None:
     """Say which time of a file is shown, and point to a worse one, since a calm end would mislead."""
-    said = f"{history.origin.title} at {words.clock(span.end, None, zone)} {zone}."
+    said = f"{history.origin.title or 'The fleet'} at {words.clock(span.end, None, zone)} {zone}."
     if (worst := worst_moment(history, *span)) and worst.time < span.end:
         said += (
             f" It was worse before ({worst.finding.rule}): see --to "
@@ -92,12 +92,12 @@ def print_moment(history: History, span: Span, zone: tzinfo) -> None:
     say(plain(said, "dim"))
 
 
-def print_status(history: History, at: float | None, zone: tzinfo, is_live: bool) -> None:
+def print_status(history: History, at: float | None, zone: tzinfo, can_watch_longer: bool) -> None:
     report, assessment = status_of(history, at), assess(history, at)
     for problem in report["problems"]:
         say(plain(problem, "red"))
     _print_findings(assessment)
-    _print_verdict(assessment, is_live)
+    _print_verdict(assessment, can_watch_longer)
     told = {finding["remedy"] for finding in report["findings"]}
     targets = report["targets"]
     if len(targets) > _MOST_SERVERS:
@@ -122,7 +122,8 @@ def print_status(history: History, at: float | None, zone: tzinfo, is_live: bool
         say(f"Those are the worst of {len(report['targets']):,} servers: {summary}. --json has them all.")
     print_callers(report["legacy"], zone)
     _print_undecided(
-        history.table(CannotTell, at=at), "watching for longer (--for)" if is_live else "a longer past"
+        history.table(CannotTell, at=at),
+        "watching for longer (--for)" if can_watch_longer else "a longer past",
     )
 
 
@@ -136,14 +137,14 @@ def _print_findings(assessment: Assessment) -> None:
         say(found.remedy + likewise, plain(f"({found.rule})", "dim"), indent=2)
 
 
-def _print_verdict(assessment: Assessment, is_live: bool) -> None:
+def _print_verdict(assessment: Assessment, can_watch_longer: bool) -> None:
     for statement in assessment.unexplained:
         if statement.state == "unknown":
             say(plain(statement.text, "bold"), str(statement.detail or ""))
         else:
             say(
                 state(statement.state),
-                statement.text + " For the cause, watch for longer with --for." * is_live,
+                statement.text + " For the cause, watch for longer with --for." * can_watch_longer,
             )
     if (headline := assessment.headline) and not assessment.unexplained:
         say(headline.text + " No findings." * bool(assessment.services and not assessment.findings))

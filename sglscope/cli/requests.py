@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from sglscope.cli.flags import Json, TimeFlags, WatchFlags, text
-from sglscope.cli.opened import AnySources, LiveFlags, opened
-from sglscope.cli.sources import PrometheusFlags
+from sglscope.cli.flags import Json, Sources, TimeFlags, WatchFlags, text
+from sglscope.cli.sources import Duration, PrometheusFlags, TokenFile, read
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError
 
@@ -31,8 +30,9 @@ def requests(
     watching: WatchFlags,
     times: TimeFlags,
     scraping: PrometheusFlags,
-    live: LiveFlags,
-    sources: AnySources = None,
+    sources: Sources = None,
+    duration: Duration = None,
+    token_file: TokenFile = None,
     slowest: Annotated[
         int | None, Option(min=1, metavar="N", help="List the N slowest. Default: 10, and in JSON all.")
     ] = None,
@@ -43,12 +43,14 @@ def requests(
     """Show which requests were slow or failed, and who sent them."""
     from sglscope.cli.printing import print_json, say
     from sglscope.insights.requests import NO_RECORDS, with_id
+    from sglscope.model.records import LOG_SOURCE
 
-    with opened(sources or [], watching, times, scraping, live) as (history, span):
-        start, end = span if span and times.range else (-inf, inf)
+    with read(sources, watching, times, scraping, duration, token_file) as (history, span, _):
+        start, end = span if times.range else (-inf, inf)
         found = history.requests(-inf if times.start is None else start, inf if times.end is None else end)
         if not found:
-            say(NO_RECORDS, "For a running server, give its log with --log." * (span is None), stderr=as_json)
+            is_polled = any(info.source != LOG_SOURCE for info in history.targets())
+            say(NO_RECORDS, "For a running server, give its log with --log." * is_polled, stderr=as_json)
         elif client is not None and not (found := found.where(found["client"] == client)):
             raise InputError(f"No request is from the client {client!r}.")
         elif rid is not None and not (found := with_id(found, rid)):

@@ -2,14 +2,12 @@
 
 import re
 import sys
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from sglscope.cli import sources
 from sglscope.cli.flags import (
     ListenFlags,
     LoginFlags,
@@ -21,9 +19,10 @@ from sglscope.cli.flags import (
     text,
 )
 from sglscope.cli.notify import NotifyFlags, receivers_in
-from sglscope.cli.sources import PrometheusFlags
+from sglscope.cli.sources import PrometheusFlags, options_for
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
+from sglscope.sources import resolve
 
 
 @dataclass
@@ -52,43 +51,32 @@ def serve(
     extras: ExtraFlags,
     telling: NotifyFlags,
     scraping: PrometheusFlags,
-    targets: Sources = None,
+    sources: Sources = None,
 ) -> None:
     """Show the live page."""
     from sglscope.cli import running
-    from sglscope.watching.running import collecting
 
     access = listening.access(login)
     running.check_ports(listening, extras)
-    stored = sources.are_files(targets or [])
-    prometheus = scraping.url(targets)
-    if (stored or prometheus) and (
-        keeping.record
-        or watching.log
-        or telling.notify
-        or extras.snapshot_dir
-        or extras.bridge_port is not None
+    source = scraping.source(sources, watching.ca_path)
+    if source.has_past and (
+        keeping.record or telling.notify or extras.snapshot_dir or extras.bridge_port is not None
     ):
-        raise InputError("--record, --log, --notify, --snapshot-dir and --bridge-port need live targets.")
-    with ExitStack() as resources:
-        if prometheus or stored:
-            history, span = (
-                resources.enter_context(scraping.open(prometheus, watching, times, **asdict(keeping)))
-                if prometheus
-                else sources.open_range(targets or [], watching, times)
-            )
-            is_fixed = times.range and not (history.origin.live and times.end is None)
-            asked = Range(*span, times.range.zone) if is_fixed else times.range
-            running.prepare_process()
-            running.serve_page(history, listening.port, access, extras, asked)
-        else:
-            settings = watching.settings(targets, **asdict(keeping), trusted_proxies=extras.trusted_proxy)
-            receivers = receivers_in(settings := telling.added_to(settings))
-            running.prepare_process()
-            collector = resources.enter_context(collecting(times.applied_to(settings)))
-            running.serve_page(
-                collector.history, listening.port, access, extras, times.range, collector, receivers
-            )
+        raise InputError("--record, --notify, --snapshot-dir and --bridge-port need live targets.")
+    more: dict[str, Any] = asdict(keeping) | {"trusted_proxies": extras.trusted_proxy}
+    options = options_for(source, watching, times, scraping, **more)
+    receivers = []
+    if not source.has_past:
+        settings = telling.added_to(options.settings(sources or []))
+        receivers, options = receivers_in(settings), replace(options, settings=lambda _: settings)
+        running.prepare_process()
+    with source.follow(options) as (history, span, collector):
+        asked = times.range
+        if source.has_past:
+            running.prepare_process()  # After the reading, so that what was read is never walked for garbage.
+            if asked and not (history.origin.live and times.end is None):
+                asked = Range(*span, asked.zone)
+        running.serve_page(history, listening.port, access, extras, asked, collector, receivers)
 
 
 def demo(
@@ -152,7 +140,9 @@ def collect(
 
     access = listening.access()
     running.check_ports(listening, ExtraFlags())
-    settings = watching.settings(targets, lean=True, **asdict(keeping))
+    if (source := resolve(targets or [], watching.ca_path)).has_past:
+        raise InputError(f"`collect` polls live servers, and this is {source.noun}. Open it with `serve`.")
+    settings = watching.settings(targets or [], lean=True, **asdict(keeping))
     if shard is not None:
         if not (parts := re.fullmatch(r"\s*(\d{1,5})\s*/\s*(\d{1,5})\s*", shard)):
             raise InputError(f"{shard!r} is not a shard. Write I/N, with I from 0 to N-1.")

@@ -1,22 +1,20 @@
-"""Tells what kind of source the user has named, and opens those that are not live servers."""
+"""Opens the source that a command was given, with the flags that say how."""
 
-import gc
-import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from sglscope.cli.flags import TimeFlags, WatchFlags, parse_labels, text
+from sglscope.cli.flags import TOKEN_VARIABLE, TimeFlags, WatchFlags, secret, text
 from sglscope.common.errors import InputError
-from sglscope.common.times import Span
+from sglscope.common.words import parse_duration
+from sglscope.sources import resolve
+from sglscope.sources.source import Opened, Options, Source
 
-if TYPE_CHECKING:
-    from sglscope.collectors.logs.files import Progress
-    from sglscope.storage.history import History
-
-_FILE_SUFFIXES = (".html", ".log", ".txt", ".gz", ".xz", ".bz2", ".zst")
+Duration = Annotated[str | None, text("TIME", "How long to watch servers. Default: 60s.", "--for")]
+TokenFile = Annotated[Path | None, text("FILE", f"A running sglscope's token. Default: {TOKEN_VARIABLE}.")]
 
 
 @dataclass
@@ -33,94 +31,78 @@ class PrometheusFlags:
         str | None, text("ID", "Mimir's tenant, sent as X-Scope-OrgID. Default: SGLSCOPE_PROMETHEUS_TENANT.")
     ] = None
 
-    def url(
-        self, sources: Sequence[str] | None, is_prometheus: Callable[[str], bool] | None = None
-    ) -> str | None:
-        """That of the flag, or a lone source that `is_prometheus` recognises."""
-        if self.prometheus and sources:
+    def source(self, typed: Sequence[str] | None, ca_file: Path | None) -> Source:
+        """The Prometheus of the flag, or else what was typed."""
+        if self.prometheus and typed:
             raise InputError("Give either targets or --prometheus, not both.")
-        if (
-            is_prometheus
-            and sources
-            and len(sources) == 1
-            and not _is_path(sources[0])
-            and is_prometheus(sources[0])
-        ):
-            return sources[0]
-        if (self.prometheus_tenant or self.prometheus_label) and not self.prometheus:
-            raise InputError(
-                f"--prometheus-{'tenant' if self.prometheus_tenant else 'label'} needs --prometheus."
-            )
-        return self.prometheus
+        if self.prometheus or self.prometheus_tenant or self.prometheus_label:
+            from sglscope.sources.prometheus import Prometheus
 
-    def open(
-        self, url: str, watching: WatchFlags, times: TimeFlags, **keeping: Any
-    ) -> AbstractContextManager[tuple["History", Span]]:
-        from sglscope.opening import open_prometheus_range
+            source = Prometheus(self.prometheus) if self.prometheus else resolve(typed or [], ca_file)
+            if not isinstance(source, Prometheus):
+                flag = "--prometheus-tenant" if self.prometheus_tenant else "--prometheus-label"
+                raise InputError(f"{flag} needs --prometheus.")
+            return source
+        return resolve(typed or [], ca_file)
 
-        return open_prometheus_range(
-            url,
-            watching.settings(None, **keeping),
-            times.range,
-            ca_file=watching.ca_path,
-            tenant=self.prometheus_tenant,
-            labels=parse_labels(self.prometheus_label or ()),
-        )
+    @property
+    def labels(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name, equals, value in (each.partition("=") for each in self.prometheus_label or ()):
+            if not equals:
+                raise InputError(f"{name[:40]!r} is not a label. Write NAME=VALUE, as in namespace=prod.")
+            if found.setdefault(name.strip(), value) != value:
+                raise InputError(f"The label {name[:40]!r} is given two values, and a series has only one.")
+        return found
 
 
-def are_files(sources: Sequence[str]) -> bool:
-    files = [source for source in sources if _is_path(source)]
-    if files and len(files) < len(sources):
+def options_for(
+    source: Source,
+    watching: WatchFlags,
+    times: TimeFlags,
+    scraping: PrometheusFlags,
+    duration: str | None = None,
+    token_file: Path | None = None,
+    **settings: Any,
+) -> Options:
+    if duration and source.has_past:
         raise InputError(
-            f"{files[0]} is a file or a folder, and has to be given alone or with other logs. "
-            "To follow a server's log, use --log."
+            f"--for is for watching servers, and this is {source.noun}. "
+            "Choose from its past with --from and --to."
         )
-    return bool(files)
+    return Options(
+        partial(watching.settings, zone=times.zone, **settings),
+        times.range,
+        parse_duration(duration) if duration else None,
+        watching.ca_path,
+        secret(token_file, TOKEN_VARIABLE, "token"),
+        scraping.labels,
+        scraping.prometheus_tenant,
+        progress_bar,
+    )
 
 
-def open_range(sources: Sequence[str], watching: WatchFlags, times: TimeFlags) -> tuple["History", Span]:
-    """One snapshot, one recording, or any number of logs; and the part of it that was asked for."""
-    from sglscope import opening
-
-    settings = times.applied_to(watching.judging())
-    gc.disable()  # Reading makes millions of objects and hardly a cycle, and collections would add a tenth.
-    try:
-        with reading_progress(opening.log_paths(sources)) as on_progress:
-            return opening.open_range(sources, settings, times.range, on_progress)
-    finally:
-        gc.enable()
+def read(
+    typed: Sequence[str] | None,
+    watching: WatchFlags,
+    times: TimeFlags,
+    scraping: PrometheusFlags,
+    duration: str | None,
+    token_file: Path | None,
+) -> AbstractContextManager[Opened]:
+    source = scraping.source(typed, watching.ca_path)
+    return source.read(options_for(source, watching, times, scraping, duration, token_file))
 
 
 @contextmanager
-def reading_progress(paths: Sequence[str]) -> Iterator["Progress"]:
+def progress_bar(unit: Literal["bytes", "seconds"], total: float | None) -> Iterator[Callable[[float], None]]:
     from rich import progress
 
     from sglscope.cli.printing import console
 
-    size = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
-    columns = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
     errors = console(stderr=True)
-    is_shown = errors.is_terminal and bool(paths)
-    with progress.Progress(
-        "Reading", progress.BarColumn(), *columns, console=errors, transient=True, disable=not is_shown
-    ) as bar:
-        task = bar.add_task("", total=size)
-
-        def advance(read: int) -> None:
-            if bar.finished:  # A log is read a second time where a range allows finer steps.
-                bar.reset(task)
-            bar.advance(task, read)
-
-        yield advance
-
-
-def _is_path(source: str) -> bool:
-    if "://" in source:
-        return False
-    if os.path.exists(source):  # noqa: PTH110 - Path.exists raises on a very long name
-        return True
-    path = re.sub(r"^[^=/\\*]+=", "", source)
-    looks_like_one = (
-        path == "-" or path.startswith(("/", "./", "../", "~")) or path.lower().endswith(_FILE_SUFFIXES)
-    )
-    return looks_like_one or "*" in path or (path != source and os.path.isfile(path))  # noqa: PTH113
+    title = "Reading" if unit == "bytes" else "Watching; Ctrl-C ends it early"
+    amounts = (progress.DownloadColumn(), progress.TransferSpeedColumn()) if unit == "bytes" else ()
+    columns: tuple[Any, ...] = (title, progress.BarColumn(), *amounts, progress.TimeRemainingColumn())
+    with progress.Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        yield partial(bar.advance, bar.add_task("", total=total))

@@ -59,3 +59,13 @@ def write_atomically(path: Path | str, data: bytes | str) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def check_writable(path: Path) -> None:
+    """Fail on a bad output path now, and not after minutes of watching."""
+    path = path.expanduser()
+    folder = path.absolute().parent
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder. Name a file in it.")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write {path}: its folder does not exist, or is not ours to write in.")

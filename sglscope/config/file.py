@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
-from sglscope.config.own import Own, chart
+from sglscope.config.custom import Customizations, chart
 from sglscope.diagnosis.rules import Thresholds
 from sglscope.diagnosis.threshold import threshold
 
@@ -163,7 +163,7 @@ def read_config(path: Path) -> Config:
                 f"it is of config version {str(version)[:20]}, and this sglscope reads version {VERSION}."
             )
         config = msgspec.convert(_checked(document, Config, "", path.absolute().parent), Config, strict=False)
-        own_of(config)
+        custom_of(config)
         return config
     except tomllib.TOMLDecodeError as error:
         hint = " It holds a no-break space, as text from a web page does." if "\xa0" in text else ""
@@ -177,8 +177,8 @@ def read_config(path: Path) -> Config:
         raise InputError(f"{_place(path, text, str(error))}: {error}") from None
 
 
-def own_of(config: Config) -> Own:
-    own = Own()
+def custom_of(config: Config) -> Customizations:
+    own = Customizations()
     for table, make, entries in (("rules", threshold, config.rules), ("charts", chart, config.charts)):
         for index, entry in enumerate(entries):
             try:

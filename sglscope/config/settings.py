@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 from math import inf
@@ -16,6 +16,7 @@ from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
 from sglscope.common.times import parse_zone
+from sglscope.config.custom import Customizations
 from sglscope.config.file import (
     Config,
     NotifyEntry,
@@ -23,10 +24,9 @@ from sglscope.config.file import (
     SilenceEntry,
     TargetEntry,
     TargetOptions,
-    own_of,
+    custom_of,
     read_config,
 )
-from sglscope.config.own import Own
 from sglscope.deprecations.callers import AddressBook
 from sglscope.deprecations.table import ROUTES, Legacy
 from sglscope.diagnosis.harm import Objective
@@ -68,7 +68,7 @@ class Settings(PollSettings):
     simulated: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
     objectives: tuple[Objective, ...] = ()
-    own: Own = field(default_factory=Own)
+    custom: Customizations = field(default_factory=Customizations)
 
     routes: Mapping[str, Legacy] = field(default_factory=lambda: ROUTES)
     caller_names: Mapping[str, str] = field(default_factory=dict)  # by address or CIDR range
@@ -88,17 +88,21 @@ class Settings(PollSettings):
 
 
 def settings_from(
-    targets: Sequence[str],
+    targets: Sequence[str] | None,
     config_path: Path | str | None = None,
     logs: Sequence[str] = (),
     kv_endpoints: Sequence[str] = (),
     lean: bool = False,
     slo: Sequence[str] | None = None,
+    zone: tzinfo | None = None,
+    custom: Iterable[object] = (),
     **given: Any,
 ) -> Settings:
     """`given` has keys of the config and of its `[defaults]`, and overrides them unless it is None.
 
-    `lean` keeps only as much history as the rules need, unless the user has said how much to keep.
+    `lean` keeps only as much history as the rules need, unless the user has said how much to keep. A log is
+    taken to be in `zone`, unless the zone of logs is set. `custom` holds the user's rules and charts. With
+    `targets` None, nothing is going to be polled, so the config's keys need not be at hand.
     """
     config = read_config(Path(config_path)) if config_path else Config()
     given = {key: value for key, value in given.items() if value is not None}
@@ -106,6 +110,17 @@ def settings_from(
         **{key: given.pop(key) for key in TargetOptions.__struct_fields__ if key in given}
     )
     config = structs.replace(config, **given)
+    settings = replace(
+        _for_judging(config, zone, custom),
+        objectives=_objectives(config, slo or ()),
+        **(_lean_retention(config) if lean else {}) | _amounts(config),
+    )
+    if targets is None:
+        if logs:
+            raise InputError(
+                "--log follows the log of a live server. Give a log to read as the source itself."
+            )
+        return settings
     from_environment = TargetOptions(
         api_key=os.environ.get(KEY_VARIABLE) or None, router_key=os.environ.get(ROUTER_KEY_VARIABLE) or None
     )
@@ -121,38 +136,15 @@ def settings_from(
     file_sd = tuple(map(Path, _as_list(config.file_sd)))
     template = _with_options(Target("", ""), shared)
     return replace(
-        _audit_settings(config),
+        settings,
         targets=tuple(watched.values()),
         file_sd=file_sd,
         template=replace(template, logs=(*template.logs, *filter(is_log_template, logs))),
-        thresholds=config.thresholds,
-        objectives=_objectives(config, slo or ()),
         trusted_proxies=tuple(_as_list(config.trusted_proxies)),
         record=Path(config.record) if config.record else None,
         config_path=Path(config_path).expanduser().resolve() if config_path else None,
         silences=tuple(config.silences),
-        **(_lean_retention(config) if lean else {}) | _amounts(config),
     )
-
-
-def assuming_zone(settings: Settings, zone: tzinfo | None) -> Settings:
-    """A log is taken to be in the reader's zone, unless the settings name the zone of logs."""
-    return replace(settings, log_zone=settings.log_zone or zone)
-
-
-def audit_settings(
-    config_path: Path | None,
-    log_timezone: str | None,
-    slo: Sequence[str] = (),
-    client_header: str | None = None,
-) -> Settings:
-    """Only what reading logs and code takes, so that the config's keys need not be at hand."""
-    config = read_config(config_path) if config_path else Config()
-    given = {"log_timezone": log_timezone, "client_header": client_header}
-    settings = _audit_settings(
-        structs.replace(config, **{key: value for key, value in given.items() if value})
-    )
-    return replace(settings, thresholds=config.thresholds, objectives=_objectives(config, slo))
 
 
 def read_secret(path: Path, what: str) -> str:
@@ -162,16 +154,17 @@ def read_secret(path: Path, what: str) -> str:
     return secret
 
 
-def _audit_settings(config: Config) -> Settings:
+def _for_judging(config: Config, zone: tzinfo | None, custom: Iterable[object]) -> Settings:
     AddressBook({**config.callers, **dict.fromkeys(_as_list(config.trusted_proxies), "")})  # checks them
     if config.client_header is not None and not re.fullmatch(r"\s*[\w-]{1,100}\s*", config.client_header):
         raise InputError("client_header: give the name of a header alone, such as x-client-id.")
     return Settings(
         routes={**ROUTES, **{legacy.name: legacy for legacy in map(_legacy, config.legacy_routes)}},
         caller_names=config.callers,
-        log_zone=parse_zone(config.log_timezone) if config.log_timezone else None,
+        log_zone=parse_zone(config.log_timezone) if config.log_timezone else zone,
+        thresholds=config.thresholds,
         client_header=config.client_header,
-        own=own_of(config),
+        custom=custom_of(config).adding(custom),
         notify=tuple(
             NotifyEntry(entry) if isinstance(entry, str) else entry
             for entry in ([config.notify] if isinstance(config.notify, str) else config.notify)

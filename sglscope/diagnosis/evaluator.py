@@ -69,13 +69,13 @@ class Evaluator:
         rules: Iterable[Rule],
         thresholds: SharedThresholds | None = None,
         objectives: Sequence[Objective] = (),
-        own_rules: Sequence[Rule] = (),
+        custom_rules: Sequence[Rule] = (),
     ) -> None:
         self._judges: dict[str, ServiceJudge] = defaultdict(
             lambda: ServiceJudge(thresholds or SharedThresholds(), objectives)
         )
-        self._store, self._rules = store, (*rules, *own_rules)
-        self._guards = {rule.id: Guard(rule) for rule in own_rules}
+        self._store, self._rules = store, (*rules, *custom_rules)
+        self._guards = {rule.id: Guard(rule) for rule in custom_rules}
         self._open: dict[str, dict[str, _OpenFinding]] = {}  # By target, and then by rule.
         self._ended_at: dict[str, dict[str, float]] = defaultdict(dict)
         self._incidents = IncidentTracker()

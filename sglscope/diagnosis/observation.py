@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sglscope.collectors.protocol.releases import as_launched, has_flag, pipeline_stages, pool_limit
 from sglscope.common.words import parse_duration
 from sglscope.diagnosis.baseline import Baseline, Pace
-from sglscope.diagnosis.figures import Bools, Condition, Figures, Window, latest_figures, onset, read_window
+from sglscope.measurement.loads import Bools, Condition, RankLoads, Window, latest_loads, onset, read_window
 from sglscope.diagnosis.harm import Harm, Kind
 from sglscope.diagnosis.ranks import states_in
 from sglscope.model.catalog import LOADS, POOL, SERVER
@@ -81,7 +81,7 @@ class Observation:
         self.states = states_in(self.sample, origin)
         # Half-way to silent, so that no rule can fire on frozen figures before `rank-silent` does.
         self._frozen_s = origin.silent_s / 2
-        self.latest = latest_figures(self.sample, self._frozen_s, info)
+        self.latest = latest_loads(self.sample, self._frozen_s, info)
         self.is_live = self.reports(self.latest.running)
         self.longest_queue = max((queue for queue in self.latest.queue.tolist() if queue > 0), default=0)
 
@@ -228,7 +228,7 @@ class Observation:
             return Needs("--kv-events-config")
         return Needs("KV events" if self.info.settings or not self.is_polled else "a reply from /server_info")
 
-    def no_step_since(self, then: Figures) -> Bools:
+    def no_step_since(self, then: RankLoads) -> Bools:
         """Prefill's share of busy time is known only after a recent step, which spares reading a window."""
         now = self.latest
         same: Bools = (then.steps == now.steps) & (then.prefilled == now.prefilled)

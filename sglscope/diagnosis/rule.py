@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from sglscope.common.words import counted, listed, number, sentence, subject
 from sglscope.diagnosis.clients import client_sentence
-from sglscope.diagnosis.figures import Bools, Condition, Figures
+from sglscope.measurement.loads import Bools, Condition, RankLoads
 from sglscope.diagnosis.harm import Kind, impact
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.signals import Signal
+from sglscope.measurement.limits import LimitClassifier
 from sglscope.model.records import LOG_SOURCE, METRICS_SOURCE, Category, Finding, ServiceState, Severity
 from sglscope.storage.history import SILENT_S, STARTING_S
 
@@ -24,6 +25,7 @@ Share = Annotated[float, Meta(gt=0, le=1)]
 Factor = Annotated[float, Meta(gt=1, le=1000)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
+_USUAL = LimitClassifier()
 NEEDS_USAGE = Needs("token usage from /v1/loads (SGLang 0.5.8)")
 
 
@@ -47,7 +49,7 @@ class SharedThresholds(Struct, frozen=True, forbid_unknown_fields=True):
 
     clear_s: Hold = 10
     recovered_s: Hold = 3
-    steady_share: Share = 0.8
+    steady_share: Share = _USUAL.steady_share
     silent_s: Seconds = SILENT_S
     starting_s: Hold = STARTING_S
     harm_s: Seconds = 10
@@ -127,8 +129,14 @@ class QueueRule(Rule, frozen=True):
     explains = ("waiting", "late-start", "late-end", "gave-up", "refused")
     long_queue_reqs: Count = 3
     queue_full_share: Share = 0.95
-    slots_full_share: Share = 0.95
-    kv_full_usage: Share = 0.9
+    slots_full_share: Share = _USUAL.slots_full_share
+    kv_full_usage: Share = _USUAL.kv_full_usage
+    kv_free_reqs: Amount = _USUAL.kv_free_reqs
+    kv_exhausted_share: Share = _USUAL.kv_exhausted_share
+
+    @property
+    def classifier(self) -> LimitClassifier:
+        return LimitClassifier._make(getattr(self, name) for name in LimitClassifier._fields)
 
     def lasting(
         self,
@@ -144,13 +152,10 @@ class QueueRule(Rule, frozen=True):
         ranks = server.lasting(condition, seconds, share, from_start)
         return ranks.only(~server.no_step_since(server.latest)) if isinstance(ranks, Sustained) else ranks
 
-    def has_long_queue(self, then: Figures) -> Bools:
+    def has_long_queue(self, then: RankLoads) -> Bools:
         return then.queue >= self.long_queue_reqs
 
-    def has_full_slots(self, then: Figures) -> Bools:
-        return then.running >= self.slots_full_share * then.slots
-
-    def has_full_queue(self, server: Observation, then: Figures, share: float | None = None) -> Bools:
+    def has_full_queue(self, server: Observation, then: RankLoads, share: float | None = None) -> Bools:
         """SGLang applies --max-queued-requests to the main queue alone, and not at all under PD."""
         limit = server.info.settings.get("max_queued_requests")
         limit = limit if isinstance(limit, int) and limit > 0 and not server.info.role else np.inf

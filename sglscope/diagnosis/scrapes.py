@@ -9,7 +9,7 @@ from sglscope.diagnosis.baseline import Baseline
 from sglscope.diagnosis.harm import Harm, Kind, Objective
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import SharedThresholds
-from sglscope.model.catalog import LATENCIES
+from sglscope.model.catalog import HISTOGRAM_OF
 from sglscope.model.rates import histogram_quantile
 from sglscope.model.records import METRICS_SOURCE
 
@@ -26,7 +26,6 @@ _NAMES: tuple[str, ...] = (
     "scrape_span_s",
 )
 _NAMES += ("ttft_mean_s", "itl_mean_s", "error_status", "prompt_tokens_per_s")
-_HISTOGRAMS = {prefix: name for name, (prefix, _) in LATENCIES.items()}
 _BY_SUBJECT: dict[str, Kind] = {"ttft": "late-start", "itl": "slow-tokens", "e2e": "late-end"}
 
 
@@ -160,7 +159,7 @@ def missed_objectives(
     """A request counts as late only if its whole bucket is over the limit."""
     for goal in goals:
         series = server.recent(
-            (_HISTOGRAMS[goal.subject],),
+            (HISTOGRAM_OF[goal.subject],),
             min(WINDOW_S - 0.5 + server.now - time, server.now - after - RECENT_S),
         )
         if not len(series) or not series.keys:

@@ -12,6 +12,7 @@ from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.queues import Queue
 from sglscope.diagnosis.rule import SharedThresholds
 from sglscope.diagnosis.scrapes import FEWEST, RECENT_S, Scrapes
+from sglscope.measurement.recent import last_minute
 from sglscope.model.messages import code_of, message
 from sglscope.model.records import LOG_SOURCE, METRICS_SOURCE, Service, ServiceState
 from sglscope.model.samples import Sample
@@ -124,17 +125,10 @@ class ServiceJudge:
             self._scraped_harms += self._stuck_requests(server)
             return
         self._scrapes = recent = Scrapes(server, sample.time, self._excused_at)
-        whole = (
-            Scrapes(server, sample.time) if self._excused_at > sample.time - 2 * scrapes.WINDOW_S else recent
-        )
         self._figures = {
-            "window_s": (span_s := whole.total("scrape_span_s")),
-            "requests": whole.total("new_requests"),
-            "failed": whole.total("new_failures"),
+            **last_minute(server.history, server.name, sample.time),
             "in_flight": sample["in_flight_reqs"].item(),
             "ttft_p90_s": sample["ttft_p90"].item(),
-            "first_tokens": whole.total("new_first_tokens"),
-            "output_tokens_per_s": whole.total("new_output_tokens") / span_s,
         }
         errors = next((goal for goal in self._objectives if goal.subject == "errors"), None)
         latencies = [goal for goal in self._objectives if goal.subject != "errors"]

@@ -13,9 +13,10 @@ from msgspec import Struct
 from sglscope.common import words
 from sglscope.common.errors import InputError
 from sglscope.common.times import Span
-from sglscope.insights.run import LIMITS, Blocks, Run
+from sglscope.measurement.limits import LIMITS
+from sglscope.measurement.measurement import Measurement
 from sglscope.insights.throughput import Latency, RankModel
-from sglscope.model.catalog import LATENCIES, LOADS
+from sglscope.model.catalog import HISTOGRAM_OF, LOADS
 from sglscope.model.rates import histogram_quantile, increase, ratio
 from sglscope.model.records import INDIRECT_SOURCES, TargetInfo
 from sglscope.model.samples import Floats
@@ -41,7 +42,6 @@ _DECODE = (
     "decode_batch_time_sum",
 )
 _PREFILL = ("total_prefill_busy_us", "total_prefill_uncached_tokens", "total_prefill_steps")
-_HISTOGRAMS = {prefix: name for name, (prefix, _) in LATENCIES.items()}
 _NEEDS = {
     "polls": "polls of /v1/loads, from SGLang 1.0 or later",
     "requests": "--enable-metrics or request records, for the size of requests",
@@ -117,22 +117,22 @@ def capacity(
     The present of a file is its last traffic. With `as_live` it is the span's end, with nothing later.
     """
     starts = [each.time for each in history.events(*span) if (each.target, each.kind) == (target, "restart")]
-    run = Run(history, Span(max([span.start, *starts]), span.end), [target], reads_beyond=not as_live)
+    run = Measurement(history, Span(max([span.start, *starts]), span.end), [target], reads_beyond=not as_live)
     at_end = as_live or history.origin.live
     # A log or a recording often ends with the restart that followed its traffic.
     for end, start in zip(starts[::-1], [*starts[-2::-1], span.start], strict=False):
-        run = run if run.busy or at_end else Run(history, Span(start, end), [target])
-    objectives = [each for each in objectives or history.origin.objectives if each[0] in _HISTOGRAMS]
+        run = run if run.busy or at_end else Measurement(history, Span(start, end), [target])
+    objectives = [each for each in objectives or history.origin.objectives if each[0] in HISTOGRAM_OF]
     return _Server(run, objectives, at_end).capacity()
 
 
 class _Server:
     """What one server's traffic shows."""
 
-    def __init__(self, run: Run, objectives: Objectives, at_end: bool) -> None:
+    def __init__(self, run: Measurement, objectives: Objectives, at_end: bool) -> None:
         self._run, self._objectives, self._at_end = run, objectives, at_end
         self._history, self._name, self._busy = run.history, run.targets[0], run.busy or run.span
-        self._blocks = Blocks(run, _BLOCKS)
+        self._blocks = run.busy_blocks(_BLOCKS)
         self._middle = (self._busy.start + self._busy.end) / 2
         self._info = self._history.target_at(self._name, self._middle) or TargetInfo(self._name, "")
 
@@ -197,11 +197,8 @@ class _Server:
 
     @cached_property
     def _sums(self) -> dict[str, float]:
-        requests, names = self._run.requests, ("prompt_tokens", "cached_tokens", "output_tokens")
-        if served := requests.where(requests["outcome"] == "ok"):
-            return {name: served.total(name) for name in ("requests", *names)}
-        sums = {name: float(self._blocks.scraped(f"new_{name}").sum()) for name in names}
-        return sums | {"requests": float(self._blocks.scraped_answers().sum())}
+        sums = {name: self._run.total(name) for name in ("prompt_tokens", "cached_tokens", "output_tokens")}
+        return {"requests": self._run.total("answered"), **sums}
 
     @cached_property
     def _moments(self) -> Floats:
@@ -220,7 +217,7 @@ class _Server:
         def now_s(subject: str, share: float) -> float:
             if subject != "itl" and self._run.requests:
                 return self._run.requests.percentile(f"{subject}_s", 100 * (1 - share))
-            bounds, counts = self._blocks.buckets(_HISTOGRAMS[subject])
+            bounds, counts = self._blocks.buckets(HISTOGRAM_OF[subject])
             return histogram_quantile(1 - share, bounds, counts.sum(axis=1))
 
         return [
@@ -289,26 +286,18 @@ class _Server:
         span = self._run.span
         end = span.end if self._at_end else self._busy.end
         start = max(span.start if self._at_end else self._busy.start, end - _PRESENT_S)
-        run = replace(self._run, span=Span(start, end))
-        if run.busy is None:
-            return nan if isnan(self._sums["requests"]) else 0
-        return float(_answered_per_s(Blocks(run, 1))[0] * (run.busy.end - run.busy.start) / (end - start))
+        run = Measurement(self._history, Span(start, end), [self._name], self._run.reads_beyond)
+        return run.figure("requests_per_s")
 
     def _seen_rate(self) -> float:
         if not (count := int((self._busy.end - self._busy.start) // _SUSTAINED_S)):
             return nan
-        blocks = Blocks(self._run, min(count, 10_000))
+        blocks = self._run.busy_blocks(min(count, 10_000))
         # A rate that came with a queue says nothing about the objectives.
         has_queue = blocks.level("num_waiting_reqs") >= blocks.seconds
         return float(
-            np.fmax.reduce(_answered_per_s(blocks)[~(has_queue & bool(self._objectives))], initial=nan)
+            np.fmax.reduce(ratio(blocks.count("answered"), blocks.watched)[~(has_queue & bool(self._objectives))], initial=nan)
         )
-
-
-def _answered_per_s(blocks: Blocks) -> Floats:
-    if blocks.run.ended:
-        return blocks.of_ended("requests") / blocks.seconds
-    return ratio(blocks.scraped_answers(), blocks.scraped())
 
 
 def _rounded(rate: float) -> float | None:

@@ -10,15 +10,26 @@ import numpy as np
 
 from sglscope.common import words
 from sglscope.common.errors import InputError
-from sglscope.insights import measures
-from sglscope.insights.measures import FEWEST_BLOCKS, MOST_BLOCKS, Ways
-from sglscope.insights.run import LIMITS, Blocks, Run
+from sglscope.common.errors import did_you_mean
+from sglscope.common.times import Span
+from sglscope.measurement.blocks import Blocks
+from sglscope.measurement.figures import FIGURES, Way
+from sglscope.measurement.limits import LIMITS
+from sglscope.measurement.measurement import Measurement
+from sglscope.storage.history import History
+from datetime import tzinfo
+from collections.abc import Iterable
+from math import nan
 from sglscope.model.catalog import Unit
 from sglscope.model.records import Setting
 
 Side = Literal["A", "B"]
 
-_BLOCK_S, _RARELY = 5, 0.05
+_OUTCOMES = ("requests_per_s", "output_tokens_per_s", "failed_share", "ttft_p50_s", "ttft_p90_s", "e2e_p50_s", "e2e_p90_s", "itl_mean_s", "waiting_mean")
+_LOAD = ("arrivals_per_s", "in_flight_mean", "prompt_tokens_mean", "output_tokens_mean")
+_BLOCK_S, _FEWEST_BLOCKS, _MOST_BLOCKS, _RARELY = 5, 4, 12, 0.05
+# Student's t at 99%, by the number of blocks. It is strict because a comparison has several figures.
+_T = dict(enumerate((5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11), _FEWEST_BLOCKS))
 _LEAST_CHANGE, _MANY_FAILURES = 0.1, 0.05
 _RATES, _RATE_MARGIN, _ASSUMED_REQUESTS = ("/s", "tokens/s"), 0.4, 30
 _WIDEST_MARGIN = log(4)  # No run is so noisy that a larger factor means nothing.
@@ -26,7 +37,33 @@ _ALIKE_FACTOR = 1.5  # Medians that are further apart are not alike, even if the
 _LEAST_DIFFERENCE: dict[Unit, float] = {"s": 0.002, "ratio": 0.01, "number": 0.5}
 
 
-class Figure(NamedTuple):
+class Run(Measurement):
+    """One side of a comparison."""
+
+    name = ""
+
+    @classmethod
+    def of(cls, history: History, span: Span, target: str | None = None) -> "Run":
+        """One server, or all."""
+        names = [info.name for info in history.targets()]
+        if target is not None and target not in names:
+            raise InputError(f"No target is named {target!r}.{did_you_mean(str(target), names)}")
+        return cls(history, span, names if target is None else [target])
+
+
+def named_apart(runs: Iterable[Run], zone: tzinfo) -> tuple[Run, Run]:
+    """Names two runs by the first thing that tells them apart."""
+    a, b = runs
+    ways: list[Callable[[Run], str]] = [
+        lambda run: run.history.origin.title or words.some_of(run.targets),
+        lambda run: words.some_of(run.targets),
+        lambda run: " to ".join(words.clock(time, a.span.start, zone) for time in run.span),
+    ]
+    a.name, b.name = map(next((way for way in ways if way(a) != way(b)), ways[0]), (a, b))
+    return a, b
+
+
+class Difference(NamedTuple):
     """One figure of both runs. `better` is set if they differ in something that users feel."""
 
     name: str
@@ -71,8 +108,8 @@ class Comparison:
         return {"A": self.a, "B": self.b}
 
     @cached_property
-    def outcomes(self) -> list[Figure]:
-        figures = list(self._figures(measures.outcomes))
+    def outcomes(self) -> list[Difference]:
+        figures = list(self._figures(_OUTCOMES))
         if any(each.unit == "s" for each in figures):  # The queue only stands in for latencies.
             figures = [each for each in figures if each.name != "waiting_mean"]
         # A server with room to spare answers as many as are sent, which is no merit.
@@ -81,11 +118,11 @@ class Comparison:
         return [each._replace(better=_better(each, counts_rates)) for each in figures]
 
     @cached_property
-    def load(self) -> list[Figure]:
-        return list(self._figures(measures.load))
+    def load(self) -> list[Difference]:
+        return list(self._figures(_LOAD))
 
     @cached_property
-    def load_differs(self) -> list[Figure]:
+    def load_differs(self) -> list[Difference]:
         """A client holds either its rate or its number of requests at once, and the server sets the other."""
         amounts = [each for each in self.load if each.name in ("arrivals_per_s", "in_flight_mean")]
         same_way = all(each.differs for each in amounts) and len({each.a < each.b for each in amounts}) == 1
@@ -143,7 +180,7 @@ class Comparison:
     def as_dict(self) -> dict[str, Any]:
         """What `sglscope compare --json` prints."""
 
-        def record(figure: Figure) -> dict[str, Any]:
+        def record(figure: Difference) -> dict[str, Any]:
             values = {"a": round(figure.a, 6), "b": round(figure.b, 6)}
             return {
                 "name": figure.name,
@@ -165,31 +202,37 @@ class Comparison:
     @cached_property
     def _blocks(self) -> list[Blocks]:
         lengths = (run.busy.end - run.busy.start for run in self.runs.values() if run.busy)
-        counts = (min(max(int(seconds // _BLOCK_S), FEWEST_BLOCKS), MOST_BLOCKS) for seconds in lengths)
-        return list(map(Blocks, self.runs.values(), counts))
+        counts = (min(max(int(seconds // _BLOCK_S), _FEWEST_BLOCKS), _MOST_BLOCKS) for seconds in lengths)
+        return [run.busy_blocks(count) for run, count in zip(self.runs.values(), counts, strict=True)]
 
     @cached_property
     def _widest_rate_margin(self) -> float:
         """A rate that varies within a run, as in a burst, is no less known for that."""
-        counts = (
-            each.run.requests.total() or np.nansum(each.scraped("new_requests")) for each in self._blocks
-        )
+        counts = (np.nan_to_num(run.total("answered")) for run in self.runs.values())
         return max(_RATE_MARGIN, 3 * sqrt(sum(1 / (count or _ASSUMED_REQUESTS) for count in counts)))
 
-    def _figures(self, ways_of: Callable[[Blocks], Ways]) -> Iterator[Figure]:
+    def _figures(self, names: Iterable[str]) -> Iterator[Difference]:
         """Each is taken the same way in both runs."""
-        estimate_a, estimate_b = (
-            partial(measures.estimate, count=len(each.seconds)) for each in self._blocks
-        )
-        for (name, label, unit, ways_a), (*_, ways_b) in zip(*map(ways_of, self._blocks), strict=True):
-            for (a, margin_a), (b, margin_b) in zip(
-                map(estimate_a, ways_a), map(estimate_b, ways_b), strict=True
-            ):
+        estimate_a, estimate_b = (partial(_estimate, count=len(each.seconds)) for each in self._blocks)
+        for name in names:
+            label, unit, ways = FIGURES[name]
+            for way_a, way_b in zip(*map(ways, self._blocks), strict=True):
+                (a, margin_a), (b, margin_b) = estimate_a(way_a), estimate_b(way_b)
                 if not isnan(a + b):
                     margin = hypot(margin_a, margin_b)
                     margin = min(margin, self._widest_rate_margin if unit in _RATES else _WIDEST_MARGIN)
-                    yield Figure(name, label, unit, a, b, _differ(a, b, margin, unit), None)
+                    yield Difference(name, label, unit, a, b, _differ(a, b, margin, unit), None)
                     break
+
+
+def _estimate(way: Way, count: int) -> tuple[float, float]:
+    """A figure, and the margin of its logarithm: by how much it varies as each block is left out in turn."""
+    value = way(np.ones(count, bool))
+    without = np.array([way(np.arange(count) != block) for block in range(count)])
+    without = without[~np.isnan(without)]
+    if not value > 0 or len(without) < 2:
+        return value, 0 if value == 0 else nan
+    return value, _T[count] * sqrt(count - 1) * float(without.std()) / value
 
 
 def _differ(a: float, b: float, margin: float, unit: Unit) -> bool:
@@ -202,7 +245,7 @@ def _differ(a: float, b: float, margin: float, unit: Unit) -> bool:
     return bool(abs(np.log(b / a)) > max(margin, np.log1p(_LEAST_CHANGE))) and not isnan(margin)
 
 
-def _better(figure: Figure, counts_rates: bool) -> Side | None:
+def _better(figure: Difference, counts_rates: bool) -> Side | None:
     is_rate = figure.unit in _RATES
     if not figure.differs or (is_rate and not counts_rates):
         return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglscope.insights.run import Limit
+from sglscope.measurement.limits import Limit
 from sglscope.model.samples import Floats
 
 _COMPUTE_BOUND = (

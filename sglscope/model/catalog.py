@@ -98,6 +98,7 @@ LATENCIES = {
     "e2e_request_latency_seconds": ("e2e", "End-to-end latency"),
     "queue_time_seconds": ("queue_time", "Queue time"),
 }
+HISTOGRAM_OF = {prefix: name for name, (prefix, _) in LATENCIES.items()}
 PERCENTILES = (50, 90, 99)
 
 # Each multiple of a cache's capacity for which a saving is estimated, and the counter that holds it.

@@ -53,7 +53,7 @@ class Query(Struct, frozen=True):
             raise InputError('A series is given by its name, such as "sglang:num_queue_reqs".') from None
 
 
-class OwnChart(Struct, frozen=True):
+class CustomChart(Struct, frozen=True):
     """A chart that a user adds to the Overview."""
 
     title: str

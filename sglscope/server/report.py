@@ -13,6 +13,7 @@ import numpy as np
 from sglscope.common import words
 from sglscope.common.times import Span
 from sglscope.diagnosis.assessment import assess_range, moments_in
+from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.incidents import Incident, urgency
 from sglscope.model.messages import Message, code_of
@@ -20,21 +21,16 @@ from sglscope.model.records import CannotTell, Event, Service, TargetInfo
 from sglscope.server.status import finding_record, verdict_record
 from sglscope.storage.history import History
 
-_COUNTS = {
-    "requests": "new_requests",
-    "failed": "new_failures",
-    "prompt_tokens": "new_prompt_tokens",
-    "cached_tokens": "new_cached_tokens",
-}
 _TITLES = {
     "requests": "Requests",
     "failed": "Failed",
     "prompt_tokens": "Prompt tokens",
     "cached_tokens": "From the cache",
+    "output_tokens": "Output tokens",
     "retractions": "Retractions",
     "peak_waiting": "Most waiting on a server",
 }
-_MOMENTS, _MOST_ROWS = 48, 40
+_MOST_ROWS = 40
 # An underscore within a word is no markup, and settings are easier to read without a backslash.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _MENTION = re.compile(r"(?<!\w)(?:@[\w/-]+|#\d+)")
@@ -48,6 +44,8 @@ class Report:
         self._after_end = end + 1e-6  # Stored times are rounded to microseconds.
         self._targets = history.targets(end)
         self._assessment = assess_range(history, Span(start, end))
+        self._measurement = Measurement(history, Span(start, end), [info.name for info in self._targets])
+        self._totals = self._measurement.totals._asdict()
 
     def __repr__(self) -> str:
         return "\n".join(self._markdown())
@@ -67,6 +65,7 @@ class Report:
                 for found in self._assessment.findings
             ],
             "events": [_event_record(event) for event in self._events],
+            "service": self._measurement.service._asdict(),
             "totals": self._totals,
             "cannot_tell": [
                 {"rule": r.rule, "target": r.target, "needs": r.needs} for r in self._never_judged
@@ -103,31 +102,6 @@ class Report:
             )[0]
         return rows
 
-    @cached_property
-    def _totals(self) -> dict[str, int | None]:
-        known: dict[str, list[float]] = {name: [] for name in _TITLES}
-        # A sample counts what came before its time.
-        counted_from = self._start + 1e-6 * (self._start > self._history.start())
-        for info in self._targets:
-            names = (*_COUNTS.values(), "longest_queue_reqs")
-            counts = self._history.series(info.name, names, counted_from, self._after_end)
-            for total, metric in _COUNTS.items():
-                known[total] += _known(counts[metric])
-            waiting = self._history.series(
-                info.name, ("num_waiting_reqs",), self._start, self._after_end
-            ).values[0]
-            known["peak_waiting"] += _known(counts["longest_queue_reqs"])
-            known["peak_waiting"] += np.nansum(waiting[~np.isnan(waiting).all(axis=1)], axis=1).tolist()
-            known["retractions"] += [0] * (self._history.raw_start(info.name, POOL) <= self._end)
-        retracted = [event.message for event in self._events if event.kind == "retraction"]
-        known["retractions"] += [
-            float(each.values["requests"]) for each in retracted if isinstance(each, Message)
-        ]
-        return {
-            name: round(max(values) if name == "peak_waiting" else sum(values)) if values else None
-            for name, values in known.items()
-        }
-
     def _markdown(self) -> Iterator[str]:
         state, verdict = self._assessment.state, self._assessment.text
         yield f"# {_text(words.some_of([info.name for info in self._targets]))}: {state}\n"
@@ -139,6 +113,7 @@ class Report:
             trouble_s = words.duration(_covered_s(troubles))
             yield f"There was trouble for {trouble_s} of {words.duration(self._end - self._start)}.\n"
         yield from _table(_TITLES.values(), [[words.whole(self._totals[name]) for name in _TITLES]])
+        yield from self._service()
         if self._serious:
             yield "## Cause and remedy\n"
             yield from self._causes()
@@ -150,6 +125,19 @@ class Report:
         if limits := list(self._limits()):
             yield "## What could not be seen\n"
             yield from (f"- {_text(limit)}" for limit in limits)
+
+    def _service(self) -> Iterator[str]:
+        service = self._measurement.service
+        cells = {
+            "Answered": words.quantity(service.requests_per_s, "/s"),
+            "Output tokens": words.quantity(service.output_tokens_per_s, "tokens/s"),
+            "First token, mean": words.duration(service.ttft_mean_s),
+            "First token, p99": words.duration(service.ttft_p99_s),
+            "Time per token": words.duration(service.tpot_mean_s),
+        }
+        if service.requests_per_s:
+            yield from _table(cells, [list(cells.values())])
+            yield from ["These are estimates, from the queues and batches of the server.\n"] * (service.basis == "queues")
 
     def _causes(self) -> Iterator[str]:
         by_rule = defaultdict(list)
@@ -254,10 +242,6 @@ def _target_record(info: TargetInfo) -> dict[str, Any]:
 def _event_record(event: Event) -> dict[str, Any]:
     place = {"time": words.iso(event.time), "target": event.target, "dp_ranks": list(event.dp_ranks)}
     return place | {"kind": event.kind, "code": code_of(event.message), "message": str(event.message)}
-
-
-def _known(values: Any) -> list[float]:
-    return list(values[~np.isnan(values)].tolist())
 
 
 def _covered_s(spans: Iterable[tuple[float, float]]) -> float:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.model.catalog import BUILT_IN, Group
-from sglscope.model.families import OwnChart
+from sglscope.model.families import CustomChart
 from sglscope.model.records import TABLES
 from sglscope.model.samples import Floats
 from sglscope.storage.history import SILENT_S, History, Origin
@@ -66,7 +66,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     silent_s: Annotated[float, msgspec.Meta(gt=0)] = SILENT_S
     starting_s: Annotated[float, msgspec.Meta(ge=0)] = 300  # The format's default, not the config's.
     groups: tuple[Group, ...] = ()  # Those of the catalog that are not built in.
-    charts: tuple[OwnChart, ...] = ()
+    charts: tuple[CustomChart, ...] = ()
     end: float | None = None  # Only a snapshot has this field and the following ones.
     note: str | None = None
     redacted: bool = False

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sglscope.model.catalog import LOADS, Catalog, Group
-from sglscope.model.families import OwnChart
+from sglscope.model.families import CustomChart
 from sglscope.model.records import Event, RowT, Silence, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import Floats, Key, Sample, Series, aggregate, with_keys
@@ -44,7 +44,7 @@ class Origin(Struct, frozen=True):
     starting_s: float = STARTING_S  # Up to this age, a rank that has done no work counts as starting.
     problems: tuple[str, ...] = ()  # What is wrong with sglscope itself, such as a full disk.
     objectives: tuple[tuple[str, float, float], ...] = ()  # The objectives that the rules judge by.
-    charts: tuple[OwnChart, ...] = ()
+    charts: tuple[CustomChart, ...] = ()
     rules: tuple[str, ...] = ()  # The ids of the rules that run.
     notifies: bool = False
     silences: tuple[Silence, ...] = ()  # The future and current ones, and those of the last day.
@@ -135,6 +135,11 @@ class History(ABC):
     def store(self) -> "Store | None":
         """The store that takes its notes and silences, or None if it can take none."""
         return None
+
+    @property
+    def repeats_scrapes(self) -> bool:
+        """Whether it samples the latest scrape at its own pace, and so can repeat or skip its counts."""
+        return False
 
     @property
     def thinned_before(self) -> float:

@@ -28,10 +28,10 @@ def interval_for(span_s: float, servers: int) -> float:
 
 
 def evaluator_for(store: Store, settings: Settings) -> Evaluator:
-    ids = (*RULES, *(rule.id for rule in settings.own.rules))
-    store.update_origin(objectives=settings.objectives, charts=settings.own.charts, rules=ids)
+    ids = (*RULES, *(rule.id for rule in settings.custom.rules))
+    store.update_origin(objectives=settings.objectives, charts=settings.custom.charts, rules=ids)
     rules = [rule.with_thresholds(settings.thresholds) for rule in RULES.values()]
-    return Evaluator(store, rules, settings.thresholds, settings.objectives, settings.own.rules)
+    return Evaluator(store, rules, settings.thresholds, settings.objectives, settings.custom.rules)
 
 
 class Replay:
@@ -39,7 +39,7 @@ class Replay:
 
     def __init__(self, title: str, interval_s: float, settings: Settings, skips_calm: bool = True) -> None:
         """Calm steps must not be skipped where they teach the rules what is usual, or can hide a hang."""
-        self._skips_calm = skips_calm and not settings.own.rules
+        self._skips_calm = skips_calm and not settings.custom.rules
         silent_s, starting_s = settings.thresholds.silent_s, settings.thresholds.starting_s
         origin = Origin(interval_s, live=False, title=title, silent_s=silent_s, starting_s=starting_s)
         self.now, self._skipped = 0.0, _STEADY_STEPS

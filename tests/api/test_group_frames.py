@@ -1,6 +1,6 @@
 import pandas as pd
 
-from sglscope.frames import sample_frame
+from sglscope.api.frames import sample_frame
 from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.samples import Sample
 from sglscope.storage.tables import SampleTable

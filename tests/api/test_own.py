@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import sglscope
-from sglscope.config.own import Own
+from sglscope.config.custom import Customizations
 from sglscope.diagnosis import guard
 from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
@@ -83,7 +83,7 @@ def test_a_rule_in_the_config_judges_a_snapshot(tmp_path):
 def test_a_bad_rule_is_refused_with_its_file_and_line(tmp_path, name, text, said):
     (path := tmp_path / name).write_text(text)
     with pytest.raises(sglscope.InputError, match=said):
-        sglscope.read(TWO_SLOTS, config=path) if name.endswith("toml") else Own().loading(path)
+        sglscope.read(TWO_SLOTS, config=path) if name.endswith("toml") else Customizations().loading(path)
 
 
 def test_rules_that_raise_hang_or_give_nonsense_harm_no_other(worker, monkeypatch):

@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from tests.support.faults import healthy
 from tests.support.processes import COMMAND, serving
 from tests.support.recordings import DATA

@@ -8,7 +8,7 @@ import pytest
 from sglscope.dashboard import snapshot
 from sglscope.dashboard.app import incidents
 from sglscope.model.records import Finding
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from sglscope.storage.snapshot.embedding import embed
 from tests.support.faults import healthy
 from tests.support.playing import simulated

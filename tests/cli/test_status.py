@@ -2,9 +2,9 @@ import time
 
 import pytest
 
-from sglscope.cli import short_watch as watch_briefly
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
+from sglscope.sources import short_watch as watch_briefly
 from tests.cli.terminal import on_terminal
 from tests.support.faults import half_open, healthy
 from tests.support.replies import loads_body, rank

@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from sglscope.cli import capture
 from sglscope.common.errors import InputError
 from sglscope.common.proxies import proxy_for
 from sglscope.model.targets import Target
-from sglscope.opening import open_prometheus
+from sglscope.sources.probe import program_at
+from sglscope.sources.prometheus import open_prometheus
 from tests.support.replies import loads_body
 from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_for
@@ -55,7 +55,7 @@ def test_every_client_obeys_a_range(proxy, enter, collect, monkeypatch, client, 
     if client == "poll":
         collect(server.url)
     elif client == "snapshot":
-        assert not capture.is_sglscope(server.url, None)
+        assert program_at(server.url, None) == "server"
     else:
         with pytest.raises(InputError):
             open_prometheus(server.url)

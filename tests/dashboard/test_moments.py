@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from sglscope.dashboard.app.page import Page
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from sglscope.storage.memory import FINE_FOR_S
 from sglscope.storage.recording.recorder import Recorder
 from sglscope.storage.snapshot.archive import pack

@@ -13,7 +13,7 @@ from sglscope.dashboard.snapshot import snapshot_html
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.model.records import KvStream, Service
 from sglscope.model.targets import Target
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from sglscope.storage.snapshot.embedding import extract_from
 from sglscope.storage.snapshot.unpacking import unpack
 from sglscope.watching.collector import Collector

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from tests.faults.storm import FLOODED_BLOCKS, Storm, deaf_viewer, memory_readings
 from tests.support.browser import visiting
 from tests.support.faults import FAULTS

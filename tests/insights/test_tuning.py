@@ -11,7 +11,7 @@ from sglscope.common.times import Span
 from sglscope.config.settings import Settings
 from sglscope.insights.capacity import capacity
 from sglscope.insights.comparison import Comparison
-from sglscope.insights.run import Run
+from sglscope.insights.comparison import Run, named_apart
 from sglscope.watching.past_logs import open_logs
 from tests.drills.tuning import OBJECTIVE, recorded, saturation, span_of, watched
 
@@ -39,7 +39,7 @@ def run(request, tmp_path_factory):
             return watched(name)
         return recorded(name).play(("server_info", "loads", *["metrics"] * (request.param == "no log")))
 
-    return lambda name, drill: Run(history(name), span_of(name, drill), ["a"], name)
+    return lambda name, drill: Run(history(name), span_of(name, drill), ["a"])
 
 
 @pytest.mark.parametrize("drill", ["open", "closed"])
@@ -75,8 +75,8 @@ def test_a_flood_that_drains_is_more_load():
 
 def test_a_range_without_traffic_is_refused():
     busy = Run(watched("8-slots"), span_of("8-slots", "open"), ["a"])
-    with pytest.raises(InputError, match=r"B \(idle\) has no traffic"):
-        Comparison(busy, Run(busy.history, Span(1, 2), ["a"], "idle"))
+    with pytest.raises(InputError, match=r"B \(.* to .*\) has no traffic"):
+        Comparison(*named_apart([busy, Run(busy.history, Span(1, 2), ["a"])], UTC))
 
 
 @pytest.mark.parametrize(("name", "mix", "limit"), CASES)

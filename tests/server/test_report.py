@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import sglscope
-from sglscope.fleet import Fleet
+from sglscope.api.fleet import Fleet
 from tests.drills.recording import Recording
 from tests.support.processes import run
 from tests.support.recordings import DATA

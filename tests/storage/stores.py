@@ -4,8 +4,8 @@ from math import inf
 
 from pandas.testing import assert_frame_equal
 
+from sglscope.api.frames import sample_frame
 from sglscope.diagnosis.rules import describe
-from sglscope.frames import sample_frame
 from sglscope.model.catalog import BUILT_IN, LOADS
 from sglscope.model.records import Event, Finding, TargetInfo
 from sglscope.model.samples import Sample

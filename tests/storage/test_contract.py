@@ -17,7 +17,8 @@ from sglscope.model.catalog import BUILT_IN, LOADS, Group, Metric
 from sglscope.model.messages import message
 from sglscope.model.records import Caller, CannotTell, Event, Finding, KvStream, TargetInfo
 from sglscope.model.samples import Sample
-from sglscope.opening import open_history, open_prometheus
+from sglscope.sources.files import open_history
+from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.findings import active_findings
 from sglscope.storage.history import Steps
 from sglscope.storage.memory import Store

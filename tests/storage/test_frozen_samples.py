@@ -6,7 +6,7 @@ import pytest
 
 from sglscope.model.catalog import HISTOGRAMS
 from sglscope.model.records import Caller, Finding
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from tests.storage.stores import frame, minute_frame
 from tests.support.recordings import DATA
 

@@ -4,8 +4,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.diagnosis.rules import describe
-from sglscope.opening import open_history
 from sglscope.server.exporter import render
+from sglscope.sources.files import open_history
 from sglscope.storage.notes import add_note
 from sglscope.storage.prometheus.api import Result, Rows
 from sglscope.storage.prometheus.present import EventLog

@@ -2,7 +2,7 @@
 
 from sglscope.common import limits
 from sglscope.model.records import Caller, CannotTell, Event
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from tests.storage.stores import T0, Harness, recorder_of, repacked
 from tests.support.recordings import DATA
 

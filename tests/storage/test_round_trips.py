@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sglscope.model.catalog import BUILT_IN, HEALTH, HISTOGRAMS, LOADS, ROUTES
 from sglscope.model.records import TABLES
 from sglscope.model.samples import NO_KEY, Sample
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from tests.storage.stores import Harness, assert_same_frames, recorder_of, repacked
 from tests.support.playing import simulated
 

@@ -7,7 +7,7 @@ from sglscope.model.catalog import SERVER
 from sglscope.model.messages import message
 from sglscope.model.records import Event, Finding
 from sglscope.model.samples import Sample
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from sglscope.storage.tables import records_from_table, records_to_table
 from tests.storage.stores import T0, Harness, record, repacked
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from tests.support.processes import serving
 from tests.support.receivers import Webhook
 from tests.support.replies import loads_body

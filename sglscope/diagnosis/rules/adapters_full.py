@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglscope.common.words import choices
-from sglscope.diagnosis.figures import Bools, Figures
+from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import QueueRule, Seconds, Verdict, advise
 from sglscope.model.records import Finding
@@ -30,9 +30,9 @@ class AdaptersFull(QueueRule, frozen=True):
         name = "max_device_loras" if "max_device_loras" in server.info.settings else "max_loras_per_batch"
         return self.firing(server, ranks, name, adapters=server.latest.adapter_slots[ranks.columns].max())
 
-    def _is_full(self, then: Figures) -> Bools:
+    def _is_full(self, then: RankLoads) -> Bools:
         other_limit = (
-            self.has_full_slots(then) | (then.usage >= self.kv_full_usage) | (then.prefill_share >= 0.5)
+            self.classifier.has_full_slots(then) | (then.usage >= self.kv_full_usage) | (then.prefill_share >= 0.5)
         )
         return (
             (then.queue > 0) & (then.adapters >= then.adapter_slots) & (then.adapter_slots > 0) & ~other_limit

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sglscope.diagnosis.figures import onset
+from sglscope.measurement.loads import onset
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Amount, Firing, Rule, Seconds, Share, Verdict, advise_hierarchical_cache
 from sglscope.model.catalog import SERVER

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglscope.common.words import choices, subject
-from sglscope.diagnosis.figures import onset
+from sglscope.measurement.loads import onset
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (
     Firing,

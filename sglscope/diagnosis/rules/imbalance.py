@@ -6,7 +6,7 @@ import numpy as np
 
 from sglscope.collectors.protocol.releases import best_balance_method
 from sglscope.common.words import duration
-from sglscope.diagnosis.figures import Bools, Figures
+from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import (
     QueueRule,
@@ -77,7 +77,7 @@ class Imbalance(QueueRule, frozen=True):
         surplus = ranks.growth(window.uncached) / done if (done := ranks.growth(window.prefilled)) > 0 else 0
         return server.pool_facts[key] < max(_LEAST_ROOM, surplus / 2 if surplus > 0 else 0)
 
-    def _has_room(self, then: Figures) -> Bools:
+    def _has_room(self, then: RankLoads) -> Bools:
         busy = (then.usage >= self.room_share) | (then.running >= self.room_share * then.slots)
         return np.asarray((then.queue == 0) & ~busy)
 

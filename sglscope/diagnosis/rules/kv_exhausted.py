@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import choices, counted, duration, percent
-from sglscope.diagnosis.figures import Bools, Figures
+from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
     NEEDS_USAGE,
@@ -21,6 +21,7 @@ from sglscope.diagnosis.rule import (
     suggestion,
 )
 from sglscope.diagnosis.signals import DEMAND
+from sglscope.measurement.limits import free_tokens
 from sglscope.model.records import Finding
 from sglscope.model.samples import Floats
 
@@ -40,8 +41,6 @@ class KvExhausted(QueueRule, frozen=True):
     rests_on = DEMAND
     window = "kv_exhausted_s"
     kv_exhausted_s: Seconds = 15
-    kv_exhausted_share: Share = 0.6
-    kv_free_reqs: Amount = 2
     retractions: Count = 3
     retractions_s: Seconds = 60
 
@@ -53,14 +52,11 @@ class KvExhausted(QueueRule, frozen=True):
             return NEEDS_USAGE
         if not server.longest_queue:
             return None
-        # On PD decode, each request also reserves memory for the tokens that it has yet to make.
-        reserved = server.info.settings.get("num_reserved_decode_tokens", 512) if server.info.role else 0
-        reserved = reserved if isinstance(reserved, int) else 0
         # /metrics does not say how long the queued prompts are, so the latest ones stand in for them.
         prompt = server.scrapes.typical_prompt_tokens if server.scrapes and not server.is_polled else nan
         ranks = self.lasting(
             server,
-            lambda then: self._lacks_memory(then, reserved, prompt),
+            lambda then: self.classifier.lacks_memory(then, prompt),
             self.kv_exhausted_s,
             self.kv_exhausted_share,
             False,
@@ -72,19 +68,13 @@ class KvExhausted(QueueRule, frozen=True):
         worst = ranks.columns[int(latest.queue[ranks.columns].argmax())]
         retracted = ranks.total(server.pool_growth("num_retracted_requests_total", self.retractions_s))
         facts = {"worst_rank": server.sample.keys[worst], "usage": latest.usage[worst]}
-        facts |= {"free_tokens": _free_tokens(latest)[worst], "retracted": retracted}
+        facts |= {"free_tokens": free_tokens(latest)[worst], "retracted": retracted}
         facts["tokens_per_request"] = (latest.total - latest.used)[worst] / latest.queue[worst]
         if server.pool_limit == "max_total_tokens":
             facts |= {"try_flag": "max_total_tokens", "try_value": 2 * latest.capacity[worst]}
         flags = (server.pool_limit, "kv_cache_dtype", "schedule_conservativeness")
         critical = bool(retracted >= self.retractions)
         return self.firing(server, ranks, *flags, critical=critical, window_s=self.retractions_s, **facts)
-
-    def _lacks_memory(self, then: Figures, reserved: int, prompt: float) -> Bools:
-        free = _free_tokens(then) - reserved * (then.running + np.fmax(then.stages[3], 0))
-        queued = np.where(np.isnan(then.total), prompt * then.queue, then.total - then.used)
-        no_fit: Bools = free * then.queue < self.kv_free_reqs * (queued + reserved * then.queue)
-        return (then.queue > 0) & ((then.usage >= self.kv_full_usage) | no_fit) & ~self.has_full_slots(then)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         why = f"usage is {percent(facts['usage'])}, with {counted(facts['free_tokens'] or 0, 'token')} free"
@@ -102,8 +92,3 @@ class KvExhausted(QueueRule, frozen=True):
             if caution := advise(found, "raise", "schedule_conservativeness"):
                 remedy += f" Against retractions, {caution}."
         return self.queueing(found, f"for KV memory: {why}.", harm), remedy
-
-
-def _free_tokens(figures: Figures) -> Floats:
-    """It goes by usage and not by used tokens, since only usage shows the fuller pool of a hybrid model."""
-    return np.maximum(figures.capacity * (1 - figures.usage), 0)

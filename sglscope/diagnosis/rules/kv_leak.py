@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import duration, subject, whole
-from sglscope.diagnosis.figures import Bools, Figures
+from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
     NEEDS_USAGE,
@@ -50,7 +50,7 @@ class KvLeak(Rule, frozen=True):
         # A PD decode server has no chunked prefill, so there the usage may also rise.
         rises = server.info.role == "decode"
 
-        def leaking(then: Figures) -> Bools:
+        def leaking(then: RankLoads) -> Bools:
             idle: Bools = then.running + then.waiting + np.nansum(then.stages, axis=0) == 0
             level = (np.abs(then.usage - latest.usage) <= _DRIFT) | (rises & (then.usage < latest.usage))
             return np.asarray(idle & (then.usage > least) & level)

@@ -26,7 +26,7 @@ class MambaFull(QueueRule, frozen=True):
             return None
         ranks = self.lasting(
             server,
-            lambda then: (then.queue > 0) & ~self.has_full_slots(then),
+            lambda then: (then.queue > 0) & ~self.classifier.has_full_slots(then),
             self.kv_exhausted_s,
             self.steady_share,
         )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import choices, counted, duration, subject
-from sglscope.diagnosis.figures import PD_STAGES, Bools, Figures
+from sglscope.measurement.loads import PD_STAGES, Bools, RankLoads
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
@@ -58,7 +58,7 @@ class PdStuck(Rule, frozen=True):
         if server.watched_s < self.pd_stuck_s:
             return Needs.samples(self.pd_stuck_s)
 
-        def stuck(then: Figures) -> Bools:
+        def stuck(then: RankLoads) -> Bools:
             depth, depth_now = np.nansum(then.stages, axis=0), np.nansum(latest.stages, axis=0)
             still = (then.used == latest.used) & (then.running == latest.running)
             still = server.no_step_since(then) if server.reports(latest.prefill_us) else still

@@ -7,7 +7,7 @@ import numpy as np
 
 from sglscope.common import limits
 from sglscope.common.words import counted, subject
-from sglscope.diagnosis.figures import onset
+from sglscope.measurement.loads import onset
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (

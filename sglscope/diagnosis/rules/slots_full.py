@@ -7,7 +7,7 @@ import numpy as np
 
 from sglscope.common.words import choices, percent
 from sglscope.diagnosis.baseline import COMPUTE_BOUND
-from sglscope.diagnosis.figures import Bools, Window
+from sglscope.measurement.loads import Bools, Window
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
     QueueRule,
@@ -43,7 +43,7 @@ class SlotsFull(QueueRule, frozen=True):
         queued = self.lasting(server, lambda then: then.queue > 0, self.slots_full_s, self.steady_share)
         if not isinstance(queued, Sustained):
             return queued
-        if not (ranks := queued.only(self._is_full(server, queued.window))):
+        if not (ranks := queued.only(self.classifier.lacks_slots(queued.window))):
             return None
         # If a step takes time in proportion to its batch, more slots would finish no more requests.
         paces = [server.paces[rank] for rank in ranks.ranks if rank in server.paces]
@@ -61,21 +61,6 @@ class SlotsFull(QueueRule, frozen=True):
         if (factor := min(4, self.kv_full_usage / max(usage, 0.01))) >= 1.25 and isinstance(cap, int):
             facts |= {"try_flag": "max_running_requests", "try_value": ceil(cap * factor)}
         return self.firing(server, ranks, "max_running_requests", **facts)
-
-    def _is_full(self, server: Observation, window: Window) -> Bools:
-        """With short requests a poll often falls between two batches, so the counters have a say too."""
-        full = self.has_full_slots(window)[window.first :]
-        steps, batch_sum, prefill_steps, prefilled = (
-            counter[-1] - counter[window.first]
-            for counter in (window.steps, window.batch_sum, window.prefill_steps, window.prefilled)
-        )
-        chunk = server.info.settings.get("chunked_prefill_size")
-        small_prefills = (
-            prefilled < 0.5 * (chunk if isinstance(chunk, int) and chunk > 0 else 8192) * prefill_steps
-        )
-        large_batches = batch_sum >= 0.7 * window.slots[-1] * steps
-        mostly: Bools = full.mean(axis=0) >= self.steady_share - 1e-9
-        return np.asarray(mostly | (large_batches & small_prefills & (window.usage[-1] < self.kv_full_usage)))
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         taken = f"all {facts['slots']:,.0f} are taken"

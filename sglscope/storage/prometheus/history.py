@@ -76,6 +76,10 @@ class PrometheusHistory(History):
         self._set_problem("Prometheus", api.warning)
         self._follower.start(now, self._step_s, self._read_present, self._set_problem)
 
+    @property
+    def repeats_scrapes(self) -> bool:
+        return True
+
     def __enter__(self) -> Self:
         return self
 

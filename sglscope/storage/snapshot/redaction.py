@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from sglscope.model.catalog import Group
-from sglscope.model.families import Labels, OwnChart
+from sglscope.model.families import Labels, CustomChart
 from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo, Visibility
 from sglscope.model.requests import Requests
 from sglscope.storage.family_tables import FamilyRow
@@ -190,7 +190,7 @@ class Redactor:
         metrics = tuple(dataclasses.replace(metric, help=self.text(metric.help)) for metric in group.metrics)
         return dataclasses.replace(group, metrics=metrics)
 
-    def _chart(self, chart: OwnChart) -> OwnChart:
+    def _chart(self, chart: CustomChart) -> CustomChart:
         where = tuple(
             (name, tuple(self._label(name, each) for each in values)) for name, values in chart.query.where
         )

@@ -13,7 +13,7 @@ from sglscope.common.errors import InputError
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import TargetInfo
 from sglscope.model.samples import Sample
-from sglscope.opening import open_prometheus
+from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.memory import Store
 from tests.support.prometheus import exporting, prometheus, query
 from tests.support.scripted_server import ScriptedServer

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from sglscope.common.errors import InputError
 from sglscope.model.catalog import KV, LOADS
 from sglscope.model.records import Caller, CannotTell, KvStream, Visibility
-from sglscope.opening import open_prometheus
 from sglscope.server.exporter import render
+from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.findings import active_findings, findings_between
 from sglscope.storage.history import Steps
 from tests.support.prometheus import ShardedFleet

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sglscope.model.catalog import HISTOGRAMS, LOADS
-from sglscope.opening import open_prometheus
+from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.history import Steps
 from tests.support.prometheus import prometheus
 from tests.support.waiting import wait_for

@@ -18,7 +18,7 @@ from sglscope.config.settings import Settings
 from sglscope.diagnosis.rules import Thresholds
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import Finding
-from sglscope.opening import open_prometheus
+from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.watching import scraped
 from tests.support.processes import run, serving

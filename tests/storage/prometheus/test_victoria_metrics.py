@@ -9,8 +9,8 @@ from sglscope.common.errors import InputError
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import TargetInfo
 from sglscope.model.samples import Sample
-from sglscope.opening import open_prometheus
 from sglscope.server.exporter import render
+from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.memory import Store
 from tests.support.prometheus import victoria_metrics
 from tests.support.scripted_server import ScriptedServer, reply

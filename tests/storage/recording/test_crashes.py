@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from tests.storage.stores import Harness, record, seconds_in
 
 

@@ -10,7 +10,7 @@ from sglscope.config.settings import Settings
 from sglscope.model.catalog import KV, LOADS
 from sglscope.model.records import Caller, Event, Finding
 from sglscope.model.requests import Request, Requests
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from sglscope.storage.recording.folder import MANIFEST_NAME
 from sglscope.storage.recording.recorder import Recorder
 from tests.storage.stores import T0, Harness, assert_same_frames, record, recorder_of, repacked, seconds_in

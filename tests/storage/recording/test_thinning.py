@@ -11,8 +11,8 @@ from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import Service
-from sglscope.opening import open_history
 from sglscope.server.report import Report
+from sglscope.sources.files import open_history
 from sglscope.storage.history import Steps
 from sglscope.storage.notes import add_note
 from sglscope.storage.recording.history import RecordedHistory

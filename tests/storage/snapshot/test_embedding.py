@@ -6,7 +6,7 @@ import pytest
 
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
-from sglscope.opening import open_history
+from sglscope.sources.files import open_history
 from sglscope.storage.formats import SNAPSHOT_BYTES
 from sglscope.storage.snapshot.embedding import MEDIA_TYPE, embed, extract
 

@@ -7,7 +7,7 @@ import pytest
 
 from sglscope.diagnosis.rules import describe
 from sglscope.model.catalog import Group, Metric
-from sglscope.model.families import Family, OwnChart, Query
+from sglscope.model.families import CustomChart, Family, Query
 from sglscope.model.messages import message
 from sglscope.model.records import Caller, Event, Finding, KvOverlap, KvStream, TargetInfo, Visibility
 from sglscope.model.requests import Request, Requests
@@ -58,7 +58,7 @@ def test_whatever_is_known_to_be_a_name_is_replaced_in_all_free_text(store):
     text = "Acme sent order 77/x for team-red, as oldjob did, to zeus-1 and db.corp.example"
     series = Series(("value",), np.array([T0 + 1]), ((("team", "team-red"),),), np.ones((1, 1, 1)))
     store.families.extend("a", Family("jobs", "gauge", text), series)
-    store.update_origin(charts=(OwnChart(text, Query("jobs")),))
+    store.update_origin(charts=(CustomChart(text, Query("jobs")),))
     store.set_problem("disk", text)
     added = Group("added", None, None, (Metric("added", "count", text),))
     store.append("a", Sample.unknown(added, T0 + 1))

@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas as pd
 
+from sglscope.api.fleet import Fleet
 from sglscope.common.files import write_atomically
 from sglscope.common.times import When
 from sglscope.dashboard.comparison import comparison_html
 from sglscope.insights.comparison import Comparison
-from sglscope.insights.run import named_apart, run_of
-from sglscope.source import Source
+from sglscope.insights.comparison import Run, named_apart
 
 
 class ComparisonReport:
@@ -20,13 +20,13 @@ class ComparisonReport:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[Fleet],
         ranges: Sequence[tuple[When | None, When | None]],
         targets: Sequence[str | None],
     ) -> None:
         self._sources, self._zone = sources, sources[0]._zone  # They have to stay open.
         runs = (
-            run_of(source._history, source._span(None, *asked), target)
+            Run.of(source._history, source._span(None, *asked), target)
             for source, asked, target in zip(sources, ranges, targets, strict=True)
         )
         self._found = Comparison(*named_apart(runs, self._zone))

@@ -1,16 +1,17 @@
-"""Follows a running sglscope: it copies its History once, and then what is new. No server is polled."""
+"""Reads the data of a running `sglscope serve` or `sglscope collect`. No server is polled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC
 from math import inf, isnan
-from pathlib import Path
+from urllib.parse import parse_qsl
 
 import httpx
 import numpy as np
 
 from sglscope.common import clock
 from sglscope.common.errors import InputError
-from sglscope.common.proxies import proxy_for
 from sglscope.common.workers import Workers
 from sglscope.config.settings import Settings
 from sglscope.model.catalog import LOADS
@@ -18,10 +19,12 @@ from sglscope.model.families import VALUE
 from sglscope.model.records import TABLES
 from sglscope.model.requests import LONGEST_REQUEST_S, Requests
 from sglscope.model.samples import Sample
-from sglscope.model.targets import parse_target, tls_context
 from sglscope.server.routes import HISTORY_ROUTE, LIVE_HEADER
+from sglscope.sources.probe import client_of
+from sglscope.sources.source import Opened, Options, Source
 from sglscope.storage.memory import Store
 from sglscope.storage.requests import RequestLog
+from sglscope.storage.snapshot.embedding import extract_from
 from sglscope.storage.snapshot.unpacking import unpack
 from sglscope.storage.tables import SampleTable
 
@@ -31,33 +34,60 @@ _REPEATED_WITHIN_S = 120
 _TIMEOUT = httpx.Timeout(300, connect=3)
 
 
-def client_of(url: str, ca_file: Path | None, timeout: float | httpx.Timeout) -> httpx.Client:
-    """A client for a running sglscope. A URL that was copied from the page loses its query."""
-    server = parse_target(url.partition("?")[0])
-    return httpx.Client(
-        base_url=server.url,
-        auth=server.basic_auth,
-        verify=tls_context(ca_file),
-        timeout=timeout,
-        proxy=None if server.is_local else proxy_for(server.url),
-        trust_env=False,
-    )
+@dataclass(frozen=True)
+class RunningSglscope(Source):
+    """The address of its page. One that was copied from the browser keeps its window and its filter."""
+
+    url: str
+    noun = "a running sglscope"
+
+    @contextmanager
+    def follow(self, options: Options) -> Iterator[Opened]:
+        """Copies all that it has in memory, and then what is new."""
+        with client_of(self.url, options.ca_file, _TIMEOUT, options.token) as client:
+            copy = _Copy(client)
+            workers = Workers(copy.store.set_problem)
+            if copy.store.origin.live:
+                workers.repeat("attachment", _UPDATE_EVERY_S, copy.update)
+            try:
+                yield Opened(copy.store, options.asked.within(copy.store))
+            finally:
+                workers.stop()
+                copy.store.stop()
+
+    @contextmanager
+    def read(self, options: Options) -> Iterator[Opened]:
+        """A snapshot reaches back into its recording. `collect` makes none, so its memory is copied."""
+        if html := self.snapshot(options):
+            yield Opened.whole(unpack(extract_from(html, self.url), self.url))
+            return
+        with self.follow(options) as opened:
+            pass
+        yield opened
+
+    def snapshot(self, options: Options, **choices: object) -> str | None:
+        """Has it make a snapshot, or returns None if it has no page. `choices` are last, note and redact."""
+        choices |= {"from": options.asked.start, "to": options.asked.end}
+        choices |= {"tz": options.asked.zone} if options.asked.zone is not UTC else {}
+        query = dict(parse_qsl(self.url.partition("?")[2]))
+        query |= {name: str(value) for name, value in choices.items() if value}
+        with client_of(self.url, options.ca_file, _TIMEOUT, options.token) as client:
+            reply = _get(client, "/api/snapshot", query)
+        return None if reply.status_code == 404 else reply.text
 
 
-@contextmanager
-def attached(url: str, token: str | None, ca_file: Path | None) -> Iterator[Store]:
-    with client_of(url, ca_file, _TIMEOUT) as client:
-        if token:
-            client.headers = httpx.Headers({b"Authorization": f"Bearer {token}".encode()})
-        copy = _Copy(client)
-        workers = Workers(copy.store.set_problem)
-        if copy.store.origin.live:
-            workers.repeat("attachment", _UPDATE_EVERY_S, copy.update)
-        try:
-            yield copy.store
-        finally:
-            workers.stop()
-            copy.store.stop()
+def _get(client: httpx.Client, route: str, query: Mapping[str, str | list[str]]) -> httpx.Response:
+    """The reply, if it is a success or a 404."""
+    place = str(client.base_url).rstrip("/")
+    try:
+        reply = client.get(route, params=query)
+    except httpx.HTTPError as error:
+        raise InputError(f"The sglscope at {place} does not answer: {type(error).__name__}.") from None
+    if reply.status_code == 401:
+        raise InputError(f"{place} needs its token. Set SGLSCOPE_TOKEN, or give --token-file or `token`.")
+    if reply.status_code not in (200, 404):
+        raise InputError(f"{place} answered HTTP {reply.status_code}: {reply.text[:300]}")
+    return reply
 
 
 class _Copy:
@@ -97,16 +127,7 @@ class _Copy:
         self._add(update)
 
     def _fetch(self, query: dict[str, str | list[str]]) -> Store:
-        try:
-            reply = self._client.get(HISTORY_ROUTE, params=query)
-        except httpx.HTTPError as error:
-            raise InputError(
-                f"The sglscope at {self._url} does not answer: {type(error).__name__}."
-            ) from None
-        if reply.status_code == 401:
-            raise InputError(f"{self._url} needs its token. Set SGLSCOPE_TOKEN, or pass `token`.")
-        if reply.status_code == 400:
-            raise InputError(f"{self._url} gave no history: {reply.text[:300]}")
+        reply = _get(self._client, HISTORY_ROUTE, query)
         if reply.headers.get("Content-Type") != "application/zip":
             raise InputError(
                 f"{self._url} is not a running sglscope of this release. To poll a server, use `watch`."

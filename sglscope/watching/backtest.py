@@ -22,7 +22,7 @@ from sglscope.storage.recording.history import Recording
 from sglscope.watching.replay import interval_for
 
 
-class Trial(Store):
+class RuleBacktest(Store):
     """Shows the rules another History as it was at `now`, and keeps what they find to itself."""
 
     def __init__(self, past: History, rules: Sequence[Rule], span: Span) -> None:
@@ -33,7 +33,7 @@ class Trial(Store):
         self.problems: set[str] = set()
         self.needs: dict[str, set[str]] = {}  # For each rule that could never tell, what it lacked.
         self.families = cast(FamilyStore, past.families)  # The rules only read them.
-        evaluator, judged = Evaluator(self, (), own_rules=rules), set[str]()
+        evaluator, judged = Evaluator(self, (), custom_rules=rules), set[str]()
         step_s = max(past.origin.interval_s, interval_for(span.end - span.start, len(past.targets())))
         for now in [*np.arange(*span, step_s).tolist(), span.end]:
             self._now = now
@@ -74,22 +74,22 @@ class Trial(Store):
         return self._past.targets(self._now if at is None else at)
 
 
-def add_own(history: Store | Recording, settings: Settings) -> None:
+def add_custom(history: Store | Recording, settings: Settings) -> None:
     """Give a file the user's charts, and what the user's rules find in it, unless it has that already."""
-    store, titles = history.store, {chart.title for chart in settings.own.charts}
+    store, titles = history.store, {chart.title for chart in settings.custom.charts}
     store.update_origin(
-        charts=(*(each for each in store.origin.charts if each.title not in titles), *settings.own.charts)
+        charts=(*(each for each in store.origin.charts if each.title not in titles), *settings.custom.charts)
     )
     recorded = {event.finding.rule for event in store.events() if event.finding}
-    if not (rules := [rule for rule in settings.own.rules if rule.id not in recorded]):
+    if not (rules := [rule for rule in settings.custom.rules if rule.id not in recorded]):
         return
-    trial = Trial(history, rules, Span(history.start(), history.now()))
-    for event in trial.events():
+    backtest = RuleBacktest(history, rules, Span(history.start(), history.now()))
+    for event in backtest.events():
         store.add_event(event)
     for info in store.targets():
         for row_type in (Finding, CannotTell):
             store.put_rows(
-                row_type, info.name, [*store.table(row_type, info.name), *trial.table(row_type, info.name)]
+                row_type, info.name, [*store.table(row_type, info.name), *backtest.table(row_type, info.name)]
             )
-    for problem in trial.problems:
+    for problem in backtest.problems:
         store.set_problem(problem, problem)

@@ -5,25 +5,26 @@ import sys
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
 from datetime import UTC, tzinfo
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from sglscope.api.fleet import Fleet
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range, When, parse_zone
-from sglscope.config.own import chart
-from sglscope.config.settings import Settings, assuming_zone, audit_settings, settings_from
+from sglscope.config.custom import chart
+from sglscope.config.settings import Settings, settings_from
 from sglscope.diagnosis.rule import Firing, Rule
 from sglscope.diagnosis.threshold import threshold
-from sglscope.fleet import Fleet
-from sglscope.storage.history import History
+from sglscope.sources import resolve
+from sglscope.sources.source import Opened, Options
 from sglscope.watching.collector import Collector
-from sglscope.watching.running import collecting, demo_spec, simulating
+from sglscope.watching.running import demo_spec, simulating
 
 if TYPE_CHECKING:
-    from sglscope.comparing import ComparisonReport
+    from sglscope.api.comparison import ComparisonReport
 
 __all__ = ["Firing", "Fleet", "Rule", "attach", "chart", "compare", "demo", "read", "threshold", "watch"]
 
@@ -50,6 +51,7 @@ def watch(
     """Start watching servers in the background, and return at once.
 
     A target is `host:port` or a URL, with an optional `name=` in front. The key defaults to SGLANG_API_KEY.
+    Like `sglscope serve`, it also follows a Prometheus or a running sglscope, and opens a file.
     `log` takes `[name=]path`, for its requests and the callers of legacy routes. `client_header` is the
     logged header that names a client. `config` is a TOML file for the rest.
     `slo` says what users should get, as in `{"ttft_p90": "2s", "errors": "1%"}`.
@@ -60,11 +62,14 @@ def watch(
     In a notebook it also ends when the same targets are watched again, so a cell can be run over again.
     Under `panel serve`, all viewers share one Fleet.
     """
-    settings = settings_from(
-        [target for given in targets for target in _addresses(given)],
-        config,
-        [str(log)] if isinstance(log, str | Path) else [str(each) for each in log],
+    typed, zone = [target for given in targets for target in _addresses(given)], _zone(tz)
+    settings = partial(
+        settings_from,
+        config_path=config,
+        logs=[str(log)] if isinstance(log, str | Path) else [str(each) for each in log],
         slo=_objectives(slo),
+        zone=zone,
+        custom=_listed(own),
         interval=interval,
         timeout=timeout,
         retention=retention,
@@ -73,8 +78,14 @@ def watch(
         record=record and str(record),
         client_header=client_header,
     )
-    identity, zone = (*(target.url for target in settings.targets), *settings.file_sd), _zone(tz)
-    return _live(identity, _store_of(collecting(_with_own(assuming_zone(settings, zone), own))), zone)
+    options = Options(settings, ca_file=Path(ca_file) if ca_file else None, token=_token(None))
+    source, identity = resolve(typed, options.ca_file), tuple[Hashable, ...](typed)
+    if not source.has_past:
+        watched = settings(typed)
+        identity = (*(target.url for target in watched.targets), *watched.file_sd)
+    elif record:
+        raise InputError(f"record needs live servers, and this is {source.noun}.")
+    return _live(identity, source.follow(options), zone)
 
 
 def attach(
@@ -84,10 +95,10 @@ def attach(
 
     The token defaults to SGLSCOPE_TOKEN. Notes that are added here stay here.
     """
-    from sglscope.attached import attached
+    from sglscope.sources.running_sglscope import RunningSglscope
 
-    token = (token or os.environ.get("SGLSCOPE_TOKEN", "")).strip()
-    return _live(("attached", url), attached(str(url), token, Path(ca_file) if ca_file else None), _zone(tz))
+    options = Options(settings_from, ca_file=Path(ca_file) if ca_file else None, token=_token(token))
+    return _live(("attached", url), RunningSglscope(str(url)).follow(options), _zone(tz))
 
 
 def demo(
@@ -105,7 +116,7 @@ def demo(
     It comes with a past as long as `history`, which takes some seconds per five minutes to make.
     """
     spec = demo_spec(servers, ranks, scenario, release, seed, history)
-    return _live(spec, _store_of(simulating(Settings(), spec)), _zone(tz))
+    return _live(spec, _simulated(simulating(Settings(), spec)), _zone(tz))
 
 
 def read(
@@ -120,7 +131,7 @@ def read(
     client_header: str | None = None,
     own: Sequence[object] = (),
 ) -> Fleet:
-    """Open servers' logs, a snapshot, a recording's folder, or the URL of a Prometheus.
+    """Open servers' logs, a snapshot, a recording's folder, or the URL of a Prometheus or a running sglscope.
 
     A log is `[name=]path`, where the path may be a glob or a folder of request records. Its findings follow
     the thresholds in `config`. `slo`, `client_header` and `own` are as for `watch`. `tz` is the zone in which
@@ -131,19 +142,21 @@ def read(
     Nothing in a file is run. Prometheus's bearer token, if any, comes from SGLSCOPE_PROMETHEUS_TOKEN.
     `labels` chooses among its servers, as in `{"namespace": "prod"}`.
     """
-    from sglscope import opening
-
+    typed = [str(each) for each in ([source] if isinstance(source, str | Path) else source)]
+    if not (found := resolve(typed, expects_past=True)).has_past:
+        raise InputError(f"That is {found.noun}, which has no past to read. Use `sglscope.watch`.")
     resources, zone = ExitStack(), _zone(tz)
-    asked = Range(start, end, zone or UTC)
-    settings = audit_settings(Path(config) if config else None, None, _objectives(slo), client_header)
-    settings = _with_own(assuming_zone(settings, zone), own)
-    if str(source).lower().startswith(("http://", "https://")):
-        opened = opening.open_prometheus_range(str(source), settings, asked, labels=labels)
-        history, span = resources.enter_context(opened)
-    else:
-        sources = [str(each) for each in ([source] if isinstance(source, str | Path) else source)]
-        history, span = opening.open_range(sources, settings, asked)
-    return Fleet(history, resources, zone, span if asked else None)
+    settings = partial(
+        settings_from,
+        config_path=config,
+        slo=_objectives(slo),
+        zone=zone,
+        custom=_listed(own),
+        client_header=client_header,
+    )
+    options = Options(settings, Range(start, end, zone or UTC), token=_token(None), labels=labels or {})
+    history, span, _ = resources.enter_context(found.read(options))
+    return Fleet(history, resources, zone, span if options.asked else None)
 
 
 def compare(
@@ -158,7 +171,7 @@ def compare(
     `ranges` gives the start and the end of each, and `targets` the server of each, as for a canary.
     The result shows as a table with charts, and has `.verdict`, `.frame()`, `.as_dict()` and `.save(path)`.
     """
-    from sglscope.comparing import ComparisonReport
+    from sglscope.api.comparison import ComparisonReport
 
     for name, pair in (("ranges", ranges), ("targets", targets)):
         if pair is not None and (isinstance(pair, str) or len(pair) != 2):
@@ -185,23 +198,26 @@ def _zone(tz: str | tzinfo | None) -> tzinfo | None:
 def _addresses(given: object) -> list[str]:
     addresses = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for address in addresses:
-        if not isinstance(address, str):
+        if not isinstance(address, str | Path):
             raise InputError(f'A target is text such as "gpu-a:30000", not {type(address).__name__}.')
     return list(map(str, addresses))
 
 
-def _with_own(settings: Settings, own: Sequence[object]) -> Settings:
-    things = own if isinstance(own, list | tuple | set) else [own]
-    return replace(settings, own=settings.own.adding(things))
+def _listed(things: Sequence[object]) -> Sequence[object]:
+    return list(things) if isinstance(things, list | tuple | set) else [things]
+
+
+def _token(given: str | None) -> str:
+    return (given or os.environ.get("SGLSCOPE_TOKEN", "")).strip()
 
 
 @contextmanager
-def _store_of(running: AbstractContextManager[Collector]) -> Iterator[History]:
-    with running as collector:
-        yield collector.store
+def _simulated(collecting: AbstractContextManager[Collector]) -> Iterator[Opened]:
+    with collecting as collector:
+        yield Opened.whole(collector.store)
 
 
-def _live(identity: Hashable, running: AbstractContextManager[History], zone: tzinfo | None) -> Fleet:
+def _live(identity: Hashable, running: AbstractContextManager[Opened], zone: tzinfo | None) -> Fleet:
     if "panel" in sys.modules and _is_served():
         # `panel serve` runs the notebook again for each viewer.
         with _sharing:
@@ -216,9 +232,9 @@ def _live(identity: Hashable, running: AbstractContextManager[History], zone: tz
     return fleet
 
 
-def _started(running: AbstractContextManager[History], zone: tzinfo | None) -> Fleet:
+def _started(running: AbstractContextManager[Opened], zone: tzinfo | None) -> Fleet:
     resources = ExitStack()
-    return Fleet(resources.enter_context(running), resources, zone)
+    return Fleet(resources.enter_context(running).history, resources, zone)
 
 
 def _is_served() -> bool:

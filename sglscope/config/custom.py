@@ -17,7 +17,7 @@ from sglscope.diagnosis.rule import Rule
 from sglscope.diagnosis.rules import RULES
 from sglscope.diagnosis.threshold import Threshold, check_name
 from sglscope.model.catalog import BUILT_IN
-from sglscope.model.families import OwnChart, Query
+from sglscope.model.families import CustomChart, Query
 
 TAG = "sglscope"  # If some cells of a notebook have it, only those are run.
 
@@ -34,24 +34,24 @@ def chart(
     where: Mapping[str, object] | None = None,
     per: str | None = None,
     heat: bool = False,
-) -> OwnChart:
+) -> CustomChart:
     """A chart of any series for the Overview. The options are those of `Fleet.plot`."""
     if not isinstance(title, str) or not title.strip():
         raise InputError("A chart needs a title.")
-    return OwnChart(title.strip(), Query.of(series, by, where, per), bool(heat))
+    return CustomChart(title.strip(), Query.of(series, by, where, per), bool(heat))
 
 
-class Own(NamedTuple):
+class Customizations(NamedTuple):
     """A user's rules and charts."""
 
     rules: tuple[Rule, ...] = ()
-    charts: tuple[OwnChart, ...] = ()
+    charts: tuple[CustomChart, ...] = ()
 
-    def adding(self, things: Iterable[object]) -> "Own":
+    def adding(self, things: Iterable[object]) -> "Customizations":
         """Each is a chart, a rule, or a rule's class."""
         rules, charts = list(self.rules), list(self.charts)
         for thing in things:
-            if isinstance(thing, OwnChart):
+            if isinstance(thing, CustomChart):
                 _check_spelling(thing.query)
                 charts.append(thing)
                 continue
@@ -59,13 +59,13 @@ class Own(NamedTuple):
             if rule.id in RULES or rule.id in (each.id for each in rules):
                 raise InputError(f"There is a rule named {rule.id} already.")
             rules.append(rule)
-        return Own(tuple(rules), tuple(dict.fromkeys(charts)))
+        return Customizations(tuple(rules), tuple(dict.fromkeys(charts)))
 
-    def loading(self, path: Path) -> "Own":
+    def loading(self, path: Path) -> "Customizations":
         """Run a Python file or a notebook, and add the rules and charts that it leaves in variables."""
-        module = ModuleType(f"sglscope_own_{len(sys.modules)}")
+        module = ModuleType(f"sglscope_custom_{len(sys.modules)}")
         sys.modules[module.__name__] = module  # Dataclasses and the like look their module up.
-        module.__file__, own, sources = str(path), self, dict(_sources(path))
+        module.__file__, found, sources = str(path), self, dict(_sources(path))
         for place, source in sources.items():
             try:
                 exec(compile(source, place, "exec"), vars(module))
@@ -81,12 +81,12 @@ class Own(NamedTuple):
                 raise InputError(f"{where}, line {line}: {why}") from None
         for variable, thing in _defined_in(module):
             try:
-                own = own.adding([thing])
+                found = found.adding([thing])
             except InputError as error:
                 raise InputError(f"{_definition(variable, sources) or path}: {error}") from None
-        if own == self:
+        if found == self:
             raise InputError(f"{path} defines no rule and no chart. Assign each to a variable.")
-        return own
+        return found
 
 
 def _checked_rule(thing: object) -> Rule:
@@ -143,7 +143,7 @@ def _defined_in(module: ModuleType) -> list[tuple[str, object]]:
         for thing in (value if isinstance(value, list | tuple) else [value])
         if not name.startswith("_")
     }.values()
-    made = [(name, thing) for name, thing in found if isinstance(thing, Rule | OwnChart)]
+    made = [(name, thing) for name, thing in found if isinstance(thing, Rule | CustomChart)]
     classes = [
         (name, thing)
         for name, thing in found

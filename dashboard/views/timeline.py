@@ -1,4 +1,4 @@
-"""What the top of the Overview says about users, and the timeline of how it came to that."""
+"""Lists the incidents and events of a window, for the Overview's timeline."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,27 +22,6 @@ _ENDINGS = {
     "restarted": "restarted after",
     "unseen": "lost from view after",
 }
-
-
-class Users(NamedTuple):
-    """The service of the chosen servers, summed up. NaN is unknown."""
-
-    requests_per_s: float
-    failed: float
-    tokens_per_s: float
-
-    @classmethod
-    def of(cls, scope: Scope) -> Self:
-        rows = scope.assessment.services
-
-        def total(values: list[float | None]) -> float:
-            return sum(filter(None, values)) if any(value is not None for value in values) else nan
-
-        rates = [
-            row.requests / row.window_s if row.window_s and row.requests is not None else None for row in rows
-        ]
-        failed, tokens = total([row.failed for row in rows]), total([row.output_tokens_per_s for row in rows])
-        return cls(total(rates), failed, tokens)
 
 
 class Entry(NamedTuple):

@@ -1,4 +1,4 @@
-"""The load figures that rules read, at one time or over a window. A frozen sample reads as unknown."""
+"""The load figures of a server's ranks, at one time or over a window. A frozen sample reads as unknown."""
 
 from collections.abc import Callable
 from math import inf, nextafter
@@ -47,6 +47,7 @@ _NAMES = {
     "transfer_ms": "disagg_kv_transfer_latency_ms",
     **PD_STAGES,
 }
+_USUAL_CHUNK_TOKENS, _RESERVED_TOKENS = 8192, 512  # These are SGLang's defaults.
 _METRICS = tuple(_NAMES.values())
 _ROWS = np.array([LOADS.rows[metric] for metric in _METRICS])
 _AGE, _RUNNING = (list(_NAMES).index(name) for name in ("age", "running"))
@@ -56,12 +57,12 @@ class _Figure:
     def __set_name__(self, owner: type, name: str) -> None:
         self._row = list(_NAMES).index(name)
 
-    def __get__(self, figures: "Figures", owner: type) -> Floats:
+    def __get__(self, figures: "RankLoads", owner: type) -> Floats:
         row: Floats = figures.values[self._row]
         return row
 
 
-class Figures:
+class RankLoads:
     """Each figure has a value per rank, or per time and rank, so one condition serves for both."""
 
     running = _Figure()
@@ -93,6 +94,10 @@ class Figures:
         self.slots = (
             self.cap if (stages := pipeline_stages(info.settings)) == 1 else np.fmax(1, self.cap // stages)
         )
+        chunk, reserved = (info.settings.get(name) for name in ("chunked_prefill_size", "num_reserved_decode_tokens"))
+        self.chunk_tokens = chunk if isinstance(chunk, int) and chunk > 0 else _USUAL_CHUNK_TOKENS
+        # On PD decode, each request also reserves memory for the tokens that it has yet to make.
+        self.reserved_tokens = 0 if not info.role else reserved if isinstance(reserved, int) else _RESERVED_TOKENS
         self.queue = self.waiting
         """Requests that wait for this rank's slots or memory, and not for the other side of a PD pair."""
         if info.role:
@@ -100,10 +105,10 @@ class Figures:
             self.queue = self.waiting - bootstrap - transfer - np.fmax(prealloc - self.ready, 0)
 
 
-Condition = Callable[[Figures], Bools]
+Condition = Callable[[RankLoads], Bools]
 
 
-class Window(Figures):
+class Window(RankLoads):
     """Replies up to the latest, with no long gap. Those from `first` on span the seconds asked for."""
 
     def __init__(self, times: Floats, first: int, values: Floats, info: TargetInfo) -> None:
@@ -111,11 +116,11 @@ class Window(Figures):
         self.times, self.first = times, first
 
 
-def latest_figures(sample: Sample, frozen_s: float, info: TargetInfo) -> Figures:
+def latest_loads(sample: Sample, frozen_s: float, info: TargetInfo) -> RankLoads:
     values = sample.values[_ROWS]
     if np.count_nonzero(frozen := values[_AGE] >= frozen_s):
         values[:, frozen] = np.nan
-    return Figures(values, info)
+    return RankLoads(values, info)
 
 
 def read_window(
@@ -138,6 +143,11 @@ def read_window(
         last_beat = np.where(frozen, times[:, None] - values[_AGE], inf)
         values[:, times[:, None] > np.minimum.accumulate(last_beat[::-1])[::-1] + 0.1] = np.nan
     return Window(times, first, values, info)
+
+
+def read_range(history: History, info: TargetInfo, start: float, end: float) -> Window:
+    series = history.series(info.name, _METRICS, start, end)
+    return Window(series.times, 0, series.values, info)
 
 
 def onset(times: Floats, holds: Bools, lapse_s: float = 0) -> float:

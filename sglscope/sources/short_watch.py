@@ -23,7 +23,7 @@ _SUSPECT_AFTER_S = 2.0  # without a reply or a heartbeat
 
 
 def watch_briefly(settings: Settings, seconds: float | None) -> History:
-    settings = replace(settings, interval_s=min(settings.interval_s, _INTERVAL_S), record=None)
+    settings = replace(settings, interval_s=min(settings.interval_s, _INTERVAL_S))
     # A short watch may have no room for the usual number of failed polls.
     failed_polls = min(_FAILED_POLLS, getattr(settings.thresholds, "failed_polls", _FAILED_POLLS))
     settings = replace(settings, thresholds=structs.replace(settings.thresholds, failed_polls=failed_polls))

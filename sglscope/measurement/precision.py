@@ -11,14 +11,14 @@ _WINDOW_S = 60
 _WIDE = 1.5  # A bucket whose upper bound is more than this times its lower one says little.
 
 
-class Basis(NamedTuple):
+class Precision(NamedTuple):
     """The observations of the last minute, and the bounds of the percentile's bucket if those are wide."""
 
     observations: int
     bounds_s: tuple[float, float] | None
 
 
-def basis(history: History, target: str, histogram: str, value_s: float, at: float) -> Basis | None:
+def precision(history: History, target: str, histogram: str, value_s: float, at: float) -> Precision | None:
     """None where the buckets are not kept, as in Prometheus."""
     series = history.series(target, [histogram], at - _WINDOW_S + 1e-3, nextafter(at, inf))
     exists = ~np.isnan(series[histogram]).all(axis=0)
@@ -30,4 +30,4 @@ def basis(history: History, target: str, histogram: str, value_s: float, at: flo
     if edges[place + 1] == value_s and edges[place + 2 : place + 3] == [inf] and counts[-1] > counts[place]:
         place += 1  # A percentile beyond the last finite bound is given as that bound.
     low, high = edges[place : place + 2]
-    return Basis(int(counts[-1]), (low, high) if high > _WIDE * low else None)
+    return Precision(int(counts[-1]), (low, high) if high > _WIDE * low else None)

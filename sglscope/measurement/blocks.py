@@ -1,0 +1,221 @@
+"""Divides a range of time into blocks, and adds up what some servers did in each."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from math import inf, nan, nextafter
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sglscope.common.times import Span
+from sglscope.model.catalog import HISTOGRAMS, SERVER
+from sglscope.model.rates import increase
+from sglscope.model.records import LOG_SOURCE
+from sglscope.model.requests import LONGEST_REQUEST_S, Requests
+from sglscope.model.samples import Floats, Series
+from sglscope.storage.history import History, validity_s
+
+Count = Literal["answered", "failed", "prompt_tokens", "cached_tokens", "output_tokens"]
+
+_MARGIN_S = 75  # A sample at the edge of a range may cover this much time outside it.
+
+
+class Traffic:
+    """The raw material of a measurement: some servers' samples and request records in a range."""
+
+    def __init__(self, history: History, span: Span, targets: Sequence[str], reads_beyond: bool = True) -> None:
+        """`reads_beyond` says whether a sample just after the range may be used for its last part."""
+        self.history, self.span, self.targets, self.reads_beyond = history, span, targets, reads_beyond
+        self._after_s = _MARGIN_S + history.origin.interval_s if reads_beyond else 1e-6
+        self.samples = cache(self._samples)
+
+    @cached_property
+    def requests(self) -> Requests:
+        """The records of the requests that arrived in the range."""
+        return self.history.requests(self.span.start, nextafter(self.span.end, inf)).of_targets(self.targets)
+
+    @cached_property
+    def ended(self) -> Requests:
+        """The records of the requests that ended in the range, whenever they arrived."""
+        start, end = self.span
+        found = self.history.requests(start - LONGEST_REQUEST_S, nextafter(end, inf))
+        return found.where((found.ends >= start) & (found.ends <= end)).of_targets(self.targets)
+
+    @cached_property
+    def logged(self) -> frozenset[str]:
+        """The servers that are known from their logs alone."""
+        names = {info.name for info in self.history.targets() if info.source == LOG_SOURCE}
+        return frozenset(names.intersection(self.targets))
+
+    @cached_property
+    def recorded(self) -> frozenset[str]:
+        """The servers whose requests are counted from their records, for want of their own counters."""
+        return frozenset(
+            name
+            for name in set(self.ended["target"])
+            if name in self.logged or np.isnan(self.samples(name, ("new_requests",)).series.values).all()
+        )
+
+    def _samples(self, target: str, metrics: tuple[str, ...]) -> "Samples":
+        history, (start, end) = self.history, self.span
+        group = history.catalog.group_of[metrics[0]]
+        edges = start - _MARGIN_S - history.origin.interval_s, end + self._after_s
+        series = history.series(target, metrics, *edges)
+        times = series.times
+        starts, weights = np.append(times[:1], times[:-1]), np.ones(len(times))
+        if group in (SERVER, HISTOGRAMS) and len(spans := history.series(target, ("scrape_span_s",), *edges)):
+            spans_s = spans.values[0, spans.times.searchsorted(times).clip(max=len(spans) - 1), 0]
+            if history.repeats_scrapes:  # Each sample then stands for the time since the one before.
+                starts = np.maximum(starts, times - validity_s(history, group))
+                weights = (times - starts) / spans_s
+            else:
+                starts = np.fmax(np.append(-inf, times[:-1]), times - np.nan_to_num(spans_s))
+        return Samples(series, starts, weights)
+
+
+class Samples(NamedTuple):
+    """A series in which each sample tells of the time from its start to its own time."""
+
+    series: Series
+    starts: Floats
+    weights: Floats  # What the counts of each sample are multiplied by.
+
+
+class Blocks:
+    """Each array has a value for each block, and is NaN if nothing tells of it.
+
+    The blocks may cover only the busy part of the range. What is counted at its idle ends then goes to the
+    first and the last block, since a request is counted a little after it ends.
+    """
+
+    def __init__(self, traffic: Traffic, over: Span, count: int) -> None:
+        self.traffic, self._over = traffic, over
+        self.edges = np.linspace(*over, count + 1)
+        self.seconds = np.diff(self.edges)
+        self.count, self.scraped, self.buckets = cache(self._count), cache(self._scraped), cache(self._buckets)
+        self.grown, self.level = cache(self._grown), cache(self._level)
+
+    @cached_property
+    def watched(self) -> Floats:
+        """The seconds for which any server's requests were being counted."""
+        traffic = self.traffic
+        if traffic.recorded or traffic.logged:
+            return self.seconds
+
+        def seconds(samples: Samples) -> Floats:
+            return np.asarray(self._lengths(samples) + 0 * samples.series.values[0, :, 0])
+
+        each = [self._added(("scrape_span_s",), seconds, [name]) for name in traffic.targets]
+        return np.asarray(np.fmax.reduce([self.seconds * nan, *each]))
+
+    def place_of(self, times: Floats) -> NDArray[np.intp]:
+        return np.asarray(self.edges[1:-1].searchsorted(times, side="right"))
+
+    def of_requests(self, amounts: Floats) -> Floats:
+        """The sums of an amount for each of the range's requests, by when they arrived."""
+        return self._binned(self.traffic.requests["time"], amounts)
+
+    def _count(self, name: Count) -> Floats:
+        """Each server is counted once, in the best way that it allows."""
+        traffic = self.traffic
+        scraped = [each for each in traffic.targets if each not in traffic.recorded]
+        if name == "answered":
+            failed = np.nan_to_num(self._scraped("new_failures", targets=scraped))
+            from_samples = self._scraped("new_requests", targets=scraped) - failed
+        else:
+            from_samples = self._scraped("new_failures" if name == "failed" else f"new_{name}", targets=scraped)
+        return _sum([from_samples, self._count_records(name)]) if traffic.recorded else from_samples
+
+    def _count_records(self, name: Count) -> Floats:
+        traffic, names = self.traffic, list(self.traffic.recorded)
+        ended, arrived = traffic.ended.of_targets(names), traffic.requests.of_targets(names)
+        if name == "answered":
+            return self._binned(ended.ends, ended["requests"] * (ended["outcome"] == "ok"))
+        if name != "failed":
+            return self._binned(ended.ends, ended[name])
+        # A request without an end was given up, unless it may still have been running when the data ends.
+        had_time = arrived["time"] + np.fmax.reduce(arrived["e2e_s"], initial=0) < traffic.history.now()
+        given_up = self._binned(arrived["time"], arrived["requests"] * (arrived["outcome"] == "unfinished") * had_time)
+        failed = _sum([self._binned(ended.ends, ended["requests"] * (ended["outcome"] == "failed")), given_up])
+        # A request that is refused at the door leaves an access line, and no record.
+        refused = self._scraped("new_failures", targets=names)
+        return refused if refused.sum() > failed.sum() else failed
+
+    def _binned(self, times: Floats, amounts: Floats) -> Floats:
+        sums = np.bincount(self.place_of(times), np.nan_to_num(amounts), len(self.seconds))
+        return sums.astype(float) if len(times) else self.seconds * nan
+
+    def _grown(self, counter: str) -> Floats:
+        """How much a counter of the ranks grew. A log's counters cover only some of its steps."""
+
+        def growth(samples: Samples) -> Floats:
+            (values,) = samples.series.values
+            return np.append(nan, _sum(increase(values[:-1], values[1:]).T))
+
+        return self.seconds * nan if self.traffic.logged else self._added((counter,), growth)
+
+    def _scraped(self, *factors: str, targets: Sequence[str] | None = None) -> Floats:
+        """The sum of a count of each scrape, or of a count times a mean."""
+
+        def amounts(samples: Samples) -> Floats:
+            count, *means = samples.series.values[:, :, 0]
+            return np.asarray(count * np.nan_to_num(means).prod(axis=0) * samples.weights)
+
+        return self._added(factors, amounts, targets)
+
+    def _level(self, gauge: str) -> Floats:
+        """A gauge of the ranks, times the seconds for which it held."""
+        return self._added((gauge,), lambda samples: _sum(samples.series.values[0].T) * self._lengths(samples))
+
+    def _buckets(self, histogram: str) -> tuple[Floats, Floats]:
+        """The bounds of a histogram's buckets, and their counts as a bucket × block array."""
+        each = [self.traffic.samples(name, (histogram,)).series for name in self.traffic.targets]
+        bounds = sorted({bound for series in each for bound in series.keys})
+
+        def up_to(bound: float) -> Floats:
+            def counts(samples: Samples) -> Floats:
+                within = samples.series.values[0][:, np.array(samples.series.keys) <= bound]
+                return np.asarray(np.fmax.reduce(within, 1, initial=nan) * samples.weights)
+
+            return self._added((histogram,), counts)
+
+        return np.array(bounds), np.reshape(list(map(up_to, bounds)), (len(bounds), len(self.seconds)))
+
+    def _added(
+        self,
+        metrics: tuple[str, ...],
+        amounts_of: Callable[[Samples], Floats],
+        targets: Sequence[str] | None = None,
+    ) -> Floats:
+        """The amount of each sample is spread evenly over the time that the sample tells of."""
+        (start, end), over = self.traffic.span, self._over
+        parts = [self.seconds * nan]
+        for name in self.traffic.targets if targets is None else targets:
+            samples = self.traffic.samples(name, metrics)
+            if not len(samples.series) or np.isnan(amounts := amounts_of(samples)).all():
+                continue
+            times = np.column_stack([samples.starts, samples.series.times]).ravel()
+            sums = np.repeat(np.nancumsum([0, *amounts]), 2)[1:-1]
+            at_edges = np.interp(self.edges, self._clipped(times), sums)
+            if start <= self.traffic.history.start():  # The first sample tells of the time before it.
+                at_edges[0] = 0
+            elif over.start > start:
+                at_edges[0] = np.interp(start, times, sums)
+            if over.end < end:
+                at_edges[-1] = np.interp(end, times, sums)
+            parts.append(np.diff(at_edges))
+        return _sum(parts)
+
+    def _lengths(self, samples: Samples) -> Floats:
+        return self._clipped(samples.series.times) - self._clipped(samples.starts)
+
+    def _clipped(self, times: Floats) -> Floats:
+        """Samples at the idle ends of the range are counted as part of the busy period."""
+        (start, end), over = self.traffic.span, self._over
+        return times.clip(over.start if over.start > start else -inf, over.end if over.end < end else inf)
+
+
+def _sum(parts: Sequence[Floats] | Floats) -> Floats:
+    """The sum of the parts that are known, which is unknown only where all of them are."""
+    return np.where(np.isnan(parts).all(axis=0), nan, np.nansum(parts, axis=0))
