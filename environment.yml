@@ -31,5 +31,5 @@ dependencies:
   - yarl >=1.17
   - pip
   - pip:
-      - apprise>=2.4
+      - apprise>=2.4,<3
       - . # sglscope itself

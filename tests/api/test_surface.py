@@ -17,7 +17,7 @@ FUNCTIONS = {
     "compare": "(a, b=None, *, ranges=None, targets=None)",
     "chart": "(title, series, *, by=None, where=None, per=None, heat=False)",
     "threshold": "(name, series, *, above=None, below=None, lasting=0, severity='warning', remedy='', "
-    "by=None, where=None, per=None, quantile='p90')",
+    "category='risk', by=None, where=None, per=None, quantile='p90')",
     "demo": "(scenario='default', *, servers=3, ranks=4, release='0.5.20', seed=1, history='15m', tz=None)",
 }
 METHODS = {
@@ -93,7 +93,8 @@ def test_the_code_in_the_manual_runs(server, tmp_path, monkeypatch):
 
 
 def test_the_repr_says_what_is_watched_and_what_is_wrong(real):
-    heading, finding = repr(real).splitlines()
+    heading, verdict, finding = repr(real).splitlines()
+    assert verdict == "  ok: Users are fine."
     assert heading == "<Fleet (live): 1 server, 2 ranks, 2026-12-25 04:24:26 to 04:27:38 UTC>"
     assert finding.startswith("  critical: gpu-a has had 9 calls of /get_load")
 

@@ -58,7 +58,7 @@ def test_a_snapshot_takes_a_range_from_a_file_and_from_a_running_sglscope(cli, l
         (("serve", "LOG", "--port", "0", "--from", "soon"), "'soon' is not a time.*covers 2026-12-25"),
         (("callers", "LOG", "--from", "2027-01-01"), "no data after 2027-01-01.*covers 2026-12-25"),
         (("status", "LOG", "--tz", "Paris"), "'Paris' is not a time zone"),
-        (("status", "LOG", "--for", "5s"), "--for does not apply"),
+        (("status", "LOG", "--for", "5s"), "--for is for watching servers"),
         (("status", "127.0.0.1:1", "--to", "02:10"), "need a past"),
         (("snapshot", "LOG", "--from", "-1m", "--last", "1m", "-o", "x.html"), "either --last or --from"),
     ],

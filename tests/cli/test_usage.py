@@ -55,7 +55,7 @@ def test_help_lists_every_scenario(cli):
         ("scan .", "no source file"),
         (f"snapshot {SERVER} -o no/such/x.html", "folder does not exist"),
         (f"snapshot {SERVER} -o .", "it is a folder"),
-        (f"snapshot {SERVER} -o x.html --last 5m", "--last needs a running sglscope"),
+        (f"snapshot {SERVER} -o x.html --last 5m", "--last needs a source with a past"),
         (f"snapshot {SERVER} -o x.html --last 5m --for 1s", "not both"),
         ("snapshot missing.html -o x.html", "missing.html"),
         (f"serve --port 0 a.html {SERVER}", "given alone"),
