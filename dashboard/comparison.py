@@ -1,6 +1,5 @@
 """Draws a comparison as HTML with charts in SVG: for the page, for a notebook, and as a file of its own."""
 
-from collections.abc import Callable
 from datetime import tzinfo
 from math import floor, log10
 from typing import NamedTuple
@@ -13,8 +12,6 @@ from sglscope.dashboard import markup
 from sglscope.insights.comparison import Comparison
 from sglscope.measurement.blocks import Blocks
 from sglscope.measurement.figures import FIGURES, Way
-from sglscope.model.catalog import Unit
-from sglscope.model.rates import ratio
 from sglscope.model.samples import Floats
 
 _MOST_POINTS, _SHORTEST_STEP_S = 90, 2
@@ -37,7 +34,9 @@ def overlays(comparison: Comparison) -> list[Overlay]:
     step_s = max(
         max(lengths) / _MOST_POINTS, _SHORTEST_STEP_S, *(run.history.origin.interval_s for run in runs)
     )
-    both = [run.busy_blocks(max(2, round(length / step_s))) for run, length in zip(runs, lengths, strict=True)]
+    both = [
+        run.busy_blocks(max(2, round(length / step_s))) for run, length in zip(runs, lengths, strict=True)
+    ]
     tick_s = next((each for each in _ROUND_S if max(lengths) / each <= 6), max(lengths) // 4)
     times = [(100 * at / max(lengths), _elapsed(at)) for at in np.arange(0, max(lengths), tick_s).tolist()]
     charts = []

@@ -7,8 +7,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.times import Span
 from sglscope.dashboard.comparison import Overlay, overlays
 from sglscope.dashboard.scope import Scope
-from sglscope.insights.comparison import Comparison
-from sglscope.insights.comparison import Run, named_apart
+from sglscope.insights.comparison import Comparison, Run, named_apart
 
 
 class Compared(NamedTuple):

@@ -71,7 +71,9 @@ def throughput_chart(scope: Scope) -> Chart:
 def precision_in(scope: Scope, target: str, prefix: str, value_s: float) -> Precision | None:
     """None in a window that is too short to hold the observations of a percentile's minute."""
     return (
-        precision(scope.history, target, HISTOGRAM_OF[prefix], value_s, scope.end) if scope.selection.window >= 50 else None
+        precision(scope.history, target, HISTOGRAM_OF[prefix], value_s, scope.end)
+        if scope.selection.window >= 50
+        else None
     )
 
 

@@ -18,14 +18,14 @@ from sglscope.dashboard.views.compared import Compared, compared
 from sglscope.dashboard.views.latency import precision_in
 from sglscope.dashboard.views.moved import Moved, what_moved
 from sglscope.dashboard.views.pipeline import PD_CHARTS, Side, sides_of
-from sglscope.dashboard.views.totals import ServerGroup, Totals, groups_of
 from sglscope.dashboard.views.timeline import Entry, timeline
+from sglscope.dashboard.views.totals import ServerGroup, Totals, groups_of
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.insights.capacity import WINDOW_S, Capacity, capacity
-from sglscope.measurement.precision import Precision
 from sglscope.insights.trend import Trend, usage_trend
 from sglscope.measurement.measurement import Measurement
+from sglscope.measurement.precision import Precision
 from sglscope.measurement.recent import MINUTE_S, Rates
 from sglscope.model.catalog import SERVER
 from sglscope.model.incidents import Incident, urgency
@@ -106,7 +106,9 @@ class Overview(View):
             return Rates.of_services(scope.assessment.services)
         # Such servers may be counted by their request records, which the recorded states leave out.
         span = Span(scope.lately(MINUTE_S), scope.end)
-        return self.cached("users", lambda: Rates.of(Measurement(scope.history, span, scope.names, reads_beyond=False)))
+        return self.cached(
+            "users", lambda: Rates.of(Measurement(scope.history, span, scope.names, reads_beyond=False))
+        )
 
     def silence(self, incident: Incident) -> Silence | None:
         """The silence that holds back the messages about it, if all of it is covered."""

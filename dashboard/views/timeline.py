@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from math import nan
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from sglscope.common.words import counted, duration, some_of
 from sglscope.dashboard.scope import Scope

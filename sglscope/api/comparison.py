@@ -11,8 +11,7 @@ from sglscope.api.fleet import Fleet
 from sglscope.common.files import write_atomically
 from sglscope.common.times import When
 from sglscope.dashboard.comparison import comparison_html
-from sglscope.insights.comparison import Comparison
-from sglscope.insights.comparison import Run, named_apart
+from sglscope.insights.comparison import Comparison, Run, named_apart
 
 
 class ComparisonReport:

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sglscope.api.series_names import SeriesNames
 from sglscope.api.summary import summary_html, summary_text
+from sglscope.collectors.protocol.releases import named_release
 from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Range, Span, When, time_within
-from sglscope.collectors.protocol.releases import named_release
 from sglscope.deprecations.verdict import verdict, worst_first
 from sglscope.diagnosis.harm import Objective
 from sglscope.diagnosis.rule import Rule

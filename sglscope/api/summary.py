@@ -59,7 +59,9 @@ def _lines(history: History, span: Span, at: float | None, zone: tzinfo) -> list
     if headline := assessment.headline:
         lines.append((headline.state, headline.text, str(headline.detail or "")))
     lines += [
-        ("", f"{info.name} is {info.state}: {info.detail}", "") for info in history.targets(at) if info.state != "up"
+        ("", f"{info.name} is {info.state}: {info.detail}", "")
+        for info in history.targets(at)
+        if info.state != "up"
     ]
     for found in (each for each in assessment.findings if origin.live or each.is_serious):
         text = " ".join(filter(None, [found.impact, found.message]))

@@ -41,7 +41,9 @@ def callers(
     from sglscope.deprecations.verdict import breaks_in, flag_rows, unknown_release
 
     release = NEWEST if upgrade_to is None else named_release(upgrade_to)
-    reading = read_logs(logs, settings_from(None, config, zone=times.zone, log_timezone=log_timezone), times.range)
+    reading = read_logs(
+        logs, settings_from(None, config, zone=times.zone, log_timezone=log_timezone), times.range
+    )
     for remark in reading.remarks:
         say(plain(remark, "yellow"), stderr=True)
     flags = flag_rows(reading.launches, release)

@@ -44,8 +44,7 @@ def compare(
     """Tell which of two runs, ranges or servers was better, and why."""
     from sglscope.cli.printing import print_json
     from sglscope.common.files import check_writable
-    from sglscope.insights.comparison import Comparison
-    from sglscope.insights.comparison import Run, named_apart
+    from sglscope.insights.comparison import Comparison, Run, named_apart
     from sglscope.sources.servers import Servers
 
     sources = sources or []

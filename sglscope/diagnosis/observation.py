@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from sglscope.collectors.protocol.releases import as_launched, has_flag, pipeline_stages, pool_limit
 from sglscope.common.words import parse_duration
 from sglscope.diagnosis.baseline import Baseline, Pace
-from sglscope.measurement.loads import Bools, Condition, RankLoads, Window, latest_loads, onset, read_window
 from sglscope.diagnosis.harm import Harm, Kind
 from sglscope.diagnosis.ranks import states_in
+from sglscope.measurement.loads import Bools, Condition, RankLoads, Window, latest_loads, onset, read_window
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.families import VALUE, Query
 from sglscope.model.messages import code_of

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from sglscope.common.words import counted, listed, number, sentence, subject
 from sglscope.diagnosis.clients import client_sentence
-from sglscope.measurement.loads import Bools, Condition, RankLoads
 from sglscope.diagnosis.harm import Kind, impact
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.signals import Signal
 from sglscope.measurement.limits import LimitClassifier
+from sglscope.measurement.loads import Bools, Condition, RankLoads
 from sglscope.model.records import LOG_SOURCE, METRICS_SOURCE, Category, Finding, ServiceState, Severity
 from sglscope.storage.history import SILENT_S, STARTING_S
 

@@ -1,7 +1,6 @@
 """Predicts the rate of requests that a server could sustain, from the traffic that it has had."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from math import ceil, inf, isnan, nan, sqrt
 from numbers import Real
@@ -13,9 +12,9 @@ from msgspec import Struct
 from sglscope.common import words
 from sglscope.common.errors import InputError
 from sglscope.common.times import Span
+from sglscope.insights.throughput import Latency, RankModel
 from sglscope.measurement.limits import LIMITS
 from sglscope.measurement.measurement import Measurement
-from sglscope.insights.throughput import Latency, RankModel
 from sglscope.model.catalog import HISTOGRAM_OF, LOADS
 from sglscope.model.rates import histogram_quantile, increase, ratio
 from sglscope.model.records import INDIRECT_SOURCES, TargetInfo
@@ -296,7 +295,10 @@ class _Server:
         # A rate that came with a queue says nothing about the objectives.
         has_queue = blocks.level("num_waiting_reqs") >= blocks.seconds
         return float(
-            np.fmax.reduce(ratio(blocks.count("answered"), blocks.watched)[~(has_queue & bool(self._objectives))], initial=nan)
+            np.fmax.reduce(
+                ratio(blocks.count("answered"), blocks.watched)[~(has_queue & bool(self._objectives))],
+                initial=nan,
+            )
         )
 
 

@@ -1,31 +1,38 @@
 """Compares two runs: their settings, their load, what their users got, and whether a difference is noise."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import tzinfo
 from functools import cached_property, partial
-from math import hypot, isnan, log, sqrt
+from math import hypot, isnan, log, nan, sqrt
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from sglscope.common import words
-from sglscope.common.errors import InputError
-from sglscope.common.errors import did_you_mean
+from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Span
 from sglscope.measurement.blocks import Blocks
 from sglscope.measurement.figures import FIGURES, Way
 from sglscope.measurement.limits import LIMITS
 from sglscope.measurement.measurement import Measurement
-from sglscope.storage.history import History
-from datetime import tzinfo
-from collections.abc import Iterable
-from math import nan
 from sglscope.model.catalog import Unit
 from sglscope.model.records import Setting
+from sglscope.storage.history import History
 
 Side = Literal["A", "B"]
 
-_OUTCOMES = ("requests_per_s", "output_tokens_per_s", "failed_share", "ttft_p50_s", "ttft_p90_s", "e2e_p50_s", "e2e_p90_s", "itl_mean_s", "waiting_mean")
+_OUTCOMES = (
+    "requests_per_s",
+    "output_tokens_per_s",
+    "failed_share",
+    "ttft_p50_s",
+    "ttft_p90_s",
+    "e2e_p50_s",
+    "e2e_p90_s",
+    "itl_mean_s",
+    "waiting_mean",
+)
 _LOAD = ("arrivals_per_s", "in_flight_mean", "prompt_tokens_mean", "output_tokens_mean")
 _BLOCK_S, _FEWEST_BLOCKS, _MOST_BLOCKS, _RARELY = 5, 4, 12, 0.05
 # Student's t at 99%, by the number of blocks. It is strict because a comparison has several figures.

@@ -24,7 +24,9 @@ _MARGIN_S = 75  # A sample at the edge of a range may cover this much time outsi
 class Traffic:
     """The raw material of a measurement: some servers' samples and request records in a range."""
 
-    def __init__(self, history: History, span: Span, targets: Sequence[str], reads_beyond: bool = True) -> None:
+    def __init__(
+        self, history: History, span: Span, targets: Sequence[str], reads_beyond: bool = True
+    ) -> None:
         """`reads_beyond` says whether a sample just after the range may be used for its last part."""
         self.history, self.span, self.targets, self.reads_beyond = history, span, targets, reads_beyond
         self._after_s = _MARGIN_S + history.origin.interval_s if reads_beyond else 1e-6
@@ -93,7 +95,11 @@ class Blocks:
         self.traffic, self._over = traffic, over
         self.edges = np.linspace(*over, count + 1)
         self.seconds = np.diff(self.edges)
-        self.count, self.scraped, self.buckets = cache(self._count), cache(self._scraped), cache(self._buckets)
+        self.count, self.scraped, self.buckets = (
+            cache(self._count),
+            cache(self._scraped),
+            cache(self._buckets),
+        )
         self.grown, self.level = cache(self._grown), cache(self._level)
 
     @cached_property
@@ -124,7 +130,9 @@ class Blocks:
             failed = np.nan_to_num(self._scraped("new_failures", targets=scraped))
             from_samples = self._scraped("new_requests", targets=scraped) - failed
         else:
-            from_samples = self._scraped("new_failures" if name == "failed" else f"new_{name}", targets=scraped)
+            from_samples = self._scraped(
+                "new_failures" if name == "failed" else f"new_{name}", targets=scraped
+            )
         return _sum([from_samples, self._count_records(name)]) if traffic.recorded else from_samples
 
     def _count_records(self, name: Count) -> Floats:
@@ -136,8 +144,12 @@ class Blocks:
             return self._binned(ended.ends, ended[name])
         # A request without an end was given up, unless it may still have been running when the data ends.
         had_time = arrived["time"] + np.fmax.reduce(arrived["e2e_s"], initial=0) < traffic.history.now()
-        given_up = self._binned(arrived["time"], arrived["requests"] * (arrived["outcome"] == "unfinished") * had_time)
-        failed = _sum([self._binned(ended.ends, ended["requests"] * (ended["outcome"] == "failed")), given_up])
+        given_up = self._binned(
+            arrived["time"], arrived["requests"] * (arrived["outcome"] == "unfinished") * had_time
+        )
+        failed = _sum(
+            [self._binned(ended.ends, ended["requests"] * (ended["outcome"] == "failed")), given_up]
+        )
         # A request that is refused at the door leaves an access line, and no record.
         refused = self._scraped("new_failures", targets=names)
         return refused if refused.sum() > failed.sum() else failed
@@ -166,7 +178,9 @@ class Blocks:
 
     def _level(self, gauge: str) -> Floats:
         """A gauge of the ranks, times the seconds for which it held."""
-        return self._added((gauge,), lambda samples: _sum(samples.series.values[0].T) * self._lengths(samples))
+        return self._added(
+            (gauge,), lambda samples: _sum(samples.series.values[0].T) * self._lengths(samples)
+        )
 
     def _buckets(self, histogram: str) -> tuple[Floats, Floats]:
         """The bounds of a histogram's buckets, and their counts as a bucket × block array."""

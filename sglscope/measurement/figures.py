@@ -60,7 +60,9 @@ def _ttft_mean(blocks: Blocks) -> Iterator[Way]:
 def _itl_mean(blocks: Blocks) -> Iterator[Way]:
     requests = blocks.traffic.requests
     later_s = np.nan_to_num(requests["e2e_s"] - requests["ttft_s"])
-    yield _ratio(*(blocks.of_requests(each * (later_s > 0)) for each in (later_s, requests["output_tokens"] - 1)))
+    yield _ratio(
+        *(blocks.of_requests(each * (later_s > 0)) for each in (later_s, requests["output_tokens"] - 1))
+    )
     yield _ratio(blocks.scraped("new_later_tokens", "itl_mean_s"), blocks.scraped("new_later_tokens"))
 
 
@@ -70,7 +72,10 @@ def _mean_of(gauge: str, blocks: Blocks) -> Iterator[Way]:
 
 def _arrivals_per_s(blocks: Blocks) -> Iterator[Way]:
     """The time in which a queue only drains is no part of the load."""
-    for arrivals in (blocks.of_requests(blocks.traffic.requests["requests"]), blocks.grown("total_received_reqs")):
+    for arrivals in (
+        blocks.of_requests(blocks.traffic.requests["requests"]),
+        blocks.grown("total_received_reqs"),
+    ):
         yield _ratio(arrivals, blocks.seconds * (np.cumsum(arrivals[::-1])[::-1] > arrivals.sum() / 100))
     yield _ratio(blocks.count("answered") + np.nan_to_num(blocks.count("failed")), blocks.watched)
 
@@ -91,7 +96,9 @@ FIGURES = {
     "failed_share": Figure("Failed or given up", "ratio", _failed_share),
     "ttft_mean_s": Figure("First token, mean", "s", _ttft_mean),
     **{
-        f"{subject}_p{percentile}_s": Figure(f"{label}, p{percentile}", "s", partial(_percentile, subject, percentile))
+        f"{subject}_p{percentile}_s": Figure(
+            f"{label}, p{percentile}", "s", partial(_percentile, subject, percentile)
+        )
         for subject, label in (("ttft", "First token"), ("e2e", "Whole answer"))
         for percentile in (50, 90, 99)
     },
@@ -100,6 +107,10 @@ FIGURES = {
     "running_mean": Figure("Running requests, mean", "number", partial(_mean_of, "num_running_reqs")),
     "arrivals_per_s": Figure("Arriving requests", "/s", _arrivals_per_s),
     "in_flight_mean": Figure("Requests at once, mean", "number", _in_flight_mean),
-    "prompt_tokens_mean": Figure("Prompt tokens per request", "number", partial(_per_request, "prompt_tokens")),
-    "output_tokens_mean": Figure("Output tokens per request", "number", partial(_per_request, "output_tokens")),
+    "prompt_tokens_mean": Figure(
+        "Prompt tokens per request", "number", partial(_per_request, "prompt_tokens")
+    ),
+    "output_tokens_mean": Figure(
+        "Output tokens per request", "number", partial(_per_request, "output_tokens")
+    ),
 }

@@ -26,8 +26,10 @@ class LimitClassifier(NamedTuple):
     def limits(self, window: Window) -> list[Limit | None]:
         """For each rank, what it lacked while it had a queue. None if it had none, or its size is unknown."""
         queued = (window.queue > 0)[window.first :]
-        lacked_memory = self.lacks_memory(window)[window.first :].sum(axis=0) >= self.kv_exhausted_share * queued.sum(axis=0)
-        is_known = queued.any(axis=0) & (window.slots > 0).any(axis=0)
+        lacked_memory = self.lacks_memory(window)[window.first :].sum(
+            axis=0
+        ) >= self.kv_exhausted_share * queued.sum(axis=0)
+        is_known: Bools = np.any(queued, axis=0) & np.any(window.slots > 0, axis=0)
         return [
             None if not known else "slots" if slots else "kv-memory" if memory else "compute"
             for known, slots, memory in zip(is_known, self.lacks_slots(window), lacked_memory, strict=True)
@@ -44,11 +46,15 @@ class LimitClassifier(NamedTuple):
             np.nansum(np.diff(counter[window.first :], axis=0).clip(min=0) * queued[1:], axis=0)
             for counter in (window.steps, window.batch_sum, window.prefill_steps, window.prefilled)
         )
-        slots, usage = (np.fmax.reduce(each[window.first :], initial=nan) for each in (window.slots, window.usage))
+        slots, usage = (
+            np.fmax.reduce(each[window.first :], initial=nan) for each in (window.slots, window.usage)
+        )
         has_large_batches = (steps > 0) & (batch_sum >= _LARGE_BATCH * slots * steps)
         has_small_prefills = prefilled < 0.5 * window.chunk_tokens * prefill_steps
         is_mostly_full: Bools = full.sum(axis=0) >= self.steady_share * queued.sum(axis=0) - 1e-9
-        return np.asarray(is_mostly_full | (has_large_batches & has_small_prefills & (usage < self.kv_full_usage)))
+        return np.asarray(
+            is_mostly_full | (has_large_batches & has_small_prefills & (usage < self.kv_full_usage))
+        )
 
     def lacks_memory(self, then: RankLoads, prompt_tokens: float = nan) -> Bools:
         """`prompt_tokens` stands in for the length of the queued prompts, where that is not reported."""

@@ -94,10 +94,14 @@ class RankLoads:
         self.slots = (
             self.cap if (stages := pipeline_stages(info.settings)) == 1 else np.fmax(1, self.cap // stages)
         )
-        chunk, reserved = (info.settings.get(name) for name in ("chunked_prefill_size", "num_reserved_decode_tokens"))
+        chunk, reserved = (
+            info.settings.get(name) for name in ("chunked_prefill_size", "num_reserved_decode_tokens")
+        )
         self.chunk_tokens = chunk if isinstance(chunk, int) and chunk > 0 else _USUAL_CHUNK_TOKENS
         # On PD decode, each request also reserves memory for the tokens that it has yet to make.
-        self.reserved_tokens = 0 if not info.role else reserved if isinstance(reserved, int) else _RESERVED_TOKENS
+        self.reserved_tokens = (
+            0 if not info.role else reserved if isinstance(reserved, int) else _RESERVED_TOKENS
+        )
         self.queue = self.waiting
         """Requests that wait for this rank's slots or memory, and not for the other side of a PD pair."""
         if info.role:

@@ -1,7 +1,7 @@
 """Defines the one measurement of a range, which tiles, reports, comparisons and capacity all read."""
 
 from functools import cached_property
-from math import inf, isnan, nan, nextafter
+from math import inf, isnan, nan
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,10 +11,10 @@ from sglscope.measurement.blocks import Blocks, Count, Traffic
 from sglscope.measurement.figures import FIGURES
 from sglscope.measurement.limits import Limit, LimitClassifier
 from sglscope.measurement.loads import Bools, read_range
-from sglscope.model.samples import Floats
 from sglscope.model.catalog import POOL
 from sglscope.model.messages import Message
 from sglscope.model.records import TargetInfo
+from sglscope.model.samples import Floats
 
 Basis = Literal["server", "records", "queues"]
 
@@ -68,7 +68,7 @@ class Measurement(Traffic):
     def totals(self) -> Totals:
         failed = self.total("failed")
         requests = self.total("answered") + np.nan_to_num(failed)
-        tokens = map(self.total, ("prompt_tokens", "cached_tokens", "output_tokens"))
+        tokens = (self.total("prompt_tokens"), self.total("cached_tokens"), self.total("output_tokens"))
         values = (requests, failed, *tokens, self._retractions(), self._peak_waiting())
         return Totals._make(None if isnan(value) else round(value) for value in values)
 
@@ -97,11 +97,16 @@ class Measurement(Traffic):
                     spans.append(Span(times[0] - step_s, times[-1] + step_s))
         for name in () if spans else self.targets:  # Requests can be so short that no poll sees one.
             series, starts, _ = self.samples(name, ("new_requests",))
-            if len(series) and len(ends := np.flatnonzero((series.values[0, :, 0] > 0) & self._within(series.times))):
+            if len(series) and len(
+                ends := np.flatnonzero((series.values[0, :, 0] > 0) & self._within(series.times))
+            ):
                 spans.append(Span(starts[ends[0]], series.times[ends[-1]]))
         if not spans:
             return None
-        start, end = max(self.span.start, min(spans).start), min(self.span.end, max(each.end for each in spans))
+        start, end = (
+            max(self.span.start, min(spans).start),
+            min(self.span.end, max(each.end for each in spans)),
+        )
         return Span(float(start), float(end)) if start < end else None
 
     @cached_property
@@ -114,7 +119,9 @@ class Measurement(Traffic):
             window = read_range(self.history, info, *self._bounds)
             busy += int((window.running + window.waiting > 0).any(axis=1).sum())
             queued += int((window.queue > 0).any(axis=1).sum())
-            for limit, samples in zip(LimitClassifier().limits(window), (window.queue > 0).sum(axis=0), strict=True):
+            for limit, samples in zip(
+                LimitClassifier().limits(window), (window.queue > 0).sum(axis=0), strict=True
+            ):
                 if limit:
                     waits[limit] = waits.get(limit, 0) + samples
         share = queued / busy if busy else nan
@@ -142,5 +149,9 @@ class Measurement(Traffic):
             peaks += np.nansum(waiting[~np.isnan(waiting).all(axis=1)], axis=1).tolist()
             # A log's sample tells of the time before it.
             start = self.span.start + 1e-6 * (self.span.start > self.history.start())
-            peaks += self.history.series(name, ("longest_queue_reqs",), start, self._bounds[1]).values.ravel().tolist()
+            peaks += (
+                self.history.series(name, ("longest_queue_reqs",), start, self._bounds[1])
+                .values.ravel()
+                .tolist()
+            )
         return float(np.fmax.reduce(peaks))

@@ -8,15 +8,13 @@ from functools import cached_property
 from math import inf
 from typing import Any
 
-import numpy as np
-
 from sglscope.common import words
 from sglscope.common.times import Span
 from sglscope.diagnosis.assessment import assess_range, moments_in
 from sglscope.measurement.measurement import Measurement
-from sglscope.model.catalog import LOADS, POOL, SERVER
+from sglscope.model.catalog import LOADS, SERVER
 from sglscope.model.incidents import Incident, urgency
-from sglscope.model.messages import Message, code_of
+from sglscope.model.messages import code_of
 from sglscope.model.records import CannotTell, Event, Service, TargetInfo
 from sglscope.server.status import finding_record, verdict_record
 from sglscope.storage.history import History
@@ -137,7 +135,9 @@ class Report:
         }
         if service.requests_per_s:
             yield from _table(cells, [list(cells.values())])
-            yield from ["These are estimates, from the queues and batches of the server.\n"] * (service.basis == "queues")
+            yield from ["These are estimates, from the queues and batches of the server.\n"] * (
+                service.basis == "queues"
+            )
 
     def _causes(self) -> Iterator[str]:
         by_rule = defaultdict(list)

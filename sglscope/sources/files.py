@@ -14,8 +14,8 @@ from sglscope.sources.source import Opened, Options, Source
 from sglscope.storage.formats import DamageError
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
-from sglscope.storage.recording.history import Recording
 from sglscope.storage.recording.folder import MANIFEST_NAME, read_manifest
+from sglscope.storage.recording.history import Recording
 from sglscope.storage.snapshot.embedding import extract, is_page
 from sglscope.storage.snapshot.unpacking import unpack
 from sglscope.watching.backtest import add_custom

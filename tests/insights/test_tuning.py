@@ -10,8 +10,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.times import Span
 from sglscope.config.settings import Settings
 from sglscope.insights.capacity import capacity
-from sglscope.insights.comparison import Comparison
-from sglscope.insights.comparison import Run, named_apart
+from sglscope.insights.comparison import Comparison, Run, named_apart
 from sglscope.watching.past_logs import open_logs
 from tests.drills.tuning import OBJECTIVE, recorded, saturation, span_of, watched
 

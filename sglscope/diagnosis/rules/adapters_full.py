@@ -3,9 +3,9 @@
 from typing import Any
 
 from sglscope.common.words import choices
-from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import QueueRule, Seconds, Verdict, advise
+from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.model.records import Finding
 
 
@@ -32,7 +32,9 @@ class AdaptersFull(QueueRule, frozen=True):
 
     def _is_full(self, then: RankLoads) -> Bools:
         other_limit = (
-            self.classifier.has_full_slots(then) | (then.usage >= self.kv_full_usage) | (then.prefill_share >= 0.5)
+            self.classifier.has_full_slots(then)
+            | (then.usage >= self.kv_full_usage)
+            | (then.prefill_share >= 0.5)
         )
         return (
             (then.queue > 0) & (then.adapters >= then.adapter_slots) & (then.adapter_slots > 0) & ~other_limit

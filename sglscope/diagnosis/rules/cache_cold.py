@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sglscope.measurement.loads import onset
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Amount, Firing, Rule, Seconds, Share, Verdict, advise_hierarchical_cache
+from sglscope.measurement.loads import onset
 from sglscope.model.catalog import SERVER
 from sglscope.model.records import Finding
 

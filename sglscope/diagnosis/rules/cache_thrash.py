@@ -3,7 +3,6 @@
 from typing import Any
 
 from sglscope.common.words import choices, subject
-from sglscope.measurement.loads import onset
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (
     Firing,
@@ -14,6 +13,7 @@ from sglscope.diagnosis.rule import (
     advise_hierarchical_cache,
     advise_larger_pool,
 )
+from sglscope.measurement.loads import onset
 from sglscope.model.catalog import KV
 from sglscope.model.records import Finding
 from sglscope.model.samples import with_keys

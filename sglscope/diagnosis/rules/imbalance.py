@@ -6,7 +6,6 @@ import numpy as np
 
 from sglscope.collectors.protocol.releases import best_balance_method
 from sglscope.common.words import duration
-from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import (
     QueueRule,
@@ -15,6 +14,7 @@ from sglscope.diagnosis.rule import (
     Verdict,
     advise,
 )
+from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.model.records import Finding
 
 _LEAST_ROOM = 0.2  # With fewer ranks with room than this for each that queues, moving requests is no cure.

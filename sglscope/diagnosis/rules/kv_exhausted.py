@@ -3,18 +3,13 @@
 from math import nan
 from typing import Any
 
-import numpy as np
-
 from sglscope.common.words import choices, counted, duration, percent
-from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
     NEEDS_USAGE,
-    Amount,
     Count,
     QueueRule,
     Seconds,
-    Share,
     Verdict,
     advise,
     advise_larger_pool,
@@ -23,7 +18,6 @@ from sglscope.diagnosis.rule import (
 from sglscope.diagnosis.signals import DEMAND
 from sglscope.measurement.limits import free_tokens
 from sglscope.model.records import Finding
-from sglscope.model.samples import Floats
 
 
 class KvExhausted(QueueRule, frozen=True):

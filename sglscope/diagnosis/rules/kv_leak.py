@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import duration, subject, whole
-from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
     NEEDS_USAGE,
@@ -15,6 +14,7 @@ from sglscope.diagnosis.rule import (
     Share,
     Verdict,
 )
+from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.model.records import Finding
 
 _DRIFT = 0.01  # A long prompt in chunked prefill is in no count of requests, but its usage keeps growing.

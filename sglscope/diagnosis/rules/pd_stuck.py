@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import choices, counted, duration, subject
-from sglscope.measurement.loads import PD_STAGES, Bools, RankLoads
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
@@ -16,6 +15,7 @@ from sglscope.diagnosis.rule import (
     advise_larger_pool,
 )
 from sglscope.diagnosis.signals import STEP_TIMES
+from sglscope.measurement.loads import PD_STAGES, Bools, RankLoads
 from sglscope.model.records import Finding
 
 _REMEDIES = {

@@ -7,7 +7,6 @@ import numpy as np
 
 from sglscope.common import limits
 from sglscope.common.words import counted, subject
-from sglscope.measurement.loads import onset
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (
@@ -16,6 +15,7 @@ from sglscope.diagnosis.rule import (
     Rule,
     Verdict,
 )
+from sglscope.measurement.loads import onset
 from sglscope.model.catalog import LOADS
 from sglscope.model.messages import code_of
 from sglscope.model.records import Finding

@@ -3,11 +3,8 @@
 from math import ceil
 from typing import Any
 
-import numpy as np
-
 from sglscope.common.words import choices, percent
 from sglscope.diagnosis.baseline import COMPUTE_BOUND
-from sglscope.measurement.loads import Bools, Window
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
 from sglscope.diagnosis.rule import (
     QueueRule,

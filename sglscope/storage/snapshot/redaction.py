@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from sglscope.model.catalog import Group
-from sglscope.model.families import Labels, CustomChart
+from sglscope.model.families import CustomChart, Labels
 from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo, Visibility
 from sglscope.model.requests import Requests
 from sglscope.storage.family_tables import FamilyRow
