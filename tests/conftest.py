@@ -1,11 +1,15 @@
 import gc
+import json
+import logging
 import signal
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 from playwright.sync_api import expect
 
+from sglscope.cli import invoke
 from sglscope.config.settings import Settings
 from sglscope.model.targets import parse_target
 from sglscope.watching.collector import Collector
@@ -76,3 +80,26 @@ def collect(enter):
         return enter(Collector(Settings(targets, **quick | settings)))
 
     return collect
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, caplog):
+    """Runs a command in this process."""
+    caplog.set_level(logging.INFO, "sglscope")  # and so puts the level back afterwards
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exited:
+            invoke(list(map(str, arguments)))
+        return Outcome(exited.value.code, *capsys.readouterr())
+
+    return run

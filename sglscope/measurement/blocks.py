@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from math import inf, nan, nextafter
+from math import inf, isnan, nan, nextafter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -35,14 +35,13 @@ class Traffic:
     @cached_property
     def requests(self) -> Requests:
         """The records of the requests that arrived in the range."""
-        return self.history.requests(self.span.start, nextafter(self.span.end, inf)).of_targets(self.targets)
+        return self._records.between(self.span.start, inf)
 
     @cached_property
     def ended(self) -> Requests:
         """The records of the requests that ended in the range, whenever they arrived."""
-        start, end = self.span
-        found = self.history.requests(start - LONGEST_REQUEST_S, nextafter(end, inf))
-        return found.where((found.ends >= start) & (found.ends <= end)).of_targets(self.targets)
+        ends = self._records.ends
+        return self._records.where((ends >= self.span.start) & (ends <= self.span.end))
 
     @cached_property
     def logged(self) -> frozenset[str]:
@@ -54,10 +53,27 @@ class Traffic:
     def recorded(self) -> frozenset[str]:
         """The servers whose requests are counted from their records, for want of their own counters."""
         return frozenset(
-            name
-            for name in set(self.ended["target"])
-            if name in self.logged or np.isnan(self.samples(name, ("new_requests",)).series.values).all()
+            name for name in set(self.ended["target"]) if name in self.logged or isnan(self._counted(name))
         )
+
+    @cached_property
+    def _records(self) -> Requests:
+        """Without a server's records if they are of only a few of its requests, such as the slow ones."""
+        start, end = self.span
+        found = self.history.requests(start - LONGEST_REQUEST_S, nextafter(end, inf))
+        names, places = found.numbered("target")
+        totals = np.bincount(places, found["requests"] * (found.ends >= start), len(names))
+        wanted = set(self.targets)
+        pairs = zip(names, totals, strict=True)
+        return found.of_targets(
+            [name for name, total in pairs if name in wanted and not total < self._counted(name) / 2]
+        )
+
+    def _counted(self, target: str) -> float:
+        counts = self.history.series(
+            target, ("new_requests",), self.span.start, nextafter(self.span.end, inf)
+        ).values
+        return nan if np.isnan(counts).all() else float(np.nansum(counts))
 
     def _samples(self, target: str, metrics: tuple[str, ...]) -> "Samples":
         history, (start, end) = self.history, self.span
