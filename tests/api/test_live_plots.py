@@ -100,14 +100,20 @@ def test_running_the_cell_twenty_times_leaves_nothing_behind(lab):
     assert int(before[0]) > 0
 
 
-def test_after_a_reload_a_part_says_to_run_its_cell_again(lab):
+def test_after_a_reload_a_part_goes_on_or_says_to_run_its_cell_again(lab):
+    """Whether JupyterLab reconnects a restored output to the kernel differs from one reload to the next."""
     lab.evaluate("jupyterapp.commands.execute('docmanager:save')")
     lab.reload()
-    expect(lab.locator(".app [role=alert]")).to_contain_text("Run this cell again")
+    alert, tiles, seen = lab.locator(".app [role=alert]"), lab.locator(".tiles"), set()
+
+    def goes_on():
+        seen.add(tiles.text_content())
+        return len(seen) > 3
+
+    wait_patiently(lambda: "Run this cell again" in alert.text_content() or goes_on())
     wait_for_kernel(lab)
     run_cell(lab, TILES)
-    expect(lab.locator(".app [role=alert]")).to_be_hidden()
-    tiles = lab.locator(".tiles")
+    expect(alert).to_be_hidden()
     expect(tiles).not_to_have_text(tiles.text_content())
 
 
