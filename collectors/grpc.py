@@ -17,14 +17,14 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from sglscope.collectors import failures
 from sglscope.collectors.failures import PollError
 from sglscope.collectors.poller import Listener, Poller
-from sglscope.collectors.protocol.loads import Loads, decode_loads
-from sglscope.collectors.protocol.metrics import Scrape
-from sglscope.collectors.protocol.server_info import ServerInfo, decode_server_info
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError, InputError
 from sglscope.common.proxies import goes_direct
 from sglscope.model.messages import message
 from sglscope.model.targets import PollSettings, Target
+from sglscope.sglang.loads import Loads, decode_loads
+from sglscope.sglang.metrics import Scrape
+from sglscope.sglang.server_info import ServerInfo, decode_server_info
 
 _OPTIONS = (
     ("grpc.primary_user_agent", "sglscope"),

@@ -13,20 +13,20 @@ from sglscope.collectors.failures import PollError, StatusError, unreadable
 from sglscope.collectors.http import Connection
 from sglscope.collectors.loads.listeners import Layout, ListenerReader, plan_layout
 from sglscope.collectors.loads.reader import LoadReader
-from sglscope.collectors.protocol.loads import LEGACY_ROUTE, Loads
-from sglscope.collectors.protocol.metrics import Scrape, decode_metrics
-from sglscope.collectors.protocol.releases import parse_release
-from sglscope.collectors.protocol.router import WORKER_LISTS, decode_workers
-from sglscope.collectors.protocol.server_info import (
+from sglscope.common import clock, limits
+from sglscope.common.errors import DecodeError
+from sglscope.model.messages import Message, message
+from sglscope.model.targets import PollSettings, Target, metrics_source
+from sglscope.sglang.loads import LEGACY_ROUTE, Loads
+from sglscope.sglang.metrics import Scrape, decode_metrics
+from sglscope.sglang.releases import parse_release
+from sglscope.sglang.router import WORKER_LISTS, decode_workers
+from sglscope.sglang.server_info import (
     INFO_ROUTE,
     LEGACY_INFO_ROUTE,
     ServerInfo,
     decode_server_info,
 )
-from sglscope.common import clock, limits
-from sglscope.common.errors import DecodeError
-from sglscope.model.messages import Message, message
-from sglscope.model.targets import PollSettings, Target, metrics_source
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from math import ceil
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, urlencode
 
-from sglscope.collectors.protocol.releases import format_release, named_release
 from sglscope.common import words
 from sglscope.common.times import LATEST_TIME, Range, Span, parse_zone
+from sglscope.sglang.releases import format_release, named_release
 from sglscope.storage.history import History
 
 SHORTEST_WINDOW_S = 5

@@ -16,13 +16,13 @@ import yaml
 from sglscope.collectors.discovery.routers import get_worker_list
 from sglscope.collectors.failures import PollError, StatusError, unreadable
 from sglscope.collectors.http import Connection
-from sglscope.collectors.protocol.loads import LOADS_ROUTE
-from sglscope.collectors.protocol.router import WORKER_LISTS, Worker, decode_workers
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError, InputError, SglscopeError
 from sglscope.common.files import read_small_text
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import DNS_PREFIX, Target, is_log_template, parse_target
+from sglscope.sglang.loads import LOADS_ROUTE
+from sglscope.sglang.router import WORKER_LISTS, Worker, decode_workers
 
 _LIKELY_MISTAKES = {
     r"(?m)^[ \t]*```": " Remove the code fence (```).",

@@ -11,11 +11,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from sglscope.collectors.protocol.kv_events import Removed, Stored, level_of
 from sglscope.common import limits
 from sglscope.common.limits import KV_MEMORY_BYTES
 from sglscope.model.catalog import SAVINGS
 from sglscope.model.records import EVICTION_AGE_EDGES_S
+from sglscope.sglang.kv_events import Removed, Stored, level_of
 
 BYTES_PER_BLOCK = 200  # the hash, its place in a dict that churns, and scratch; see benchmarks/kv_events.py
 

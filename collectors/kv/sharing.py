@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from sglscope.collectors.kv.cache import sample_array
 from sglscope.collectors.kv.writer import RankMeter
-from sglscope.collectors.protocol.kv_events import hashes_collide
 from sglscope.model.messages import message
 from sglscope.model.records import Accuracy, KvOverlap, KvSharing, TargetInfo
 from sglscope.model.sink import Sink
+from sglscope.sglang.kv_events import hashes_collide
 
 Hashes = NDArray[np.int64]
 

@@ -12,12 +12,12 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from sglscope.collectors.kv.stream import RankStream
-from sglscope.collectors.protocol.kv_events import decode_message, replay_request
-from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import Target
+from sglscope.sglang.kv_events import decode_message, replay_request
+from sglscope.sglang.server_info import ServerInfo
 
 Socket = zmq.Socket[bytes]
 # A replay can be a server's whole buffer, and what we have yet to read of it waits in our memory.

@@ -1,8 +1,8 @@
 """Puts one rank's batches in order, through late joins, gaps, replays and restarts."""
 
 from sglscope.collectors.kv.cache import RankCache
-from sglscope.collectors.protocol.kv_events import Batch, Cleared
 from sglscope.model.messages import Message, message
+from sglscope.sglang.kv_events import Batch, Cleared
 
 _MOST_RETRIES = 20
 

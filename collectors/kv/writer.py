@@ -8,13 +8,13 @@ import numpy as np
 
 from sglscope.collectors.kv.cache import Budget, RankCache
 from sglscope.collectors.kv.stream import RankStream
-from sglscope.collectors.protocol.kv_events import hashes_collide, level_of, miscounts
 from sglscope.model.catalog import KV, LOADS, SAVINGS
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import Event, KvState, KvStream, Tier
 from sglscope.model.samples import Sample
 from sglscope.model.sink import Sink
+from sglscope.sglang.kv_events import hashes_collide, level_of, miscounts
 
 _RATE_WINDOW_S = 10.0
 _SHARE_WINDOW_S = 60.0

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from sglscope.collectors.failures import PollError, unreadable
 from sglscope.collectors.http import Connection
-from sglscope.collectors.protocol.loads import LOADS_ROUTE, Loads, decode_loads, merge_loads
-from sglscope.collectors.protocol.server_info import Node
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import Target
+from sglscope.sglang.loads import LOADS_ROUTE, Loads, decode_loads, merge_loads
+from sglscope.sglang.server_info import Node
 
 
 @dataclass(frozen=True)

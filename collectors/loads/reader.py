@@ -4,13 +4,13 @@ import time
 from collections.abc import Awaitable, Callable
 
 from sglscope.collectors.failures import PollError, StatusError, unreadable
-from sglscope.collectors.protocol.json_body import decode_reply
-from sglscope.collectors.protocol.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads, decode_get_load, decode_loads
-from sglscope.collectors.protocol.releases import parse_release
-from sglscope.collectors.protocol.router import WORKER_LISTS
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.messages import Message, message
+from sglscope.sglang.json_body import decode_reply
+from sglscope.sglang.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads, decode_get_load, decode_loads
+from sglscope.sglang.releases import parse_release
+from sglscope.sglang.router import WORKER_LISTS
 
 Get = Callable[[str, int], Awaitable[bytes]]
 

@@ -8,14 +8,14 @@ from math import isnan, nan
 import numpy as np
 
 from sglscope.collectors.failures import PollError
-from sglscope.collectors.protocol.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads, without_false_figures
-from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import METRICS_SOURCE, Event, TargetState, changed_settings
 from sglscope.model.samples import NO_KEY, Floats, Sample, aggregate, with_keys
 from sglscope.model.sink import Sink
+from sglscope.sglang.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads, without_false_figures
+from sglscope.sglang.server_info import ServerInfo
 
 _COUNTERS = ("decode_steps", "decode_generated_tokens", "decode_busy_us", "total_prefill_busy_us")
 _COUNTER_ROWS = np.array([LOADS.rows[name] for name in _COUNTERS])

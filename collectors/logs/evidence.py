@@ -10,11 +10,11 @@ from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
 
-from sglscope.collectors.logs.extractors import Call, RouteWarning, extract_request, repetitions
-from sglscope.collectors.logs.lifecycle import Start, extract_start
-from sglscope.collectors.logs.reader import Line, unwrap
 from sglscope.common import clock
 from sglscope.model.messages import Message, message
+from sglscope.sglang.logs.extractors import Call, RouteWarning, extract_request, repetitions
+from sglscope.sglang.logs.lifecycle import Start, extract_start
+from sglscope.sglang.logs.reader import Line, unwrap
 
 LONGEST_SILENCE_S = 600
 """A log that has no access line for longer may have been cut off, so that time does not count."""

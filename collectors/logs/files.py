@@ -11,9 +11,9 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.logs.tails import CHUNK_BYTES, STDIN, explain
 from sglscope.common.errors import InputError
+from sglscope.sglang.logs.extractors import Call, LogDecoder
 
 Progress = Callable[[int], None]  # It is told of each so many bytes of a file that have been read.
 

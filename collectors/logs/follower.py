@@ -12,11 +12,11 @@ from pathlib import Path
 
 from sglscope.collectors.logs import tails
 from sglscope.collectors.logs.evidence import LogEvidence
-from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.logs.files import expand
-from sglscope.collectors.logs.lifecycle import OnRecord
 from sglscope.collectors.logs.tails import STDIN, PipeTail, Tail, explain, wait_for_input
 from sglscope.model.messages import Message, message
+from sglscope.sglang.logs.extractors import Call
+from sglscope.sglang.logs.lifecycle import OnRecord
 
 POLL_INTERVAL_S = 0.5
 MAX_FOLLOWED_FILES = 256

@@ -5,16 +5,16 @@ import re
 from datetime import tzinfo
 from math import inf, nan
 
-from sglscope.collectors.logs.reader import unix_time
-from sglscope.collectors.protocol.request_records import (
+from sglscope.common import limits
+from sglscope.model.requests import Outcome, Request, Requests
+from sglscope.sglang.logs.reader import unix_time
+from sglscope.sglang.request_records import (
     EXPORT_START,
     MetaInfo,
     RequestRecord,
     decode_export,
     decode_json,
 )
-from sglscope.common import limits
-from sglscope.model.requests import Outcome, Request, Requests
 
 USUAL_HEADERS = ("x-client-id", "x-sgl-routing-key", "x-smg-routing-key")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from sglscope.collectors.logs.forms import Columns, Rows
+from sglscope.sglang.logs.forms import Columns, Rows
 
 Step = dict[str, float]  # What one process logged in one step of time. What it did not log is absent.
 

@@ -16,10 +16,10 @@ from io import FileIO
 from pathlib import Path
 
 from sglscope.collectors.logs.evidence import EvidenceReader, LogEvidence, warned_calls
-from sglscope.collectors.logs.extractors import Call, LogDecoder
-from sglscope.collectors.logs.lifecycle import EXTRACTORS, Lifecycle, OnRecord
 from sglscope.common.errors import InputError
 from sglscope.model.messages import Message, message
+from sglscope.sglang.logs.extractors import Call, LogDecoder
+from sglscope.sglang.logs.lifecycle import EXTRACTORS, Lifecycle, OnRecord
 
 MAX_REMEMBERED_LOGS = 4096
 STDIN = "-"

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from math import inf
 
-from sglscope.collectors.logs import lifecycle
 from sglscope.collectors.logs.evidence import EvidenceReader, LogEvidence, warned_calls
-from sglscope.collectors.logs.extractors import Call, ServerRelease, call_extractors
 from sglscope.collectors.logs.files import CUT_SHORT, Progress, chunks
-from sglscope.collectors.logs.forms import BulkReader
-from sglscope.collectors.logs.reader import LogReader, unwrap
 from sglscope.collectors.logs.requests import RequestReader
 from sglscope.collectors.logs.summary import Summary
 from sglscope.collectors.logs.tails import explain
 from sglscope.common.errors import InputError
 from sglscope.model.messages import message
 from sglscope.model.requests import Requests
+from sglscope.sglang.logs import lifecycle
+from sglscope.sglang.logs.extractors import Call, ServerRelease, call_extractors
+from sglscope.sglang.logs.forms import BulkReader
+from sglscope.sglang.logs.reader import LogReader, unwrap
 
 _BULK_BYTES = 1_500_000  # In smaller pieces, the calls of NumPy would cost more than their work.
 _BULK_REQUESTS = 5000

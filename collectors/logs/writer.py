@@ -6,17 +6,17 @@ from math import inf, nan
 
 import numpy as np
 
-from sglscope.collectors.logs.forms import ERROR_LINE, ROUTES
-from sglscope.collectors.logs.lifecycle import Limits, Occurrence, Record, Retraction, Start
 from sglscope.collectors.logs.summary import Step
-from sglscope.collectors.metrics.outcomes import Pauses, outcomes_by_status
-from sglscope.collectors.protocol.metrics import GENERATION_ROUTES
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import Event, changed_settings
 from sglscope.model.samples import Sample, aggregate
 from sglscope.model.sink import Sink
+from sglscope.sglang.logs.forms import ERROR_LINE, ROUTES
+from sglscope.sglang.logs.lifecycle import Limits, Occurrence, Record, Retraction, Start
+from sglscope.sglang.metrics import GENERATION_ROUTES
+from sglscope.sglang.outcomes import Pauses, outcomes_by_status
 
 _AS_LOGGED = {
     "num_running_reqs": "running",

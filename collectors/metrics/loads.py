@@ -10,11 +10,11 @@ from math import isnan, nan
 import numpy as np
 
 from sglscope.collectors.loads.writer import LoadsWriter
-from sglscope.collectors.protocol.loads import FIELDS, Loads
-from sglscope.collectors.protocol.metrics import ITERATIONS, Scrape
 from sglscope.model.messages import message
 from sglscope.model.records import METRICS_SOURCE
 from sglscope.model.sink import Sink
+from sglscope.sglang.loads import FIELDS, Loads
+from sglscope.sglang.metrics import ITERATIONS, Scrape
 
 Figures = dict[str, float]
 

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from sglscope.collectors.metrics.outcomes import Outcomes
-from sglscope.collectors.protocol.metrics import ITERATIONS, Scrape
-from sglscope.collectors.protocol.releases import counts_streams_at_their_end
 from sglscope.model import catalog
 from sglscope.model.messages import Message, message
 from sglscope.model.rates import TrailingWindow, histogram_quantile, ratio
 from sglscope.model.records import Event
 from sglscope.model.samples import Sample
 from sglscope.model.sink import Sink
+from sglscope.sglang.metrics import ITERATIONS, Scrape
+from sglscope.sglang.outcomes import Outcomes
+from sglscope.sglang.releases import counts_streams_at_their_end
 
 WINDOW_S = 60.0
 _ABSENT = {"gauge": np.nan, "counter": 0}  # SGLang exports a counter only from its first event on.

@@ -3,13 +3,13 @@
 from functools import cached_property
 from urllib.parse import quote
 
-from sglscope.collectors.protocol.releases import NEWEST, Release, exact_release, format_release
 from sglscope.dashboard.charts.chart import Chart
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.deprecations import verdict
 from sglscope.deprecations.table import BRIDGED, ROUTES
 from sglscope.deprecations.verdict import callers_csv
 from sglscope.model.records import Caller, TargetInfo, Visibility
+from sglscope.sglang.releases import NEWEST, Release, exact_release, format_release
 
 _CALLS = Chart(
     "Legacy calls",

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC
 from pathlib import Path
 
-from sglscope.collectors.logs.extractors import LogDecoder
 from sglscope.common.files import write_atomically
 from sglscope.dashboard.snapshot import snapshot_html
 from sglscope.deprecations.callers import CallCounter
 from sglscope.deprecations.table import ROUTES
+from sglscope.sglang.logs.extractors import LogDecoder
 from sglscope.simulation.exchange import Exchange
 from sglscope.watching.running import play
 from tests.support.playing import played, recorded_exchanges

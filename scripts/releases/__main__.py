@@ -9,9 +9,9 @@ from pathlib import Path
 
 from scripts.releases.changes import Changes
 from scripts.releases.names import ModuleReader
-from sglscope.collectors.protocol.releases import DATA_FILE, RELEASES, format_release, named_release
 from sglscope.common.errors import InputError
 from sglscope.common.files import write_atomically
+from sglscope.sglang.releases import DATA_FILE, RELEASES, format_release, named_release
 
 WHEELS = Path.home() / ".cache" / "sglang-wheels"
 

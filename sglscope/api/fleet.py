@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sglscope.api.series_names import SeriesNames
 from sglscope.api.summary import summary_html, summary_text
-from sglscope.collectors.protocol.releases import named_release
 from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Range, Span, When, time_within
@@ -31,6 +30,7 @@ from sglscope.model.records import TABLES, Caller, Event, Finding
 from sglscope.model.requests import Requests
 from sglscope.server.report import Report
 from sglscope.server.status import status_of
+from sglscope.sglang.releases import named_release
 from sglscope.storage.findings import findings_between
 from sglscope.storage.history import History
 from sglscope.storage.names import kind_of, limits_of

@@ -36,9 +36,9 @@ def callers(
     from sglscope.cli.audit_output import print_reading
     from sglscope.cli.log_reading import read_logs
     from sglscope.cli.printing import plain, say
-    from sglscope.collectors.protocol.releases import NEWEST, named_release
     from sglscope.config.settings import settings_from
     from sglscope.deprecations.verdict import breaks_in, flag_rows, unknown_release
+    from sglscope.sglang.releases import NEWEST, named_release
 
     release = NEWEST if upgrade_to is None else named_release(upgrade_to)
     reading = read_logs(
@@ -71,11 +71,11 @@ def scan(
     """Find legacy flags, imports, variables, metrics and routes. Exits 1 if one breaks, 2 if unsure."""
     from sglscope.cli.audit_output import print_scan
     from sglscope.cli.printing import plain, say
-    from sglscope.collectors.protocol.releases import NEWEST, named_release
     from sglscope.config.settings import settings_from
     from sglscope.deprecations.scan import scan as scan_paths
     from sglscope.deprecations.table import LEGACY
     from sglscope.deprecations.verdict import judged_as, unknown_release
+    from sglscope.sglang.releases import NEWEST, named_release
 
     output_format = output_format or ("json" if as_json else "text")
     if output_format not in _FORMATS or (as_json and output_format != "json"):

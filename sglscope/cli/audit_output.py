@@ -9,12 +9,12 @@ from rich.text import Text
 
 from sglscope.cli.log_reading import Reading
 from sglscope.cli.printing import console, plain, print_callers, print_json, say
-from sglscope.collectors.protocol.releases import Release, format_release
 from sglscope.common import words
 from sglscope.deprecations import verdict
 from sglscope.deprecations.scan import ScanResult, Use
 from sglscope.deprecations.table import Legacy
 from sglscope.deprecations.verdict import FlagRow
+from sglscope.sglang.releases import Release, format_release
 
 _EXCUSES = {"fallback": "a guarded fallback", "waived": "waived"}
 _MOST_UNCHECKED = 10

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from sglscope.cli.sources import progress_bar
 from sglscope.collectors.logs.evidence import LogEvidence
-from sglscope.collectors.logs.extractors import Call, LogDecoder
 from sglscope.collectors.logs.files import by_server, read_log
 from sglscope.collectors.logs.tails import KnownLogs, NewCallDecoder
 from sglscope.common import words
@@ -23,6 +22,7 @@ from sglscope.deprecations.callers import AddressBook, CallCounter
 from sglscope.deprecations.visibility import doubt_about
 from sglscope.model.messages import message
 from sglscope.model.records import Caller, TargetInfo
+from sglscope.sglang.logs.extractors import Call, LogDecoder
 
 
 @dataclass

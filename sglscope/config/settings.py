@@ -11,7 +11,6 @@ from typing import Any
 
 from msgspec import structs
 
-from sglscope.collectors.protocol.releases import named_release
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.files import read_small_text
@@ -40,6 +39,7 @@ from sglscope.model.targets import (
     parse_kv_endpoint,
     parse_target,
 )
+from sglscope.sglang.releases import named_release
 from sglscope.storage.history import LONGEST_SCRAPE_INTERVAL_S
 
 KEY_VARIABLE = "SGLANG_API_KEY"

@@ -7,14 +7,14 @@ from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address, ip_netw
 from math import floor, inf
 from typing import Literal, NamedTuple
 
-from sglscope.collectors.logs.extractors import Call
-from sglscope.collectors.protocol.metrics import RouteCount
-from sglscope.collectors.protocol.releases import format_release, parse_release
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.deprecations.counts import CallCount, Reading, RouteTotals
 from sglscope.deprecations.table import BRIDGED, Legacy
 from sglscope.model.records import OVERFLOW, Caller
+from sglscope.sglang.logs.extractors import Call
+from sglscope.sglang.metrics import RouteCount
+from sglscope.sglang.releases import format_release, parse_release
 
 _PLAUSIBLE_DELAY_S = 60
 _UNSETTLED_SCRAPES = 256

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.facts import Fact
-from sglscope.collectors.protocol.releases import RELEASES, Release
 from sglscope.deprecations.table import LEGACY, Cause, Kind, Legacy
+from sglscope.sglang import facts
+from sglscope.sglang.facts import Fact
+from sglscope.sglang.releases import RELEASES, Release
 
 NO_REPLACEMENT = "SGLang names no replacement."
 CACHE_SIZE = 4096

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.launch import HIDDEN, shown_value
-from sglscope.collectors.protocol.releases import RELEASES, Release
 from sglscope.common import words
 from sglscope.deprecations.changes import CACHE_SIZE, NO_REPLACEMENT, deprecated_since, first_failure
 from sglscope.deprecations.table import FLAG_MIGRATIONS, NEEDED_BESIDE, Cause, Legacy
+from sglscope.sglang import facts
+from sglscope.sglang.launch import HIDDEN, shown_value
+from sglscope.sglang.releases import RELEASES, Release
 
 _PLACEHOLDER = re.compile(f"[${{%<`{HIDDEN}]")
 _DP_SIZE = ("--dp-size", "--data-parallel-size")

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from sglscope.collectors.protocol.releases import Release, exact_release
 from sglscope.deprecations.python_commands import called_name
 from sglscope.deprecations.table import Legacy
+from sglscope.sglang.releases import Release, exact_release
 
 _ANYTHING = {"Exception", "BaseException"}
 _CATCHES = {

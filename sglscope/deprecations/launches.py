@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.releases import Release
 from sglscope.deprecations.changes import is_listed, module_change
 from sglscope.deprecations.flags import check_flags, has_its_values, is_literal, split_flags
 from sglscope.deprecations.manifests import IMPLIED_LAUNCH
 from sglscope.deprecations.shell import MOST_WORDS, Command, Word
 from sglscope.deprecations.table import Legacy
+from sglscope.sglang import facts
+from sglscope.sglang.releases import Release
 
 SERVER = "sglang.launch_server"
 # These take the server's flags beside their own, so a flag that no release has may be one of theirs.

@@ -7,10 +7,10 @@ from itertools import accumulate
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.releases import Release
 from sglscope.common.errors import InputError
 from sglscope.deprecations.shell import UNKNOWN, Command, Script, Word, mentions_sglang, split
+from sglscope.sglang import facts
+from sglscope.sglang.releases import Release
 
 IMPLIED_LAUNCH = "<sglang>"  # It begins the flags of a server whose command is in an image or another file.
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from sglscope.collectors.protocol.releases import Release
 from sglscope.deprecations import changes
 from sglscope.deprecations.finders import Code
 from sglscope.deprecations.launches import Hit
+from sglscope.sglang.releases import Release
 
 _VARIABLE = re.compile(r"SGL(?:ANG)?_[A-Z0-9_]+(?!\w)")
 _METRIC = re.compile(r"sglang[:_][A-Za-z]\w+(?![\w:])")

@@ -8,8 +8,6 @@ from functools import cached_property
 from itertools import accumulate
 from math import inf
 
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.releases import Release
 from sglscope.common.errors import InputError
 from sglscope.deprecations import changes
 from sglscope.deprecations.flags import check_flags
@@ -17,6 +15,8 @@ from sglscope.deprecations.guards import Guards
 from sglscope.deprecations.launches import Found, Hit, check_commands
 from sglscope.deprecations.python_commands import CommandFinder, called_name
 from sglscope.deprecations.table import Legacy
+from sglscope.sglang import facts
+from sglscope.sglang.releases import Release
 
 _ENGINES = re.compile(r"sglang(?:\.\w+)*\.(?:Engine|Runtime|ServerArgs)")
 _DOTTED = re.compile(r"sglang(?:\.\w+)+")

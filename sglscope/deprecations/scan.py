@@ -10,7 +10,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
-from sglscope.collectors.protocol.releases import NEWEST, Release
 from sglscope.common.errors import InputError
 from sglscope.deprecations import fallbacks, finders, mentions, notebooks, shell
 from sglscope.deprecations.files import language_of, read_source, walk, why_unread
@@ -20,6 +19,7 @@ from sglscope.deprecations.manifests import Manifest, actions_in_command
 from sglscope.deprecations.python_source import check_imports, check_python
 from sglscope.deprecations.table import LEGACY, Legacy
 from sglscope.deprecations.waivers import Waivers
+from sglscope.sglang.releases import NEWEST, Release
 
 MAX_TEXT_CHARS = 200
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.releases import Release, format_release
+from sglscope.sglang import facts
+from sglscope.sglang.releases import Release, format_release
 
 # Only the bridge can tell who wants `aggregate`, and lists those callers under this name.
 LOADS_WITH_AGGREGATE = "/v1/loads (aggregate)"

@@ -8,7 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import asdict
 
-from sglscope.collectors.protocol.releases import (
+from sglscope.common import words
+from sglscope.deprecations.flags import FlagChange, check_launch
+from sglscope.model.records import OVERFLOW, Caller, TargetInfo, Visibility
+from sglscope.sglang.releases import (
     NEWEST,
     RELEASES,
     Release,
@@ -16,9 +19,6 @@ from sglscope.collectors.protocol.releases import (
     format_release,
     known_release,
 )
-from sglscope.common import words
-from sglscope.deprecations.flags import FlagChange, check_launch
-from sglscope.model.records import OVERFLOW, Caller, TargetInfo, Visibility
 from sglscope.storage.history import History
 
 _RECENT_S = 600

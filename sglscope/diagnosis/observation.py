@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from sglscope.collectors.protocol.releases import as_launched, has_flag, pipeline_stages, pool_limit
 from sglscope.common.words import parse_duration
 from sglscope.diagnosis.baseline import Baseline, Pace
 from sglscope.diagnosis.harm import Harm, Kind
@@ -19,6 +18,7 @@ from sglscope.model.messages import code_of
 from sglscope.model.rates import increase
 from sglscope.model.records import INDIRECT_SOURCES, LOG_SOURCE, METRICS_SOURCE, KvStream, Setting, TargetInfo
 from sglscope.model.samples import Floats, Sample, Series, with_keys
+from sglscope.sglang.releases import as_launched, has_flag, pipeline_stages, pool_limit
 from sglscope.storage.history import History, validity_s
 from sglscope.storage.names import UnknownSeriesError
 from sglscope.storage.queries import answer

@@ -6,10 +6,10 @@ from math import inf, nextafter
 import numpy as np
 from numpy.typing import NDArray
 
-from sglscope.collectors.protocol.releases import pipeline_stages
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import TargetInfo
 from sglscope.model.samples import Floats, Sample, with_keys
+from sglscope.sglang.releases import pipeline_stages
 from sglscope.storage.history import History, validity_s
 
 Bools = NDArray[np.bool_]

@@ -11,9 +11,6 @@ from urllib.parse import quote
 import numpy as np
 from tornado.web import Application, Finish
 
-from sglscope.collectors.logs.extractors import Call
-from sglscope.collectors.protocol.json_body import decode_json
-from sglscope.collectors.protocol.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.deprecations.callers import AddressBook
@@ -21,6 +18,9 @@ from sglscope.deprecations.table import LOADS_WITH_AGGREGATE
 from sglscope.model.samples import aggregate
 from sglscope.server.access import has_bearer
 from sglscope.server.routes import Handler, Refusal
+from sglscope.sglang.json_body import decode_json
+from sglscope.sglang.loads import LEGACY_ROUTE, LOADS_ROUTE, Loads
+from sglscope.sglang.logs.extractors import Call
 from sglscope.watching.collector import Collector
 
 _FRESH_FOR_POLLS = 3

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from sglscope.collectors.protocol.families import Values, declared_families, decode_families
 from sglscope.common import limits
 from sglscope.model.families import BOUND, Labels
+from sglscope.sglang.families import Values, declared_families, decode_families
 from sglscope.storage.memory import Store
 
 _MOST_WAITING = 16

@@ -6,11 +6,11 @@ from math import inf, isnan, nan
 
 import numpy as np
 
-from sglscope.collectors.logs.lifecycle import Record, RequestLine, Start
 from sglscope.collectors.logs.requests import RequestReader
 from sglscope.common import clock, limits
 from sglscope.config.settings import Settings
 from sglscope.model.requests import Requests
+from sglscope.sglang.logs.lifecycle import Record, RequestLine, Start
 from sglscope.storage.memory import Store
 
 _MOST_UNWRITTEN, _LOG_DELAY_S = 5000, 3

@@ -9,7 +9,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from sglscope.collectors.logs.evidence import LONGEST_SILENCE_S
-from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.logs.whole import ServerLog
 from sglscope.common import limits
 from sglscope.config.settings import Settings
@@ -19,6 +18,7 @@ from sglscope.model.catalog import ROUTES
 from sglscope.model.messages import message
 from sglscope.model.records import Caller, Visibility
 from sglscope.model.samples import Sample
+from sglscope.sglang.logs.extractors import Call
 from sglscope.watching.replay import Replay
 
 _MOST_ROWS = 20_000  # In all past states of the table together. With many callers, the states are fewer.

@@ -10,7 +10,6 @@ from operator import itemgetter
 from pathlib import Path
 
 from sglscope.collectors.logs.files import Progress, by_server
-from sglscope.collectors.logs.lifecycle import Limits, Record, Start
 from sglscope.collectors.logs.summary import Step, Summary
 from sglscope.collectors.logs.whole import ServerLog, latest_plausible_time
 from sglscope.collectors.logs.writer import LogWriter
@@ -20,6 +19,7 @@ from sglscope.config.settings import Settings
 from sglscope.model.messages import Message, message
 from sglscope.model.records import LOG_SOURCE, TargetInfo, Visibility
 from sglscope.model.requests import Requests
+from sglscope.sglang.logs.lifecycle import Limits, Record, Start
 from sglscope.storage.memory import Store
 from sglscope.storage.requests import RequestLog, thinned
 from sglscope.watching.past_calls import PastCalls

@@ -6,14 +6,14 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from sglscope.collectors import failures
-from sglscope.collectors.protocol.kv_events import decode_batch
-from sglscope.collectors.protocol.loads import LOADS_ROUTE, decode_get_load, decode_loads
-from sglscope.collectors.protocol.metrics import decode_metrics
-from sglscope.collectors.protocol.server_info import decode_server_info
 from sglscope.common.errors import DecodeError, InputError
 from sglscope.common.words import parse_duration
 from sglscope.config.settings import Settings
 from sglscope.model.targets import Target
+from sglscope.sglang.kv_events import decode_batch
+from sglscope.sglang.loads import LOADS_ROUTE, decode_get_load, decode_loads
+from sglscope.sglang.metrics import decode_metrics
+from sglscope.sglang.server_info import decode_server_info
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec

@@ -6,7 +6,6 @@ from sglscope.collectors.failures import PollError, unreadable
 from sglscope.collectors.loads.writer import LoadsWriter
 from sglscope.collectors.metrics.loads import ScrapedLoadsWriter
 from sglscope.collectors.metrics.writer import MetricsWriter
-from sglscope.collectors.protocol.metrics import SERIES_NAMES, decode_series
 from sglscope.common.errors import DecodeError
 from sglscope.common.words import duration
 from sglscope.config.settings import Settings
@@ -14,6 +13,7 @@ from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import message
 from sglscope.model.records import METRICS_SOURCE, TargetInfo
 from sglscope.model.samples import Sample
+from sglscope.sglang.metrics import SERIES_NAMES, decode_series
 from sglscope.storage.history import validity_s
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError

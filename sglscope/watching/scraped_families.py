@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sglscope.collectors.protocol.families import family_values, line_name
 from sglscope.model.families import Family
 from sglscope.model.samples import Series
+from sglscope.sglang.families import family_values, line_name
 from sglscope.storage.families import FamilyStore
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError

@@ -5,15 +5,9 @@ from collections.abc import Callable
 from sglscope.collectors.failures import PollError
 from sglscope.collectors.kv.sockets import Plan, plan_feeds
 from sglscope.collectors.loads.writer import LoadsWriter
-from sglscope.collectors.logs.extractors import Call
 from sglscope.collectors.logs.follower import LogFollower
-from sglscope.collectors.logs.lifecycle import Occurrence, Record, Start
 from sglscope.collectors.metrics.loads import ScrapedLoadsWriter
 from sglscope.collectors.metrics.writer import MetricsWriter
-from sglscope.collectors.protocol.loads import Loads
-from sglscope.collectors.protocol.metrics import Scrape
-from sglscope.collectors.protocol.router import PD_ROLES
-from sglscope.collectors.protocol.server_info import ServerInfo
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
 from sglscope.deprecations.visibility import doubt_about, followed_since
@@ -22,6 +16,12 @@ from sglscope.model.messages import Message, message
 from sglscope.model.records import Caller, Event, TargetInfo, Visibility
 from sglscope.model.samples import Sample
 from sglscope.model.targets import Target
+from sglscope.sglang.loads import Loads
+from sglscope.sglang.logs.extractors import Call
+from sglscope.sglang.logs.lifecycle import Occurrence, Record, Start
+from sglscope.sglang.metrics import Scrape
+from sglscope.sglang.router import PD_ROLES
+from sglscope.sglang.server_info import ServerInfo
 from sglscope.storage.memory import Store
 from sglscope.watching.families import FamilyWriter
 from sglscope.watching.followed_requests import FollowedRequests

@@ -10,8 +10,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import sglscope
-from sglscope.collectors.protocol.families import OTHER_PATHS, family_values
 from sglscope.common import limits
+from sglscope.sglang.families import OTHER_PATHS, family_values
 from sglscope.storage.prometheus.api import Api
 from sglscope.storage.recording.recorder import Recorder
 from tests.drills.recording import Recording as Drill

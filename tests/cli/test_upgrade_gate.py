@@ -8,10 +8,10 @@ from datetime import datetime
 import pytest
 
 import sglscope
-from sglscope.collectors.protocol.releases import RELEASES
-from sglscope.collectors.protocol.server_info import decode_server_info
 from sglscope.deprecations.verdict import flag_rows, releases_to_offer
 from sglscope.model.records import TargetInfo
+from sglscope.sglang.releases import RELEASES
+from sglscope.sglang.server_info import decode_server_info
 from tests.collectors.logs.log_forms import access
 from tests.support.recordings import SERVERS, Recording
 from tests.support.replies import loads_body

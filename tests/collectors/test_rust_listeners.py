@@ -8,13 +8,13 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from sglscope.collectors.protocol.loads import decode_loads
-from sglscope.collectors.protocol.server_info import decode_server_info
 from sglscope.config.settings import Settings
 from sglscope.model.catalog import LOADS
 from sglscope.model.messages import code_of
 from sglscope.model.records import KvStream
 from sglscope.model.targets import KvEndpoint, Target
+from sglscope.sglang.loads import decode_loads
+from sglscope.sglang.server_info import decode_server_info
 from sglscope.watching.collector import Collector
 from tests.collectors.kv.events import payload, stored
 from tests.collectors.kv.publisher import Publisher

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from sglscope.collectors.logs.extractors import Call
+from sglscope.sglang.logs.extractors import Call
 from sglscope.simulation import fleet as offline
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.watching.running import play

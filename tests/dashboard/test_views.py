@@ -2,12 +2,12 @@ import re
 
 import pytest
 
-from sglscope.collectors.protocol.loads import decode_loads
 from sglscope.config.settings import Settings
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.diagnosis.rules import Thresholds
 from sglscope.model.catalog import LOADS
 from sglscope.model.targets import Target
+from sglscope.sglang.loads import decode_loads
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.fleet import DEFAULT_START
 from sglscope.storage.snapshot.archive import pack

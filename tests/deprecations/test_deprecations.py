@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from sglscope.collectors.logs.extractors import LogDecoder
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.releases import RELEASES, parse_release
 from sglscope.deprecations.table import LEGACY, ROUTES
+from sglscope.sglang import facts
+from sglscope.sglang.logs.extractors import LogDecoder
+from sglscope.sglang.releases import RELEASES, parse_release
 from tests.support.recordings import SERVERS, Recording
 
 MESSAGES = "sglang.srt.managers.io_struct"

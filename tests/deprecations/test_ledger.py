@@ -3,12 +3,12 @@ from datetime import UTC
 
 import pytest
 
-from sglscope.collectors.logs.extractors import Call, LogDecoder
-from sglscope.collectors.protocol.metrics import RouteCount, decode_metrics
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.deprecations.callers import OVERFLOW, AddressBook, CallCounter
 from sglscope.deprecations.table import ROUTES
+from sglscope.sglang.logs.extractors import Call, LogDecoder
+from sglscope.sglang.metrics import RouteCount, decode_metrics
 from tests.support.recordings import SERVERS
 
 START = 1_767_225_600

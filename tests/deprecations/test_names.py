@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from sglscope.collectors.protocol.releases import exact_release
 from sglscope.deprecations.changes import is_metric, metric_change
 from sglscope.deprecations.scan import scan
+from sglscope.sglang.releases import exact_release
 from tests.support.recordings import SERVERS, Recording
 
 NEW = (1, 0, 1)

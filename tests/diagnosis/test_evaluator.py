@@ -1,10 +1,10 @@
 import pytest
 
-from sglscope.collectors.protocol.releases import has_flag
 from sglscope.diagnosis.evaluator import Evaluator
 from sglscope.diagnosis.rule import Firing, Rule
 from sglscope.diagnosis.rules import RULES
 from sglscope.model.records import CannotTell, Finding
+from sglscope.sglang.releases import has_flag
 from sglscope.storage.findings import active_findings, findings_between
 from tests.diagnosis.scripts import REFUSED, START, active, log, needs, only, rank, script, watch
 from tests.support.playing import played, simulated

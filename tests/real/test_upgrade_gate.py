@@ -11,10 +11,10 @@ import pytest
 
 from scripts.releases.__main__ import fetch
 from scripts.releases.source import Wheel
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.launch import HIDDEN
 from sglscope.deprecations.flags import check_flags
 from sglscope.deprecations.scan import scan
+from sglscope.sglang import facts
+from sglscope.sglang.launch import HIDDEN
 from tests.real.servers import SCRIPTS
 
 pytestmark = pytest.mark.real

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from sglscope.collectors.protocol.loads import decode_loads
 from sglscope.config.settings import Settings
 from sglscope.model.records import Caller
 from sglscope.model.targets import Target
 from sglscope.server.bridge import bridge
+from sglscope.sglang.loads import decode_loads
 from sglscope.watching.collector import Collector
 from tests.server.loops import listening, on_a_loop
 from tests.support.faults import healthy

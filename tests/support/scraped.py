@@ -5,9 +5,9 @@ import lzma
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from sglscope.collectors.protocol.metrics import decode_metrics
 from sglscope.config.settings import Settings
 from sglscope.model.targets import Target
+from sglscope.sglang.metrics import decode_metrics
 from sglscope.watching.collector import Collector
 from tests.support.recordings import DATA
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from sglscope.collectors.protocol.releases import best_balance_method
 from sglscope.common.words import duration
 from sglscope.diagnosis.observation import Observation, Sustained
 from sglscope.diagnosis.rule import (
@@ -16,6 +15,7 @@ from sglscope.diagnosis.rule import (
 )
 from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.model.records import Finding
+from sglscope.sglang.releases import best_balance_method
 
 _LEAST_ROOM = 0.2  # With fewer ranks with room than this for each that queues, moving requests is no cure.
 _GRACE_S = 5  # A queue may take this long to become a long one.

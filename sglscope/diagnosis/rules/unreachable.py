@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import convert, to_builtins
 
-from sglscope.collectors.protocol.releases import polls_wait_for_schedulers
 from sglscope.common.words import counted, duration
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
@@ -19,6 +18,7 @@ from sglscope.diagnosis.rule import (
 )
 from sglscope.model.messages import Message, code_of
 from sglscope.model.records import Category, Finding
+from sglscope.sglang.releases import polls_wait_for_schedulers
 
 _DYING_S = 60  # A server can go on answering for a while after a crash.
 _MEMORY_FLAGS = ("mem_fraction_static", "chunked_prefill_size")

@@ -4,12 +4,12 @@ from dataclasses import replace
 import pytest
 
 from sglscope.collectors.discovery.look_ups import RouterLookUp
-from sglscope.collectors.protocol.router import Worker, decode_workers
 from sglscope.common.errors import DecodeError, InputError
 from sglscope.config.settings import Settings
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import Caller, Finding
 from sglscope.model.targets import parse_target
+from sglscope.sglang.router import Worker, decode_workers
 from tests.support.collectors import problem, states, wait_for_states
 from tests.support.recordings import ROUTER
 from tests.support.replies import loads_body, rank

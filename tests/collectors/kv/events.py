@@ -3,9 +3,9 @@
 import msgspec
 
 from sglscope.collectors.kv.subscriber import Subscriber
-from sglscope.collectors.protocol.kv_events import decode_batch
 from sglscope.model.catalog import KV
 from sglscope.model.records import KvSharing, KvStream, TargetInfo
+from sglscope.sglang.kv_events import decode_batch
 from sglscope.storage.memory import Store
 
 PAGE = 4

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglscope.collectors.protocol.kv_events import Cleared, Removed, Stored, decode_batch, decode_message
 from sglscope.model.records import KvSharing, KvStream
+from sglscope.sglang.kv_events import Cleared, Removed, Stored, decode_batch, decode_message
 from tests.collectors.kv.events import payload, removed, stored
 from tests.support.playing import played, recorded_exchanges
 from tests.support.recordings import DATA, SERVERS, Recording

@@ -9,10 +9,10 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from sglscope.collectors.kv.sockets import plan_feeds
-from sglscope.collectors.protocol.server_info import decode_server_info
 from sglscope.model.messages import message
 from sglscope.model.records import KvSharing, KvStream
 from sglscope.model.targets import KvEndpoint, Target
+from sglscope.sglang.server_info import decode_server_info
 from tests.collectors.kv.events import payload, stored
 from tests.support.recordings import SERVERS
 from tests.support.source import ROOT

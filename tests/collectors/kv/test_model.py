@@ -3,8 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglscope.collectors.protocol.kv_events import decode_batch
 from sglscope.model.records import KvOverlap
+from sglscope.sglang.kv_events import decode_batch
 from tests.collectors.kv.events import CLEARED, HOST, PAGE, Harness, payload, removed, stored
 
 TIERS = ("GPU", HOST, "DISK")

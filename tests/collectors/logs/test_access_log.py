@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from sglscope.collectors.logs.extractors import Call, LogDecoder
-from sglscope.collectors.logs.reader import MAX_LINE_BYTES
 from sglscope.deprecations.table import ROUTES
+from sglscope.sglang.logs.extractors import Call, LogDecoder
+from sglscope.sglang.logs.reader import MAX_LINE_BYTES
 from tests.collectors.logs.log_forms import BAR, FORMS, STAMP, access, docker, nginx
 from tests.support.recordings import ROUTER, SERVERS, Recording
 

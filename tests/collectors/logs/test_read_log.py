@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from sglscope.collectors.logs.extractors import LogDecoder
 from sglscope.collectors.logs.files import expand, read_log
 from sglscope.common.errors import InputError
 from sglscope.deprecations.table import ROUTES
+from sglscope.sglang.logs.extractors import LogDecoder
 from tests.collectors.logs.log_forms import access
 
 LOG = (access(caller="10.0.0.1") + access(caller="10.0.0.2")).rstrip().encode()

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import pytest
 
-from sglscope.collectors.logs.extractors import Call, RouteWarning, extractors
-from sglscope.collectors.logs.reader import Extractor, LogReader
 from sglscope.deprecations.table import ROUTES
+from sglscope.sglang.logs.extractors import Call, RouteWarning, extractors
+from sglscope.sglang.logs.reader import Extractor, LogReader
 from tests.collectors.logs.log_forms import FORMS, access
 from tests.support.recordings import Recording
 

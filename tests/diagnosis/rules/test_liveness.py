@@ -1,8 +1,8 @@
 import pytest
 
-from sglscope.collectors.protocol.loads import decode_loads
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.diagnosis.rules import Thresholds
+from sglscope.sglang.loads import decode_loads
 from tests.diagnosis.scripts import (
     REFUSED,
     START,

@@ -11,13 +11,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import sglscope
-from sglscope.collectors.protocol.metrics import SERIES_NAMES
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.config.settings import Settings
 from sglscope.diagnosis.rules import Thresholds
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import Finding
+from sglscope.sglang.metrics import SERIES_NAMES
 from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.watching import scraped

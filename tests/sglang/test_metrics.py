@@ -4,10 +4,10 @@ from math import inf
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from sglscope.collectors.protocol.metrics import RouteCount, decode_metrics
 from sglscope.common.errors import DecodeError
 from sglscope.deprecations.table import ROUTES
 from sglscope.model.catalog import LATENCIES
+from sglscope.sglang.metrics import RouteCount, decode_metrics
 from tests.support.recordings import SERVERS, Recording
 from tests.support.replies import metrics_body
 

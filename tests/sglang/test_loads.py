@@ -4,9 +4,9 @@ from math import nan
 import numpy as np
 import pytest
 
-from sglscope.collectors.protocol.loads import FIELDS, decode_get_load, decode_loads, without_false_figures
 from sglscope.common.errors import DecodeError
 from sglscope.model.samples import aggregate
+from sglscope.sglang.loads import FIELDS, decode_get_load, decode_loads, without_false_figures
 from tests.support.recordings import SERVERS, Recording
 from tests.support.replies import loads_body, rank
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from sglscope.collectors.logs.reader import (
+from sglscope.sglang.logs.reader import (
     CACHE_SIZE,
     MAX_PREFIX_CHARS,
     Extractor,

@@ -9,11 +9,11 @@ from math import inf
 from textwrap import shorten
 from typing import Any
 
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.metrics import labels_and_bound, without_copies
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.families import BOUND, Family, Labels
+from sglscope.sglang import facts
+from sglscope.sglang.metrics import labels_and_bound, without_copies
 
 _COMMENT = re.compile(rb"^# (HELP|TYPE) ([\w:]{1,200}) ([^\r\n]*)", re.MULTILINE)
 _LINE = re.compile(rb"\n([\w:]{1,200})(\{[^\n]{0,4096}\})? +(\S+)")

@@ -13,12 +13,12 @@ import numpy as np
 from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
-from sglscope.collectors.protocol.json_body import decode_reply, short_text
-from sglscope.collectors.protocol.releases import parse_release
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.catalog import LOADS
 from sglscope.model.messages import Message
+from sglscope.sglang.json_body import decode_reply, short_text
+from sglscope.sglang.releases import parse_release
 
 LOADS_ROUTE = "/v1/loads"
 LEGACY_ROUTE = "/get_load"

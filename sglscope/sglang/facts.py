@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import UNSET, Struct, json
 
-from sglscope.collectors.protocol.releases import SECTIONS, Release, exact_release
+from sglscope.sglang.releases import SECTIONS, Release, exact_release
 
 Kind = Literal["flags", "diffusion_flags", "fields", "variables", "metrics", "routes", "modules"]
 T = TypeVar("T")

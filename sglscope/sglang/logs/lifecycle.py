@@ -14,10 +14,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sglscope.collectors.logs.reader import Extractor, Line, writer_of
-from sglscope.collectors.protocol.request_records import RECORD_START, RequestRecord, decode_record
-from sglscope.collectors.protocol.server_info import ServerInfo, decode_server_info
 from sglscope.model.messages import Message, message
+from sglscope.sglang.logs.reader import Extractor, Line, writer_of
+from sglscope.sglang.request_records import RECORD_START, RequestRecord, decode_record
+from sglscope.sglang.server_info import ServerInfo, decode_server_info
 
 _START = re.compile(r"server_args=(?:ServerArgs\(|\{)")
 _STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""

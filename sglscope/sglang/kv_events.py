@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 from msgspec.msgpack import Decoder
 
-from sglscope.collectors.protocol.releases import NEWEST, parse_release
 from sglscope.common.errors import DecodeError
+from sglscope.sglang.releases import NEWEST, parse_release
 
 UNSPECIFIED_TIER = "unspecified"  # before 0.5.9 there is no medium, and only the GPU's cache emits
 

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from sglscope.collectors.protocol.json_body import decode_json, short_text
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
+from sglscope.sglang.json_body import decode_json, short_text
 
 # Each route and the key of its list, newest first. Neither makes the router call a worker.
 WORKER_LISTS = {"/workers": "workers", "/list_workers": "urls"}

@@ -3,8 +3,8 @@ from itertools import pairwise
 
 import pytest
 
-from sglscope.collectors.protocol.releases import parse_release
-from sglscope.collectors.protocol.server_info import ALLOWED_SETTINGS, KvPublisher, decode_server_info
+from sglscope.sglang.releases import parse_release
+from sglscope.sglang.server_info import ALLOWED_SETTINGS, KvPublisher, decode_server_info
 from tests.support.recordings import SERVERS, Recording
 
 KEY = "sk-planted-key"

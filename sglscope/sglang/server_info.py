@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sglscope.collectors.protocol.json_body import decode_reply, short_text
-from sglscope.collectors.protocol.launch import read_launch
-from sglscope.collectors.protocol.releases import NEWEST, parse_release
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.records import Setting
+from sglscope.sglang.json_body import decode_reply, short_text
+from sglscope.sglang.launch import read_launch
+from sglscope.sglang.releases import NEWEST, parse_release
 
 INFO_ROUTE = "/server_info"
 LEGACY_INFO_ROUTE = "/get_server_info"

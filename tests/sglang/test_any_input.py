@@ -7,11 +7,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sglscope.collectors.protocol.loads import FIELDS, decode_get_load, decode_loads
-from sglscope.collectors.protocol.metrics import decode_metrics
-from sglscope.collectors.protocol.server_info import ALLOWED_SETTINGS, decode_server_info
 from sglscope.common.errors import DecodeError
 from sglscope.deprecations.table import ROUTES
+from sglscope.sglang.loads import FIELDS, decode_get_load, decode_loads
+from sglscope.sglang.metrics import decode_metrics
+from sglscope.sglang.server_info import ALLOWED_SETTINGS, decode_server_info
 from tests.support.replies import rank
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)

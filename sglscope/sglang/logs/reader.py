@@ -11,8 +11,8 @@ from typing import NamedTuple
 import msgspec
 import webencodings
 
-from sglscope.collectors.protocol.request_records import EXPORT_START
 from sglscope.common.errors import InputError
+from sglscope.sglang.request_records import EXPORT_START
 
 MAX_LINE_BYTES = 256 * 1024
 """Longer lines are dropped and counted. Nothing is unpacked or searched in larger pieces, either."""

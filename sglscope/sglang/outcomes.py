@@ -7,8 +7,8 @@ a response for which the scheduler finished no request.
 from collections import Counter
 from math import inf, nan
 
-from sglscope.collectors.protocol.metrics import FIRST_TOKEN, LATER_TOKEN, PAUSES, Scrape
 from sglscope.model.samples import Sample
+from sglscope.sglang.metrics import FIRST_TOKEN, LATER_TOKEN, PAUSES, Scrape
 
 _FINISHED, _ABORTED = "num_requests_total", "num_aborted_requests_total"
 _ABORT_LEAD_S = 5  # An abort can be counted so much earlier than its response.

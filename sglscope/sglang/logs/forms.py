@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sglscope.collectors.logs.blocks import Block, Integers, Position, shape_of
-from sglscope.collectors.logs.extractors import extract_request
-from sglscope.collectors.logs.reader import CACHE_SIZE, WRITER, Line, unix_time, unwrap
-from sglscope.collectors.protocol.metrics import GENERATION_ROUTES, PAUSES
 from sglscope.model.samples import Floats
+from sglscope.sglang.logs.blocks import Block, Integers, Position, shape_of
+from sglscope.sglang.logs.extractors import extract_request
+from sglscope.sglang.logs.reader import CACHE_SIZE, WRITER, Line, unix_time, unwrap
+from sglscope.sglang.metrics import GENERATION_ROUTES, PAUSES
 
 ROUTES = sorted(GENERATION_ROUTES) + [route for pair in PAUSES.values() for route in pair]
 ERROR_LINE = 0  # The status that stands for a line about a request's error.

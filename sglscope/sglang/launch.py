@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from msgspec import UNSET
 
-from sglscope.collectors.protocol import facts
-from sglscope.collectors.protocol.facts import Fact, Filling
-from sglscope.collectors.protocol.releases import NEWEST, RELEASES, Release, exact_release, known_release
+from sglscope.sglang import facts
+from sglscope.sglang.facts import Fact, Filling
+from sglscope.sglang.releases import NEWEST, RELEASES, Release, exact_release, known_release
 
 HIDDEN = "…"
 

@@ -1,1 +1,0 @@
-"""Pure decoders, from bytes to typed records. All knowledge of SGLang's releases lives here."""

@@ -1,0 +1,1 @@
+"""All that sglscope knows about SGLang and its routers: wire formats, logs, metrics, routes and flags."""

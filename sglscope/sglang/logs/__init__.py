@@ -1,0 +1,1 @@
+"""The grammar of SGLang's log."""
