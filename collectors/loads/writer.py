@@ -10,6 +10,7 @@ import numpy as np
 from sglscope.collectors.failures import PollError
 from sglscope.model.catalog import HEALTH, LOADS
 from sglscope.model.messages import Message, message
+from sglscope.model.queues import FirstTokens
 from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import METRICS_SOURCE, Event, TargetState, changed_settings
 from sglscope.model.samples import NO_KEY, Floats, Sample, aggregate, with_keys
@@ -48,6 +49,7 @@ class LoadsWriter:
         self._process = Process()
         self._heartbeats = Heartbeats()
         self._counters = TrailingWindow(_ESTIMATE_WINDOW_S)
+        self._first_tokens = FirstTokens()
 
     def server_info(self, now: float, info: ServerInfo) -> None:
         if changes := changed_settings(self._store.target(self._target).settings, info.settings):
@@ -133,6 +135,8 @@ class LoadsWriter:
             sample = Sample(LOADS, now, self._ranks, with_keys(sample, self._ranks))
         grown, seconds = self._counters.add(now, sample.values[_COUNTER_ROWS])
         sample.values[_ESTIMATE_ROWS] = _estimates(grown, seconds)
+        if self._metrics_enabled is False:
+            self._first_tokens.fill(sample)
         return sample
 
 

@@ -141,6 +141,7 @@ class RequestReader:
             figures.cached_tokens,
             figures.completion_tokens,
             figures.retractions,
+            figures.hit_limit,
         )
         self._ended.append(
             Request(

@@ -1,14 +1,15 @@
 """Sums up the batches and answers of a log by rank and step of time, in bounded memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from sglscope.sglang.logs.batches import AMOUNTS, BatchReader
 from sglscope.sglang.logs.forms import Columns, Rows
 
 Step = dict[str, float]  # What one process logged in one step of time. What it did not log is absent.
 
-_SUMS = ("prefills", "new_tokens", "cached_tokens", "wakes", "decodes", "batch_sum", "answers")
+_SUMS = ("prefills", "new_tokens", "cached_tokens", "wakes", "decodes", "batch_sum", "answers", *AMOUNTS)
 _HIGHEST = ("time", "decoded_at", "longest_queue", "place")
 _LAST: tuple[str, ...] = (
     "running",
@@ -32,6 +33,7 @@ class Summary:
 
     def __init__(self, intervals_s: Sequence[int], most_steps: int) -> None:
         self._intervals_s, self._most_steps = list(intervals_s), most_steps
+        self.batches = BatchReader()
         self._merged: Columns = {}
         self._new: list[Columns] = []
         self._new_rows = self._blocks = 0
@@ -40,12 +42,13 @@ class Summary:
     def interval_s(self) -> int:
         return self._intervals_s[0]
 
-    def add(self, block: Iterable[Rows]) -> None:
+    def add(self, block: Sequence[Rows]) -> None:
         self._blocks += 1
-        for kind, columns in block:
-            if len(columns["time"]):
+        parts = [_derived(kind, columns) for kind, columns in block]
+        for columns in (*parts, self.batches.amounts(block)):
+            if len(columns.get("time", ())):
                 places = {"place": columns["place"] + self._blocks * _BLOCK_LINES}
-                self._new.append(_summed(_derived(kind, columns) | places, self.interval_s))
+                self._new.append(_summed(columns | places, self.interval_s))
                 self._new_rows += len(self._new[-1]["time"]) + _ROWS_PER_PART
         if self._new_rows >= _MERGE_AFTER_ROWS:
             self.merge(self._most_steps)

@@ -82,8 +82,10 @@ class ServerLog:
             if (written := self._last_time_in(block)) < latest:
                 self.last_time = max(self.last_time, min(written, span[1] - 0.001))
             rows, rest = self.bulk.read(block)
-            self.summary.add(each.within(*span) for each in rows)
             records = reader.records(rest)
+            for limits in (each for each in records if isinstance(each, lifecycle.Limits)):
+                self.summary.batches.chunk_tokens = limits.chunk_tokens
+            self.summary.add([each.within(*span) for each in rows])
             evidence.read(block)
             calls = evidence.with_fallbacks([each for each in records if isinstance(each, Call)])
             self._on_calls(calls + warned_calls(records))

@@ -1,14 +1,16 @@
 """Writes what a server's log says to the store, as the samples and events that polling would have given."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import inf, nan
+from typing import cast
 
 import numpy as np
 
 from sglscope.collectors.logs.summary import Step
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import Message, message
+from sglscope.model.queues import FirstTokens
 from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import Event, changed_settings
 from sglscope.model.samples import Sample, aggregate
@@ -40,11 +42,14 @@ _WRITTEN = [
 ]
 _WRITTEN += ["num_used_tokens", "num_total_tokens", "num_waiting_uncached_tokens", "total_prefill_steps"]
 _WRITTEN += ["total_prefill_uncached_tokens", "decode_steps", "decode_batch_sum", "decode_busy_us"]
-_WRITTEN += ["decode_generated_tokens"]
+_WRITTEN += ["decode_generated_tokens", "total_received_reqs", "total_prefill_busy_us", "est_prefill_share"]
 _WRITTEN_ROWS = np.array([LOADS.rows[name] for name in _WRITTEN])
 _WAITING = ("queue", "bootstrap", "prealloc", "transfer", "retracted")
 _SHORTEST_HOLD_S, _LONGEST_IDLE_HOLD_S, _LONGEST_HOLD_S = 2, 10, 60
 _LIGHT_PREFILL_TOKENS = 128  # For each decode step. With more, a step's time cannot be told from prefill's.
+_SHARE_WINDOW_S = 10
+# If more than this share of the requests find the rank idle, idle time cannot be told from work.
+_MOST_WAKES = 0.25
 _DYING_S = 10  # After a crash, other ranks may go on for this long.
 
 
@@ -55,6 +60,9 @@ class _Rank:
     last: Step = field(default_factory=dict)
     counters: Counter[str] = field(default_factory=Counter)
     since_decode: Counter[str] = field(default_factory=Counter)
+    admitted: float = 0
+    first_token_s: float = nan  # What those that were admitted in this step waited after the queue.
+    prefill_s: TrailingWindow = field(default_factory=lambda: TrailingWindow(_SHARE_WINDOW_S))
 
     def add(self, step: Step, interval_s: float, steps_per_line: int) -> None:
         counters, since = self.counters, self.since_decode
@@ -67,6 +75,12 @@ class _Rank:
         if "prefills" in step:
             counters["total_prefill_steps"] += round(step["prefills"])
             counters["total_prefill_uncached_tokens"] += round(step["new_tokens"])
+            self.admitted, self.first_token_s = (
+                self.admitted + step["admitted"],
+                step.get("first_token_s", nan),
+            )
+            if "prefill_s" in step:
+                counters["total_prefill_busy_us"] += round(step["prefill_s"] * 1e6)
         if "decodes" in step:
             steps = round(step["decodes"]) * steps_per_line
             # The time between two lines is that of their steps only if the rank never stood idle.
@@ -89,25 +103,43 @@ class _Rank:
         self.last |= step
 
     def figures(
-        self, now: float, interval_s: float, capacity: float, steps_per_line: int, is_stalled: bool
+        self,
+        now: float,
+        interval_s: float,
+        capacity: float,
+        steps_per_line: int,
+        is_stalled: bool,
+        miss_rate: float,
     ) -> dict[str, float]:
         """A rank with no work logs nothing. So its silence is a gap, unless it had a queue or is stalled."""
         last = self.last
         if not last:
-            return {"heartbeat_age_s": 0}
+            return {"heartbeat_age_s": 0, "total_received_reqs": 0}
         silent_s, line_s = now - last["time"], self._line_s(steps_per_line)
         longest_s = _LONGEST_HOLD_S if last["queue"] else _LONGEST_IDLE_HOLD_S
         is_due = silent_s > interval_s + min(
             longest_s, _SHORTEST_HOLD_S + line_s * (3 if last["queue"] else 1)
         )
-        figures = {"heartbeat_age_s": silent_s * is_due, **self.counters}
+        figures = {
+            "heartbeat_age_s": silent_s * is_due,
+            "total_received_reqs": self.admitted,
+            **self.counters,
+        }
+        if "total_prefill_busy_us" in self.counters and not is_due:
+            (busy_us,), seconds = self.prefill_s.add(now, [self.counters["total_prefill_busy_us"]])
+            figures["est_prefill_share"] = round(min(1, busy_us / 1e6 / seconds), 2) if seconds > 0 else 0
         if is_due and not last["queue"] and not is_stalled:
             return figures
         figures |= {metric: last[name] for metric, name in _AS_LOGGED.items() if name in last}
         figures["num_waiting_reqs"] = sum(last.get(name, 0) for name in _WAITING)
+        figures["total_received_reqs"] += figures["num_waiting_reqs"]
         figures["num_used_tokens"] = used = last.get("used", last.get("usage", nan) * capacity // 1)
         pending = last["queue"] and last["queue"] * last.get("tokens_per_waiting", nan) // 1
-        return figures | {"num_waiting_uncached_tokens": pending, "num_total_tokens": used + pending}
+        # The log counts whole prompts, cached or not.
+        return figures | {
+            "num_waiting_uncached_tokens": pending * miss_rate // 1,
+            "num_total_tokens": used + pending,
+        }
 
     def _line_s(self, steps_per_line: int) -> float:
         """How long it takes from one decode line to the next, at the latest pace."""
@@ -119,14 +151,25 @@ class LogWriter:
     """Writes one server. Give it the records and steps up to a time, and then call `write`."""
 
     def __init__(
-        self, store: Sink, target: str, interval_s: float, remark: Message, has_answers: bool
+        self,
+        store: Sink,
+        target: str,
+        interval_s: float,
+        remark: Message,
+        has_answers: bool,
+        steps_per_line: int,
+        logging_ranks: int,
     ) -> None:
+        """`logging_ranks` is how many of the server's ranks wrote a batch anywhere in its log."""
         self._store, self._target, self._interval_s = store, target, interval_s
         self._remark, self._has_answers = remark, has_answers
         self._ranks: dict[int, _Rank] = {}
         self._limits: Limits | None = None
-        self._steps_per_line = 40
-        self._is_starting = self._is_stalled = False
+        self._steps_per_line, self._logging_ranks = steps_per_line, logging_ranks
+        self._scale = 1.0  # How many ranks the server has for each one that logs here.
+        self._first_tokens, self._miss_rate = FirstTokens(), 1.0
+        self._work = defaultdict[str, float](float)  # Since the time per token was last written.
+        self._is_starting = self._is_stalled = self._is_quiet = False
         self._ran_at: float | None = None
         self._end: Occurrence | None = None  # The crash or stop after which it has not run again.
         self._tensor_ranks: dict[int, int] = {}
@@ -163,6 +206,8 @@ class LogWriter:
             route = ROUTES[int(step["route"])] if "route" in step else None
             if route in GENERATION_ROUTES or step["status"] == ERROR_LINE:
                 self._answers[int(step["status"])] += int(step["answers"])
+                if step["status"] == 200 and self._store.target(self._target).role == "decode":
+                    self._admit_on_decode(step["answers"])
             elif route and step["status"] == 200:
                 self._pause_calls[route] += int(step["answers"])
             return
@@ -172,24 +217,43 @@ class LogWriter:
         (self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())).add(
             step, self._interval_s, self._steps_per_line
         )
-        for name in ("new_tokens", "cached_tokens"):
-            self._tokens[name] += round(step.get(name, 0))
+        for name in ("new_tokens", "cached_tokens", "generated", "admitted"):
+            self._tokens[name] += round(step.get(name, 0) * self._scale)
+        for name in ("generated", "running_s", "wakes", "admitted"):
+            self._work[name] += step.get(name, 0)
         self._tokens["longest_queue"] = max(self._tokens["longest_queue"], round(step["longest_queue"]))
         if role := "prefill" if "inflight" in step else "decode" if "transfer" in step else None:
             self._store.update_target(self._target, role=role)
+
+    def _admit_on_decode(self, requests: float) -> None:
+        """A decode server logs no batch for a new request, so its access lines have to count them."""
+        for rank in self._ranks.values():
+            rank.admitted += requests / self._scale / len(self._ranks)
 
     def write(self, now: float, is_last: bool = False) -> None:
         """`is_last` says that a long silence or the end follows, so that no count may be held back."""
         if self._counted_at is None:
             self._counted_at = now - self._interval_s
         self._write_loads(now)
+        was_quiet, self._is_quiet = self._is_quiet, not (self._answers or self._tokens)
+        if was_quiet and not self._is_quiet and now - self._interval_s > self._counted_at:
+            self._counted_at = self._write_silence(now - self._interval_s, self._counted_at)
         if is_last and (sample := self._store.latest(self._target, LOADS)):
             self._store.update_target(self._target, aggregate=aggregate(sample))
         if is_last or self._pause_calls or now - self._counted_at >= (SERVER.period_s or 0):
             span_s = now - self._counted_at
             self._write_counts(now, span_s)
             self._write_pool(now, span_s)
-            self._counted_at = None if is_last else now
+            self._counted_at, self._is_quiet = None if is_last else now, True
+
+    def _write_silence(self, end: float, start: float) -> float:
+        """The counts of a burst must not be spread over the quiet seconds before it."""
+        held = self._answers, self._pause_calls, self._tokens, self._work
+        self._answers, self._pause_calls, self._tokens = Counter(), Counter(), Counter()
+        self._work = defaultdict(float)
+        self._write_counts(end, end - start)
+        self._answers, self._pause_calls, self._tokens, self._work = held
+        return end
 
     def _start(self, start: Start) -> None:
         before, info = self._store.target(self._target).settings, start.info
@@ -210,7 +274,12 @@ class LogWriter:
             self._target, settings=info.settings, model=info.model, role=role, info_detail=message("from-log")
         )
         self._store.update_target(self._target, flags=info.flags, possible_flags=info.possible_flags)
-        self._ranks, self._tensor_ranks = {rank: _Rank() for rank in range(info.rank_count)}, {}
+        # Under DP attention, the ranks of other nodes log there.
+        nodes = info.settings.get("nnodes")
+        is_part = isinstance(nodes, int) and 0 < self._logging_ranks * nodes <= info.rank_count and nodes > 1
+        self._scale = float(cast(int, nodes)) if is_part else 1.0
+        self._ranks = {} if is_part else {rank: _Rank() for rank in range(info.rank_count)}
+        self._tensor_ranks, self._first_tokens = {}, FirstTokens()
         self._limits, self._end, self._is_starting, self._pauses = None, None, True, Pauses()
         self._steps_per_line, self._is_stalled, self._ran_at = start.steps_per_line, False, None
 
@@ -238,15 +307,21 @@ class LogWriter:
             if end and rank.last and now - rank.last["time"] > self._interval_s:  # Its queue went with it.
                 rank.last["queue"] = 0
             figures = (
-                rank.figures(now, self._interval_s, capacity, self._steps_per_line, self._is_stalled) | limits
+                rank.figures(
+                    now, self._interval_s, capacity, self._steps_per_line, self._is_stalled, self._miss_rate
+                )
+                | limits
             )
             columns.append([figures.get(name, nan) for name in _WRITTEN])
         sample.values[_WRITTEN_ROWS] = np.reshape(columns, (-1, len(_WRITTEN))).T
+        self._first_tokens.fill(sample, {number: rank.first_token_s for number, rank in self._ranks.items()})
+        for rank in self._ranks.values():
+            rank.first_token_s = nan
         self._store.append(self._target, sample)
-        state = "starting" if self._is_starting else "up"
-        self._store.update_target(
-            self._target, state=state, detail=self._remark, failed_polls=0, last_reply=now
-        )
+        state, remark = "starting" if self._is_starting else "up", self._remark
+        if self._scale > 1:
+            remark = message("log-one-node", nodes=round(self._scale)).followed_by(remark)
+        self._store.update_target(self._target, state=state, detail=remark, failed_polls=0, last_reply=now)
 
     def _write_counts(self, now: float, span_s: float) -> None:
         cached = self._tokens["cached_tokens"]
@@ -259,6 +334,9 @@ class LogWriter:
             figures |= {"new_prompt_tokens": prompt, "new_cached_tokens": cached}
             figures["prompt_tokens_per_s"] = round(prompt / span_s, 1)
             figures["token_hit_rate"] = round(hits / prompts, 4) if prompts > 0 else nan
+            self._miss_rate = 1 - hits / prompts if prompts > 0 else self._miss_rate
+        if self._ran_at is not None or self._is_starting:
+            figures |= self._output(span_s)
         if self._has_answers:
             # A stream that fails has sent 200 already. Any other error has a status as well as a line.
             errors = self._answers.pop(ERROR_LINE, 0)
@@ -271,6 +349,18 @@ class LogWriter:
         self._store.append(self._target, sample)
         for counts in (self._answers, self._pause_calls, self._tokens):
             counts.clear()
+
+    def _output(self, span_s: float) -> dict[str, float]:
+        """A request's first token comes from its prefill, and is not part of the decode throughput."""
+        is_prefill = self._store.target(self._target).role == "prefill"
+        tokens, work = self._tokens["generated"] + self._tokens["admitted"] * (not is_prefill), self._work
+        figures = {"new_output_tokens": tokens, "output_tokens_per_s": round(tokens / span_s, 1)}
+        if work["generated"] > 0:  # Until then the time is carried on, as through a long run of prefills.
+            if work["wakes"] <= max(1, _MOST_WAKES * work["admitted"]) and work["running_s"] > 0:
+                figures["new_later_tokens"] = round(work["generated"] * self._scale)
+                figures["itl_mean_s"] = round(work["running_s"] / work["generated"], 5)
+            work.clear()
+        return figures
 
     def _write_pool(self, now: float, span_s: float) -> None:
         new, self._new_retracted = self._new_retracted, Counter()

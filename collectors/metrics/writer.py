@@ -8,7 +8,7 @@ from sglscope.model.rates import TrailingWindow, histogram_quantile, ratio
 from sglscope.model.records import Event
 from sglscope.model.samples import Sample
 from sglscope.model.sink import Sink
-from sglscope.sglang.metrics import ITERATIONS, Scrape
+from sglscope.sglang.metrics import DECODE_PASSES, ITERATIONS, Scrape
 from sglscope.sglang.outcomes import Outcomes
 from sglscope.sglang.releases import counts_streams_at_their_end
 
@@ -23,6 +23,7 @@ class MetricsWriter:
     def __init__(self, store: Sink, target: str) -> None:
         self._store, self._target = store, target
         self._retracted = TrailingWindow(0)
+        self._passes = TrailingWindow(0)
         self._counts = TrailingWindow(0)
         self._tokens = TrailingWindow(WINDOW_S, together=True)
         self._histograms = {name: TrailingWindow(WINDOW_S, together=True) for name in catalog.LATENCIES}
@@ -31,7 +32,7 @@ class MetricsWriter:
         self._outcomes = Outcomes()
 
     def restart(self) -> None:
-        for window in (self._retracted, self._counts, self._tokens, *self._histograms.values()):
+        for window in (self._retracted, self._passes, self._counts, self._tokens, *self._histograms.values()):
             window.restart()
         self._outcomes.restart()
 
@@ -98,6 +99,9 @@ class MetricsWriter:
             pool[metric.name] = [
                 scrape.ranks.get(metric.name, {}).get(rank, _ABSENT[metric.kind]) for rank in ranks
             ]
+        passes = [[scrape.ranks.get(mode, {}).get(rank, 0) for rank in ranks] for mode in DECODE_PASSES]
+        (in_graph, without), _ = self._passes.add(now, passes)
+        pool["is_cuda_graph"] = ratio(in_graph, in_graph + without).round()
         pool["retractions_per_s"] = self._retracted.rate(now, pool[_RETRACTED]).round(3)
         retracted = {
             rank: count for rank, count in zip(ranks, self._retracted.step, strict=True) if count > 0

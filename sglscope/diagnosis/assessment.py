@@ -10,6 +10,7 @@ import numpy as np
 
 from sglscope.common.times import Span
 from sglscope.common.words import counted, some_of
+from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS
 from sglscope.model.incidents import Incident, incidents_of
 from sglscope.model.messages import Text, message
@@ -171,9 +172,15 @@ def assess_range(history: History, span: Span) -> Assessment:
             services.append(Service(name, harmed))
         elif fine := [row for row in seen[name] if row.state in ("ok", "idle")]:
             services.append(min(fine, key=lambda row: WORST_FIRST.index(row.state)))
+        elif Measurement(history, span, [name]).total("answered") > 0 and not _was_unwell(name, findings):
+            services.append(Service(name, "ok"))  # Its traffic fell between the moments that were looked at.
         elif last or seen[name]:  # One that had left before the range has no part in its verdict.
             services.append(Service(name, "unknown", (last or seen[name][-1]).detail))
     return Assessment(services, findings, is_of_range=True)
+
+
+def _was_unwell(target: str, findings: Iterable[Finding]) -> bool:
+    return any(found.target == target and found.is_trouble for found in findings)
 
 
 def moments_in(span: Span) -> list[float]:

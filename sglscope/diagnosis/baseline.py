@@ -11,6 +11,7 @@ _READINGS = 360  # Of each figure, which is an hour of scrapes.
 _PROBATION_S = 25  # A reading counts only if no harm is found this soon after it.
 _BATCH_RATIO = 1.3  # Batches that differ by less are taken to be of one size.
 _FEWEST_STEPS = 5
+_STEADY_READINGS, _NOISE_MARGIN = 12, 3
 
 
 class Baseline:
@@ -58,6 +59,14 @@ class Baseline:
         growth = max(1, batch / _BATCH_RATIO ** (size + 1), tokens / max(1, self["tokens", size]))
         return float(self["step", size] * growth**0.5)
 
+    def step_noise(self, batch: float, tokens: float) -> float:
+        """How many times slower than usual a step has to be to stand out. With few readings, infinity."""
+        size = round(log(batch, _BATCH_RATIO))
+        readings = self._readings.get(("step", size), ())
+        if len(readings) < _STEADY_READINGS or not 0.7 < tokens / max(1, self["tokens", size]) < 1.4:
+            return inf
+        return float((max(readings) / self["step", size]) ** _NOISE_MARGIN)
+
     def step_growth(self, batch: float, step_s: float) -> float:
         """1 if a step takes time in proportion to its batch, and 0 if a larger batch costs nothing."""
         smaller = [size for size in self._known_sizes() if _BATCH_RATIO**size <= batch / 1.5]
@@ -88,6 +97,7 @@ class Pace(NamedTuple):
     accept_length: float  # Tokens per request and step, which is over 1 only with speculation.
     usual_s: float = nan
     slow_since: float = inf
+    waits_for_prefill: bool = False  # Whether the prefills of all ranks can explain a slow step.
 
     @classmethod
     def between(cls, before: Work, after: Work) -> "Pace | None":

@@ -168,7 +168,7 @@ class Evaluator:
             if rule.state and len(ranks) in (0, len(server.states)):
                 stopped = stopped or rule.state
                 server.explain(KINDS)
-                judge.excuse(server.now)
+                judge.ignore_harm_before(server.now)
         for found in ended:
             self._store.add_event(Event.about(found, server.now))
         states |= {"failing" if harm.critical else "degraded" for harm in server.harms}
@@ -263,7 +263,7 @@ class Evaluator:
             current.cleared_at or now, current.harmed_at, current.finding.since
         )
         if ending == "cleared" and current.worst.impact:
-            self._judges[target].excuse(until)
+            self._judges[target].ignore_harm_before(until)
         lately = self._store.events(
             max(until - 2 * validity_s(self._store, LOADS), current.finding.since + 1)
         )

@@ -60,6 +60,9 @@ def impact(target: str, facts: dict[str, Any]) -> str | None:
         case "waiting":
             how = ", by estimate" if facts["estimated"] else ""
             wait = f"wait about {duration(facts['latency_s'])} for a first token{how}{_expected(facts)}"
+            if facts.get("every_s"):
+                longest = f"up to {duration(facts['latency_s'])} for a first token{how}{_expected(facts)}"
+                return f"About every {duration(facts['every_s'])}, users of {target} wait {longest}."
             return f"Users of {target} {wait}. {counted(facts['queued'], 'is', 'are')} waiting."
         case "late-start":
             return f"Users of {target} wait {_latency(facts)} for a first token{_expected(facts)}."

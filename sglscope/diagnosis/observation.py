@@ -16,7 +16,15 @@ from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.families import VALUE, Query
 from sglscope.model.messages import code_of
 from sglscope.model.rates import increase
-from sglscope.model.records import INDIRECT_SOURCES, LOG_SOURCE, METRICS_SOURCE, KvStream, Setting, TargetInfo
+from sglscope.model.records import (
+    INDIRECT_SOURCES,
+    LOG_SOURCE,
+    METRICS_SOURCE,
+    Finding,
+    KvStream,
+    Setting,
+    TargetInfo,
+)
 from sglscope.model.samples import Floats, Sample, Series, with_keys
 from sglscope.sglang.releases import as_launched, has_flag, pipeline_stages, pool_limit
 from sglscope.storage.history import History, validity_s
@@ -115,6 +123,14 @@ class Observation:
         held: float = sum([count for running, waiting in pairs if (count := running * stages + waiting) > 0])
         # A request that is sending its KV is neither running nor waiting.
         return held + float(np.nansum(self.latest.stages[1])) if self.info.role == "prefill" else held
+
+    @property
+    def waiting(self) -> float:
+        """How many requests wait on the live ranks, for whatever reason."""
+        return sum([count for count in self.latest.waiting.tolist() if count > 0])
+
+    def open_finding(self, rule: str) -> Finding | None:
+        return next((each for each in self.history.table(Finding, self.name) if each.rule == rule), None)
 
     @property
     def has_frozen_rank(self) -> bool:

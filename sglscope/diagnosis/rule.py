@@ -57,7 +57,9 @@ class SharedThresholds(Struct, frozen=True, forbid_unknown_fields=True):
     least_wait_s: Seconds = 1
     critical_wait_s: Seconds = 10
     slow_step_factor: Factor = 3
-    least_step_s: Seconds = 0.05
+    least_slowdown: Factor = 1.7
+    least_step_s: Seconds = 0.01
+    least_token_s: Seconds = 0.05
     failing_share: Share = 0.05
     abandoned_share: Share = 0.25
 
@@ -203,6 +205,12 @@ def advise_larger_pool(found: Finding) -> str | None:
     if isinstance(fraction, float) and fraction >= 0.92:
         return None
     return advise(found, "raise", "max_total_tokens") or advise(found, "raise", "mem_fraction_static")
+
+
+def advise_smaller_chunks(found: Finding) -> str | None:
+    """A size of -1 turns chunks off, so there is nothing to lower."""
+    size = found.evidence["flags"].get("chunked_prefill_size")
+    return advise(found, "set" if isinstance(size, int) and size < 1 else "lower", "chunked_prefill_size")
 
 
 def advise_hierarchical_cache(found: Finding) -> str | None:

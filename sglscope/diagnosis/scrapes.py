@@ -140,7 +140,7 @@ def unusual_latencies(scrapes: Scrapes, usual: Baseline, limits: SharedThreshold
             2 * limits.least_wait_s,
             30,
         ),
-        ("slow-tokens", "itl_mean_s", "new_later_tokens", limits.slow_step_factor, limits.least_step_s, 1),
+        ("slow-tokens", "itl_mean_s", "new_later_tokens", limits.slow_step_factor, limits.least_token_s, 1),
     )
     apart_s = max(RECENT_S, scrapes.total("scrape_span_s", 1) - 1)
     for kind, name, count, factor, least_s, never_usual_s in checks:
@@ -185,4 +185,15 @@ def missed_objectives(
                 share >= 0.5 and latency_s >= 2 * goal.limit_s,
                 latency_s,
                 facts,
+            )
+
+
+def estimates_over_objective(scrapes: Scrapes, goals: Sequence[Objective]) -> Iterator[Harm]:
+    """A log gives only the mean time per token. If that is over the limit, so is any usual percentile."""
+    token_s = scrapes.mean("itl_mean_s", "new_later_tokens", 2 * RECENT_S)
+    for goal in goals:
+        if goal.subject == "itl" and token_s > goal.limit_s:
+            facts = {"latency_s": token_s, "objective_s": goal.limit_s}
+            yield Harm(
+                "slow-tokens", scrapes.time - 2 * RECENT_S, token_s >= 2 * goal.limit_s, token_s, facts
             )

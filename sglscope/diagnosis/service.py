@@ -3,23 +3,18 @@
 from collections.abc import Iterator, Sequence
 from math import inf, isnan, nan
 
-import numpy as np
-
 from sglscope.diagnosis import scrapes
-from sglscope.diagnosis.baseline import Baseline, Pace, Work
+from sglscope.diagnosis.baseline import Baseline
 from sglscope.diagnosis.harm import KINDS, Harm, Objective
 from sglscope.diagnosis.observation import Observation
-from sglscope.diagnosis.queues import Queue
+from sglscope.diagnosis.paces import PaceJudge
 from sglscope.diagnosis.rule import SharedThresholds
 from sglscope.diagnosis.scrapes import FEWEST, RECENT_S, Scrapes
+from sglscope.diagnosis.waits import WaitJudge
 from sglscope.measurement.recent import last_minute
 from sglscope.model.messages import code_of, message
 from sglscope.model.records import LOG_SOURCE, METRICS_SOURCE, Service, ServiceState
 from sglscope.model.samples import Sample
-
-_PACE_EVERY_S = 4.5
-_PACE_LASTS_S = 60
-_STEPS_PER_REPORT = 15
 
 
 class ServiceJudge:
@@ -30,10 +25,11 @@ class ServiceJudge:
         self._subjects = {goal.subject for goal in objectives}
         self._model: str | None = None
         self._usual = Baseline()
-        self._work: dict[int, Work] = {}
-        self._paces: dict[int, Pace] = {}
-        self._queues: dict[int, Queue] = {}
-        self._paced_at = self._excused_at = 0.0
+        self._paces = PaceJudge(limits)
+        self._waits = WaitJudge(
+            limits, min((goal.limit_s for goal in objectives if goal.subject == "ttft"), default=None)
+        )
+        self._ignored_before = 0.0
         self._scraped: Sample | None = None
         self._scrapes: Scrapes | None = None
         self._scraped_harms: list[Harm] = []
@@ -43,8 +39,7 @@ class ServiceJudge:
 
     @property
     def reports_every_s(self) -> float:
-        """A busy rank publishes its figures only after so many decode steps."""
-        return _STEPS_PER_REPORT * max([pace.step_s for pace in self._paces.values()], default=0)
+        return self._paces.reports_every_s
 
     def observe(self, server: Observation) -> None:
         """Tell the rules what users get, what is usual, and how the ranks are doing."""
@@ -52,21 +47,23 @@ class ServiceJudge:
             self._model, self._usual = server.info.model, Baseline()
         harms: list[Harm] = []
         if server.answers:
-            if server.now - self._paced_at >= _PACE_EVERY_S:
-                self._measure_paces(server)
+            self._paces.measure(server, self._usual)
             if server.scraped is not self._scraped:
                 self._read_scrape(server)
             if self._stuck_on_frozen_rank and not server.has_frozen_rank:
                 self._scraped_harms = [harm for harm in self._scraped_harms if harm.kind != "stuck"]
-            harms = [*self._scraped_harms, *self._waiting(server), *self._slow_steps(server)]
+            is_estimate = not self._figures.get("first_tokens", nan) >= 0
+            waiting = self._waits.harm(server, self._usual["ttft_mean_s"], is_estimate)
+            harms = [*self._scraped_harms, *filter(None, [waiting]), *self._slow_steps(server)]
         server.harms = sorted(harms, key=lambda harm: (not harm.critical, KINDS.index(harm.kind)))
-        server.usual, server.paces = self._usual, self._paces
+        server.usual, server.paces = self._usual, self._paces.paces
         server.scrapes = self._scrapes
         self._usual.settle(server.now, bool(harms) or not server.is_live)
 
-    def excuse(self, now: float) -> None:
+    def ignore_harm_before(self, now: float) -> None:
         """What users got until now has its cause in a pause, or in a finding that has ended."""
-        self._excused_at, self._scraped_harms, self._stuck = now, [], None
+        self._ignored_before, self._scraped_harms, self._stuck = now, [], None
+        self._waits.forget_bursts()
 
     def service(self, server: Observation, state: ServiceState | None) -> Service:
         """`state` is what the findings and the harms say, if they say anything."""
@@ -124,7 +121,7 @@ class ServiceJudge:
         if sample is None or isnan(sample["scrape_span_s"][0]):
             self._scraped_harms += self._stuck_requests(server)
             return
-        self._scrapes = recent = Scrapes(server, sample.time, self._excused_at)
+        self._scrapes = recent = Scrapes(server, sample.time, self._ignored_before)
         self._figures = {
             **last_minute(server.history, server.name, sample.time),
             "in_flight": sample["in_flight_reqs"].item(),
@@ -132,11 +129,13 @@ class ServiceJudge:
         }
         errors = next((goal for goal in self._objectives if goal.subject == "errors"), None)
         latencies = [goal for goal in self._objectives if goal.subject != "errors"]
-        unusual = scrapes.unusual_latencies(recent, self._usual, self._limits)
+        is_logged = server.info.source == LOG_SOURCE  # Its latencies are estimates, and swing with the load.
+        unusual = () if is_logged else scrapes.unusual_latencies(recent, self._usual, self._limits)
         self._scraped_harms = [
             *scrapes.failures(recent, self._usual, self._limits, errors),
             *self._stuck_requests(server),
-            *scrapes.missed_objectives(server, sample.time, self._excused_at, latencies),
+            *scrapes.missed_objectives(server, sample.time, self._ignored_before, latencies),
+            *(scrapes.estimates_over_objective(recent, latencies) if is_logged else ()),
             *(harm for harm in unusual if {"late-start": "ttft"}.get(harm.kind, "itl") not in self._subjects),
         ]
         if (requests := recent.total("new_requests", RECENT_S)) > 0:
@@ -166,89 +165,9 @@ class ServiceJudge:
         if has_frozen_rank or has_lasted:
             yield Harm("stuck", since, True, missed, {"stuck_requests": missed})
 
-    def _waiting(self, server: Observation) -> Iterator[Harm]:
-        """A burst makes a queue too. It is harm only if it stands, and the wait in it stays long."""
-        if not server.longest_queue and not self._queues:
-            return
-        latest, limits, now = server.latest, self._limits, server.now
-        figures = zip(latest.queue.tolist(), latest.uncached.tolist(), latest.prefilled.tolist(), strict=True)
-        finished_per_s = server.scraped["requests_per_s"].item() if server.scraped else nan
-        queues, self._queues = self._queues, {}
-        for rank, (length, uncached, prefilled) in zip(server.sample.keys, figures, strict=True):
-            if length > 0:
-                queue = self._queues[rank] = queues.get(rank) or Queue(
-                    now, limits.harm_s, was_there=server.watched_s < 3
-                )
-                server.waits[rank] = queue.add(
-                    now,
-                    uncached,
-                    prefilled,
-                    length * len(server.states) / finished_per_s if finished_per_s > 0 else nan,
-                )
-                server.queued_s = max(server.queued_s, now - queue.since)
-        usual_s = self._usual["ttft_mean_s"]
-        goal_s = min((goal.limit_s for goal in self._objectives if goal.subject == "ttft"), default=None)
-        limit_s = goal_s or (
-            max(limits.least_wait_s, limits.slow_factor * usual_s) if usual_s > 0 else 2 * limits.least_wait_s
-        )
-        standing = [queue for queue in self._queues.values() if now - queue.since >= limits.harm_s]
-        if long := [queue for queue in standing if queue.typical_wait_s >= limit_s]:
-            wait_s = max(queue.wait_s for queue in long)
-            facts = {
-                "latency_s": wait_s,
-                "usual_s": usual_s,
-                "objective_s": goal_s,
-                "queued": sum(length for length in latest.queue.tolist() if length == length),
-            }
-            critical = wait_s >= max(2 * limit_s, 0 if goal_s else limits.critical_wait_s)
-            since = min(queue.since for queue in long)
-            yield Harm(
-                "waiting",
-                since,
-                critical,
-                wait_s,
-                facts | {"estimated": not self._figures.get("first_tokens", nan) >= 0},
-            )
-
-    def _measure_paces(self, server: Observation) -> None:
-        now, latest, limits = server.now, server.latest, self._limits
-        self._paced_at, earlier, self._paces = now, self._paces, {}
-        rows = (
-            latest.running,
-            latest.used,
-            latest.steps,
-            latest.batch_sum,
-            latest.decode_us,
-            latest.generated,
-        )
-        for rank, (running, tokens, *counters) in zip(
-            server.sample.keys, np.array(rows).T.tolist(), strict=True
-        ):
-            work, before, last = Work(now, *counters), self._work.get(rank), earlier.get(rank)
-            pace = before and Pace.between(before, work)
-            if pace or before is None or running == 0 or work.steps < before.steps or isnan(before.steps):
-                self._work[rank] = work
-            if before and pace:
-                usual_s = self._usual.step_s(pace.batch, tokens / max(1, running) * pace.batch)
-                is_slow = (
-                    pace.step_s >= max(limits.least_step_s, limits.slow_step_factor * usual_s) and usual_s > 0
-                )
-                since = min(before.time, last.slow_since if last else inf) if is_slow else inf
-                self._paces[rank] = pace._replace(usual_s=usual_s, slow_since=since)
-                if running > 0 and not is_slow:
-                    self._usual.note_step(now, pace.batch, pace.step_s, tokens / running * pace.batch)
-                    self._usual.note(now, "accept_length", pace.accept_length)
-            elif last and running != 0 and now - last.time < _PACE_LASTS_S:
-                self._paces[rank] = last
-        if server.info.role:
-            self._usual.note(now, "transfer_ms", np.fmax.reduce(latest.transfer_ms, initial=nan))
-
     def _slow_steps(self, server: Observation) -> Iterator[Harm]:
         """One slow rank among many would hardly move the latency of the whole server."""
-        lasting_s = 2 * _PACE_EVERY_S
-        server.slow_ranks = {
-            rank: pace for rank, pace in self._paces.items() if pace.time - pace.slow_since >= lasting_s
-        }
+        server.slow_ranks = self._paces.slow
         if server.slow_ranks and "itl" not in self._subjects:
             worst = max(server.slow_ranks.values(), key=lambda pace: pace.step_s)
             token_s, usual_s = (

@@ -13,6 +13,7 @@ from sglscope.common import words
 from sglscope.common.errors import InputError
 from sglscope.common.times import Span
 from sglscope.insights.throughput import Latency, RankModel
+from sglscope.measurement.blocks import Blocks
 from sglscope.measurement.limits import LIMITS
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import HISTOGRAM_OF, LOADS
@@ -28,7 +29,7 @@ Objectives = Sequence[
 
 _BLOCKS = 10
 _FEWEST_REQUESTS, _FEWEST_STEPS = 30, 100
-_SUSTAINED_S, _PRESENT_S = 30, 60
+_SUSTAINED_S, _PRESENT_S, _LIVES = 30, 60, 10
 _MODEL_ERROR, _SIGMAS = 0.1, 2
 _WIDEST_RANGE = 2
 _SATURATED_SHARE = 0.75  # Of the time, with a queue.
@@ -45,6 +46,7 @@ _NEEDS = {
     "polls": "polls of /v1/loads, from SGLang 1.0 or later",
     "requests": "--enable-metrics or request records, for the size of requests",
     "traffic": f"at least {_FEWEST_REQUESTS} requests",
+    "output": "a server that generates tokens; for embeddings and rewards, load it until requests queue",
     "mode": "a server without PD, speculation, pipeline stages or DP attention, which the model leaves out",
     "load": "more load, since too little was seen of larger batches",
     "latencies": "--enable-metrics or request records, for the objectives",
@@ -61,7 +63,7 @@ class Capacity(Struct, frozen=True):
     low: float | None = None
     high: float | None = None
     needs: str | None = None
-    seen_requests_per_s: float | None = None  # The highest rate that it kept up for half a minute.
+    seen_requests_per_s: float | None = None  # The highest rate that it was seen to keep up.
     saturation_requests_per_s: float | None = None  # What it could finish, whatever the objectives.
 
     @property
@@ -186,8 +188,10 @@ class _Server:
             return "polls"
         if isnan(self._sums["requests"]):
             return "requests"
-        if self._sums["requests"] < _FEWEST_REQUESTS or not self._sums["output_tokens"] > 0:
+        if self._sums["requests"] < _FEWEST_REQUESTS:
             return "traffic"
+        if not self._sums["output_tokens"] > 0:
+            return "output"
         if not (
             self._moments[0].sum() >= _FEWEST_STEPS and self._blocks.grown("total_prefill_steps").sum() > 1
         ):
@@ -241,18 +245,27 @@ class _Server:
             if running > 0
             else prompt
         )
-        chunk = self._info.settings.get("chunked_prefill_size")
+        chunk, (prefill_step_s, prefill_token_s) = (
+            self._info.settings.get("chunked_prefill_size"),
+            self._prefill_s(),
+        )
+        # On an accelerator, a prefill is timed from its launch, and so includes the decode step ahead of it.
+        if self._info.settings.get("device") != "cpu" and not self._info.settings.get(
+            "disable_overlap_schedule"
+        ):
+            prefill_step_s = max(0, prefill_step_s - step_s)
         likely = RankModel(
             batch,
             step_s,
             0,
-            *self._prefill_s(),
+            prefill_step_s,
+            prefill_token_s,
             computed_tokens=computed,
             later_tokens=max(output - 1, 0.01),
             held_tokens=held + output,
             chunk_tokens=chunk if isinstance(chunk, int) and chunk > 0 else inf,
             slots=float(self._sizes[0].mean()),
-            pool_tokens=float(self._sizes[1].mean()),
+            pool_tokens=float(self._sizes[1].mean()) * self._run.admitted_share,
         )
         # No step gets quicker with a larger batch, or slower than in proportion to it.
         slopes = np.clip(slope_s + _SIGMAS * slope_error_s * np.array([0, 1, -1]), 0, step_s / batch).tolist()
@@ -289,17 +302,23 @@ class _Server:
         return run.figure("requests_per_s")
 
     def _seen_rate(self) -> float:
-        if not (count := int((self._busy.end - self._busy.start) // _SUSTAINED_S)):
-            return nan
-        blocks = self._run.busy_blocks(min(count, 10_000))
-        # A rate that came with a queue says nothing about the objectives.
-        has_queue = blocks.level("num_waiting_reqs") >= blocks.seconds
-        return float(
-            np.fmax.reduce(
-                ratio(blocks.count("answered"), blocks.watched)[~(has_queue & bool(self._objectives))],
-                initial=nan,
+        """The best rate over a time that is long against a request's life, so that no burst passes for it."""
+        rates = [nan]
+        for period, around in self._run.busy_periods:
+            run = Measurement(self._history, around, [self._name], self._run.reads_beyond)
+            seconds, whole = period.end - period.start, Blocks(run, period, 1)
+            if seconds < _SUSTAINED_S or not (answered := run.total("answered")) > 0:
+                continue
+            life_s = (whole.level("num_running_reqs") + whole.level("num_waiting_reqs")).item() / answered
+            blocks = Blocks(
+                run, period, int(np.clip(seconds // np.fmax(_SUSTAINED_S, _LIVES * life_s), 1, 10_000))
             )
-        )
+            # A rate that came with a queue says nothing about the objectives.
+            has_queue = blocks.level("num_waiting_reqs") >= blocks.seconds
+            rates += ratio(blocks.count("answered"), blocks.watched)[
+                ~(has_queue & bool(self._objectives))
+            ].tolist()
+        return float(np.fmax.reduce(rates))
 
 
 def _rounded(rate: float) -> float | None:

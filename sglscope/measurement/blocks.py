@@ -75,6 +75,23 @@ class Traffic:
         ).values
         return nan if np.isnan(counts).all() else float(np.nansum(counts))
 
+    @cached_property
+    def estimated_first_tokens(self) -> Requests:
+        """A row for the requests that a rank admitted in one step, with their mean time to a first token."""
+        parts = []
+        for name in self.targets:
+            metrics = ("est_ttft_s", "total_received_reqs", "num_waiting_reqs")
+            series = self.samples(name, metrics).series
+            ttft_s, received, waiting = series.values
+            admitted = np.diff(received - np.nan_to_num(waiting), axis=0, prepend=nan).clip(min=0)
+            times = np.broadcast_to(series.times[:, None], ttft_s.shape)
+            known = (admitted > 0) & (times >= self.span.start) & (times <= self.span.end + 1e-6)
+            # Where prefill could not be timed, a request that found no queue is taken to have waited no time.
+            if (ttft_s[known] >= 0).any():
+                parts.append(np.array([times[known], np.nan_to_num(ttft_s[known]), admitted[known]]))
+        columns = np.concatenate([np.empty((3, 0)), *parts], axis=1)
+        return Requests(dict(zip(("time", "ttft_s", "weight"), columns, strict=True)))
+
     def _samples(self, target: str, metrics: tuple[str, ...]) -> "Samples":
         history, (start, end) = self.history, self.span
         group = history.catalog.group_of[metrics[0]]
@@ -137,6 +154,10 @@ class Blocks:
     def of_requests(self, amounts: Floats) -> Floats:
         """The sums of an amount for each of the range's requests, by when they arrived."""
         return self._binned(self.traffic.requests["time"], amounts)
+
+    def of_estimates(self, amounts: Floats) -> Floats:
+        """The sums of an amount for each row of `estimated_first_tokens`."""
+        return self._binned(self.traffic.estimated_first_tokens["time"], amounts)
 
     def _count(self, name: Count) -> Floats:
         """Each server is counted once, in the best way that it allows."""

@@ -30,6 +30,7 @@ def _ratio(part: Floats, whole: Floats) -> Way:
 
 def _requests_per_s(blocks: Blocks) -> Iterator[Way]:
     yield _ratio(blocks.count("answered"), blocks.watched)
+    yield _ratio(blocks.grown("total_received_reqs"), blocks.seconds)
 
 
 def _output_tokens_per_s(blocks: Blocks) -> Iterator[Way]:
@@ -48,6 +49,10 @@ def _percentile(subject: str, percentile: int, blocks: Blocks) -> Iterator[Way]:
     yield lambda chosen: served.where(chosen[places]).percentile(f"{subject}_s", percentile)
     bounds, counts = blocks.buckets(HISTOGRAM_OF[subject])
     yield lambda chosen: histogram_quantile(percentile / 100, bounds, counts[:, chosen].sum(axis=1))
+    if subject == "ttft":
+        estimates = blocks.traffic.estimated_first_tokens
+        steps = blocks.place_of(estimates["time"])
+        yield lambda chosen: estimates.where(chosen[steps]).percentile("ttft_s", percentile)
 
 
 def _ttft_mean(blocks: Blocks) -> Iterator[Way]:
@@ -55,6 +60,11 @@ def _ttft_mean(blocks: Blocks) -> Iterator[Way]:
     weights = requests["weight"] * (requests["outcome"] == "ok") * ~np.isnan(requests["ttft_s"])
     yield _ratio(blocks.of_requests(requests["ttft_s"] * weights), blocks.of_requests(weights))
     yield _ratio(blocks.scraped("new_first_tokens", "ttft_mean_s"), blocks.scraped("new_first_tokens"))
+    estimates = blocks.traffic.estimated_first_tokens
+    yield _ratio(
+        blocks.of_estimates(estimates["ttft_s"] * estimates["weight"]),
+        blocks.of_estimates(estimates["weight"]),
+    )
 
 
 def _itl_mean(blocks: Blocks) -> Iterator[Way]:
@@ -64,6 +74,7 @@ def _itl_mean(blocks: Blocks) -> Iterator[Way]:
         *(blocks.of_requests(each * (later_s > 0)) for each in (later_s, requests["output_tokens"] - 1))
     )
     yield _ratio(blocks.scraped("new_later_tokens", "itl_mean_s"), blocks.scraped("new_later_tokens"))
+    yield _ratio(blocks.level("num_running_reqs"), blocks.grown("decode_generated_tokens"))
 
 
 def _mean_of(gauge: str, blocks: Blocks) -> Iterator[Way]:

@@ -11,6 +11,11 @@ from sglscope.model.samples import Floats
 Limit = Literal["slots", "kv-memory", "compute"]
 LIMITS = {"slots": "request slots", "kv-memory": "KV memory", "compute": "compute"}
 
+# What holds a queue while slots and memory are free.
+Holdup = Literal["long-prompt", "prefill", "admission"]
+
+_FEWEST_CHUNKS = 4  # So many prefill steps that admit no request are one long prompt.
+_LIGHT_PREFILL, _LEAST_RESERVED = 0.3, 0.3
 _LARGE_BATCH = 0.7  # Of the slots. Short requests leave so often that a full batch averages no more.
 
 
@@ -34,6 +39,37 @@ class LimitClassifier(NamedTuple):
             None if not known else "slots" if slots else "kv-memory" if memory else "compute"
             for known, slots, memory in zip(is_known, self.lacks_slots(window), lacked_memory, strict=True)
         ]
+
+    def holdup(self, window: Window, columns: list[int]) -> Holdup | None:
+        """Why these ranks had a queue, given that slots and memory were free.
+
+        SGLang prefills before it decodes. So a rank that decodes beside a queue has chosen not to admit it.
+        """
+        first = window.first
+        has_queue = window.queue[first:, columns] > 0
+        queued = (has_queue[1:] & has_queue[:-1]).any(axis=1)
+        if not (seconds := np.diff(window.times[first:])[queued].sum()):
+            return None
+
+        def grown(counter: Floats) -> Floats:
+            return np.asarray(np.nansum(np.diff(counter[first:], axis=0)[queued].clip(min=0), axis=0))
+
+        steps, admitted = (
+            grown(window.prefill_steps)[columns],
+            grown(window.received - window.waiting)[columns],
+        )
+        counts_requests = not np.isnan(window.received[-1, columns]).any()
+        if counts_requests and ((steps >= _FEWEST_CHUNKS) & (admitted <= 1)).all():
+            return "long-prompt"
+        # Under DP attention a rank also stands still while another prefills.
+        prefill_us, decode_us = grown(window.prefill_us), grown(window.decode_us)[columns].mean()
+        prefill_s = (prefill_us.sum() if window.is_lockstep else prefill_us[columns].mean()) / 1e6
+        if prefill_s > max(decode_us / 1e6, _LIGHT_PREFILL * seconds) or (
+            steps.any() and not grown(window.steps)[columns].any() and not prefill_s
+        ):
+            return "prefill"
+        is_reserved = np.fmax.reduce(window.usage[first:, columns], axis=None, initial=0) >= _LEAST_RESERVED
+        return "admission" if is_reserved and decode_us > 0 and prefill_s < _LIGHT_PREFILL * seconds else None
 
     def has_full_slots(self, then: RankLoads) -> Bools:
         return then.running >= self.slots_full_share * then.slots

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sglscope.model.catalog import LOADS
 from sglscope.model.records import TargetInfo
 from sglscope.model.samples import Floats, Sample, with_keys
-from sglscope.sglang.releases import pipeline_stages
+from sglscope.sglang.releases import has_dp_attention, pipeline_stages
 from sglscope.storage.history import History, validity_s
 
 Bools = NDArray[np.bool_]
@@ -26,6 +26,7 @@ _NAMES = {
     "age": "heartbeat_age_s",
     "running": "num_running_reqs",
     "waiting": "num_waiting_reqs",
+    "received": "total_received_reqs",
     "main_queue": "queues_waiting",
     "cap": "max_running_requests",
     "usage": "token_usage",
@@ -67,6 +68,7 @@ class RankLoads:
 
     running = _Figure()
     waiting = _Figure()
+    received = _Figure()
     main_queue = _Figure()
     cap = _Figure()
     usage = _Figure()
@@ -102,6 +104,7 @@ class RankLoads:
         self.reserved_tokens = (
             0 if not info.role else reserved if isinstance(reserved, int) else _RESERVED_TOKENS
         )
+        self.is_lockstep = has_dp_attention(info.settings)
         self.queue = self.waiting
         """Requests that wait for this rank's slots or memory, and not for the other side of a PD pair."""
         if info.role:

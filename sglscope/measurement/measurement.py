@@ -1,6 +1,7 @@
 """Defines the one measurement of a range, which tiles, reports, comparisons and capacity all read."""
 
 from functools import cached_property
+from itertools import pairwise
 from math import inf, isnan, nan
 from typing import Literal, NamedTuple
 
@@ -10,7 +11,7 @@ from sglscope.common.times import Span
 from sglscope.measurement.blocks import Blocks, Count, Traffic
 from sglscope.measurement.figures import FIGURES
 from sglscope.measurement.limits import Limit, LimitClassifier
-from sglscope.measurement.loads import Bools, read_range
+from sglscope.measurement.loads import Bools, Window, read_range
 from sglscope.model.catalog import POOL
 from sglscope.model.messages import Message
 from sglscope.model.records import TargetInfo
@@ -18,6 +19,7 @@ from sglscope.model.samples import Floats
 
 Basis = Literal["server", "records", "queues"]
 
+_LULL_S = 5
 _QUEUED_SHARE = 0.25  # With a queue for this share of its busy time, a server has hit a limit.
 
 
@@ -82,7 +84,9 @@ class Measurement(Traffic):
     @property
     def basis(self) -> Basis:
         """The least exact basis among the servers."""
-        return "queues" if self.logged - self.recorded else "records" if self.recorded else "server"
+        if self.logged - self.recorded or isnan(self.total("answered")):
+            return "queues"
+        return "records" if self.recorded else "server"
 
     @cached_property
     def busy(self) -> Span | None:
@@ -110,13 +114,48 @@ class Measurement(Traffic):
         return Span(float(start), float(end)) if start < end else None
 
     @cached_property
+    def busy_periods(self) -> list[tuple[Span, Span]]:
+        """Each stretch of traffic on the first server, alone and with half of the lull on either side."""
+        if (busy := self.busy) is None:
+            return []
+        loads = self.history.series(self.targets[0], ("num_running_reqs", "num_waiting_reqs"), *self._bounds)
+        rows = np.flatnonzero((loads.values.sum(axis=0) > 0).any(axis=1))
+        times, running = loads.times[rows], np.fmax.reduce(loads.values[0, rows], axis=1, initial=0)
+        step_s = self.history.origin.interval_s
+        # A log is silent in a long step too, but then its requests are still there afterwards.
+        lulls = np.flatnonzero(
+            (np.diff(times) > max(_LULL_S, 2 * step_s)) & (running[1:] <= running.max(initial=0) / 2)
+        )
+        starts, ends = [busy.start, *(times[lulls + 1] - step_s)], [*times[lulls], busy.end]
+        edges = [self.span.start, *((times[lulls] + times[lulls + 1]) / 2), self.span.end]
+        return [
+            (Span(start, end), Span(*around))
+            for start, end, around in zip(starts, ends, pairwise(edges), strict=True)
+        ]
+
+    @cached_property
+    def admitted_share(self) -> float:
+        """The share of the first server's KV pool that SGLang fills. It keeps the rest for the answers."""
+        window = self._window(self.targets[0])
+        columns = [
+            column for column, limit in enumerate(LimitClassifier().limits(window)) if limit == "compute"
+        ]
+        is_queued = (window.queue[:, columns] > 0).all(axis=1)
+        if (
+            not columns
+            or is_queued.mean() < _QUEUED_SHARE
+            or LimitClassifier().holdup(window, columns) != "admission"
+        ):
+            return 1
+        return float(np.nanmedian(window.usage[is_queued][:, columns]))
+
+    @cached_property
     def limit(self) -> tuple[Limit | None, float]:
         """What held requests back, if any waited for long; and the share of the busy time with a queue."""
         waits: dict[Limit, float] = {}
         busy = queued = 0
         for name in self.targets:
-            info = self.history.target_at(name, self.span.end) or TargetInfo(name, "")
-            window = read_range(self.history, info, *self._bounds)
+            window = self._window(name)
             busy += int((window.running + window.waiting > 0).any(axis=1).sum())
             queued += int((window.queue > 0).any(axis=1).sum())
             for limit, samples in zip(
@@ -130,6 +169,10 @@ class Measurement(Traffic):
     @property
     def _bounds(self) -> tuple[float, float]:
         return self.span.start, self.span.end + 1e-6  # Stored times are rounded to microseconds.
+
+    def _window(self, target: str) -> Window:
+        info = self.history.target_at(target, self.span.end) or TargetInfo(target, "")
+        return read_range(self.history, info, *self._bounds)
 
     def _within(self, times: Floats) -> Bools:
         return (times >= self._bounds[0]) & (times < self._bounds[1])

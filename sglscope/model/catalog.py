@@ -118,6 +118,7 @@ _LOADS = (
         ("est_throughput", "tokens/s", "Generated tokens, estimated from the decode counters"),
         ("est_step_time_ms", "ms", "Mean decode step, estimated from the decode counters"),
         ("est_prefill_share", "ratio", "Prefill's share of busy time, estimated from the counters"),
+        ("est_ttft_s", "s", "Mean time to a first token, estimated from the queue where /metrics is lacking"),
         ("spec_accept_length", "number", "Tokens accepted per speculative step, lifetime mean"),
         ("spec_accept_rate", "ratio", "Share of draft tokens accepted"),
         ("lora_slots_used", "count", "LoRA adapter slots in use"),
@@ -219,10 +220,10 @@ _POOL = (
     *_charted(("retractions_per_s", "/s", "Requests put back in the queue for want of memory")),
     *_gauges(
         ("mamba_usage", "ratio", "Share of a hybrid model's state pool that requests hold"),
-        ("is_cuda_graph", "count", "1 if the latest decode step ran in a CUDA graph"),
         ("streaming_session_held_tokens", "tokens", "KV tokens that open streaming sessions hold"),
         scraped=True,
     ),
+    *_gauges(("is_cuda_graph", "count", "1 if most of the latest decode steps ran in a CUDA graph")),
     *_counters(
         ("num_retracted_requests_total", "requests", "Retracted requests"),
         ("num_transfer_failed_reqs_total", "requests", "PD: requests whose KV transfer failed"),

@@ -165,12 +165,14 @@ WORDS = {
     "log-steps": "It has one point in {seconds:g} s; a shorter range, with --from and --to, has more.",
     "log-garbled": "Lines that were cut or garbled, and so left out: {lines:,}.",
     "log-damaged": "Compressed files that were damaged, and so read only in part: {files}.",
+    "log-one-node": "The server has {nodes} nodes, and the ranks of the others log there. "
+    "Token counts and rates are scaled to the whole server.",
     "log-no-start": "The log does not reach back to the server's start.",
-    "log-no-metrics": "A log has no latencies. They come from /metrics: "
+    "log-no-metrics": "A log's latencies are estimates. Measured ones come from /metrics: "
     "watch the server, or open a Prometheus that scrapes it.",
     "log-no-kv": "A log has no KV events. To see the cache, watch the server.",
-    "judged-from-log": "A log shows queues and errors, but no latency, and not every stream that "
-    "was cut off.",
+    "judged-from-log": "A log shows queues and errors, but only estimates of latency, and not every "
+    "stream that was cut off.",
     "log-quiet": "It logs no batch, so it is idle or has stopped.",
     # Why a server went down.
     "crash-exception": "The {process} raised an exception.",

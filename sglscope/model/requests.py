@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 # A request is `running` while its end can still be expected, and `unfinished` after that.
 Outcome = Literal["ok", "failed", "unfinished", "running"]
-RECORD_FLAGS = "--log-requests --log-requests-level 0 --log-requests-format json"
+RECORD_FLAGS = "--log-requests --log-requests-level 0 --log-requests-format json --enable-metrics"
 LONGEST_REQUEST_S = 3600  # How far back to look for a request that ends at some time.
 TEXTS = ("target", "id", "client", "outcome")
 AMOUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "retractions")
@@ -31,6 +31,7 @@ class Request(NamedTuple):
     cached_tokens: float = nan
     output_tokens: float = nan
     retractions: float = nan
+    hit_limit: float = nan  # 1 if the answer ran to its token limit, and 0 if it ended by itself.
     requests: float = 1  # How many requests the row adds to a total.
     weight: float = 1  # How many it stands for in a percentile; 0 if it is not part of the fair sample.
 

@@ -15,10 +15,18 @@ from sglscope.model.catalog import LATENCIES, POOL, SERVER
 from sglscope.model.families import Labels
 
 FIRST_TOKEN, LATER_TOKEN = "time_to_first_token_seconds", "inter_token_latency_seconds"
+PROCESS_CPU = "sglang:process_cpu_seconds_total"
 GENERATION_ROUTES = frozenset(
     {"/generate", "/encode", "/classify", "/invocations", "/vertex_generate", "/api/chat", "/api/generate"}
     | {"/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/responses", "/v1/messages"}
-    | {"/v1/classify", "/v1/score", "/v1/rerank"}
+    | {
+        "/v1/classify",
+        "/v1/score",
+        "/v1/rerank",
+        "/v1/audio/transcriptions",
+        "/v1/decisions",
+        "/v1/systemone",
+    }
 )
 # Each way to stop a server on purpose, by its value of the metric `paused`: the routes that begin and end it.
 PAUSES = {
@@ -37,6 +45,7 @@ _PER_SERVER = (
     *(f"{name}_{part}" for name in (FIRST_TOKEN, LATER_TOKEN) for part in ("sum", "count")),
     *(metric.name for metric in SERVER.metrics if metric.scraped),
 )
+DECODE_PASSES = ("decode_cuda_graph", "decode_none")  # The decode steps with a graph, and those without.
 ITERATIONS = "scheduler_iterations_total"
 # With priority scheduling, each of these has a series per priority beside its total.
 _QUEUES = (
@@ -54,14 +63,15 @@ _LOADS = frozenset(
     | {"gen_throughput", "cache_hit_rate", "spec_accept_length", "spec_accept_rate"}
     | {"lora_pool_slots_used", "lora_pool_slots_total"}
     | {"kv_transfer_latency_ms", "kv_transfer_latency_ms_sum", "kv_transfer_latency_ms_count"}
-    | {"realtime_tokens_total", "realtime_spec_verify_calls_total", "cuda_graph_passes_total"}
+    | {"realtime_tokens_total", "realtime_spec_verify_calls_total"}
     | {"scheduler_idle_seconds_total", "scheduler_stage_seconds_total"}
     | {"per_stage_req_latency_seconds_sum", "per_stage_req_latency_seconds_count"}
 )
 _COPY_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 _LARGEST = 2.0**63
 _RESPONSES, _ACTIVE = "http_responses_total", "http_requests_active"
-_NAMES = (*_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES, _ACTIVE)
+_PASSES = "cuda_graph_passes_total"
+_NAMES = (_PASSES, *_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES, _ACTIVE)
 SERIES_NAMES = (*_NAMES, *sorted(_LOADS))
 
 # The full parser takes 100 ms for a typical body, so it sees only wanted lines, and each series only once.
@@ -149,7 +159,9 @@ def decode_series(lines: Iterable[tuple[str, bytes, float]], routes: Collection[
         else:
             series[name].append((*labels_and_bound(label_text), value))
     for name, samples in series.items():
-        if name in _LOADS:
+        if name == _PASSES:
+            _add_passes(scrape, samples)
+        if name in _LOADS or name == _PASSES:
             _add_loads(scrape, name, samples)
             continue
         for labels, upper_bound, value in without_copies(samples):
@@ -171,6 +183,13 @@ def _lines(body: bytes, wanted: re.Pattern[bytes]) -> Iterator[tuple[str, bytes,
         yield match[1].decode(), match[2] or b"", _number(match[3])
 
 
+def _add_passes(scrape: Scrape, samples: list[_Sample]) -> None:
+    """SGLang exports the gauge `is_cuda_graph` but never sets it, so only this counter tells of graphs."""
+    for labels, _, value in without_copies(samples):
+        if labels.mode in DECODE_PASSES:
+            scrape.ranks.setdefault(labels.mode, {})[labels.dp_rank] = value
+
+
 def _add_loads(scrape: Scrape, name: str, samples: list[_Sample]) -> None:
     if name == "num_running_reqs":
         first = samples[0][0]
@@ -180,7 +199,7 @@ def _add_loads(scrape: Scrape, name: str, samples: list[_Sample]) -> None:
     for labels, _, value in without_copies(samples):
         if not (labels.has_priority and name in _QUEUES):
             # A pass counts the same with a CUDA graph and without one.
-            mode = labels.mode.partition("_")[0] if name == "cuda_graph_passes_total" else labels.mode
+            mode = labels.mode.partition("_")[0] if name == _PASSES else labels.mode
             own, key = scrape.loads.setdefault(labels.dp_rank, {}), f"{name}:{mode}" if mode else name
             own[key] = own.get(key, 0) + value
 

@@ -72,11 +72,22 @@ def has_flag(name: str, settings: Mapping[str, Setting], version: str | None) ->
 
 
 def as_launched(name: str, settings: Mapping[str, Setting]) -> Setting:
-    """A setting as the user gave it. With DP attention, SGLang reports 0.3 times the conservativeness."""
+    """A setting as the user gave it. Under DP attention, SGLang scales two and reports the result."""
     value = settings.get(name, "")
     if name == "schedule_conservativeness" and isinstance(value, float) and has_dp_attention(settings):
         return round(value / 0.3, 6)
+    if name == "chunked_prefill_size" and isinstance(value, int) and value > 0:
+        return value * attention_ranks(settings)
     return value
+
+
+def attention_ranks(settings: Mapping[str, Setting]) -> int:
+    """How many ranks step together under DP attention, and share the chunk size and the request slots."""
+    sizes = (
+        settings.get("attn_dp_size"),
+        settings.get("dp_size") if settings.get("enable_dp_attention") else 1,
+    )
+    return next((size for size in sizes if isinstance(size, int) and size > 1), 1)
 
 
 def has_dp_attention(settings: Mapping[str, Setting]) -> bool:

@@ -61,6 +61,10 @@ class MetaInfo(Struct, gc=False):
         return self.finish_reason is not None and self.finish_reason.type == "abort"
 
     @property
+    def hit_limit(self) -> float | None:
+        return {"length": 1, "stop": 0}.get(self.finish_reason.type) if self.finish_reason else None
+
+    @property
     def retractions(self) -> float | None:
         return self.total_retractions if self.num_retractions is None else self.num_retractions
 

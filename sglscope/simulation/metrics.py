@@ -61,7 +61,7 @@ class RankCounters:
     batch_seconds: float = 0.0
     generated_tokens: int = 0
     retractions: int = 0
-    in_cuda_graph: bool = False
+    steps_without_graph: int = 0
     queue_time: Histogram = field(default_factory=lambda: Histogram(QUEUE_BOUNDS))
 
     def count_prefill(self, computed: int, cached: int, seconds: float) -> None:
@@ -209,6 +209,13 @@ def _add_scheduler(page: Exposition, server: Server, number: int, rank: Rank) ->
     page.counter("realtime_tokens_total", labels | {"mode": "prefill_compute"}, counters.computed_tokens)
     page.counter("realtime_tokens_total", labels | {"mode": "prefill_cache"}, counters.cached_tokens)
     page.counter("realtime_tokens_total", labels | {"mode": "decode"}, counters.generated_tokens)
+    without_graph = counters.steps_without_graph
+    for mode, steps in (
+        ("decode_cuda_graph", counters.decode_steps - without_graph),
+        ("decode_none", without_graph),
+    ):
+        page.counter("cuda_graph_passes_total", labels | {"mode": mode}, steps)
+    page.counter("cuda_graph_passes_total", labels | {"mode": "prefill_none"}, counters.prefill_steps)
     page.counter("num_retracted_requests_total", labels, counters.retractions)
     page.histogram("queue_time_seconds", labels, counters.queue_time)
 
@@ -223,7 +230,7 @@ def _scheduler_gauges(server: Server, rank: Rank) -> dict[str, float]:
         "token_usage": round(pool.used_tokens / KV_CAPACITY, 2),
         "gen_throughput": rank.rates.throughput,
         "cache_hit_rate": rank.counters.latest_hit_rate,
-        "is_cuda_graph": rank.counters.in_cuda_graph,
+        "is_cuda_graph": 0,  # SGLang exports it, and never sets it.
         "mamba_usage": rank.running / mamba_slots if mamba_slots else 0,
     }
     if server.release >= (0, 5, 11):

@@ -233,12 +233,13 @@ class Rank:
             self._retract()
             return
         step_s, per_step = (DECODE_STEP_S + DECODE_STEP_PER_REQUEST_S * batch) * self.step_slowdown, 1.0
-        self.counters.in_cuda_graph = in_graph = batch <= self._flags.graph_batch
+        in_graph = batch <= self._flags.graph_batch
         if not in_graph:
             step_s += KERNEL_LAUNCHES_S
         if self._flags.speculative:
             step_s, per_step = step_s * SPECULATIVE_STEP_COST, self.accept_length
         steps = math.ceil(min((horizon - self._clock) / step_s, limit / per_step))
+        self.counters.steps_without_graph += 0 if in_graph else steps
         gained = min(limit, round(steps * per_step))
         self._clock += steps * step_s
         self._tokens_decoded += gained

@@ -22,7 +22,7 @@ from sglscope.storage import formats
 from sglscope.storage.formats import TIME, DamageError, SizeLimit, as_damage, encodable, times_in
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
-from sglscope.storage.upgrades import upgrade_record
+from sglscope.storage.upgrades import upgrade_record, upgrade_requests
 
 _KEY_TYPES = {"dp_rank": pa.int64(), "le": pa.float64()}  # Any other key is text.
 _NO_KEYS_YET = (None,)  # A gap before the first reply still needs a row.
@@ -310,6 +310,7 @@ def requests_to_table(requests: Requests) -> pa.Table:
 
 def requests_from_table(table: pa.Table) -> Requests:
     with as_damage():
+        table = upgrade_requests(table)
         columns = {
             name: table[name].cast(pa.string()).fill_null("")
             if name in TEXTS

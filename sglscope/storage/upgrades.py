@@ -35,6 +35,11 @@ def upgrade_samples(table: pa.Table) -> pa.Table:
     return table
 
 
+def upgrade_requests(table: pa.Table) -> pa.Table:
+    is_whole = "hit_limit" in table.column_names
+    return table if is_whole else table.append_column("hit_limit", pa.nulls(len(table), pa.float64()))
+
+
 def upgrade_record(record_type: type, fields: dict[str, Any]) -> dict[str, Any]:
     """Complete the stored fields of a record, before the record is made of them."""
     if record_type is Finding and "category" not in fields:

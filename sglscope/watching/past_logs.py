@@ -120,7 +120,7 @@ def _entries(log: ServerLog, servers: dict[str, str], span: tuple[float, float])
     steps = ((step, processes[int(step["process"])]) for step in log.summary.steps())
     return [
         ((each.time // interval_s, servers[each.writer], 0, each) for each in records),
-        ((step["step"], servers[by.writer], by.rank, step) for step, by in steps if by.stage == 0),
+        ((step["step"], servers[by.writer], by.rank, step) for step, by in steps if not by.is_copy),
     ]
 
 
@@ -161,7 +161,16 @@ def _play(
                 seen = Visibility(name, logged_since=replay.now) if log.bulk.saw_access_line else blind
                 store.put_rows(Visibility, name, [seen])
                 remark = _remark(log, replay.now, interval_s, settings)
-                writers[name] = LogWriter(store, name, interval_s, remark, log.bulk.saw_access_line)
+                ranks = len({each.rank for each in log.bulk.processes})
+                writers[name] = LogWriter(
+                    store,
+                    name,
+                    interval_s,
+                    remark,
+                    log.bulk.saw_access_line,
+                    log.summary.batches.steps_per_line,
+                    ranks,
+                )
             if isinstance(entry, Record):
                 writers[name].add_record(entry)
             else:

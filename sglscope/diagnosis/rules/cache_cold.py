@@ -19,7 +19,7 @@ class CacheCold(Rule, frozen=True):
     """**Warning.** For `cold_s` seconds the token-weighted hit rate has been under `cold_share` of its median
     over `cold_baseline_s`. It needs `--enable-metrics`, `cold_min_baseline_s` of history, a median of
     `cold_min_hit_rate`, and `cold_min_tokens_per_s` of prompts. SGLang counts a request when it finishes, so
-    the onset lags the cause. The finding ends once the low rate has become the median.
+    the onset lags the cause. The finding lasts until the rate recovers, or sglscope restarts.
 
     Check for a change of routing, or in how prompts begin. If prefixes are evicted, use
     `--enable-hierarchical-cache`.
@@ -47,7 +47,9 @@ class CacheCold(Rule, frozen=True):
         rates, traffic = series.values[..., 0]
         if isnan(rates[-1]):
             return None
-        usual = median(rates[~np.isnan(rates)].tolist())
+        # While the cache is cold, its low rate must not become the usual one.
+        found = server.open_finding(self.id)
+        usual = found.evidence["usual_hit_rate"] if found else median(rates[~np.isnan(rates)].tolist())
         cold = rates < self.cold_share * usual
         if not cold[-1] or usual < self.cold_min_hit_rate:
             return None

@@ -8,7 +8,7 @@ import numpy as np
 from sglscope.common.words import duration, sentence, subject
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict, advise, suggestion
-from sglscope.diagnosis.rules.slow_steps import SlowSteps
+from sglscope.diagnosis.rules.slow_steps import SlowSteps, unexplained_ranks
 from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding
 from sglscope.model.samples import with_keys
@@ -29,7 +29,7 @@ class CudaGraphs(Rule, frozen=True):
     hides, explains = True, SlowSteps.explains
 
     def detect(self, server: Observation) -> Verdict:
-        if not (slow := server.unhidden(server.slow_ranks)):
+        if not (slow := server.unhidden(unexplained_ranks(server))):
             return None
         (in_graph,) = with_keys(server.recent(("is_cuda_graph",), _LOOK_BACK_S), slow)
         if not len(in_graph) or not (in_graph == 1).any():
@@ -39,6 +39,12 @@ class CudaGraphs(Rule, frozen=True):
         worst = max((server.slow_ranks[rank] for rank in ranks), key=lambda pace: pace.batch)
         flags = server.flags("cuda_graph_max_bs_decode") if server.info.settings else {}
         flags = flags or server.flags("cuda_graph_max_bs")
+        # A batch that the graphs cover has left them for some other reason.
+        if any(
+            isinstance(size, int) and size >= np.nanmax([worst.batch, *server.latest.running])
+            for size in flags.values()
+        ):
+            return None
         facts = {"batch": worst.batch, "step_s": worst.step_s, "usual_step_s": worst.usual_s}
         return Firing(
             "warning",

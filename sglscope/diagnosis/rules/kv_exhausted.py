@@ -64,7 +64,8 @@ class KvExhausted(QueueRule, frozen=True):
         facts = {"worst_rank": server.sample.keys[worst], "usage": latest.usage[worst]}
         facts |= {"free_tokens": free_tokens(latest)[worst], "retracted": retracted}
         facts["tokens_per_request"] = (latest.total - latest.used)[worst] / latest.queue[worst]
-        if server.pool_limit == "max_total_tokens":
+        # On an accelerator, SGLang would cut a larger value down to the memory that is free.
+        if server.pool_limit == "max_total_tokens" and server.info.settings.get("device") == "cpu":
             facts |= {"try_flag": "max_total_tokens", "try_value": 2 * latest.capacity[worst]}
         flags = (server.pool_limit, "kv_cache_dtype", "schedule_conservativeness")
         critical = bool(retracted >= self.retractions)

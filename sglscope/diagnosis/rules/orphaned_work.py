@@ -10,10 +10,12 @@ from sglscope.model.records import Finding
 
 
 class OrphanedWork(Rule, frozen=True):
-    """**Warning.** For `orphaned_s` seconds requests have been running and making tokens, though every scrape
-    found no generation request open over HTTP. Needs SGLang 1.0 and `--enable-metrics`.
+    """**Warning.** For `orphaned_s` seconds requests have been running and making tokens, though none has
+    arrived or ended and every scrape found no generation request open over HTTP. Needs SGLang 1.0 and
+    `--enable-metrics`.
 
-    Call `/abort_request` with `abort_all`, and check that a proxy passes on when a client leaves.
+    Background requests of `/v1/responses` and sessions of `/v1/realtime` look the same, and need nothing.
+    Otherwise call `/abort_request`, and check that a proxy passes on when a client leaves.
     """
 
     id = "orphaned-work"
@@ -27,11 +29,13 @@ class OrphanedWork(Rule, frozen=True):
             return None
         if not isinstance(ranks := server.lasting(lambda then: then.running > 0, self.orphaned_s), Sustained):
             return None
-        in_flight, ended = server.recent(("in_flight_reqs", "new_requests"), self.orphaned_s).values[..., 0]
+        names = ("in_flight_reqs", "new_requests", "requests_per_s")
+        in_flight, ended, finished = server.recent(names, self.orphaned_s).values[..., 0]
         if (
             len(in_flight) < 2
             or (in_flight != 0).any()
-            or ended[1:].any()
+            or (ended + finished)[1:].any()
+            or ranks.growth(ranks.window.prefilled) > 0
             or not ranks.growth(ranks.window.steps) > 0
         ):
             return None
@@ -42,6 +46,7 @@ class OrphanedWork(Rule, frozen=True):
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         return (
             f"{subject(found.target, found.dp_ranks, 'runs', 'run')} {counted(facts['running'], 'request')} "
-            "for clients that have gone: no generation request is open.",
-            "Call /abort_request with abort_all, and check that any proxy passes on when a client leaves.",
+            "though no generation request is open over HTTP.",
+            "If clients use background /v1/responses or /v1/realtime, these may be theirs. Otherwise their "
+            "clients have gone: call /abort_request, and check that any proxy passes on a disconnect.",
         )

@@ -16,7 +16,7 @@ from sglscope.diagnosis.rule import (
 )
 from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.measurement.loads import PD_STAGES, Bools, RankLoads
-from sglscope.model.records import Finding
+from sglscope.model.records import LOG_SOURCE, Finding
 
 _REMEDIES = {
     "handshake": "They wait for a prefill server to answer, not for memory. Check its bootstrap port.",
@@ -60,8 +60,13 @@ class PdStuck(Rule, frozen=True):
 
         def stuck(then: RankLoads) -> Bools:
             depth, depth_now = np.nansum(then.stages, axis=0), np.nansum(latest.stages, axis=0)
-            still = (then.used == latest.used) & (then.running == latest.running)
-            still = server.no_step_since(then) if server.reports(latest.prefill_us) else still
+            if server.info.source != LOG_SOURCE and server.reports(latest.prefill_us):
+                still = server.no_step_since(then)
+            else:  # Prompts of one length leave the gauges unchanged, so any counter that is known has a say.
+                has_worked = (then.prefilled != latest.prefilled) & (latest.prefilled > 0) | (
+                    then.steps < latest.steps
+                )
+                still = (then.used == latest.used) & (then.running == latest.running) & ~has_worked
             return np.asarray(still & (depth > 0) & (depth <= depth_now))
 
         if not isinstance(ranks := server.lasting(stuck, self.pd_stuck_s), Sustained):

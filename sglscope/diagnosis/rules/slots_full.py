@@ -16,6 +16,9 @@ from sglscope.diagnosis.rule import (
 )
 from sglscope.diagnosis.signals import SLOTS
 from sglscope.model.records import Finding
+from sglscope.sglang.releases import attention_ranks
+
+_MAMBA_FLAGS = ("mamba_full_memory_ratio", "max_mamba_cache_size")
 
 
 class SlotsFull(QueueRule, frozen=True):
@@ -23,7 +26,8 @@ class SlotsFull(QueueRule, frozen=True):
     of the cap. For short requests it is enough that decode batches average 70% of the cap while prefill
     batches are small. Under pipeline parallelism the cap is that of one micro-batch.
 
-    Raise `--max-running-requests` if KV memory has room. Otherwise add replicas.
+    Raise `--max-running-requests` if KV memory has room. Otherwise add replicas. A hybrid model's Mamba state
+    pool can set a lower cap than that flag, and then the remedy names the pool's flags.
     """
 
     id = "slots-full"
@@ -49,21 +53,37 @@ class SlotsFull(QueueRule, frozen=True):
         ):
             return None
         usage = ranks.window.usage[ranks.window.first :, ranks.columns].mean(axis=0).max()
-        facts = {
+        facts: dict[str, Any] = {
             "slots": ranks.total(latest.slots),
             "usage": usage,
             "has_memory": bool(usage < self.kv_full_usage),
         }
-        cap = server.info.settings.get("max_running_requests")
-        if (factor := min(4, self.kv_full_usage / max(usage, 0.01))) >= 1.25 and isinstance(cap, int):
+        settings = server.info.settings
+        cap, is_hybrid = settings.get("max_running_requests"), bool((server.pool("mamba_usage") > 0).any())
+        slots = latest.cap[ranks.columns].max()
+        # SGLang lowers the cap to what its pools can hold, and /set_internal_state can change it too.
+        is_overridden = slots < cap // attention_ranks(settings) if isinstance(cap, int) else is_hybrid
+        if is_overridden:
+            facts |= {"overridden": True, "hybrid": is_hybrid}
+        elif (factor := min(4, self.kv_full_usage / max(usage, 0.01))) >= 1.25 and isinstance(cap, int):
             facts |= {"try_flag": "max_running_requests", "try_value": ceil(cap * factor)}
-        return self.firing(server, ranks, "max_running_requests", **facts)
+        return self.firing(server, ranks, "max_running_requests", *_MAMBA_FLAGS, **facts)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         taken = f"all {facts['slots']:,.0f} are taken"
         words = self.queueing(
             found, f"for a request slot: {taken}, at a KV usage of {percent(facts['usage'])}."
         )
+        if facts["has_memory"] and facts.get("overridden"):
+            larger = [advise(found, "raise", name) for name in _MAMBA_FLAGS]
+            if facts["hybrid"]:
+                return f"{words} The Mamba state pool sets that cap.", choices(*larger, "add replicas")
+            return words, (
+                f"The cap is below {flag(found, 'max_running_requests')}, so raising that would not help. "
+                "If the start of the log says that the Mamba state cache caps it, raise "
+                "--mamba-full-memory-ratio. Otherwise look for a call of /set_internal_state, or add "
+                "replicas."
+            )
         if facts["has_memory"]:
             return words, choices(
                 advise(found, "raise", "max_running_requests"), "add replicas"

@@ -7,13 +7,15 @@ from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
 from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding, Severity
+from sglscope.sglang.releases import attention_ranks
 
 _AWAIT_SCRAPE_S = 20
 
 
 class SlowSteps(Rule, frozen=True):
-    """For about ten seconds, a rank's decode steps have taken `slow_step_factor` times their usual time at
-    this batch size, and at least `least_step_s` seconds. Needs 0.5.17, and a minute of healthy traffic first.
+    """For about ten seconds, a rank's decode steps have been [slow](#what-counts-as-harm) for their batch
+    size, and its work cannot explain that. Needs 0.5.17, and a minute of healthy traffic first. Under DP
+    attention all ranks step together, so the finding cannot say which of them is the slow one.
 
     Look at the hardware of the ranks that are named: clocks, temperature, links, and other processes.
     """
@@ -27,7 +29,7 @@ class SlowSteps(Rule, frozen=True):
     def detect(self, server: Observation) -> Verdict:
         if not server.reports(server.latest.steps):
             return Needs("the step counters of /v1/loads (SGLang 0.5.17)")
-        if not (ranks := server.unhidden(server.slow_ranks)):
+        if not (ranks := server.unhidden(unexplained_ranks(server))):
             return None
         worst = max((server.slow_ranks[rank] for rank in ranks), key=lambda pace: pace.step_s / pace.usual_s)
         # Only a scrape from after the slowdown can tell whether `cuda-graphs` is its cause.
@@ -41,7 +43,9 @@ class SlowSteps(Rule, frozen=True):
         ):
             return None
         facts = {"batch": worst.batch, "step_s": worst.step_s, "usual_step_s": worst.usual_s}
-        others_are_fine = bool(server.paces.keys() - server.slow_ranks.keys())
+        others_are_fine = (
+            bool(server.paces.keys() - server.slow_ranks.keys()) and not server.latest.is_lockstep
+        )
         severity: Severity = "warning" if server.worst_harm(self.explains) else "info"
         return Firing(severity, ranks, worst.slow_since, others_are_fine=others_are_fine, **facts)
 
@@ -52,7 +56,14 @@ class SlowSteps(Rule, frozen=True):
         step, usual = duration(facts["step_s"]), duration(facts["usual_step_s"])
         return (
             f"{subject(found.target, found.dp_ranks, 'makes', 'make')} tokens "
-            f"{facts['step_s'] / facts['usual_step_s']:.0f}× slower than usual at this batch size: "
+            f"{facts['step_s'] / facts['usual_step_s']:.2g}× slower than usual at this batch size: "
             f"a step for {counted(facts['batch'], 'request')} takes {step}, and not {usual}.",
             f"Check {where}: clocks, temperature, links, and other processes.",
         )
+
+
+def unexplained_ranks(server: Observation) -> list[int]:
+    """The slow ranks, unless they wait for other ranks' prefills, or for ranks that cannot be seen."""
+    seen, ranks = len(server.states), attention_ranks(server.info.settings)
+    is_shared = any(pace.waits_for_prefill for pace in server.slow_ranks.values())
+    return [] if is_shared or (not server.is_polled and seen < ranks) else list(server.slow_ranks)

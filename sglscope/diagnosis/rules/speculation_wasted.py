@@ -8,10 +8,12 @@ from sglscope.diagnosis.rule import Amount, Firing, Rule, Seconds, Verdict, flag
 from sglscope.diagnosis.signals import STEP_TIMES
 from sglscope.model.records import Finding
 
+_SEVERAL = 8
+
 
 class SpeculationWasted(Rule, frozen=True):
     """**Warning.** For `speculation_s` seconds, speculative decoding has made fewer than
-    `least_accept_length` tokens per request and step. Needs 0.5.17.
+    `least_accept_length` tokens per request and step, for more than a few requests. Needs 0.5.17.
 
     Check that the draft model fits the weights and the traffic, or launch without `--speculative-algorithm`.
     """
@@ -37,7 +39,14 @@ class SpeculationWasted(Rule, frozen=True):
         requests, tokens = (
             counter[-1] - counter[window.first] for counter in (window.batch_sum, window.generated)
         )
-        if not (wasted := ranks.only((requests >= 100) & (tokens < self.least_accept_length * requests))):
+        # The last requests of a load test are those that accept the fewest drafts, and prove nothing.
+        steps, prefills = (each[-1] - each[window.first] for each in (window.steps, window.prefill_steps))
+        has_several = (requests >= _SEVERAL * steps) | (prefills >= _SEVERAL / 2)
+        if not (
+            wasted := ranks.only(
+                has_several & (requests >= 100) & (tokens < self.least_accept_length * requests)
+            )
+        ):
             return None
         facts = {
             "accept_length": wasted.total(tokens) / wasted.total(requests),

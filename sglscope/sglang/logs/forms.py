@@ -38,6 +38,7 @@ _FIGURES = {
     "swa token usage": "window_usage",
     "mamba usage": "mamba_usage",
     "gen throughput (token/s)": "throughput",
+    "input throughput (token/s)": "input_throughput",
     "accept len": "accept_length",
     "accept rate": "accept_rate",
     **dict.fromkeys(("#bootstrap-req", "#unbootstrapped-req"), "bootstrap"),
@@ -67,7 +68,7 @@ class Process(NamedTuple):
 
     writer: str
     rank: int
-    stage: int  # Its pipeline stage.
+    is_copy: bool  # Later pipeline stages and context-parallel ranks log the same batches again.
 
 
 class Rows(NamedTuple):
@@ -178,8 +179,8 @@ class BulkReader:
         return unix_time((written + zone).decode(), self._zone) or nan
 
     def _parse_process(self, writer: bytes, tags: bytes) -> float:
-        rank, stage = (re.search(rb" %b(\d{1,4})\b" % tag, tags) for tag in (b"DP", b"PP"))
-        process = Process(writer.decode(), int(rank[1]) if rank else 0, int(stage[1]) if stage else 0)
+        rank, is_copy = re.search(rb" DP(\d{1,4})\b", tags), re.search(rb" (?:PP|ATTN_CP)[1-9]", tags)
+        process = Process(writer.decode(), int(rank[1]) if rank else 0, bool(is_copy))
         return self.processes.setdefault(process, len(self.processes))
 
 
@@ -216,7 +217,7 @@ def _batch_form(raw: bytes, line: Line) -> _Form | None:
         spans["bootstrap"] = spans.pop("prealloc")
     if tags := _TAGS.search(raw, max(0, start - 120), start + 1):
         spans["tags"] = tags.span(1)
-    graph = re.search(rb"cuda graph: (True|False)", raw) if kind == "decode" else None
+    graph = re.search(rb" graph: (True|False)", raw) if kind == "decode" else None
     return _form(kind, raw, line, spans, {"cuda_graph": float(graph[1] == b"True")} if graph else {})
 
 

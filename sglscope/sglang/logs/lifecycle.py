@@ -81,6 +81,7 @@ class Limits(Record, frozen=True):
 
     capacity: int
     slots: int
+    chunk_tokens: int  # Below 1, prompts are not cut into chunks.
 
 
 class Retraction(Record, frozen=True):
@@ -135,7 +136,9 @@ def extract_start(line: Line) -> Start | None:
 def _limits(line: Line) -> Limits | None:
     if line.time is None or not (found := line.search(_LIMITS)):
         return None
-    return Limits(line.time, writer_of(line.text), line.rank, int(found[1]), int(found[2]))
+    chunk = re.search(r"chunked_prefill_size=(\d{1,9})", found[0])
+    sizes = int(found[1]), int(found[2]), int(chunk[1]) if chunk else 0
+    return Limits(line.time, writer_of(line.text), line.rank, *sizes)
 
 
 def _retraction(line: Line) -> Retraction | None:
