@@ -7,7 +7,6 @@ dependencies:
   - python >=3.11
   - aiohttp >=3.14
   - bokeh >=3.8,<3.10
-  - chardet >=7.4.3
   - holoviews >=1.23.2,<1.24
   - httpx >=0.28
   - jinja2 >=3.1

@@ -35,7 +35,8 @@ class LogEvidence:
 
     def __init__(self, is_followed: bool = False) -> None:
         self.spans: list[tuple[float, float]] = []  # When the log was alive, oldest first.
-        self.is_folded = False
+        self.saw_access_line = self.is_folded = False
+        self.damaged_files = 0
         self.is_caught_up = False
         self._is_followed = is_followed
         self._start_line: Line | None = None
@@ -55,7 +56,7 @@ class LogEvidence:
             self._start_line = line
 
     def saw_access_lines(self, first: float | None, last: float | None) -> None:
-        now = clock.now()
+        now, self.saw_access_line = clock.now(), True
         # A server on this machine stamps its lines by the system clock, even if that has been stepped.
         if self.is_caught_up and (
             last is None or _is_now_in_some_zone(last, now) or _is_now_in_some_zone(last, time.time())
@@ -78,6 +79,8 @@ class LogEvidence:
             unlogged_paths = self.start.info.unlogged_paths if self.start else ()
         if left_out := [route for route in routes if route.startswith(unlogged_paths)]:
             return message("log-filtered", routes=", ".join(left_out[:3]))
+        if self.damaged_files:
+            return message("log-damaged", files=self.damaged_files)
         return message("log-folded") if self.is_folded else None
 
 

@@ -1,27 +1,28 @@
 """Finds log files, groups them by server, and reads one to its end."""
 
-import bz2
 import glob
-import lzma
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
+from datetime import tzinfo
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any
+from typing import cast
 
-from sglscope.collectors.logs.tails import CHUNK_BYTES, STDIN, explain
+from sglscope.collectors.logs.tails import STDIN
 from sglscope.common.errors import InputError
-from sglscope.sglang.logs.extractors import Call, LogDecoder
+from sglscope.common.files import unpacked
+from sglscope.sglang.logs.reader import LineBuffer, unwrap
 
-Progress = Callable[[int], None]  # It is told of each so many bytes of a file that have been read.
+Progress = Callable[[int], None]  # It is given the number of bytes that were read since its last call.
 
 _ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.(gz|xz|bz2|zst))?$")
 _EXPORT_NAME = "sglang-request-metrics-"
 # Those of --export-metrics-to-file-dir, and those of --log-requests-target.
 _RECORD_FILE = re.compile(rf"(?:{_EXPORT_NAME}[\d_]+\.log|.+_0\.log(?:\.[\d_-]+)?)(?:\.(?:gz|xz|bz2|zst))?")
-CUT_SHORT = (EOFError, lzma.LZMAError)
 
 
 def expand(pattern: str) -> list[str]:
@@ -55,7 +56,7 @@ def by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
                 folders[path] = str(Path(path).absolute().parent)
     unnamed = {path for name, path in files.values() if name is None}
     servers: dict[str, list[str]] = {}
-    # Records come last, since a log also tells who sent each request.
+    # Records come last, so that they can join the one log that was given with them.
     for name, path in sorted(files.values(), key=lambda file: file[1] in folders):
         current = _ROTATION.sub("", path, count=1)
         is_rotation = current in unnamed or current.endswith((".log", ".out", ".txt"))
@@ -68,33 +69,35 @@ def by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
 
 
 def chunks(path: str, on_progress: Progress) -> Iterator[bytes]:
-    """The bytes of a file, a pipe or `-`. Raises one of CUT_SHORT if it cannot be unpacked whole."""
-    with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
-        source, told = _unpacked(file, Path(path).suffix.lower()), 0
-        while chunk := source.read1(CHUNK_BYTES):
+    """The unpacked bytes of a file, a pipe or `-`."""
+    stdin = cast(BufferedReader, sys.stdin.buffer) if path == STDIN else None
+    with nullcontext(stdin) if stdin else Path(path).open("rb") as file:
+        reported = 0
+        for chunk in unpacked(file):
             yield chunk
-            read = file.tell() if file.seekable() else told + len(chunk)
-            on_progress(read - told)
-            told = read
+            read = file.tell() if file.seekable() else reported + len(chunk)
+            on_progress(read - reported)
+            reported = read
 
 
-def read_log(path: str, decoder: LogDecoder, on_progress: Progress | None = None) -> Iterator[Call]:
-    """The calls in a whole log."""
-    try:
-        for chunk in chunks(path, on_progress or (lambda _: None)):
-            for calls in decoder.batches(chunk):
-                yield from calls
-    except CUT_SHORT:
-        decoder.buffer.damage = "the compressed data is cut short or corrupt"
-    except (OSError, InputError) as error:
-        raise InputError(str(explain(path, error))) from error
-    yield from decoder.finish()
+def has_records(path: str) -> bool:
+    return _RECORD_FILE.fullmatch(Path(path).name) is not None
 
 
-def _unpacked(file: IO[bytes], suffix: str) -> Any:
-    """LineBuffer unpacks gzip itself, since a followed log may be one."""
-    if suffix == ".zst":
-        import pyarrow
+def began(path: str, zone: tzinfo | None) -> float:
+    """The time of a log's first lines. The file's own is the last resort, because compressing renews it."""
+    with suppress(OSError, InputError):
+        if path != STDIN and Path(path).is_file():
+            with Path(path).open("rb") as file:
+                block = b"".join(LineBuffer().feed(next(unpacked(file), b"")))
+            lines = (line for raw in block.split(b"\n") for line in unwrap(raw, zone))
+            return next((line.time for line in lines if line.time), None) or modified(path)
+    return modified(path)
 
-        return pyarrow.input_stream(file, "zstd")
-    return lzma.open(file) if suffix == ".xz" else bz2.open(file) if suffix == ".bz2" else file
+
+def modified(path: str) -> float:
+    """When the file was last written. For a pipe, or a file that cannot be read, that is now."""
+    with suppress(OSError):
+        if path != STDIN and Path(path).is_file():
+            return Path(path).stat().st_mtime
+    return time.time()

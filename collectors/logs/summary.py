@@ -75,7 +75,7 @@ class Summary:
 def _derived(kind: str, line: Columns) -> Columns:
     ones = np.ones_like(line["time"])
     if kind == "answer":
-        return line | {"answers": ones}
+        return {"answers": ones} | line
     figures = line | {"longest_queue": line["queue"]}
     if "window_usage" in line and "usage" in line:
         figures["usage"] = np.maximum(line["usage"], line["window_usage"])

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from sglscope.collectors.logs.evidence import EvidenceReader, LogEvidence, warned_calls
 from sglscope.common.errors import InputError
+from sglscope.common.files import is_packed, unpacked
 from sglscope.model.messages import Message, message
 from sglscope.sglang.logs.extractors import Call, LogDecoder
 from sglscope.sglang.logs.lifecycle import EXTRACTORS, Lifecycle, OnRecord
@@ -132,7 +133,6 @@ class Tail(ABC):
         self.decoder = NewCallDecoder(path, known_logs)
         self.last_input = time.monotonic()
         self._path, self._known_logs = path, known_logs
-        self._unreadable = False
 
     def began(self) -> float:
         """When the log begins, for reading the oldest first."""
@@ -146,13 +146,12 @@ class Tail(ABC):
         """The calls that are new, in lists of bounded length, some of them empty."""
         try:
             yield from self._read()
-        except OSError as error:
+        except (OSError, InputError) as error:
             self.problem = explain(self._path, error)
 
     def finish(self) -> list[Call]:
         """End this log. Whatever comes next is the start of another."""
         decoder, self.decoder = self.decoder, NewCallDecoder(self._path, self._known_logs)
-        self._unreadable = False
         return decoder.finish()
 
     @abstractmethod
@@ -160,16 +159,8 @@ class Tail(ABC):
 
     def _decode(self, chunk: bytes) -> Iterator[list[Call]]:
         self.last_input = time.monotonic()
-        if self._unreadable:
-            return
-        try:
-            yield from self.decoder.batches(chunk)
-        except InputError as error:
-            self.problem, self._unreadable = explain(self._path, error), True
-        else:
-            buffer = self.decoder.buffer
-            overlong = _about(self._path, "log-overlong") if buffer.overlong_lines else None
-            self.problem = explain(self._path, InputError(buffer.damage)) if buffer.damage else overlong
+        yield from self.decoder.batches(chunk)
+        self.problem = _about(self._path, "log-overlong") if self.decoder.buffer.overlong_lines else None
 
 
 class FileTail(Tail):
@@ -180,12 +171,13 @@ class FileTail(Tail):
         self._size = os.fstat(file.fileno()).st_size
         self._offset = 0
         self._overlap = b""
+        self._packed_size = 0  # The size at which a compressed file was last unpacked.
 
     def began(self) -> float:
         # The file's own time is the last resort, because compressing an old log renews it.
         decoder = LogDecoder(self._known_logs.routes, self._known_logs.zone)
         with suppress(InputError, OSError):
-            for _ in decoder.batches(os.pread(self.file.fileno(), CHUNK_BYTES, 0)):
+            for _ in decoder.batches(next(self._from_start(), b"")):
                 if decoder.saw_access_line:
                     break
         return decoder.first_time or os.fstat(self.file.fileno()).st_mtime
@@ -194,7 +186,26 @@ class FileTail(Tail):
         with suppress(OSError):  # `read` will meet the same error, and report it.
             self._size = os.fstat(self.file.fileno()).st_size
 
+    def _from_start(self) -> Iterator[bytes]:
+        with open(self.file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            yield from unpacked(file)
+
     def _read(self) -> Iterator[list[Call]]:
+        return self._read_packed() if is_packed(os.pread(self.file.fileno(), 8, 0)) else self._read_plain()
+
+    def _read_packed(self) -> Iterator[list[Call]]:
+        """A file that is still being compressed is unpacked again when it has grown."""
+        if self._size == self._packed_size:
+            return
+        self._packed_size, position = self._size, 0
+        for chunk in self._from_start():
+            new, position = chunk[max(0, self._offset - position) :], position + len(chunk)
+            self._offset = max(self._offset, position)
+            yield from self._decode(new)
+        yield self.decoder.flush()
+
+    def _read_plain(self) -> Iterator[list[Call]]:
         grew = False
         while True:
             # Reading the last bytes again exposes a truncation even if the file has since regrown.

@@ -1,34 +1,38 @@
-"""Reads all that the log files of one server say."""
+"""Reads the log files of one server from their first line to their last."""
 
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
 from math import inf
 
+import numpy as np
+
 from sglscope.collectors.logs.evidence import EvidenceReader, LogEvidence, warned_calls
-from sglscope.collectors.logs.files import CUT_SHORT, Progress, chunks
+from sglscope.collectors.logs.files import Progress, began, chunks, has_records
 from sglscope.collectors.logs.requests import RequestReader
 from sglscope.collectors.logs.summary import Summary
 from sglscope.collectors.logs.tails import explain
 from sglscope.common.errors import InputError
+from sglscope.common.files import DamagedFileError
 from sglscope.model.messages import message
 from sglscope.model.requests import Requests
 from sglscope.sglang.logs import lifecycle
 from sglscope.sglang.logs.extractors import Call, ServerRelease, call_extractors
-from sglscope.sglang.logs.forms import BulkReader
-from sglscope.sglang.logs.reader import LogReader, unwrap
+from sglscope.sglang.logs.forms import BulkReader, Rows
+from sglscope.sglang.logs.reader import LineBuffer, LogReader, unwrap
 
 _BULK_BYTES = 1_500_000  # In smaller pieces, the calls of NumPy would cost more than their work.
 _BULK_REQUESTS = 5000
 _HEAD_BYTES = 65_536  # Two files that agree for so long, or to the end of one, are copies of one log.
+_BACKWARDS_S = 60  # Lines can be a little out of order, since several threads write them.
 _KILLED = re.compile(rb"(?:^|\d )Killed(?: +\S*(?:python|sglang).*)?$")  # The shell writes it, with no time.
 
 
 def latest_plausible_time() -> float:
-    """A later one is a garbled digit, and would stretch every chart."""
+    """A later time is probably a garbled digit, and would stretch every chart."""
     return time.time() + 366 * 86_400
 
 
@@ -41,87 +45,61 @@ class _Content:
 
 
 class ServerLog:
-    """All that the files of one server say."""
+    """Finds the legacy calls in the files of one server, and the evidence on whether it has seen them all."""
 
     def __init__(
-        self,
-        routes: Collection[str],
-        zone: tzinfo | None,
-        summary: Summary,
-        on_calls: Callable[[list[Call]], None],
-        on_requests: Callable[[Requests], None],
-        client_header: str | None,
+        self, routes: Collection[str], zone: tzinfo | None, on_calls: Callable[[list[Call]], None]
     ) -> None:
-        self.bulk, self.summary = BulkReader(zone, routes), summary
-        self.records: defaultdict[str, list[lifecycle.Record]] = defaultdict(list)  # By writer.
-        self._on_requests = on_requests
-        self._request_reader = RequestReader(client_header, zone, is_past=True)
+        self.evidence = LogEvidence()
         self.release: str | None = None
-        self.damaged_files = 0
+        self.garbled_lines = 0
+        self._routes, self._zone, self._on_calls = routes, zone, on_calls
         self._contents: list[_Content] = []
-        self.last_time = -inf  # Of any line, since a server that hangs goes on answering polls.
-        self._extractors, self._zone = (*lifecycle.EXTRACTORS, *call_extractors(routes)), zone
-        self._on_calls, self._routes, self.evidence = on_calls, routes, LogEvidence()
 
-    def read(self, path: str, span: tuple[float, float], on_progress: Progress) -> None:
-        """Only the batches and answers within `span` are kept."""
-        reader, life = LogReader(self._extractors, self._zone), lifecycle.Lifecycle()
-        held, last_line, latest = list[bytes](), b"", latest_plausible_time()
+    def read(self, paths: Sequence[str], on_progress: Progress) -> None:
+        for path in sorted(paths, key=self._order) if len(paths) > 1 else paths:
+            self._read_file(path, self._new_blocks(path, on_progress))
+
+    def _order(self, path: str) -> tuple[bool, float]:
+        """The oldest file comes first. Request records come last, since a log also tells who sent each."""
+        return has_records(path), began(path, self._zone)
+
+    def _read_file(self, path: str, blocks: Iterator[bytes]) -> None:
+        reader = LogReader(call_extractors(self._routes), self._zone)
         evidence = EvidenceReader(self.evidence, self._routes, self._zone)
+        for block in blocks:
+            self._take_calls(evidence, block, reader.records(block))
 
-        content: _Content | None = None
-        position = 0
+    def _take_calls(self, evidence: EvidenceReader, block: bytes, records: list[object]) -> None:
+        evidence.read(block)
+        calls = evidence.with_fallbacks([each for each in records if isinstance(each, Call)])
+        self._on_calls(calls + warned_calls(records))
+        self.release = next((r.version for r in records if isinstance(r, ServerRelease)), self.release)
 
-        def take(block: bytes) -> None:
-            nonlocal last_line, content, position
+    def _new_blocks(self, path: str, on_progress: Progress) -> Iterator[bytes]:
+        """Lines that a copy of this file has given are left empty, so that the others keep their numbers."""
+        content, position = None, 0
+        for block in self._blocks(path, on_progress):
             content = content or self._content_beginning(block[:_HEAD_BYTES])
             repeated, position = max(0, content.size - position), position + len(block)
-            block, content.size = block[repeated:], max(content.size, position)
-            last_line = block[-4096:].rstrip().rpartition(b"\n")[2] or last_line
-            block = self._request_reader.without_records(block)
-            if (written := self._last_time_in(block)) < latest:
-                self.last_time = max(self.last_time, min(written, span[1] - 0.001))
-            rows, rest = self.bulk.read(block)
-            records = reader.records(rest)
-            for limits in (each for each in records if isinstance(each, lifecycle.Limits)):
-                self.summary.batches.chunk_tokens = limits.chunk_tokens
-            self.summary.add([each.within(*span) for each in rows])
-            evidence.read(block)
-            calls = evidence.with_fallbacks([each for each in records if isinstance(each, Call)])
-            self._on_calls(calls + warned_calls(records))
-            self.release = next((r.version for r in records if isinstance(r, ServerRelease)), self.release)
-            for record in life.add(records):
-                if isinstance(record, lifecycle.RequestLine):
-                    self._request_reader.add(record.time, record.writer, record.record)
-                else:
-                    self.records[record.writer].append(record)
-            self._keep_requests(span, _BULK_REQUESTS)
+            content.size = max(content.size, position)
+            yield b"\n" * block.count(b"\n", 0, repeated) + block[repeated:]
 
+    def _blocks(self, path: str, on_progress: Progress) -> Iterator[bytes]:
+        buffer, held = LineBuffer(), list[bytes]()
         try:
             for chunk in chunks(path, on_progress):
-                for block in reader.buffer.feed(chunk):
+                for block in buffer.feed(chunk):
                     held.append(block)
                     if sum(map(len, held)) >= _BULK_BYTES:
-                        take(b"".join(held))
+                        yield b"".join(held)
                         held.clear()
-        except CUT_SHORT as error:
-            reader.buffer.damage = str(error)
+        except DamagedFileError:
+            self.evidence.damaged_files += 1
         except (OSError, InputError) as error:
             raise InputError(str(explain(path, error))) from error
-        take(b"".join([*held, reader.buffer.finish()]))
-        for crash in life.finish():
-            self.records[crash.writer].append(crash)
-        if _KILLED.search(last_line) and -inf < self.last_time < span[1] - 1:
-            killed = lifecycle.Occurrence(self.last_time, "", None, "crash", message("crash-killed"))
-            self.records[""].append(killed)
-        self.bulk.garbled_lines += reader.buffer.overlong_lines
-        self.damaged_files += reader.buffer.damage is not None
-
-    def finish(self, span: tuple[float, float]) -> None:
-        """Call it after the last file, since a request can begin in one file and end in the next."""
-        self._request_reader.give_up_before()
-        self._keep_requests(span)
-        self.bulk.garbled_lines += self._request_reader.garbled
+        yield b"".join([*held, buffer.finish()])
+        self.garbled_lines += buffer.overlong_lines
 
     def _content_beginning(self, head: bytes) -> _Content:
         known = (each for each in self._contents if each.head.startswith(head) or head.startswith(each.head))
@@ -130,9 +108,84 @@ class ServerLog:
         content.head = max(content.head, head, key=len)
         return content
 
-    def _keep_requests(self, span: tuple[float, float], at_least: int = 0) -> None:
+
+class FullServerLog(ServerLog):
+    """Also reads the batches, answers and requests within `span`, and the server's starts and crashes."""
+
+    def __init__(
+        self,
+        routes: Collection[str],
+        zone: tzinfo | None,
+        on_calls: Callable[[list[Call]], None],
+        summary: Summary,
+        on_requests: Callable[[Requests], None],
+        client_header: str | None,
+        span: tuple[float, float],
+    ) -> None:
+        super().__init__(routes, zone, on_calls)
+        self.bulk, self.summary = BulkReader(zone, routes), summary
+        self.records: defaultdict[str, list[lifecycle.Record]] = defaultdict(list)  # By writer.
+        self.last_time = -inf  # Of any line, since a server that hangs goes on answering polls.
+        self.future_time: float | None = None  # That of a line which is too far ahead to be believed.
+        self.runs_backwards_after: float | None = None
+        self._on_requests, self._span = on_requests, span
+        self._request_reader = RequestReader(client_header, zone, is_past=True)
+
+    def read(self, paths: Sequence[str], on_progress: Progress) -> None:
+        super().read(paths, on_progress)
+        self._request_reader.give_up_before()  # Until now, a request could have ended in the next file.
+        self._keep_requests()
+        self.garbled_lines += self.bulk.garbled_lines + self._request_reader.garbled
+
+    def _read_file(self, path: str, blocks: Iterator[bytes]) -> None:
+        reader = LogReader((*lifecycle.EXTRACTORS, *call_extractors(self._routes)), self._zone)
+        evidence, life = EvidenceReader(self.evidence, self._routes, self._zone), lifecycle.Lifecycle()
+        last_line, latest = b"", latest_plausible_time()
+        last_batches: dict[float, float] = {}
+        for block in blocks:
+            last_line = block[-4096:].rstrip().rpartition(b"\n")[2] or last_line
+            block = self._request_reader.without_records(block)
+            if (written := self._last_time_in(block)) < latest:
+                self.last_time = max(self.last_time, min(written, self._span[1] - 0.001))
+            else:
+                self.future_time = written
+            rows, rest = self.bulk.read(block)
+            records = reader.records(rest)
+            for limits in (each for each in records if isinstance(each, lifecycle.Limits)):
+                self.summary.batches.chunk_tokens = limits.chunk_tokens
+            self._check_order(rows, last_batches)
+            self.summary.add([each.within(*self._span) for each in rows])
+            self._take_calls(evidence, block, records)
+            for record in life.add(records):
+                if isinstance(record, lifecycle.RequestLine):
+                    self._request_reader.add(record.time, record.writer, record.record)
+                else:
+                    self.records[record.writer].append(record)
+            self._keep_requests(_BULK_REQUESTS)
+        for crash in life.finish():
+            self.records[crash.writer].append(crash)
+        if _KILLED.search(last_line) and -inf < self.last_time < self._span[1] - 1:
+            killed = lifecycle.Occurrence(self.last_time, "", None, "crash", message("crash-killed"))
+            self.records[""].append(killed)
+
+    def _check_order(self, rows: list[Rows], last_batches: dict[float, float]) -> None:
+        """`last_batches` has the time of each process's last batch in the earlier blocks of this file."""
+        if not (batches := [columns for kind, columns in rows if kind != "answer"]):
+            return
+        before = {"process": list(last_batches), "time": list(last_batches.values())}
+        before["place"] = [-1.0] * len(last_batches)
+        process, times, place = (np.concatenate([before[n], *(each[n] for each in batches)]) for n in before)
+        order = np.lexsort([place, process])
+        process, times = process[order], times[order]
+        is_last = np.diff(process, append=inf) > 0
+        if len(jumps := np.flatnonzero((np.diff(times, append=inf) < -_BACKWARDS_S) & ~is_last)):
+            self.runs_backwards_after = self.runs_backwards_after or float(times[jumps[0]])
+        last_batches.update(zip(process[is_last].tolist(), times[is_last].tolist(), strict=True))
+
+    def _keep_requests(self, at_least: int = 0) -> None:
+        start, end = self._span
         if ended := self._request_reader.take(at_least):
-            self._on_requests(ended.where((ended["time"] >= span[0]) & (ended["time"] < span[1])))
+            self._on_requests(ended.where((ended["time"] >= start) & (ended["time"] < end)))
 
     def _last_time_in(self, block: bytes) -> float:
         if (at := block.rfind(b"[20")) < 0:

@@ -1,11 +1,12 @@
-"""`callers` and `scan`: what an upgrade would break, from logs and from source code."""
+"""`callers` and `scan`: what an upgrade would break, from servers' callers and from source code."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit
 
-from sglscope.cli.flags import ConfigFile, Json, LogZone, TimeFlags, text
+from sglscope.cli.flags import ConfigFile, Json, Sources, TimeFlags, WatchFlags, text
+from sglscope.cli.sources import Duration, PrometheusFlags, TokenFile, options_for
 from sglscope.common import words
 from sglscope.common.errors import InputError
 
@@ -20,43 +21,40 @@ UpgradeTo = Annotated[
 
 
 def callers(
+    watching: WatchFlags,
     times: TimeFlags,
-    logs: Annotated[
-        list[str], Argument(metavar="LOG...", help="A file, a glob or -, with an optional server= in front.")
-    ],
+    scraping: PrometheusFlags,
+    sources: Sources = None,
     upgrade_to: UpgradeTo = None,
+    duration: Duration = None,
+    token_file: TokenFile = None,
     as_json: Json = False,
-    log_timezone: LogZone = None,
-    config: ConfigFile = None,
 ) -> None:
-    """Name who calls legacy routes, from logs. Exits 1 if calls fail, or with --upgrade-to if they would.
+    """Name who calls legacy routes. Exits 1 if calls fail, or with --upgrade-to if they would.
 
-    With --upgrade-to it also checks the flags in each log's start line.
+    With --upgrade-to it also checks each server's launch flags. Only a log can name a caller.
     """
-    from sglscope.cli.audit_output import print_reading
-    from sglscope.cli.log_reading import read_logs
+    from sglscope.cli.audit_output import print_audit
     from sglscope.cli.printing import plain, say
-    from sglscope.config.settings import settings_from
     from sglscope.deprecations.verdict import breaks_in, flag_rows, unknown_release
     from sglscope.sglang.releases import NEWEST, named_release
 
     release = NEWEST if upgrade_to is None else named_release(upgrade_to)
-    reading = read_logs(
-        logs, settings_from(None, config, zone=times.zone, log_timezone=log_timezone), times.range
-    )
-    for remark in reading.remarks:
+    source = scraping.source(sources, watching.ca_path)
+    audit = source.callers(options_for(source, watching, times, scraping, duration, token_file))
+    for remark in audit.remarks:
         say(plain(remark, "yellow"), stderr=True)
-    flags = flag_rows(reading.launches, release)
-    others = [row for row in reading.rows if not row.own]
+    flags = flag_rows(audit.launches, release)
+    others = [row for row in audit.rows if not row.own]
     stops_launch = any(row.is_sure and row.breaks for row in flags)
-    if others or stops_launch or len(reading.blind) < reading.servers:
-        print_reading(reading, flags, release, as_json)
+    if others or stops_launch or audit.seen_s:
+        print_audit(audit, flags, release, times.range.zone, as_json)
     if (upgrade_to and stops_launch) or any(
         breaks_in(row, release) if upgrade_to else row.state == "broken" for row in others
     ):
         raise Exit(1)
-    if reading.blind:
-        raise InputError(f"Cannot tell who calls {', '.join(reading.blind)}.")
+    if audit.unseen or not audit.servers:
+        raise InputError(f"Cannot tell who calls {', '.join(audit.unseen) or 'the servers'}.")
     if unknown := unknown_release(release):
         raise InputError(str(unknown))
 

@@ -3,11 +3,11 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
-from sglscope.cli.log_reading import Reading
 from sglscope.cli.printing import console, plain, print_callers, print_json, say
 from sglscope.common import words
 from sglscope.deprecations import verdict
@@ -16,35 +16,41 @@ from sglscope.deprecations.table import Legacy
 from sglscope.deprecations.verdict import FlagRow
 from sglscope.sglang.releases import Release, format_release
 
+if TYPE_CHECKING:  # `scan` would otherwise import all that reads logs.
+    from sglscope.sources.callers import CallerAudit
+
 _EXCUSES = {"fallback": "a guarded fallback", "waived": "waived"}
 _MOST_UNCHECKED = 10
 
 
-def print_reading(reading: Reading, flags: Sequence[FlagRow], release: Release, as_json: bool) -> None:
-    listed = verdict.callers_json(reading.rows)
+def print_audit(
+    audit: "CallerAudit", flags: Sequence[FlagRow], release: Release, zone: tzinfo, as_json: bool
+) -> None:
+    listed, seen_s = verdict.callers_json(audit.rows), min(audit.seen_s.values(), default=0)
     if as_json:
-        more = {"flags": list(map(_flag_record, flags)), "alive_s": reading.alive_s, "unseen": reading.blind}
-        print_json(listed | {"remarks": reading.remarks} | more)
+        more = {"flags": list(map(_flag_record, flags)), "alive_s": seen_s, "unseen": audit.unseen}
+        print_json(listed | {"remarks": audit.remarks} | more)
         return
-    if found := verdict.judge(reading.rows, flags, release):
+    if found := verdict.judge(audit.rows, flags, release):
         say(plain(f"{found.headline}.", "bold red"), found.detail)
-    elif not reading.blind and not verdict.unknown_release(release):
+    elif not audit.unseen and not verdict.unknown_release(release):
         calm = f"{format_release(release)} breaks no caller" if listed["legacy"] else "No legacy call was"
-        say(plain(f"{calm} seen {reading.span}.", "green"))
-    if found or not reading.blind:
-        _print_evidence(reading)
+        when = f"from {audit.span.in_words(zone)}" if audit.span else "in these logs"
+        say(plain(f"{calm} seen {when}.", "green"))
+    if found or not audit.unseen:
+        _print_evidence(audit, seen_s)
     _print_flags(flags)
-    print_callers(listed["legacy"], reading.zone)
+    print_callers(listed["legacy"], zone)
     if own := sum(row["calls"] for row in listed["own_calls"]):
         print(f"\nSet apart: {own:,} of sglscope's own calls.")
 
 
-def _print_evidence(reading: Reading) -> None:
-    checked = [f"{words.duration(reading.alive_s)} of access lines"] if reading.alive_s else []
-    started = [launch.name for launch in reading.launches]
+def _print_evidence(audit: "CallerAudit", seen_s: float) -> None:
+    checked = [f"{words.duration(seen_s)} of calls"] if seen_s else []
+    started = [launch.name for launch in audit.launches]
     checked += [f"the launch flags of {words.some_of(started)}"] if started else []
-    unread = [server for server in reading.spans if server not in started]
-    unchecked = [f"the launch flags of {words.some_of(unread)}, for lack of a start line"] if unread else []
+    unread = [server for server in audit.servers if server not in started]
+    unchecked = [f"the launch flags of {words.some_of(unread)}, which were not seen"] if unread else []
     for head, items in (("Checked", checked), ("Not checked", [*unchecked, verdict.NOT_ON_THE_WIRE])):
         if items:
             say(plain(f"{head}: {'; '.join(items)}.", "dim"))

@@ -23,7 +23,7 @@ from sglscope.storage.history import History
 
 _RECENT_S = 600
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_HOW_TO_SEE = (
+HOW_TO_SEE = (
     "Give the server's log with --log to name callers, or start it with --enable-metrics to count them."
 )
 _WHY_UNKNOWN = " Its caller is unknown: SGLang warned of the calls, but the log has no access line for them."
@@ -178,20 +178,20 @@ def verdict(history: History, targets: Sequence[str], release: Release, at: floa
         ]:
             seen_since[target] = min(times)
         else:
-            reasons[target] = str(visibility.log_detail or _HOW_TO_SEE)
+            reasons[target] = str(visibility.log_detail or HOW_TO_SEE)
     watched = words.duration(max(1, round(now - max(seen_since.values(), default=now))))
     launched = [info.name for info in infos if info.flags is not None]
     evidence = _evidence(
         list(seen_since), watched, list(reasons), launched, [each for each in targets if each not in launched]
     )
-    has_log = any(reason != _HOW_TO_SEE for reason in reasons.values())
+    has_log = any(reason != HOW_TO_SEE for reason in reasons.values())
     unseen = f"Calls to {words.some_of(list(reasons))} cannot {'all ' * has_log}be seen." if reasons else ""
 
     if found := judge(rows, flags, release, now) or unknown_release(release):
-        cure = _HOW_TO_SEE if reasons and not has_log else ""
+        cure = HOW_TO_SEE if reasons and not has_log else ""
         return Verdict(found.outcome, found.headline, f"{found.detail} {unseen} {cure}".strip(), *evidence)
     if reasons or not targets:
-        reason = next(iter(reasons.values()), _HOW_TO_SEE)
+        reason = next(iter(reasons.values()), HOW_TO_SEE)
         headline = f"Cannot {'tell' if has_log else 'see'} whether anything would break"
         return Verdict("blind", headline, f"{unseen} {reason}".strip(), *evidence, reason=reason)
     calm = f"{name} breaks no caller seen" if rows else "no legacy call seen"

@@ -167,6 +167,12 @@ WORDS = {
     "log-damaged": "Compressed files that were damaged, and so read only in part: {files}.",
     "log-one-node": "The server has {nodes} nodes, and the ranks of the others log there. "
     "Token counts and rates are scaled to the whole server.",
+    "log-batches-folded": "Ray folded {lines:,} batch lines into a count without their figures, so the "
+    "totals are too low and some ranks are missing. RAY_DEDUP_LOGS=0 keeps them.",
+    "log-backwards": "Its time runs backwards after {time} UTC. The lines were put in order of time, so "
+    "if a clock was set back, the two stretches with the same times are added together.",
+    "log-ahead": "It ends in the future: check --log-timezone, and this machine's clock and the server's.",
+    "log-future": "Lines dated more than a year ahead were left out.",
     "log-no-start": "The log does not reach back to the server's start.",
     "log-no-metrics": "A log's latencies are estimates. Measured ones come from /metrics: "
     "watch the server, or open a Prometheus that scrapes it.",

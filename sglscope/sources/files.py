@@ -10,6 +10,7 @@ from pathlib import Path
 from sglscope.collectors.logs.files import by_server, record_files
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
+from sglscope.sources.callers import CallerAudit, audit_logs
 from sglscope.sources.source import Opened, Options, Source
 from sglscope.storage.formats import DamageError
 from sglscope.storage.history import History
@@ -56,12 +57,10 @@ class Logs(Source):
     def follow(self, options: Options) -> Iterator[Opened]:
         """A log is read up to the end of the range, in steps as fine as the range allows."""
         settings, asked = options.settings(None), options.asked
-        paths = [path for paths in by_server(self.arguments).values() for path in paths]
-        can_read_again = all(path != "-" and Path(path).is_file() for path in paths)
+        can_read_again = self._size() is not None
 
         def read(start: float | None = None, end: float | None = None) -> History:
-            size = sum(map(os.path.getsize, paths)) if can_read_again else None
-            with options.progress("bytes", size) as advance, _without_garbage_collection():
+            with options.progress("bytes", self._size()) as advance, _without_garbage_collection():
                 return open_logs(self.arguments, settings, start, end, advance)
 
         if asked and (fixed := asked.fixed()):
@@ -80,6 +79,16 @@ class Logs(Source):
                     )
                     history, span = finer, Range(*span).within(finer)
         yield Opened(history, span)
+
+    def callers(self, options: Options) -> CallerAudit:
+        with options.progress("bytes", self._size()) as advance:
+            return audit_logs(self.arguments, options.settings(None), options.asked, advance)
+
+    def _size(self) -> int | None:
+        """None if one of the logs is a pipe."""
+        paths = [path for paths in by_server(self.arguments).values() for path in paths]
+        are_files = all(path != "-" and Path(path).is_file() for path in paths)
+        return sum(map(os.path.getsize, paths)) if are_files else None
 
 
 @contextmanager

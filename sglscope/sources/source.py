@@ -13,6 +13,7 @@ from sglscope.common.times import Range, Span
 
 if TYPE_CHECKING:
     from sglscope.config.settings import Settings
+    from sglscope.sources.callers import CallerAudit
     from sglscope.storage.history import History
     from sglscope.watching.collector import Collector
 
@@ -67,3 +68,10 @@ class Source(ABC):
     def glance(self, options: Options) -> AbstractContextManager[Opened]:
         """As `read`, for a caller that only needs the state at the end."""
         return self.read(options)
+
+    def callers(self, options: Options) -> CallerAudit:
+        """Who called its servers' legacy routes."""
+        from sglscope.sources.callers import audit_history
+
+        with self.read(options) as opened:
+            return audit_history(opened.history, opened.span)

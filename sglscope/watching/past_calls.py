@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from sglscope.collectors.logs.evidence import LONGEST_SILENCE_S
-from sglscope.collectors.logs.whole import ServerLog
+from sglscope.collectors.logs.whole import FullServerLog
 from sglscope.common import limits
 from sglscope.config.settings import Settings
 from sglscope.deprecations.callers import AddressBook, CallCounter
@@ -40,7 +40,7 @@ class PastCalls:
                 self._times.append(time)
                 self._kind_numbers.append(self._kinds.setdefault(call._replace(time=None), len(self._kinds)))
 
-    def write(self, replay: Replay, log: ServerLog, servers: Sequence[str], start: float) -> None:
+    def write(self, replay: Replay, log: FullServerLog, servers: Sequence[str], start: float) -> None:
         """Call it after the replay, which began at `start`. The calls go to the first server."""
         end = replay.now
         rows = self._write_callers(replay, servers[0], log.release, start, end)

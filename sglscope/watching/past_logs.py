@@ -2,8 +2,9 @@
 
 import heapq
 import os
-from collections.abc import Iterator, Sequence
-from datetime import datetime
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from itertools import groupby
 from math import inf
 from operator import itemgetter
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from sglscope.collectors.logs.files import Progress, by_server
 from sglscope.collectors.logs.summary import Step, Summary
-from sglscope.collectors.logs.whole import ServerLog, latest_plausible_time
+from sglscope.collectors.logs.whole import FullServerLog, latest_plausible_time
 from sglscope.collectors.logs.writer import LogWriter
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError
@@ -25,8 +26,9 @@ from sglscope.storage.requests import RequestLog, thinned
 from sglscope.watching.past_calls import PastCalls
 from sglscope.watching.replay import INTERVALS_S, MOST_MOMENTS, Replay, most_moments
 
-_LEAD_IN_S = 900  # So much is read before the range, to learn what is usual.
-_SILENCE_S = 90  # So much of a silence is judged. The rest is a gap.
+_LEAD_IN_S = 900  # The log is read from this long before the range, to learn what is usual.
+_SILENCE_S = 90  # The rules judge the beginning of a silence for this long. The rest of it is a gap.
+_CLOCKS_DIFFER_S = 900
 _Entry = tuple[float, str, int, Record | Step]  # Its step of time, its server, its rank and itself.
 
 
@@ -44,12 +46,16 @@ def open_logs(
     for name, paths in zip(_short_names(list(files)), files.values(), strict=True):
         calls[name] = PastCalls(settings, end)
         summary, kept = Summary(INTERVALS_S, MOST_MOMENTS), RequestLog()
-        log = logs[name] = ServerLog(
-            settings.routes, settings.log_zone, summary, calls[name].add, kept.add, settings.client_header
+        log = logs[name] = FullServerLog(
+            settings.routes,
+            settings.log_zone,
+            calls[name].add,
+            summary,
+            kept.add,
+            settings.client_header,
+            span,
         )
-        for path in paths:
-            log.read(path, span, on_progress)
-        log.finish(span)
+        log.read(paths, on_progress)
         requests[name] = kept.read()
         _mark_requests(log, requests[name])
         if len(files) > 1:  # Each log may hold no more than its share until they are joined.
@@ -66,14 +72,15 @@ def open_logs(
         for log in logs.values():
             log.summary.merge(most_moments(count), interval_s)
 
-    replay = Replay(words.some_of([Path(path).name for path in files]), interval_s, settings)
+    title = words.some_of([Path(path).name for path in files])
+    replay = Replay(title, interval_s, settings)
     for name in logs:
         replay.store.add_requests(requests.pop(name).renamed("target", servers[name]))
     entries = [each for name, log in logs.items() for each in _entries(log, servers[name], span)]
     log_of = {server: logs[name] for name, each in servers.items() for server in each.values()}
     began = _play(replay, heapq.merge(*entries, key=itemgetter(0)), log_of, settings, start)
     if not replay.store.targets():
-        raise InputError(f"{replay.store.origin.title} has no line of SGLang in that range of time.")
+        raise InputError(_nothing_in_range(title, logs.values(), settings))
     for name, log in logs.items():
         if played := [server for server in began if log_of[server] is log]:
             calls[name].write(replay, log, played, began[played[0]])
@@ -91,15 +98,15 @@ def _short_names(paths: list[str]) -> list[str]:
     return [os.path.relpath(each, shared) for each in bare]
 
 
-def _mark_requests(log: ServerLog, requests: Requests) -> None:
+def _mark_requests(log: FullServerLog, requests: Requests) -> None:
     """Make the log reach from its first request to its last, since it may have no other line."""
     for writer in set(requests["target"]):
-        own = requests.of_targets([writer])
-        last = own.ends.max()
-        log.records[writer] += [Record(time, writer, None) for time in (own["time"][0] - 1, float(last))]
+        written = requests.of_targets([writer])
+        last = written.ends.max()
+        log.records[writer] += [Record(at, writer, None) for at in (written["time"][0] - 1, float(last))]
 
 
-def _servers_in(name: str, log: ServerLog) -> dict[str, str]:
+def _servers_in(name: str, log: FullServerLog) -> dict[str, str]:
     """The server of each writer. A log is that of one server, unless several writers ran batches."""
     writers = {process.writer for process in log.bulk.processes} | log.records.keys()
     named = sorted(writers - {""})
@@ -108,14 +115,16 @@ def _servers_in(name: str, log: ServerLog) -> dict[str, str]:
     return {writer: writer.replace("pid=", f"{name}-").replace(", ip=", "@") or name for writer in writers}
 
 
-def _entries(log: ServerLog, servers: dict[str, str], span: tuple[float, float]) -> list[Iterator[_Entry]]:
+def _entries(
+    log: FullServerLog, servers: dict[str, str], span: tuple[float, float]
+) -> list[Iterator[_Entry]]:
     interval_s, processes = log.summary.interval_s, list(log.bulk.processes)
-    records = sorted((each for own in log.records.values() for each in own), key=lambda each: each.time)
+    records = sorted((each for listed in log.records.values() for each in listed), key=lambda each: each.time)
     # The settings and limits from before the range still hold in it.
     records = [
         r for r in records if r.time < span[1] and (r.time >= span[0] or isinstance(r, Start | Limits))
     ]
-    if log.last_time >= max([span[0], *(each.time for each in records[-1:])]):
+    if log.last_time > -inf and log.last_time >= max([span[0], *(each.time for each in records[-1:])]):
         records.append(Record(log.last_time, next(iter(servers)), None))
     steps = ((step, processes[int(step["process"])]) for step in log.summary.steps())
     return [
@@ -127,7 +136,7 @@ def _entries(log: ServerLog, servers: dict[str, str], span: tuple[float, float])
 def _play(
     replay: Replay,
     entries: Iterator[_Entry],
-    log_of: dict[str, ServerLog],
+    log_of: dict[str, FullServerLog],
     settings: Settings,
     start: float | None,
 ) -> dict[str, float]:
@@ -180,7 +189,7 @@ def _play(
     return began
 
 
-def _target(name: str, log: ServerLog) -> TargetInfo:
+def _target(name: str, log: FullServerLog) -> TargetInfo:
     return TargetInfo(
         name,
         "",
@@ -192,15 +201,20 @@ def _target(name: str, log: ServerLog) -> TargetInfo:
     )
 
 
-def _remark(log: ServerLog, now: float, interval_s: float, settings: Settings) -> Message:
+def _remark(log: FullServerLog, now: float, interval_s: float, settings: Settings) -> Message:
     zone = settings.log_zone or datetime.fromtimestamp(now).astimezone().tzname()
+    damaged, backwards = log.evidence.damaged_files, log.runs_backwards_after
     remarks = [
         message("log-zone-assumed", zone=str(zone))
         if log.bulk.assumed_zone or not log.bulk.processes
         else None,
         message("log-steps", seconds=interval_s) if interval_s > 1 else None,
-        message("log-garbled", lines=log.bulk.garbled_lines) if log.bulk.garbled_lines else None,
-        message("log-damaged", files=log.damaged_files) if log.damaged_files else None,
+        message("log-garbled", lines=log.garbled_lines) if log.garbled_lines else None,
+        message("log-damaged", files=damaged) if damaged else None,
+        message("log-batches-folded", lines=log.bulk.folded_batches) if log.bulk.folded_batches else None,
+        message("log-backwards", time=words.clock(backwards)) if backwards else None,
+        message("log-future") if log.future_time else None,
+        message("log-ahead") if log.last_time > time.time() + _CLOCKS_DIFFER_S else None,
     ]
     remark = None
     for each in reversed([message("from-log"), *filter(None, remarks)]):
@@ -209,8 +223,19 @@ def _remark(log: ServerLog, now: float, interval_s: float, settings: Settings) -
     return remark
 
 
-def _nothing_found(paths: list[str], log: ServerLog) -> str:
+def _nothing_in_range(title: str, logs: Iterable[FullServerLog], settings: Settings) -> str:
+    if future := next((log.future_time for log in logs if log.future_time), None):
+        return (
+            f"{title} is dated {words.clock(future, zone=settings.log_zone or UTC)}, which is more than "
+            "a year in the future. Check this machine's clock and the server's."
+        )
+    return f"{title} has no line of SGLang in that range of time."
+
+
+def _nothing_found(paths: list[str], log: FullServerLog) -> str:
     name = "Standard input" if paths == ["-"] else words.some_of(paths)
+    if log.evidence.damaged_files:
+        return f"Cannot read {name}: its compressed data is cut short or corrupt."
     if log.bulk.garbled_lines:
         return (
             f"{name} has batch lines of SGLang, but none is whole and has its time, as in "

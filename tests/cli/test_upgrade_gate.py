@@ -156,7 +156,7 @@ def test_warnings_match_their_access_lines_across_files_and_copies(cli, tmp_path
 
 def test_only_the_time_in_which_a_log_was_alive_counts(gate):
     moments = [1_700_000_000 + day * 86_400 + second for day in (0, 55) for second in range(0, 301, 60)]
-    assert "Checked: 10 min of access lines." in gate("callers", "a.log", "".join(map(line_at, moments))).out
+    assert "Checked: 10 min of calls." in gate("callers", "a.log", "".join(map(line_at, moments))).out
 
 
 @pytest.fixture

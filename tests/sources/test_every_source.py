@@ -69,6 +69,11 @@ def test_the_commands_that_look_once(source, cli, tmp_path):
     assert target["state"] == "up"
     assert [each["name"] for each in answer("report")["targets"]] == [target["name"]]
     assert [each["name"] for each in answer("capacity")["targets"]] == [target["name"]]
+    callers = cli("callers", source.typed, *source.flags, "--json")
+    if source.kind == "Prometheus of SGLang":  # Its scrapes are not searched for legacy calls.
+        assert (callers.code, "Cannot tell who calls" in callers.err) == (2, True)
+    else:
+        assert (callers.json["legacy"], callers.json["unseen"]) == ([], [])
     assert answer("requests")["requests"] == []
     assert answer("compare", "--server", target["name"], "--server", target["name"])["verdict"] == "alike"
     assert cli("snapshot", source.typed, *source.flags, "-o", tmp_path / "b.html").code == 0

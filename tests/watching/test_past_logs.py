@@ -51,7 +51,8 @@ def test_a_log_reads_the_same_however_it_is_wrapped(form, tmp_path):
         assert wrapped == plain
     else:  # The wrapper's own time counts, and these fixtures give all lines the same one.
         assert wrapped["from"][:16] == STAMP[:16]
-        assert wrapped["totals"] | {"peak_waiting": 0} == plain["totals"] | {"peak_waiting": 0}
+        timeless = {"peak_waiting": 0, "output_tokens": 0}
+        assert wrapped["totals"] | timeless == plain["totals"] | timeless
 
 
 def test_a_log_that_was_pasted_from_a_web_page_reads_the_same(tmp_path):

@@ -55,6 +55,7 @@ _ERROR = re.compile(r"\[http_server\] Error: ")
 _BATCH_END = re.compile(r"#queue-req: \d")
 _PAIR = re.compile(rb"[.,] ([^,:]{1,40}): (%b)(?![\d.])" % _NUMBER)
 _TAGS = re.compile(rb"\[\d{4}-\d\d-\d\d [\d:.,]+( [^\]]{1,80})\] +[A-Z]")
+_REPEATS = re.compile(rb"\[repeated (\d+)x across cluster\]")  # Ray prints one line for so many.
 _TARGET = re.compile(rb"[A-Z] (/[^ ?]*)\S* HTTP\S+ (?:\S{1,12}m)?(\d{3})")
 # The fewest and the most bytes of each part of a line that is not garbled.
 _WIDTHS = {"minute": (16, 16), "second": (2, 2), "status": (3, 3), "zone": (1, 9)}
@@ -99,7 +100,7 @@ class BulkReader:
     def __init__(self, zone: tzinfo | None, rare_routes: Collection[str]) -> None:
         """Requests for `rare_routes` are given back too."""
         self.processes: dict[Process, int] = {}
-        self.garbled_lines = 0
+        self.garbled_lines = self.folded_batches = 0
         self.assumed_zone = self.saw_access_line = False
         self._zone = zone
         self._rare = [shape_of(route.rstrip("/").encode()) for route in rare_routes]
@@ -169,6 +170,10 @@ class BulkReader:
             columns["process"] = np.full(len(lines), self._process(b"", b""), np.float64)
         columns |= {name: each.cast(pa.float64()).to_numpy() for name, each in texts.items()}
         columns |= {name: np.full(len(lines), value) for name, value in form.constants.items()}
+        if "repeats" in columns and form.kind == "answer":
+            columns["answers"] = columns.pop("repeats")
+        elif "repeats" in columns:
+            self.folded_batches += int((columns.pop("repeats") - 1).sum())
         seconds = columns.pop("second")
         columns["time"] += np.where(seconds < 60, seconds, nan)
         self.garbled_lines += int(np.isnan(columns["time"]).sum())
@@ -228,6 +233,8 @@ def _form(kind: str, raw: bytes, line: Line, spans: _Spans, constants: dict[str,
     spans["minute"], spans["second"] = (at, at + 16), (at + 17, at + 19)
     if time[2]:
         spans["zone"] = at + time.start(2), at + time.end(2)
+    if repeats := _REPEATS.search(raw):
+        spans["repeats"] = repeats.span(1)
     if (writer := WRITER.match(raw)) and writer.lastindex:
         spans["writer"] = writer.span(writer.lastindex)
     if any(_TWO_DIGITS.match(raw, index - 1) for span in spans.values() for index in span if index):

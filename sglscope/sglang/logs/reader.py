@@ -1,7 +1,6 @@
-"""Unpacks a log's bytes into whole lines, and hands each line to the extractors that want it."""
+"""Cuts a log's bytes into whole lines, and hands each line to the extractors that want it."""
 
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, tzinfo
@@ -11,60 +10,47 @@ from typing import NamedTuple
 import msgspec
 import webencodings
 
-from sglscope.common.errors import InputError
 from sglscope.sglang.request_records import EXPORT_START
 
 MAX_LINE_BYTES = 256 * 1024
-"""Longer lines are dropped and counted. Nothing is unpacked or searched in larger pieces, either."""
+"""Longer lines are dropped and counted. Nothing is searched in larger pieces, either."""
 MAX_PREFIX_CHARS = 2048
 CACHE_SIZE = 1024
 
-_GZIP = b"\x1f\x8b"
-_SIGNATURE_BYTES = 6
-# The libraries filetype and puremagic each know 6 of these 7, but not the journal, and name no command.
-_UNREADABLE = {
-    b"\x28\xb5\x2f\xfd": ("compressed with zstd", "zstd -dc"),
-    b"\xfd7zXZ\x00": ("compressed with xz", "xz -dc"),
-    b"\x04\x22\x4d\x18": ("compressed with lz4", "lz4 -dc"),
-    b"BZh": ("compressed with bzip2", "bzip2 -dc"),
-    b"PK\x03\x04": ("a zip archive", "unzip -p"),
-    b"7z\xbc\xaf\x27\x1c": ("a 7-Zip archive", "7z e -so"),
-    b"LPKSHH": ("a binary journal", "journalctl --all --file"),
-}
 _LINE_BREAK = re.compile(rb"[\r\n]")
 
 _CRI = re.compile(rb"\S+ (?P<stream>stdout|stderr) (?P<tag>[PF]) (?P<text>(?:.*[^\r])?)")
-_DOCKER = re.compile(rb'(?:\xef\xbb\xbf)?\{"log": ?"(?P<text>.*)", ?"stream": ?"(?P<stream>stdout|stderr)"')
-_WRAPPER, _ENDS_BYTES = re.compile(rb' std(?:out|err) [PF] |\{"log"'), 1024
+_DOCKER = re.compile(rb'\{"log": ?"(?P<text>.*)", ?"stream": ?"(?P<stream>stdout|stderr)"')
+_WRAPPER, _OPENING_BYTES = re.compile(rb' std(?:out|err) [PF] |\{"log"'), 65_536
 _CRI_PIECE = re.compile(rb"P (?<=std(?:out|err) P )")
 _DOCKER_PIECE = re.compile(rb'",(?<!\\n",) ?"stream"')
+# With --use-ray each scheduler is an actor of its own, though all of them belong to one server.
 WRITER = re.compile(
-    rb"(?:\x1b\[[\d;]*m)*(?:\(\w+ (pid=\d+(?:, ip=[\w.:]+)?)\)|\[pod/([\w.-]+)/|([\w.-]+) +\| )"
+    rb"(?:\x1b\[[\d;]*m)*"
+    rb"(?:\((?!SchedulerActor )\w+ (pid=\d+(?:, ip=[\w.:]+)?)\)|\[pod/([\w.-]+)/|([\w.-]+) +\| )"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(Z|[+-]\d\d:?\d\d)?")
 _STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d [\d:.,]{8,})(?: DP(\d{1,9}))?(?: [^\]]*)?\] +(?=[A-Za-z])")
-_OTHER_MESSAGE = re.compile(r"""\[\d{4}-\d\d-\d\d [^\]]*\] +(?!(?:INFO|WARNING)\W*$)[A-Za-z]""")
+# A logging config may put a level, and a logger's name or a place in the code, before each message.
+_LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)(?:\W+\w+[.:][\w.:]*\w)?"
+_OTHER_MESSAGE = re.compile(rf"\[\d{{4}}-\d\d-\d\d [^\]]*\] +(?!{_LEVEL}\W*$)[A-Za-z]")
 
 
 class LineBuffer:
     """Takes a log in chunks of any size, and gives it back as blocks of whole lines in UTF-8."""
 
     def __init__(self) -> None:
-        self.damage: str | None = None
-        """What was wrong with a compressed log, if it could not be read to its end."""
         self.overlong_lines = 0
         self.unfinished = b""
-        self._head = b""
-        self._member: zlib._Decompress | None = None
-        self._plain = False
         self._decoder = webencodings.IncrementalDecoder("utf-8")
-        self._skipping = False
+        self._skipping = self._is_wrapped = False
+        self._unread_opening = _OPENING_BYTES
         self._held: dict[bytes, bytes | None] = {}  # By stream. None marks a line that grew too long.
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        """Raises InputError if the log is compressed with something other than gzip."""
-        for piece in self._unpack(chunk):
+        for start in range(0, len(chunk), MAX_LINE_BYTES):
+            piece = chunk[start : start + MAX_LINE_BYTES]
             # Zeros fill the start of a log that was truncated under its writer.
             yield from map(self._join, self._cut(self._decoder.decode(piece).encode().replace(b"\0", b"")))
 
@@ -75,38 +61,7 @@ class LineBuffer:
 
     def finish(self) -> bytes:
         """Take all that is still held, because the log has ended."""
-        if self._member is not None and self.damage is None:
-            self.damage = "the gzip data is cut short, so the end of the log is missing"
-        self.unfinished += self._head.replace(b"\0", b"")
         return b"\n".join([self.flush(), *filter(None, self._held.values())])
-
-    def _unpack(self, data: bytes) -> Iterator[bytes]:
-        # gzip.GzipFile cannot follow a growing file: it lost data after 9 of 5,516 possible pauses in one.
-        while data and self.damage is None:
-            if self._plain:
-                yield from (data[at : at + MAX_LINE_BYTES] for at in range(0, len(data), MAX_LINE_BYTES))
-                return
-            if (member := self._member) is None:
-                data = self._recognise(self._head + data)
-                continue
-            try:
-                while not member.eof and (piece := member.decompress(data, MAX_LINE_BYTES)):
-                    yield piece
-                    data = member.unconsumed_tail
-            except zlib.error:
-                self.damage = "the gzip data is corrupt, so part of the log is missing"
-            data, self._member = member.unused_data, None if member.eof else member
-
-    def _recognise(self, data: bytes) -> bytes:
-        self._head = data if len(data) < _SIGNATURE_BYTES else b""
-        if self._head:
-            return b""
-        for signature, (kind, command) in _UNREADABLE.items():
-            if data.startswith(signature):
-                raise InputError(f"it is {kind}. Pipe it through `{command} FILE` and give - as the log")
-        self._plain = not data.startswith(_GZIP)
-        self._member = None if self._plain else zlib.decompressobj(16 + zlib.MAX_WBITS)
-        return data
 
     def _cut(self, data: bytes) -> Iterator[bytes]:
         while data:
@@ -131,11 +86,10 @@ class LineBuffer:
 
     def _join(self, block: bytes) -> bytes:
         """Put together the lines that a container runtime stored as several records."""
-        # A runtime wraps every line, so the ends of a block tell whether the rest needs a search.
-        ends = block[:_ENDS_BYTES] + block[block.rfind(b"\n", 0, -1) + 1 :][:_ENDS_BYTES]
-        if self._held or (
-            _WRAPPER.search(ends) and (_CRI_PIECE.search(block) or _DOCKER_PIECE.search(block))
-        ):
+        # A runtime wraps every line, so the opening of a log tells whether the rest needs a search.
+        self._is_wrapped |= _WRAPPER.search(block, 0, self._unread_opening) is not None
+        self._unread_opening = max(0, self._unread_opening - len(block))
+        if self._held or (self._is_wrapped and (_CRI_PIECE.search(block) or _DOCKER_PIECE.search(block))):
             return b"\n".join(map(self._join_record, block.split(b"\n")))
         return block
 
@@ -173,23 +127,33 @@ class Line(msgspec.Struct, frozen=True, gc=False):
         return found
 
 
-class _DockerRecord(msgspec.Struct):
-    log: str
-    time: str = ""
+class _JsonLine(msgspec.Struct):
+    """A record of Docker, or of a JSON formatter that SGLANG_LOGGING_CONFIG_PATH has set up."""
+
+    log: str = ""
+    message: str = ""
+    msg: str = ""
+    exc_info: str | None = None
+    time: str | float = ""
+    timestamp: str | float = ""
+    asctime: str = ""
+
+    def __str__(self) -> str:
+        text = "\r".join(filter(None, [self.log or self.message or self.msg, self.exc_info]))
+        return f"{self.time or self.timestamp or self.asctime} {text}".rstrip().replace("\n", "\r")
 
 
-_decode_docker = msgspec.json.Decoder(_DockerRecord).decode
+_decode_json = msgspec.json.Decoder(_JsonLine).decode
 
 
 def unwrap(raw: bytes, zone: tzinfo | None) -> list[Line]:
     """The lines in one stored line, which are several if carriage returns join them."""
-    text = raw.decode("utf-8", "replace").strip().lstrip("\ufeff")
+    text = raw.decode("utf-8", "replace").strip()
     if text.startswith("{") and not text.startswith(EXPORT_START):
         try:
-            record = _decode_docker(text)
+            text = str(_decode_json(text))
         except (msgspec.DecodeError, RecursionError):
             return []
-        text = f"{record.time} {record.log}".rstrip()
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
     if "\r" not in text:
@@ -259,7 +223,6 @@ class LogReader:
         self._extractors, self._zone, self._on_block = extractors, zone, on_block
 
     def feed(self, chunk: bytes) -> Iterator[list[object]]:
-        """The records come in lists of bounded length, since gzip can hide a million in a small chunk."""
         return map(self.records, self.buffer.feed(chunk))
 
     def flush(self, is_whole: Callable[[Line], object]) -> list[object]:

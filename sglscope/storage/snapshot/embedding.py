@@ -1,20 +1,17 @@
 """Puts a snapshot's data into its HTML page, and takes it out again."""
 
 import base64
-import gzip
 import re
-import zlib
 from pathlib import Path
 
 from sglscope.common.errors import InputError
-from sglscope.common.files import decode_text
+from sglscope.common.files import DamagedFileError, unpacked
 from sglscope.common.limits import MIB
 from sglscope.storage.formats import SNAPSHOT_BYTES
 
 MEDIA_TYPE = "application/x-sglscope-snapshot"
 
 _ELEMENT = re.compile(rf"<script\s[^<>]{{0,500}}?{MEDIA_TYPE}[^<>]{{0,500}}>([^<]*)", re.IGNORECASE)
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def embed(data: bytes) -> str:
@@ -24,7 +21,7 @@ def embed(data: bytes) -> str:
 
 def extract(path: Path | str) -> bytes:
     """The data that `embed` was given, even if the page has since been saved again or gzipped."""
-    return extract_from(decode_text(_read(Path(path))), path)
+    return extract_from(_ascii(_read(Path(path))), path)
 
 
 def extract_from(page: str, path: Path | str) -> bytes:
@@ -43,21 +40,33 @@ def extract_from(page: str, path: Path | str) -> bytes:
 def is_page(path: Path) -> bool:
     """Whether the file begins as HTML does, whatever its name."""
     try:
-        return decode_text(_unpacked(path, 4096)).lstrip().lower().startswith(("<!", "<html"))
-    except (gzip.BadGzipFile, EOFError, zlib.error, InputError):
+        return _ascii(_beginning(path, 4096)).lstrip().lower().startswith(("<!", "<html"))
+    except InputError:
         return False
 
 
-def _unpacked(path: Path, most_bytes: int) -> bytes:
+def _ascii(page: bytes) -> str:
+    """The markup and the data are ASCII, so the encoding in which the page was saved does not matter."""
+    return page.replace(b"\0", b"").decode("ascii", "ignore")
+
+
+def _beginning(path: Path, enough_bytes: int) -> bytes:
+    data = bytearray()
     with path.open("rb") as file:
-        return (gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file).read(most_bytes)
+        for chunk in unpacked(file, min(enough_bytes, MIB)):
+            data += chunk
+            if len(data) >= enough_bytes:
+                break
+    return bytes(data)
 
 
 def _read(path: Path) -> bytes:
     try:
-        page = _unpacked(path, SNAPSHOT_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise InputError(f"{path} is damaged: its gzip stream was cut short or changed.") from None
+        page = _beginning(path, SNAPSHOT_BYTES + 1)
+    except DamagedFileError as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+    except InputError:
+        raise InputError(f"{path} is not an sglscope snapshot. If it holds one, unpack it first.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(page) > SNAPSHOT_BYTES:

@@ -27,7 +27,7 @@ def write(path, *servers):
 @pytest.mark.parametrize(
     "data",
     [
-        *(text.encode(code) for text in (JSON, YAML) for code in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
+        *(text.encode(code) for text in (JSON, YAML) for code in ("utf-8", "utf-8-sig", "utf-16")),
         json.dumps(json.loads(JSON), indent="\t").encode(),
         JSON.replace('"]', '",]').encode(),
         JSON[1:-1].encode(),

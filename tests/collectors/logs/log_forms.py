@@ -1,9 +1,13 @@
 """The ways in which a server's log is wrapped, recoded and packed before it reaches us."""
 
+import bz2
 import codecs
 import gzip
 import json
+import lzma
 import re
+
+import pyarrow as pa
 
 STAMP = "2026-12-25T04:12:24.123456789Z"
 BAR = "\rLoading shards:  50%|█████     | 1/2 [00:01<00:01,  1.20it/s]"
@@ -76,11 +80,6 @@ FORMS = {
     "UTF-16 BE": lambda log: log.encode("utf-16-be"),
     "UTF-16 LE with BOM": lambda log: codecs.BOM_UTF16_LE + log.replace("\n", "\r\n").encode("utf-16-le"),
     "UTF-16 BE with BOM": lambda log: codecs.BOM_UTF16_BE + log.encode("utf-16-be"),
-    "gzip": lambda log: gzip.compress(log.encode()),
-    "gzip in members": in_members,
-    "gzip without its trailer": lambda log: gzip.compress(log.encode())[:-8],
-    "gzip padded with zeros": lambda log: gzip.compress(log.encode()) + bytes(512),
-    "gzip of UTF-16": lambda log: gzip.compress(log.encode("utf-16")),
     "progress bars": prefixed(BAR * 3),
     "progress bars that return": prefixed(BAR + "\r"),
     "invalid bytes": lambda log: log.encode().replace(b"\n", b"\n\xff\xc3\x28 \xe2\x82"),
@@ -101,4 +100,13 @@ FORMS = {
     "nginx": each_line(as_nginx),
     "nginx with a path prefix": each_line(lambda line: as_nginx(line).replace(" /", " /llm/gpu-a/")),
     "nginx in Docker": each_line(lambda line: docker(as_nginx(line) or "\n")),
+}
+PACKED = {
+    "gzip": lambda log: gzip.compress(log.encode()),
+    "gzip in members": in_members,
+    "gzip padded with zeros": lambda log: gzip.compress(log.encode()) + bytes(512),
+    "gzip of UTF-16": lambda log: gzip.compress(log.encode("utf-16")),
+    "xz": lambda log: lzma.compress(log.encode(), preset=0),
+    "bzip2": lambda log: bz2.compress(log.encode()),
+    "zstd": lambda log: pa.compress(log.encode(), "zstd", asbytes=True),
 }

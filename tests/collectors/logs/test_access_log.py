@@ -1,4 +1,3 @@
-import gzip
 import random
 import tracemalloc
 from collections import Counter
@@ -228,19 +227,6 @@ def test_the_release_is_known_only_if_the_log_names_it():
     assert decode("SGLang version 0.5.6.post2\n", LOG)[1].release == "0.5.6.post2"
 
 
-def test_a_gzip_that_is_cut_short_gives_its_start_and_says_so():
-    packed = gzip.compress(LOG.encode())
-    calls, decoder = decode(packed[: len(packed) * 2 // 3])
-    assert calls
-    assert calls == calls_in(LOG)[: len(calls)]
-    assert "cut short" in decoder.buffer.damage
-    assert decode(packed)[1].buffer.damage is None
-
-
-def test_a_corrupt_gzip_says_so():
-    assert "corrupt" in decode(gzip.compress(LOG.encode())[:-8] + bytes(8))[1].buffer.damage
-
-
 def test_an_endless_progress_bar_hides_no_call():
     calls, decoder = decode(BAR * 20_000 + access())
     assert (len(calls), decoder.buffer.overlong_lines) == (1, 0)
@@ -250,10 +236,9 @@ def test_an_endless_progress_bar_hides_no_call():
     ("chunk", "repeats", "end"),
     [
         (b"x" * 1_000_000, 100, b"\n"),
-        (gzip.compress(b"x" * 50_000_000, 1), 1, gzip.compress(b"\n")),
         (f"{STAMP} stdout P {'x' * 16_384}\n".encode(), 1000, f"{STAMP} stdout F x\n".encode()),
     ],
-    ids=["line", "gzip bomb", "CRI pieces"],
+    ids=["line", "CRI pieces"],
 )
 def test_a_huge_line_is_dropped_in_little_memory(chunk, repeats, end):
     tracemalloc.start()
@@ -264,10 +249,3 @@ def test_a_huge_line_is_dropped_in_little_memory(chunk, repeats, end):
         tracemalloc.stop()
     assert (len(calls), decoder.buffer.overlong_lines) == (1, 1)
     assert peak < 10 * MAX_LINE_BYTES
-
-
-def test_a_gzip_bomb_of_calls_comes_in_small_batches():
-    line = access().encode()
-    sizes = [len(batch) for batch in LogDecoder(ROUTES).batches(gzip.compress(line * 20_000))]
-    assert sum(sizes) == 20_000
-    assert max(sizes) <= MAX_LINE_BYTES // len(line)

@@ -185,11 +185,21 @@ def test_a_file_that_was_rotated_away_is_let_go(follow, log, monkeypatch):
 
 
 def test_an_unreadable_file_is_a_problem_that_stops_no_other(follow, log):
-    log.with_name("server.log.1.zst").write_bytes(b"\x28\xb5\x2f\xfd\x04\x58")
+    log.with_name("server.log.1.zip").write_bytes(b"PK\x03\x04\x14\x00")
     follower = follow(f"{log}*")
     append(log, lines(3))
     assert follower.until(3) == [3]
-    assert "zstd" in str(follower.status().problem)
+    assert "unzip" in str(follower.status().problem)
+
+
+def test_a_file_that_is_still_being_compressed_gives_each_call_once(follow, tmp_path):
+    packed = gzip.compress(lines(1, 2, 3, 4).encode(), compresslevel=0)
+    (path := tmp_path / "server.log.1.gz").write_bytes(packed[:-100])
+    follower = follow(path)
+    with path.open("ab") as file:
+        file.write(packed[-100:])
+    follower.until(4)
+    assert follower.backlog + follower.live == [1, 2, 3, 4]
 
 
 def test_a_directory_is_a_problem(follow, tmp_path):

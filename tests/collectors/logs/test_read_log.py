@@ -1,23 +1,28 @@
-import bz2
 import gzip
-import lzma
 import os
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
-from sglscope.collectors.logs.files import expand, read_log
+from sglscope.collectors.logs.files import expand
+from sglscope.collectors.logs.whole import ServerLog
 from sglscope.common.errors import InputError
 from sglscope.deprecations.table import ROUTES
-from sglscope.sglang.logs.extractors import LogDecoder
-from tests.collectors.logs.log_forms import access
+from tests.collectors.logs.log_forms import PACKED, access
 
 LOG = (access(caller="10.0.0.1") + access(caller="10.0.0.2")).rstrip().encode()
 
 
-def callers(path, on_progress=None):
-    return [call.caller for call in read_log(str(path), LogDecoder(ROUTES), on_progress)]
+def read(path, on_progress=lambda _: None):
+    calls = []
+    (log := ServerLog(ROUTES, None, calls.extend)).read([str(path)], on_progress)
+    return [call.caller for call in calls], log
+
+
+def callers(*arguments):
+    return read(*arguments)[0]
 
 
 def test_a_file_is_read_to_its_last_byte_and_progress_adds_up_to_its_size(tmp_path):
@@ -51,19 +56,34 @@ def test_a_forbidden_file_says_why(tmp_path):
         callers(tmp_path / "server.log")
 
 
-@pytest.mark.parametrize(
-    ("data", "cure"),
-    [
-        (b"\x28\xb5\x2f\xfd\x04\x58", "zstd -dc"),
-        (b"PK\x03\x04\x14\x00", "unzip -p"),
-        (lzma.compress(LOG), "xz -dc"),
-        (bz2.compress(LOG), "bzip2 -dc"),
-    ],
-    ids=["zstd", "zip", "xz", "bzip2"],
-)
-def test_other_compression_is_refused_with_the_cure(tmp_path, data, cure):
-    (tmp_path / "server.log").write_bytes(data)
-    with pytest.raises(InputError, match=rf"server\.log.*{cure}"):
+@pytest.mark.parametrize("form", PACKED)
+def test_a_compressed_log_is_told_by_its_content(tmp_path, form):
+    (tmp_path / "server.log").write_bytes(PACKED[form](LOG.decode()))
+    found, log = read(tmp_path / "server.log")
+    assert (found, log.evidence.damaged_files) == (["10.0.0.1", "10.0.0.2"], 0)
+
+
+@pytest.mark.parametrize("ending", [b"", bytes(8)], ids=["cut short", "corrupt"])
+def test_a_damaged_file_gives_what_it_has_and_is_counted(tmp_path, ending):
+    (tmp_path / "server.log").write_bytes(gzip.compress(LOG)[:-8] + ending)
+    found, log = read(tmp_path / "server.log")
+    assert (found, log.evidence.damaged_files) == (["10.0.0.1", "10.0.0.2"], 1)
+
+
+def test_a_gzip_bomb_is_read_in_little_memory(tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"x" * 50_000_000, 1) + gzip.compress(b"\n" + LOG))
+    tracemalloc.start()
+    try:
+        found, log = read(tmp_path / "a.gz")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (len(found), log.garbled_lines, peak < 10_000_000) == (2, 1, True)
+
+
+def test_other_compression_is_refused_with_the_cure(tmp_path):
+    (tmp_path / "server.log").write_bytes(b"PK\x03\x04\x14\x00")
+    with pytest.raises(InputError, match=r"server\.log.*unzip -p"):
         callers(tmp_path / "server.log")
 
 

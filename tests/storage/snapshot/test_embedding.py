@@ -38,7 +38,7 @@ def test_the_data_survives_saving_the_page_again(tmp_path, saved):
         (b"<html>Hello</html>", "is not an sglscope snapshot"),
         (PAGE.encode()[:500], "is damaged"),
         (PAGE.replace("AAEC", "A!EC").encode(), "is damaged"),
-        (gzip.compress(PAGE.encode())[:-20], "gzip stream was cut short"),
+        (gzip.compress(PAGE.encode())[:-20], "compressed data is cut short"),
     ],
     ids=["empty", "another page", "cut short", "edited", "half a gzip"],
 )
