@@ -8,16 +8,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol, TypeVar
 
+import msgspec
+
 from sglscope.collectors.discovery.routers import get_worker_list
 from sglscope.collectors.failures import PollError, StatusError, unreadable
 from sglscope.collectors.http import Connection
 from sglscope.collectors.loads.listeners import Layout, ListenerReader, plan_layout
 from sglscope.collectors.loads.reader import LoadReader
+from sglscope.collectors.pauses import PauseProbe
 from sglscope.common import clock, limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import PollSettings, Target, metrics_source
-from sglscope.sglang.loads import LEGACY_ROUTE, Loads
+from sglscope.sglang.loads import LEGACY_ROUTE, READY_ROUTE, Loads
 from sglscope.sglang.metrics import Scrape, decode_metrics
 from sglscope.sglang.releases import parse_release
 from sglscope.sglang.router import WORKER_LISTS, decode_workers
@@ -79,6 +82,7 @@ class Poller:
         self._rank_connections = {target.url: self._connection}
         self._rank_reader = ListenerReader(self._connect_to_rank, settings.timeout_s)
         self._reader = LoadReader(self._get_quickly, target.legacy_on_error)
+        self._pauses = PauseProbe(partial(self._get, READY_ROUTE, limits.MIB, settings.timeout_s))
         self._answering = asyncio.Event()
         self._info_wanted = asyncio.Event()
         self._info_wanted.set()
@@ -91,6 +95,7 @@ class Poller:
                 tasks.create_task(self._poll_loads())
                 tasks.create_task(self._fetch_server_info())
                 tasks.create_task(self._scrape_metrics(phase))
+                tasks.create_task(self._pauses.run())
 
     def _connect(self, target: Target) -> Connection:
         connection = Connection(target)
@@ -139,6 +144,10 @@ class Poller:
             self._info_wanted.set()
             self._listener.on_lone_scrape(clock.now(), loads)
             return True
+        if self._info and self._info.settings.get("enable_metrics") is False:
+            self._pauses.follow(loads)
+            if self._pauses.is_paused:
+                loads = msgspec.structs.replace(loads, remark=message("not-ready"))
         if self._listener.on_loads(clock.now(), loads):
             self._info_wanted.set()
         self._answering.set()

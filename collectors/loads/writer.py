@@ -135,7 +135,13 @@ class LoadsWriter:
             sample = Sample(LOADS, now, self._ranks, with_keys(sample, self._ranks))
         grown, seconds = self._counters.add(now, sample.values[_COUNTER_ROWS])
         sample.values[_ESTIMATE_ROWS] = _estimates(grown, seconds)
+        # Behind its own balancer, SGLang counts only those requests as received that name their rank.
+        if len(sample.keys) == 1 or loads.served:
+            admitted = sample["total_received_reqs"] - sample["num_waiting_reqs"]
+            sample["est_admitted_reqs"] = np.where(admitted >= 0, admitted, np.nan)
         if self._metrics_enabled is False:
+            chunk = self._store.target(self._target).settings.get("chunked_prefill_size")
+            self._first_tokens.chunk_tokens = chunk if isinstance(chunk, int) and chunk > 0 else np.inf
             self._first_tokens.fill(sample)
         return sample
 

@@ -1,24 +1,23 @@
 """Writes what a server's log says to the store, as the samples and events that polling would have given."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from math import inf, nan
 from typing import cast
 
 import numpy as np
 
+from sglscope.collectors.logs.counts import Counts, Held, Period
 from sglscope.collectors.logs.summary import Step
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import Message, message
-from sglscope.model.queues import FirstTokens
+from sglscope.model.queues import FirstTokens, Hints
 from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import Event, changed_settings
 from sglscope.model.samples import Sample, aggregate
 from sglscope.model.sink import Sink
-from sglscope.sglang.logs.forms import ERROR_LINE, ROUTES
 from sglscope.sglang.logs.lifecycle import Limits, Occurrence, Record, Retraction, Start
-from sglscope.sglang.metrics import GENERATION_ROUTES
-from sglscope.sglang.outcomes import Pauses, outcomes_by_status
+from sglscope.sglang.outcomes import Pauses
 
 _AS_LOGGED = {
     "num_running_reqs": "running",
@@ -42,14 +41,13 @@ _WRITTEN = [
 ]
 _WRITTEN += ["num_used_tokens", "num_total_tokens", "num_waiting_uncached_tokens", "total_prefill_steps"]
 _WRITTEN += ["total_prefill_uncached_tokens", "decode_steps", "decode_batch_sum", "decode_busy_us"]
-_WRITTEN += ["decode_generated_tokens", "total_received_reqs", "total_prefill_busy_us", "est_prefill_share"]
+_WRITTEN += ["decode_generated_tokens", "est_admitted_reqs", "total_prefill_busy_us", "est_prefill_share"]
 _WRITTEN_ROWS = np.array([LOADS.rows[name] for name in _WRITTEN])
 _WAITING = ("queue", "bootstrap", "prealloc", "transfer", "retracted")
 _SHORTEST_HOLD_S, _LONGEST_IDLE_HOLD_S, _LONGEST_HOLD_S = 2, 10, 60
 _LIGHT_PREFILL_TOKENS = 128  # For each decode step. With more, a step's time cannot be told from prefill's.
 _SHARE_WINDOW_S = 10
-# If more than this share of the requests find the rank idle, idle time cannot be told from work.
-_MOST_WAKES = 0.25
+_HELD = ("num_running_reqs", "num_waiting_reqs")
 _DYING_S = 10  # After a crash, other ranks may go on for this long.
 
 
@@ -61,7 +59,7 @@ class _Rank:
     counters: Counter[str] = field(default_factory=Counter)
     since_decode: Counter[str] = field(default_factory=Counter)
     admitted: float = 0
-    first_token_s: float = nan  # What those that were admitted in this step waited after the queue.
+    hints: Hints | None = None
     prefill_s: TrailingWindow = field(default_factory=lambda: TrailingWindow(_SHARE_WINDOW_S))
 
     def add(self, step: Step, interval_s: float, steps_per_line: int) -> None:
@@ -75,10 +73,7 @@ class _Rank:
         if "prefills" in step:
             counters["total_prefill_steps"] += round(step["prefills"])
             counters["total_prefill_uncached_tokens"] += round(step["new_tokens"])
-            self.admitted, self.first_token_s = (
-                self.admitted + step["admitted"],
-                step.get("first_token_s", nan),
-            )
+            self.admitted += step["admitted"]
             if "prefill_s" in step:
                 counters["total_prefill_busy_us"] += round(step["prefill_s"] * 1e6)
         if "decodes" in step:
@@ -99,8 +94,15 @@ class _Rank:
             since["wakes"] = round(
                 step.get("wakes", 0)
             )  # It may have come after the step's last decode line.
+        is_busy = self.last.get("running", 0) > 0 and not step.get("wakes")
+        unseen_s = min(step["time"] - self.last["time"], _LONGEST_IDLE_HOLD_S) if is_busy else 0
+        self.hints = Hints(step.get("first_token_s", nan), max(0, unseen_s - interval_s) / 2)
         self.last.pop("used", None)
         self.last |= step
+
+    def take_hints(self) -> Hints:
+        hints, self.hints = self.hints, None
+        return hints or Hints(nan, 0)
 
     def figures(
         self,
@@ -114,7 +116,7 @@ class _Rank:
         """A rank with no work logs nothing. So its silence is a gap, unless it had a queue or is stalled."""
         last = self.last
         if not last:
-            return {"heartbeat_age_s": 0, "total_received_reqs": 0}
+            return {"heartbeat_age_s": 0, "est_admitted_reqs": 0}
         silent_s, line_s = now - last["time"], self._line_s(steps_per_line)
         longest_s = _LONGEST_HOLD_S if last["queue"] else _LONGEST_IDLE_HOLD_S
         is_due = silent_s > interval_s + min(
@@ -122,7 +124,7 @@ class _Rank:
         )
         figures = {
             "heartbeat_age_s": silent_s * is_due,
-            "total_received_reqs": self.admitted,
+            "est_admitted_reqs": self.admitted,
             **self.counters,
         }
         if "total_prefill_busy_us" in self.counters and not is_due:
@@ -132,7 +134,6 @@ class _Rank:
             return figures
         figures |= {metric: last[name] for metric, name in _AS_LOGGED.items() if name in last}
         figures["num_waiting_reqs"] = sum(last.get(name, 0) for name in _WAITING)
-        figures["total_received_reqs"] += figures["num_waiting_reqs"]
         figures["num_used_tokens"] = used = last.get("used", last.get("usage", nan) * capacity // 1)
         pending = last["queue"] and last["queue"] * last.get("tokens_per_waiting", nan) // 1
         # The log counts whole prompts, cached or not.
@@ -162,21 +163,17 @@ class LogWriter:
     ) -> None:
         """`logging_ranks` is how many of the server's ranks wrote a batch anywhere in its log."""
         self._store, self._target, self._interval_s = store, target, interval_s
-        self._remark, self._has_answers = remark, has_answers
+        self._remark, self._counts, self._period = remark, Counts(has_answers), Period()
         self._ranks: dict[int, _Rank] = {}
         self._limits: Limits | None = None
         self._steps_per_line, self._logging_ranks = steps_per_line, logging_ranks
         self._scale = 1.0  # How many ranks the server has for each one that logs here.
-        self._first_tokens, self._miss_rate = FirstTokens(), 1.0
-        self._work = defaultdict[str, float](float)  # Since the time per token was last written.
+        self._first_tokens, self._held = FirstTokens(), Held(0, 0)
         self._is_starting = self._is_stalled = self._is_quiet = False
         self._ran_at: float | None = None
         self._end: Occurrence | None = None  # The crash or stop after which it has not run again.
         self._tensor_ranks: dict[int, int] = {}
         self._retracted, self._new_retracted = Counter[int](), Counter[int]()
-        self._answers, self._pause_calls, self._tokens = Counter[int](), Counter[str](), Counter[str]()
-        self._pauses, self._hits = Pauses(), TrailingWindow(60)
-        self._hit_totals = np.zeros(2)
         self._counted_at: float | None = None
 
     def add_record(self, record: Record) -> None:
@@ -203,13 +200,10 @@ class LogWriter:
 
     def add_step(self, rank: int, step: Step) -> None:
         if "answers" in step:
-            route = ROUTES[int(step["route"])] if "route" in step else None
-            if route in GENERATION_ROUTES or step["status"] == ERROR_LINE:
-                self._answers[int(step["status"])] += int(step["answers"])
-                if step["status"] == 200 and self._store.target(self._target).role == "decode":
-                    self._admit_on_decode(step["answers"])
-            elif route and step["status"] == 200:
-                self._pause_calls[route] += int(step["answers"])
+            accepted = self._period.add_answers(step)
+            # A decode server logs no batch for a new request, so its access lines have to count them.
+            for each in self._ranks.values() if self._store.target(self._target).role == "decode" else ():
+                each.admitted += accepted / self._scale / len(self._ranks)
             return
         if self._end and step["time"] > self._end.time + _DYING_S and self._end.kind == "crash":
             self._end = None
@@ -217,43 +211,26 @@ class LogWriter:
         (self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())).add(
             step, self._interval_s, self._steps_per_line
         )
-        for name in ("new_tokens", "cached_tokens", "generated", "admitted"):
-            self._tokens[name] += round(step.get(name, 0) * self._scale)
-        for name in ("generated", "running_s", "wakes", "admitted"):
-            self._work[name] += step.get(name, 0)
-        self._tokens["longest_queue"] = max(self._tokens["longest_queue"], round(step["longest_queue"]))
+        self._period.add_batches(step, self._scale)
         if role := "prefill" if "inflight" in step else "decode" if "transfer" in step else None:
             self._store.update_target(self._target, role=role)
-
-    def _admit_on_decode(self, requests: float) -> None:
-        """A decode server logs no batch for a new request, so its access lines have to count them."""
-        for rank in self._ranks.values():
-            rank.admitted += requests / self._scale / len(self._ranks)
 
     def write(self, now: float, is_last: bool = False) -> None:
         """`is_last` says that a long silence or the end follows, so that no count may be held back."""
         if self._counted_at is None:
             self._counted_at = now - self._interval_s
         self._write_loads(now)
-        was_quiet, self._is_quiet = self._is_quiet, not (self._answers or self._tokens)
-        if was_quiet and not self._is_quiet and now - self._interval_s > self._counted_at:
-            self._counted_at = self._write_silence(now - self._interval_s, self._counted_at)
+        was_quiet, self._is_quiet = self._is_quiet, not self._period
+        # The counts of a burst must not be spread over the quiet seconds before it.
+        if was_quiet and self._period and now - self._interval_s > self._counted_at:
+            self._write_counts(now - self._interval_s, Period())
         if is_last and (sample := self._store.latest(self._target, LOADS)):
             self._store.update_target(self._target, aggregate=aggregate(sample))
-        if is_last or self._pause_calls or now - self._counted_at >= (SERVER.period_s or 0):
-            span_s = now - self._counted_at
-            self._write_counts(now, span_s)
-            self._write_pool(now, span_s)
-            self._counted_at, self._is_quiet = None if is_last else now, True
-
-    def _write_silence(self, end: float, start: float) -> float:
-        """The counts of a burst must not be spread over the quiet seconds before it."""
-        held = self._answers, self._pause_calls, self._tokens, self._work
-        self._answers, self._pause_calls, self._tokens = Counter(), Counter(), Counter()
-        self._work = defaultdict(float)
-        self._write_counts(end, end - start)
-        self._answers, self._pause_calls, self._tokens, self._work = held
-        return end
+        if is_last or self._period.pause_calls or now - self._counted_at >= (SERVER.period_s or 0):
+            self._write_pool(now, now - self._counted_at)
+            self._write_counts(now, self._period, is_last)
+            self._period, self._is_quiet = Period(), True
+            self._counted_at = None if is_last else now
 
     def _start(self, start: Start) -> None:
         before, info = self._store.target(self._target).settings, start.info
@@ -280,7 +257,7 @@ class LogWriter:
         self._scale = float(cast(int, nodes)) if is_part else 1.0
         self._ranks = {} if is_part else {rank: _Rank() for rank in range(info.rank_count)}
         self._tensor_ranks, self._first_tokens = {}, FirstTokens()
-        self._limits, self._end, self._is_starting, self._pauses = None, None, True, Pauses()
+        self._limits, self._end, self._is_starting, self._counts.pauses = None, None, True, Pauses()
         self._steps_per_line, self._is_stalled, self._ran_at = start.steps_per_line, False, None
 
     def _write_loads(self, now: float) -> None:
@@ -296,6 +273,7 @@ class LogWriter:
                 aggregate={},
             )
             return
+        miss_rate = self._counts.miss_rate
         capacity, slots = (self._limits.capacity, self._limits.slots) if self._limits else (nan, nan)
         limits = (
             {"max_total_num_tokens": 0}
@@ -306,61 +284,25 @@ class LogWriter:
         for rank in map(self._ranks.__getitem__, sample.keys):
             if end and rank.last and now - rank.last["time"] > self._interval_s:  # Its queue went with it.
                 rank.last["queue"] = 0
-            figures = (
-                rank.figures(
-                    now, self._interval_s, capacity, self._steps_per_line, self._is_stalled, self._miss_rate
-                )
-                | limits
+            figures = rank.figures(
+                now, self._interval_s, capacity, self._steps_per_line, self._is_stalled, miss_rate
             )
+            figures |= limits
             columns.append([figures.get(name, nan) for name in _WRITTEN])
         sample.values[_WRITTEN_ROWS] = np.reshape(columns, (-1, len(_WRITTEN))).T
-        self._first_tokens.fill(sample, {number: rank.first_token_s for number, rank in self._ranks.items()})
-        for rank in self._ranks.values():
-            rank.first_token_s = nan
+        self._first_tokens.fill(sample, {number: rank.take_hints() for number, rank in self._ranks.items()})
+        self._held = Held(*(self._scale * float(np.nansum(sample[name])) for name in _HELD))
         self._store.append(self._target, sample)
         state, remark = "starting" if self._is_starting else "up", self._remark
         if self._scale > 1:
             remark = message("log-one-node", nodes=round(self._scale)).followed_by(remark)
         self._store.update_target(self._target, state=state, detail=remark, failed_polls=0, last_reply=now)
 
-    def _write_counts(self, now: float, span_s: float) -> None:
-        cached = self._tokens["cached_tokens"]
-        prompt = self._tokens["new_tokens"] + cached
-        figures = {"scrape_span_s": span_s, "paused": self._pauses.after(self._pause_calls)}
-        figures["longest_queue_reqs"] = self._tokens["longest_queue"]
-        if self._store.target(self._target).role != "decode":
-            self._hit_totals += (cached, prompt)
-            (hits, prompts), _ = self._hits.add(now, self._hit_totals)
-            figures |= {"new_prompt_tokens": prompt, "new_cached_tokens": cached}
-            figures["prompt_tokens_per_s"] = round(prompt / span_s, 1)
-            figures["token_hit_rate"] = round(hits / prompts, 4) if prompts > 0 else nan
-            self._miss_rate = 1 - hits / prompts if prompts > 0 else self._miss_rate
-        if self._ran_at is not None or self._is_starting:
-            figures |= self._output(span_s)
-        if self._has_answers:
-            # A stream that fails has sent 200 already. Any other error has a status as well as a line.
-            errors = self._answers.pop(ERROR_LINE, 0)
-            with_status = sum(count for status, count in self._answers.items() if status >= 400)
-            figures |= outcomes_by_status(self._answers, cut_off=max(0, errors - with_status))
-            figures["requests_per_s"] = round(figures["new_requests"] / span_s, 3)
-            figures["failures_per_s"] = round(figures["new_failures"] / span_s, 3)
-        sample = Sample.unknown(SERVER, now)
-        sample.values[[SERVER.rows[name] for name in figures], 0] = list(figures.values())
-        self._store.append(self._target, sample)
-        for counts in (self._answers, self._pause_calls, self._tokens):
-            counts.clear()
-
-    def _output(self, span_s: float) -> dict[str, float]:
-        """A request's first token comes from its prefill, and is not part of the decode throughput."""
-        is_prefill = self._store.target(self._target).role == "prefill"
-        tokens, work = self._tokens["generated"] + self._tokens["admitted"] * (not is_prefill), self._work
-        figures = {"new_output_tokens": tokens, "output_tokens_per_s": round(tokens / span_s, 1)}
-        if work["generated"] > 0:  # Until then the time is carried on, as through a long run of prefills.
-            if work["wakes"] <= max(1, _MOST_WAKES * work["admitted"]) and work["running_s"] > 0:
-                figures["new_later_tokens"] = round(work["generated"] * self._scale)
-                figures["itl_mean_s"] = round(work["running_s"] / work["generated"], 5)
-            work.clear()
-        return figures
+    def _write_counts(self, now: float, period: Period, is_last: bool = False) -> None:
+        assert self._counted_at is not None
+        info, held = self._store.target(self._target), None if is_last else self._held
+        self._store.append(self._target, self._counts.sample(now, now - self._counted_at, period, info, held))
+        self._counted_at = now
 
     def _write_pool(self, now: float, span_s: float) -> None:
         new, self._new_retracted = self._new_retracted, Counter()

@@ -17,6 +17,7 @@ from sglscope.diagnosis.harm import KINDS, Objective
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, SharedThresholds, plain
 from sglscope.diagnosis.service import ServiceJudge
+from sglscope.diagnosis.waits import RECURS_WITHIN_S
 from sglscope.model.catalog import LOADS
 from sglscope.model.incidents import IncidentTracker
 from sglscope.model.records import (
@@ -77,7 +78,7 @@ class Evaluator:
         self._store, self._rules = store, (*rules, *custom_rules)
         self._guards = {rule.id: Guard(rule) for rule in custom_rules}
         self._open: dict[str, dict[str, _OpenFinding]] = {}  # By target, and then by rule.
-        self._ended_at: dict[str, dict[str, float]] = defaultdict(dict)
+        self._ended: dict[str, dict[str, Finding]] = defaultdict(dict)
         self._incidents = IncidentTracker()
         self._reviews: dict[str, _Review] = {}
         self._errors: dict[str, dict[str, Exception]] = defaultdict(dict)  # By rule, and then by target.
@@ -98,7 +99,7 @@ class Evaluator:
             self._store.put_rows(Service, name, [])
             self._judges.pop(name, None)
             del self._open[name]
-            self._ended_at.pop(name, None)
+            self._ended.pop(name, None)
             self._reviews.pop(name, None)
             for errors in self._errors.values():
                 errors.pop(name, None)
@@ -147,11 +148,7 @@ class Evaluator:
             if rule.id in findings:
                 ended += filter(None, [self._follow(server, rule, verdict, is_down or stopped is not None)])
             elif isinstance(verdict, Finding):
-                # The onset is part of a finding's identity, so it must not reach back into the one before.
-                is_new = self._ended_at[server.name].get(rule.id, -inf) <= verdict.since <= server.now
-                found = verdict if is_new else replace(verdict, since=server.now)
-                found = self._incidents.assign(found, server.now)
-                findings[rule.id] = _OpenFinding(found, found)
+                found = self._begin(server, rule, verdict)
                 self._store.add_event(Event.about(found, server.now))
                 ended = [replace(each, ending="replaced") if rule.explains else each for each in ended]
             if not (current := findings.get(rule.id)):
@@ -175,6 +172,22 @@ class Evaluator:
         state = stopped or next((each for each in HARMED_STATES.values() if each in states), None)
         self._publish(server.name, cannot_tell)
         return state
+
+    def _begin(self, server: Observation, rule: Rule, found: Finding) -> Finding:
+        """The onset is part of a finding's identity. A long wait that soon returns is the same finding."""
+        last, is_wait = self._ended[server.name].get(rule.id), found.evidence.get("harm") == "waiting"
+        ended_at, worst = last.until or 0 if last else -inf, None
+        has_waited = last and last.evidence.get("harm") == "waiting" and last.ending != "restarted"
+        if last and has_waited and (is_wait or rule.needs_harm) and server.now - ended_at < RECURS_WITHIN_S:
+            found, worst = replace(found, since=last.since), last
+        elif not ended_at <= found.since <= server.now:
+            found = replace(found, since=server.now)
+        found = self._incidents.assign(found, server.now)
+        worst = replace(worst, until=None, ending=None, incident=found.incident) if worst else found
+        self._open[server.name][rule.id] = _OpenFinding(found, max(found, worst, key=_gravity))
+        if is_wait:
+            self._judges[server.name].waits.blame(rule.id)
+        return found
 
     def _judge(self, rule: Rule, server: Observation) -> Finding | Needs | None:
         found, caller = None, self._guards.get(rule.id, rule)
@@ -227,13 +240,18 @@ class Evaluator:
         ending: Ending = "cleared" if current.was_clear else "unseen"
         taken_over = (
             server.hides_any(before.dp_ranks)
-            if rule.hides
+            if rule.hides and before.dp_ranks
             else server.is_explained(before.evidence.get("harm"))
         )
         if rule.needs != "nothing" and (is_down or taken_over):
             hold_s, ending = 0, "replaced"
-        elif rule.needs_harm and not isinstance(verdict, Finding) and server.worst_harm(rule.explains):
-            hold_s *= 3  # While the harm goes on, one incident must not pass from rule to rule.
+        elif (
+            rule.needs_harm
+            and not isinstance(verdict, Finding)
+            and (harm := server.worst_harm(rule.explains))
+        ):
+            # While the harm goes on or keeps coming back, one incident must not pass from rule to rule.
+            hold_s *= inf if harm.facts.get("every_s") else 3
             current.harmed_at = now
         # The finding must outlast one failed poll, at any interval.
         if isinstance(verdict, Needs) and ending != "replaced":
@@ -259,17 +277,17 @@ class Evaluator:
     def _end(self, now: float, target: str, rule: str, ending: Ending) -> Finding:
         current = self._open[target].pop(rule)
         self._incidents.end(current.finding, now)
-        until = self._ended_at[target][rule] = max(
-            current.cleared_at or now, current.harmed_at, current.finding.since
-        )
+        until = max(current.cleared_at or now, current.harmed_at, current.finding.since)
         if ending == "cleared" and current.worst.impact:
-            self._judges[target].ignore_harm_before(until)
+            is_of_load = any(each.needs_harm for each in self._rules if each.id == rule)
+            self._judges[target].ignore_harm_before(until, may_recur=is_of_load)
         lately = self._store.events(
             max(until - 2 * validity_s(self._store, LOADS), current.finding.since + 1)
         )
         if ending == "cleared" and any((event.target, event.kind) == (target, "restart") for event in lately):
             ending = "restarted"
-        return replace(current.worst, until=until, ending=ending)
+        self._ended[target][rule] = replace(current.worst, until=until, ending=ending)
+        return self._ended[target][rule]
 
     def _publish(self, target: str, cannot_tell: list[CannotTell]) -> None:
         self._store.put_rows(Finding, target, [current.finding for current in self._open[target].values()])

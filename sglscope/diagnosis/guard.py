@@ -1,6 +1,5 @@
 """Runs a user's rule so that it cannot hold up the others, or put into a finding what no file could hold."""
 
-import ctypes
 import threading
 import time
 from collections.abc import Callable
@@ -25,7 +24,7 @@ class TooSlowError(Exception):
 
 
 class Guard:
-    """Calls one rule in another thread, and gives up on it for a while if it takes too long."""
+    """Calls one rule in another thread. If that takes too long, the rule is left out until it returns."""
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
@@ -69,9 +68,5 @@ class Guard:
         self._left_s -= time.monotonic() - began
         if not outcome.done():
             self._thread, self._rests_until = thread, began + _REST_S
-            # An endless loop would otherwise go on taking half of the interpreter's time.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-            )
             raise TooSlowError
         return outcome.result()

@@ -63,6 +63,8 @@ def impact(target: str, facts: dict[str, Any]) -> str | None:
             if facts.get("every_s"):
                 longest = f"up to {duration(facts['latency_s'])} for a first token{how}{_expected(facts)}"
                 return f"About every {duration(facts['every_s'])}, users of {target} wait {longest}."
+            if (most := facts.get("most_queued", 0)) > 2 * facts["queued"]:
+                return f"Users of {target} {wait}. The queue reached {counted(most, 'request')}."
             return f"Users of {target} {wait}. {counted(facts['queued'], 'is', 'are')} waiting."
         case "late-start":
             return f"Users of {target} wait {_latency(facts)} for a first token{_expected(facts)}."

@@ -54,7 +54,8 @@ class SharedThresholds(Struct, frozen=True, forbid_unknown_fields=True):
     starting_s: Hold = STARTING_S
     harm_s: Seconds = 10
     slow_factor: Factor = 5
-    least_wait_s: Seconds = 1
+    least_wait_s: Seconds = 0.5
+    first_look_wait_s: Seconds = 2
     critical_wait_s: Seconds = 10
     slow_step_factor: Factor = 3
     least_slowdown: Factor = 1.7

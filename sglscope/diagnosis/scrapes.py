@@ -137,7 +137,7 @@ def unusual_latencies(scrapes: Scrapes, usual: Baseline, limits: SharedThreshold
             "ttft_mean_s",
             "new_first_tokens",
             limits.slow_factor * longer_prompts,
-            2 * limits.least_wait_s,
+            limits.first_look_wait_s,
             30,
         ),
         ("slow-tokens", "itl_mean_s", "new_later_tokens", limits.slow_step_factor, limits.least_token_s, 1),

@@ -26,7 +26,7 @@ class ServiceJudge:
         self._model: str | None = None
         self._usual = Baseline()
         self._paces = PaceJudge(limits)
-        self._waits = WaitJudge(
+        self.waits = WaitJudge(
             limits, min((goal.limit_s for goal in objectives if goal.subject == "ttft"), default=None)
         )
         self._ignored_before = 0.0
@@ -53,17 +53,18 @@ class ServiceJudge:
             if self._stuck_on_frozen_rank and not server.has_frozen_rank:
                 self._scraped_harms = [harm for harm in self._scraped_harms if harm.kind != "stuck"]
             is_estimate = not self._figures.get("first_tokens", nan) >= 0
-            waiting = self._waits.harm(server, self._usual["ttft_mean_s"], is_estimate)
+            waiting = self.waits.harm(server, self._usual["ttft_mean_s"], is_estimate)
             harms = [*self._scraped_harms, *filter(None, [waiting]), *self._slow_steps(server)]
         server.harms = sorted(harms, key=lambda harm: (not harm.critical, KINDS.index(harm.kind)))
         server.usual, server.paces = self._usual, self._paces.paces
         server.scrapes = self._scrapes
         self._usual.settle(server.now, bool(harms) or not server.is_live)
 
-    def ignore_harm_before(self, now: float) -> None:
+    def ignore_harm_before(self, now: float, may_recur: bool = False) -> None:
         """What users got until now has its cause in a pause, or in a finding that has ended."""
         self._ignored_before, self._scraped_harms, self._stuck = now, [], None
-        self._waits.forget_bursts()
+        if not may_recur:
+            self.waits.forget_bursts()
 
     def service(self, server: Observation, state: ServiceState | None) -> Service:
         """`state` is what the findings and the harms say, if they say anything."""

@@ -9,17 +9,20 @@ from sglscope.diagnosis.harm import Harm
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import SharedThresholds
 from sglscope.model.queues import Queue
+from sglscope.model.records import LOG_SOURCE
 
-_RECURS_WITHIN_S = 300
+RECURS_WITHIN_S = 300
 _PATIENCE = 1.5  # A wait that keeps coming back has stopped once it is overdue by this factor.
 
 
 @dataclass
 class _Standing:
-    """A rank's queue, for as long as every poll has found one."""
+    """A rank's queue, for as long as it has not been empty for more than a moment."""
 
     since: float
     queue: Queue
+    seen_at: float = 0
+    longest: float = 0
     waits: deque[tuple[float, float]] = field(default_factory=deque)  # Each has its time.
 
     @property
@@ -51,10 +54,20 @@ class WaitJudge:
         self._standing: dict[int, _Standing] = {}
         self._bursts: deque[_Burst] = deque(maxlen=2)
         self._recurring_since = nan
+        self._cause: str | None = None
 
     def forget_bursts(self) -> None:
-        """They have had their finding."""
         self._bursts.clear()
+
+    def blame(self, rule: str) -> None:
+        """A wait has not come back if its cause is another than before."""
+        if self._cause not in (None, rule) and len(self._bursts) > 1:
+            self._bursts.popleft()
+        self._cause = rule
+
+    @property
+    def _most_queued(self) -> float:
+        return sum(each.longest for each in self._standing.values())
 
     def harm(self, server: Observation, usual_s: float, is_estimate: bool) -> Harm | None:
         """Also tells the server's observation how long each rank's first in line has waited."""
@@ -63,7 +76,9 @@ class WaitJudge:
         self._follow(server)
         limits, goal_s = self._limits, self._objective_s
         limit_s = goal_s or (
-            max(limits.least_wait_s, limits.slow_factor * usual_s) if usual_s > 0 else 2 * limits.least_wait_s
+            max(limits.least_wait_s, limits.slow_factor * usual_s)
+            if usual_s > 0
+            else limits.first_look_wait_s
         )
         if not goal_s and server.info.role and not server.longest_queue:
             limit_s = max(limit_s, limits.critical_wait_s)  # This wait includes the other side's own work.
@@ -75,6 +90,7 @@ class WaitJudge:
             critical = wait_s >= max(2 * limit_s, 0 if goal_s else limits.critical_wait_s)
             if not recurring or wait_s > recurring["latency_s"]:
                 facts |= {**recurring, "latency_s": wait_s, "queued": server.waiting}
+                facts["most_queued"] = self._most_queued
                 return Harm("waiting", self._recurring_since if recurring else since, critical, wait_s, facts)
         if recurring:
             return Harm("waiting", self._recurring_since, False, recurring["latency_s"], facts | recurring)
@@ -83,25 +99,35 @@ class WaitJudge:
     def _follow(self, server: Observation) -> None:
         latest, now = server.latest, server.now
         finished_per_s = server.scraped["requests_per_s"].item() if server.scraped else nan
-        columns = (latest.waiting, latest.received, latest.uncached, latest.prefilled)
+        columns = (latest.waiting, latest.admitted, latest.uncached, latest.prefilled)
+        # A decode server prefills nothing, and a log counts requests more exactly than tokens.
+        counts_tokens = server.info.role != "decode" and server.info.source != LOG_SOURCE
+        lapse_s = (1 - self._limits.steady_share) * self._limits.harm_s
         earlier, self._standing = self._standing, {}
-        for rank, (length, received, uncached, prefilled) in zip(
+        for rank, (length, admitted, uncached, prefilled) in zip(
             server.sample.keys, zip(*(each.tolist() for each in columns), strict=True), strict=True
         ):
-            if not length > 0:
+            standing = earlier.get(rank)
+            if length > 0:
+                standing = standing or _Standing(now, Queue(was_there=server.watched_s < 3))
+                standing.seen_at = now
+            elif not (standing and length == 0 and now - standing.seen_at <= lapse_s):
                 continue
-            standing = earlier.get(rank) or _Standing(now, Queue(was_there=server.watched_s < 3))
-            if not isnan(received):
-                wait_s = standing.queue.add(now, length, received - length)
-            elif not isnan(uncached + prefilled) and server.info.role != "decode":  # It prefills nothing.
+            standing.longest = max(standing.longest, length)
+            if counts_tokens and not isnan(uncached + prefilled):
                 wait_s = standing.queue.add(now, uncached, prefilled)
+            elif not isnan(admitted):
+                wait_s = standing.queue.add(now, length, admitted)
             else:
                 wait_s = length * len(server.states) / finished_per_s if finished_per_s > 0 else nan
-            while standing.waits and standing.waits[0][0] < now - self._limits.harm_s:
+                # No request can have waited for longer than there has been a queue.
+                wait_s = wait_s if standing.queue.was_there else min(wait_s, now - standing.since)
+            while standing.waits and standing.waits[0][0] < now - self._limits.harm_s / 2:
                 standing.waits.popleft()
-            standing.waits.append((now, wait_s))
-            self._standing[rank], server.waits[rank] = standing, wait_s
-            server.queued_s = max(server.queued_s, now - standing.since)
+            standing.waits.append((now, wait_s if length else 0))
+            self._standing[rank] = standing
+            if length:
+                server.waits[rank], server.queued_s = wait_s, max(server.queued_s, now - standing.since)
 
     def _recurring(self, server: Observation, limit_s: float) -> dict[str, float]:
         """The evidence of long waits that have come twice, and are not overdue."""
@@ -111,13 +137,13 @@ class WaitJudge:
             if not bursts or bursts[-1].until < began:
                 if len(bursts) < 2:
                     self._recurring_since = bursts[-1].since if bursts else began
-                bursts.append(_Burst(began, now, wait_s, server.waiting))
+                bursts.append(_Burst(began, now, wait_s, self._most_queued))
             burst = bursts[-1]
             burst.until, burst.wait_s = now, max(burst.wait_s, wait_s)
         if not bursts:
             return {}
         every_s = bursts[-1].since - bursts[0].since
-        if now - bursts[-1].until > (_PATIENCE * every_s or _RECURS_WITHIN_S):
+        if now - bursts[-1].until > (_PATIENCE * every_s or RECURS_WITHIN_S):
             bursts.clear()
         if len(bursts) < 2:
             return {}

@@ -80,10 +80,8 @@ class Traffic:
         """A row for the requests that a rank admitted in one step, with their mean time to a first token."""
         parts = []
         for name in self.targets:
-            metrics = ("est_ttft_s", "total_received_reqs", "num_waiting_reqs")
-            series = self.samples(name, metrics).series
-            ttft_s, received, waiting = series.values
-            admitted = np.diff(received - np.nan_to_num(waiting), axis=0, prepend=nan).clip(min=0)
+            series = self.samples(name, ("est_ttft_s", "est_admitted_reqs")).series
+            ttft_s, admitted = series.values[0], np.diff(series.values[1], axis=0, prepend=nan).clip(min=0)
             times = np.broadcast_to(series.times[:, None], ttft_s.shape)
             known = (admitted > 0) & (times >= self.span.start) & (times <= self.span.end + 1e-6)
             # Where prefill could not be timed, a request that found no queue is taken to have waited no time.

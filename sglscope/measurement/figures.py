@@ -12,6 +12,7 @@ from sglscope.measurement.blocks import Blocks, Count
 from sglscope.model.catalog import HISTOGRAM_OF, Unit
 from sglscope.model.rates import histogram_quantile
 from sglscope.model.samples import Floats
+from sglscope.sglang.releases import pipeline_stages
 
 Way = Callable[[NDArray[np.bool_]], float]  # Gives a figure from the blocks that are chosen.
 
@@ -30,12 +31,13 @@ def _ratio(part: Floats, whole: Floats) -> Way:
 
 def _requests_per_s(blocks: Blocks) -> Iterator[Way]:
     yield _ratio(blocks.count("answered"), blocks.watched)
-    yield _ratio(blocks.grown("total_received_reqs"), blocks.seconds)
+    yield _ratio(blocks.grown("est_admitted_reqs"), blocks.seconds)
 
 
 def _output_tokens_per_s(blocks: Blocks) -> Iterator[Way]:
     yield _ratio(blocks.count("output_tokens"), blocks.watched)
-    yield _ratio(blocks.grown("decode_generated_tokens"), blocks.seconds)
+    first_tokens = np.nan_to_num(blocks.grown("est_admitted_reqs"))  # They come from prefill steps.
+    yield _ratio(blocks.grown("decode_generated_tokens") + first_tokens, blocks.seconds)
 
 
 def _failed_share(blocks: Blocks) -> Iterator[Way]:
@@ -74,7 +76,10 @@ def _itl_mean(blocks: Blocks) -> Iterator[Way]:
         *(blocks.of_requests(each * (later_s > 0)) for each in (later_s, requests["output_tokens"] - 1))
     )
     yield _ratio(blocks.scraped("new_later_tokens", "itl_mean_s"), blocks.scraped("new_later_tokens"))
-    yield _ratio(blocks.level("num_running_reqs"), blocks.grown("decode_generated_tokens"))
+    # Under pipeline parallelism, a rank reports only the requests of one micro-batch as running.
+    infos = (info for info in blocks.traffic.history.targets() if info.name in blocks.traffic.targets)
+    stages = max((pipeline_stages(info.settings) for info in infos), default=1)
+    yield _ratio(stages * blocks.level("num_running_reqs"), blocks.grown("decode_generated_tokens"))
 
 
 def _mean_of(gauge: str, blocks: Blocks) -> Iterator[Way]:
@@ -83,11 +88,12 @@ def _mean_of(gauge: str, blocks: Blocks) -> Iterator[Way]:
 
 def _arrivals_per_s(blocks: Blocks) -> Iterator[Way]:
     """The time in which a queue only drains is no part of the load."""
-    for arrivals in (
-        blocks.of_requests(blocks.traffic.requests["requests"]),
-        blocks.grown("total_received_reqs"),
-    ):
-        yield _ratio(arrivals, blocks.seconds * (np.cumsum(arrivals[::-1])[::-1] > arrivals.sum() / 100))
+    recorded = blocks.of_requests(blocks.traffic.requests["requests"])
+    for arrivals in (recorded, blocks.grown("total_received_reqs")):
+        # Behind its own balancer, SGLang counts only those requests as received that name their rank.
+        if arrivals is recorded or not arrivals.sum() < 0.8 * blocks.count("answered").sum():
+            is_arriving = np.cumsum(arrivals[::-1])[::-1] > arrivals.sum() / 100
+            yield _ratio(arrivals, blocks.seconds * is_arriving)
     yield _ratio(blocks.count("answered") + np.nan_to_num(blocks.count("failed")), blocks.watched)
 
 

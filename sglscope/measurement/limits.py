@@ -54,12 +54,14 @@ class LimitClassifier(NamedTuple):
         def grown(counter: Floats) -> Floats:
             return np.asarray(np.nansum(np.diff(counter[first:], axis=0)[queued].clip(min=0), axis=0))
 
-        steps, admitted = (
-            grown(window.prefill_steps)[columns],
-            grown(window.received - window.waiting)[columns],
+        # A long prompt takes up more memory with each chunk, while no request joins the running ones.
+        steps, joined, taken, prefilled = (
+            grown(each)[columns]
+            for each in (window.prefill_steps, window.running, window.used, window.prefilled)
         )
-        counts_requests = not np.isnan(window.received[-1, columns]).any()
-        if counts_requests and ((steps >= _FEWEST_CHUNKS) & (admitted <= 1)).all():
+        if ((steps >= _FEWEST_CHUNKS) & (joined <= 1) & (taken >= prefilled / 2)).all() and (
+            prefilled >= 0.9 * window.chunk_tokens * steps
+        ).all():
             return "long-prompt"
         # Under DP attention a rank also stands still while another prefills.
         prefill_us, decode_us = grown(window.prefill_us), grown(window.decode_us)[columns].mean()

@@ -26,7 +26,7 @@ _NAMES = {
     "age": "heartbeat_age_s",
     "running": "num_running_reqs",
     "waiting": "num_waiting_reqs",
-    "received": "total_received_reqs",
+    "admitted": "est_admitted_reqs",
     "main_queue": "queues_waiting",
     "cap": "max_running_requests",
     "usage": "token_usage",
@@ -68,7 +68,7 @@ class RankLoads:
 
     running = _Figure()
     waiting = _Figure()
-    received = _Figure()
+    admitted = _Figure()
     main_queue = _Figure()
     cap = _Figure()
     usage = _Figure()

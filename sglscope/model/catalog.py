@@ -160,7 +160,12 @@ _LOADS = (
         ("total_prefill_uncached_tokens", "tokens", "Prompt tokens computed"),
         ("total_prefill_busy_us", "µs", "Time spent in prefill"),
         ("total_prefill_steps", "count", "Prefill batches"),
-        ("total_received_reqs", "requests", "Requests received"),
+        (
+            "total_received_reqs",
+            "requests",
+            "Requests received; with several ranks, those that name one",
+        ),
+        ("est_admitted_reqs", "requests", "Requests that have left the queue, counted or estimated"),
         ("total_received_tokens", "tokens", "Prompt tokens received"),
         ("total_prefetch_tokens", "tokens", "Tokens prefetched from storage"),
         ("total_prefetch_busy_us", "µs", "Time spent prefetching"),

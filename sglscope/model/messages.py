@@ -179,6 +179,7 @@ WORDS = {
     "log-no-kv": "A log has no KV events. To see the cache, watch the server.",
     "judged-from-log": "A log shows queues and errors, but only estimates of latency, and not every "
     "stream that was cut off.",
+    "not-ready": "Its ranks stand still and /ready answers 503, as it does in a pause.",
     "log-quiet": "It logs no batch, so it is idle or has stopped.",
     # Why a server went down.
     "crash-exception": "The {process} raised an exception.",

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Mapping
-from math import isnan, nan
+from math import inf, isnan, nan
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,13 +22,13 @@ class Queue:
 
     def __init__(self, was_there: bool = False) -> None:
         """`was_there` says that it may be older than its first sample, because watching began then."""
-        self._was_there = was_there
+        self.was_there = was_there
         self._arrivals: deque[tuple[float, float]] = deque()  # When the sum reached each level.
         self._first_served = self._served = nan
         self.waited_s = 0.0  # The sum of the waits of what was served since the sample before.
 
-    def add(self, now: float, waiting: float, served: float) -> float:
-        """Returns how long the first in line has waited."""
+    def add(self, now: float, waiting: float, served: float, late_s: float = 0) -> float:
+        """Returns how long the first in line has waited. Those that are new in it came `late_s` ago."""
         arrivals, arrived = self._arrivals, served + waiting
         if not arrivals or served < self._served:
             arrivals.clear()
@@ -37,7 +38,9 @@ class Queue:
             time = arrivals.pop()[0]
             if not arrivals or arrivals[-1][1] <= arrived:
                 arrivals.append((time, arrived))
-        arrivals.append((now, arrived))
+        if late_s and arrivals and arrivals[-1][1] < served:
+            arrivals.append((now, served))
+        arrivals.append((now - late_s, arrived))
         self.waited_s, self._served = self._waits_between(self._served, served, now), served
         while len(arrivals) > 1 and (arrivals[1][1] <= served or arrivals[0][0] < now - _LONGEST_S):
             arrivals.popleft()
@@ -45,7 +48,7 @@ class Queue:
         if level <= served and len(arrivals) > 1:
             later, higher = arrivals[1]
             return now - then - (later - then) * (served - level) / (higher - level)
-        if self._was_there and (done := served - self._first_served) > 0:  # Only the pace can tell its age.
+        if self.was_there and (done := served - self._first_served) > 0:  # Only the pace can tell its age.
             return (now - then) * min(max(1, waiting / done), _MOST_EXTRAPOLATED)
         return now - then
 
@@ -60,34 +63,81 @@ class Queue:
         return waited_s
 
 
+class Hints(NamedTuple):
+    """What a log adds to a rank's sample."""
+
+    after_queue_s: float  # The time from the queue to a first token, summed over the new requests.
+    late_s: float  # How long ago those that are new in the queue came, since the log shows it only at times.
+
+
+class _Rank(NamedTuple):
+    """The figures of a sample that FirstTokens reads."""
+
+    num_waiting_reqs: float
+    est_admitted_reqs: float
+    num_waiting_uncached_tokens: float
+    total_prefill_uncached_tokens: float
+    total_prefill_steps: float
+    total_prefill_busy_us: float
+    est_step_time_ms: float
+
+
 class FirstTokens:
     """Estimates the time to a first token from a server's loads: the wait in the queue, and then prefill."""
 
     def __init__(self) -> None:
         self._queues: dict[int, Queue] = {}
-        self._last: dict[int, tuple[float, float, float]] = {}  # Admitted requests, prefill time and steps.
+        self._last: dict[int, _Rank] = {}
+        self._admitted: dict[int, float] = {}
+        self._carried_s: dict[int, float] = {}
+        self.chunk_tokens = inf
 
-    def fill(self, sample: Sample, prefill_s: Mapping[int, float] | None = None) -> None:
-        """Sets `est_ttft_s`. `prefill_s` is the time after the queue, summed over a rank's new requests."""
-        names = ("total_received_reqs", "num_waiting_reqs", "total_prefill_busy_us", "total_prefill_steps")
-        estimates = []
-        for rank, (received, waiting, busy_us, steps) in zip(
-            sample.keys, np.array([sample[name] for name in names]).T.tolist(), strict=True
-        ):
-            if isnan(served := received - (0 if isnan(waiting) else waiting)):
-                estimates.append(nan)
-                continue
-            queue = self._queues.setdefault(rank, Queue())
-            queue.add(sample.time, received - served, served)
-            before = self._last.get(rank, (served, busy_us, steps))
-            self._last[rank] = (served, busy_us, steps)
-            admitted, own_s = served - before[0], nan
-            if prefill_s is not None:
-                own_s = prefill_s.get(rank, nan)
-            elif (new_steps := steps - before[2]) > 0:  # Requests share a step, or a long one takes several.
-                own_s = (busy_us - before[1]) / 1e6 * max(1, admitted / new_steps)
-            is_known = admitted > 0 and (queue.waited_s > 0 or not isnan(own_s))
-            estimates.append(
-                round((queue.waited_s + (0 if isnan(own_s) else own_s)) / admitted, 4) if is_known else nan
-            )
-        sample["est_ttft_s"] = estimates
+    def fill(self, sample: Sample, hints: Mapping[int, Hints] | None = None) -> None:
+        """Sets `est_ttft_s`, and also `est_admitted_reqs` where the server does not count its requests."""
+        rows = np.array([sample[name] for name in _Rank._fields]).T.tolist()
+        estimates = [
+            self._follow(sample.time, number, _Rank._make(row), (hints or {}).get(number))
+            for number, row in zip(sample.keys, rows, strict=True)
+        ]
+        sample["est_ttft_s"] = np.round(estimates, 4)
+        sample["est_admitted_reqs"] = [self._admitted.get(number, nan) for number in sample.keys]
+
+    def _follow(self, now: float, number: int, rank: _Rank, hints: Hints | None) -> float:
+        counts_requests = not isnan(rank.est_admitted_reqs)
+        if not counts_requests and isnan(rank.total_prefill_steps + rank.num_waiting_uncached_tokens):
+            return nan
+        before, self._last[number] = self._last.get(number, rank), rank
+        queue = self._queues.setdefault(number, Queue())
+        steps = rank.total_prefill_steps - before.total_prefill_steps
+        if counts_requests:
+            waiting = 0 if isnan(rank.num_waiting_reqs) else rank.num_waiting_reqs
+            queue.add(now, waiting, rank.est_admitted_reqs, hints.late_s if hints else 0)
+            served = admitted = rank.est_admitted_reqs - before.est_admitted_reqs
+            self._admitted[number] = rank.est_admitted_reqs
+        else:
+            queue.add(now, rank.num_waiting_uncached_tokens, rank.total_prefill_uncached_tokens)
+            served = rank.total_prefill_uncached_tokens - before.total_prefill_uncached_tokens
+            admitted = self._requests_in(served, steps, before, rank)
+            self._admitted[number] = round(self._admitted.get(number, 0) + admitted, 1)
+        busy_s = (rank.total_prefill_busy_us - before.total_prefill_busy_us) / 1e6
+        # The later chunks of a long prompt admit no request, so their time goes to the next that is admitted.
+        carried_s = self._carried_s.pop(number, 0)
+        spent_s = carried_s + (hints.after_queue_s if hints else busy_s)
+        if not (admitted > 0 and served > 0):
+            self._carried_s[number] = spent_s if spent_s > 0 else carried_s
+            return nan
+        if hints:
+            after_s = spent_s / admitted
+        else:  # Requests share a step, and half a decode step is ahead of each.
+            after_s = spent_s / min(steps, admitted) if steps > 0 else nan
+            after_s += 0 if isnan(rank.est_step_time_ms) else rank.est_step_time_ms / 2000
+        waited_s = queue.waited_s / served
+        return (waited_s or nan) if isnan(after_s) else waited_s + after_s
+
+    def _requests_in(self, tokens: float, steps: float, before: _Rank, rank: _Rank) -> float:
+        """The prompts in the queue tell how many requests these tokens were. With none, the steps do."""
+        waiting = before.num_waiting_reqs + rank.num_waiting_reqs
+        queued = before.num_waiting_uncached_tokens + rank.num_waiting_uncached_tokens
+        if waiting > 0 and queued > 0:
+            return max(0, tokens * waiting / queued)
+        return max(0, steps - tokens // self.chunk_tokens)

@@ -14,6 +14,7 @@ class Frontend:
     def __init__(self) -> None:
         self.fail_one_in: int | None = None
         self.lag_s = 0.0  # how late the detokenizer passes on what the schedulers make
+        self.cores, self.cpu_s, self._clock = 0.1, 0.0, 0.0  # The tokenizer process's use of the CPU.
         self.received = self.failed = self.finished = self.aborted = self.closed_streams = 0
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.first_token = Histogram(FIRST_TOKEN_BOUNDS)
@@ -26,6 +27,7 @@ class Frontend:
         return self.received - self.failed - self.closed_streams
 
     def advance(self, until: float) -> None:
+        self.cpu_s, self._clock = self.cpu_s + self.cores * (until - self._clock), until
         while self._closing_at and self._closing_at[0] <= until:
             heapq.heappop(self._closing_at)
             self.closed_streams += 1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from sglscope.simulation.linked_ranks import LinkedRank
+from sglscope.simulation.linked_ranks import DecodeRank, LinkedRank
 from sglscope.simulation.workload import SYSTEM_PROMPTS, Request, Segment, Workload
 
 if TYPE_CHECKING:
@@ -189,6 +189,18 @@ def shorten_timeout(fleet: Fleet) -> None:
 
 def delay_detokenizer(fleet: Fleet) -> None:
     fleet.affected.frontend.lag_s = 5.0
+
+
+def saturate_tokenizer(fleet: Fleet) -> None:
+    delay_detokenizer(fleet)
+    fleet.affected.frontend.cores = 1.0
+
+
+def queue_prefills(fleet: Fleet) -> None:
+    for server in fleet.servers:
+        for rank in server.ranks:
+            if isinstance(rank, DecodeRank):
+                rank.prefill_queue_s = 15.0
 
 
 def lose_aborts(fleet: Fleet) -> None:

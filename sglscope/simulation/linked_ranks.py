@@ -50,6 +50,8 @@ class PrefillRank(LinkedRank):
 class DecodeRank(LinkedRank):
     """A rank that only decodes. Its `waiting` queue is SGLang's prealloc queue."""
 
+    prefill_queue_s = 0.0
+
     @property
     def queued(self) -> int:
         return len(self.waiting) + len(self.transfers)
@@ -67,5 +69,7 @@ class DecodeRank(LinkedRank):
             self._join_batch(request)
         while batch := self._admit():
             for request in batch:
-                self._begin_transfer(request, delay_s=request.own_tokens / PREFILL_TOKENS_PER_S)
+                self._begin_transfer(
+                    request, self.prefill_queue_s + request.own_tokens / PREFILL_TOKENS_PER_S
+                )
         self._decode(self._next_arrival(horizon))

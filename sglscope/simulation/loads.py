@@ -132,6 +132,8 @@ def _rank_label(server: Server, number: int) -> int | None:
 def _record(server: Server, number: int, sections: Collection[str]) -> Fields:
     rank = server.ranks[number]
     record = _core(server, rank) | _gauges(server, rank)
+    if len(server.ranks) == 1:
+        record["total_received_reqs"] = server.frontend.received - server.frontend.failed
     if _rank_label(server, number) is not None:
         record = {"dp_rank": number} | record
     for name, fields in _sections(server, rank).items():

@@ -179,6 +179,7 @@ def _add_http(page: Exposition, server: Server) -> None:
 
 def _add_frontend(page: Exposition, server: Server) -> None:
     frontend = server.frontend
+    page.counter("process_cpu_seconds_total", {"component": "tokenizer"}, round(frontend.cpu_s, 2))
     labels: Labels = {"model_name": MODEL_NAME}
     if server.release >= (0, 5, 11):
         labels["engine_type"] = _engine_type(server)

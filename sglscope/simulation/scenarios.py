@@ -99,6 +99,10 @@ SCENARIOS: dict[str, Scenario] = {
     "slow-transfer": Scenario(
         "KV transfers fall back from RDMA to TCP.", incidents.slow_links, disaggregated=True
     ),
+    "pd-waiting": Scenario(
+        "Decode servers wait 15 seconds for each request's KV.", incidents.queue_prefills, disaggregated=True
+    ),
+    "front-end-busy": Scenario("One server's tokenizer runs out of CPU.", incidents.saturate_tokenizer),
     "mamba-full": Scenario(
         "Short prompts take every state slot of a hybrid model.",
         incidents.switch_all(incidents.MANY_SHORT_PROMPTS),

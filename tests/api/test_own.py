@@ -94,14 +94,12 @@ def test_rules_that_raise_hang_or_give_nonsense_harm_no_other(worker, monkeypatc
             "Mine", (sglscope.Rule,), {"id": name, "detect": lambda _, server: detect()}
         )
 
-    def spin():
-        while True:
-            pass
+    released = threading.Event()
 
     bad = {
         "raises": lambda: 1 / 0,
         "exits": lambda: exit(3),
-        "spins": spin,
+        "hangs": released.wait,
         "says-yes": lambda: True,
         "holds-an-object": lambda: sglscope.Firing("warning", what=object()),
     }
@@ -109,7 +107,7 @@ def test_rules_that_raise_hang_or_give_nonsense_harm_no_other(worker, monkeypatc
     with sglscope.watch(worker().url, interval=0.1, own=own) as fleet:
         wait_for(lambda: len(fleet.status()["problems"]) == len(bad) and fleet.status()["findings"])
         status = fleet.status()
-        wait_for(lambda: not any("rule spins" in each.name for each in threading.enumerate()))
+        released.set()
     assert "fine" in [each["rule"] for each in status["findings"]]
     assert sorted(each.split()[2] for each in status["problems"]) == sorted(bad)
 

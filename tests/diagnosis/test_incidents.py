@@ -10,6 +10,8 @@ from tests.diagnosis.traffic import HEALTHY_S, Second, incident, service, the_fi
 
 IDLE = Second(requests=0, running=0, loads={"token_usage": 0})
 
+PASSES = "cuda_graph_passes_total{mode="
+
 
 def test_every_request_answers_500():
     store = incident({"status": 500, "running": 0, "loads": {"token_usage": 0}})
@@ -28,8 +30,8 @@ def test_steps_take_four_times_as_long_at_the_same_batch():
 @pytest.mark.parametrize("flag", ["cuda_graph_max_bs_decode", "cuda_graph_max_bs"])
 @pytest.mark.parametrize("healthy_s", [HEALTHY_S, HEALTHY_S + 1])
 def test_the_batch_outgrows_the_cuda_graphs(flag, healthy_s):
-    healthy = Second(running=30, step_s=0.02, gauges={"is_cuda_graph": 1})
-    outgrown = {"running": 34, "step_s": 0.07, "gauges": {"is_cuda_graph": 0}}
+    healthy = Second(running=30, step_s=0.02, counts={f'{PASSES}"decode_cuda_graph"}}': 45})
+    outgrown = {"running": 34, "step_s": 0.07, "counts": {f'{PASSES}"decode_none"}}': 13}}
     found = the_finding(incident(outgrown, healthy=healthy, healthy_s=healthy_s, **{flag: 32}))
     assert found.rule == "cuda-graphs"
     assert found.remedy == f"Raise --{flag.replace('_', '-')} (now 32). Try 64."
@@ -96,7 +98,7 @@ def test_memory_leaks_with_each_failed_transfer():
 
 def test_tokens_flow_for_clients_that_have_gone():
     found = the_finding(incident({"requests": 0, "running": 8, "in_flight": 0}))
-    assert found.message.startswith("a rank 0 runs 8 requests for clients that have gone")
+    assert found.message.startswith("a rank 0 runs 8 requests though no generation request is open")
 
 
 @pytest.mark.parametrize("delay_s", [0, 1, 9])

@@ -8,15 +8,15 @@ from tests.diagnosis.scripts import needs
 from tests.support.playing import simulated
 
 # These rules compare with the usual, which takes healthy traffic to learn.
-ONSETS_S = {"cache-cold": 300} | dict.fromkeys(
-    ("cuda-graphs", "slow-steps", "prefill-starves-decode", "slow-transfer", "unexplained"), 90
-)
+LEARNING = ("cuda-graphs", "slow-steps", "prefill-starves-decode", "slow-transfer", "front-end-busy")
+ONSETS_S = {"cache-cold": 300} | dict.fromkeys((*LEARNING, "unexplained"), 90)
 DURATIONS_S = {"cache-cold": 140, "cache-thrash": 140, "long-step": 170, "orphaned-work": 110}
 # These date a finding from the start of the window that they judge.
 WINDOWS_S = {"requests-fail": 20, "clients-give-up": 20, "speculation-wasted": 5}
 
 
-@pytest.mark.parametrize("rule", RULE_IDS)
+# The simulator writes no request records.
+@pytest.mark.parametrize("rule", [rule for rule in RULE_IDS if rule != "runaway-answers"])
 def test_each_scenario_raises_its_own_finding_and_no_other(rule):
     onset_s = ONSETS_S.get(rule, 30)
     kv_events = rule in ("cache-thrash", "kv-events-unreliable")
@@ -25,6 +25,8 @@ def test_each_scenario_raises_its_own_finding_and_no_other(rule):
     found = findings_between(store)
     if rule == "long-step":  # Nothing tells the first two long steps from a hang.
         assert sorted(finding.rule for finding in found) == [rule, "rank-silent", "rank-silent"]
+    elif rule == "pd-stuck":  # Requests wait for a while before they count as stuck.
+        assert {finding.rule for finding in found} == {"pd-waiting", rule}
     else:
         assert {finding.rule for finding in found} == {rule}
     assert {finding.rule for finding in active_findings(store)} == {rule}

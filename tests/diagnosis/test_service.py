@@ -54,7 +54,7 @@ def test_clients_that_always_leave_at_times_are_usual():
     ("goal", "second", "impact"),
     [
         ({"ttft_p90": "1s"}, {"ttft_s": 1.5}, "(p90) for a first token, against an objective of 1 s."),
-        ({"itl_p99": "40ms"}, {"step_s": 0.045}, "(p99) for each token, against an objective of 40 ms."),
+        ({"itl_p99": "40ms"}, {"step_s": 0.04}, "(p99) for each token, against an objective of 40 ms."),
         (
             {"errors": "1%"},
             {"requests": 40, "counts": {"num_aborted_requests_total": 2}},

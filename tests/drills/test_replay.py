@@ -16,7 +16,6 @@ from tests.drills.score import scores
 from tests.support.receivers import Webhook
 
 FOLDER = Path(__file__).parents[1] / "data" / "drills"
-KNOWN_MISSES = {"ramp": ["found after 39 s"]}  # docs/drills.md says why.
 DRILLS = [
     (session.name, name)
     for session in SESSIONS
@@ -33,7 +32,7 @@ def scored(session, **options):
 @pytest.mark.parametrize(("session", "drill"), DRILLS)
 def test_the_verdict_and_the_counts_agree_with_the_clients(session, drill):
     score = scored(session)[drill]
-    assert score.misses == KNOWN_MISSES.get(drill, [])
+    assert score.misses == []
     assert score.miscounts == []
 
 

@@ -136,8 +136,8 @@ def test_a_run_whose_slow_requests_were_given_up_is_the_worse_one(tmp_path):
     assert Comparison(run_of(lines), run_of(line for line in lines if not is_slow(line))).verdict == "A"
 
 
-def test_a_log_without_records_gives_no_output_rate(tmp_path):
+def test_a_log_without_records_is_compared_by_its_estimates(tmp_path):
     (path := tmp_path / "a.log").write_text(recorded("slots").log)
     history = open_logs([str(path)], Settings(log_zone=UTC))
     found = Comparison(*(Run(history, span_of("slots", each), ["a"]) for each in ("short", "long")))
-    assert "output_tokens_per_s" not in [each.name for each in found.outcomes]
+    assert {"output_tokens_per_s", "ttft_p90_s", "itl_mean_s"} <= {each.name for each in found.outcomes}

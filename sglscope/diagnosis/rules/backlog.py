@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sglscope.common.words import choices, counted, duration
+from sglscope.common.words import choices, counted, duration, subject
 from sglscope.diagnosis.baseline import COMPUTE_BOUND
 from sglscope.diagnosis.harm import Harm
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
@@ -64,14 +64,17 @@ class Backlog(QueueRule, frozen=True):
         long = self.lasting(
             server, lambda then: then.queue >= (1 if harm else self.long_queue_reqs), self.backlog_s
         )
+        if harm and harm.critical and not isinstance(long, Sustained):
+            long = self._short_of_compute(server) or long
         waits = _waits(server, long, with_draining=bool(harm)) if isinstance(long, Sustained) else {}
         slow = {column for column, wait in waits.items() if wait > self.backlog_wait_s or harm}
         if isinstance(long, Sustained) and slow:
             columns = sorted(slow.union(full.columns if full else ()))
             long = long._replace(columns=columns, ranks=tuple(server.sample.keys[each] for each in columns))
+            seconds = server.sample.time - long.window.times[long.window.first]
             before = long.total(np.nan_to_num(long.window.queue[long.window.first]))
             facts: dict[str, Any] = {"waiting_before": before}
-            facts |= {"wait_s": max(waits[column] for column in slow), "window_s": self.backlog_s}
+            facts |= {"wait_s": max(waits[column] for column in slow), "window_s": round(seconds)}
             return self.firing(
                 server, long, *_FLAGS, server.pool_limit, limit=self._limit(server, long), **facts
             )
@@ -80,6 +83,13 @@ class Backlog(QueueRule, frozen=True):
         if any(map(isnan, waits.values())):
             return Needs("--enable-metrics or SGLang 0.5.17, to estimate the wait")
         return long if isinstance(long, Needs) else None
+
+    def _short_of_compute(self, server: Observation) -> Sustained | None:
+        """A long wait is reported early, unless a rule on slots or memory is about to."""
+        if not isinstance(ranks := self.lasting(server, lambda then: then.queue > 0, self.harm_s), Sustained):
+            return None
+        limits = self.classifier.limits(ranks.window)
+        return ranks if all(limits[column] == "compute" for column in ranks.columns) else None
 
     def _recurring(self, server: Observation, harm: Harm) -> Firing:
         """Between two bursts there is no queue to look at, so the last of them is read again."""
@@ -111,6 +121,8 @@ class Backlog(QueueRule, frozen=True):
         cause, remedy = _cause_and_remedy(found, facts["limit"])
         if not found.dp_ranks:
             queue = f"{found.target} gets bursts that queue up to {counted(facts['waiting'], 'request')}."
+        elif facts.get("most_queued", 0) > 2 * facts["waiting"] and not facts["refusing"]:
+            queue = f"{subject(found.target, found.dp_ranks, 'works', 'work')} off a burst."
         elif "wait_s" not in facts:
             queue = self.queueing(found, "and no room for more.")
         else:
@@ -136,7 +148,7 @@ def _cause_and_remedy(found: Finding, limit: str | None) -> tuple[str, str]:
         )
     larger = {"slots": advise(found, "raise", "max_running_requests"), "kv-memory": advise_larger_pool(found)}
     spread = "have clients spread their bursts" if not found.dp_ranks else "send this server less traffic"
-    cause = f"It is saturated, limited by {_LIMITS[limit]}." if limit else ""
+    cause = f"The server is saturated, limited by {_LIMITS[limit]}." if limit else ""
     return cause, choices(larger.get(limit or ""), "add replicas", spread)
 
 

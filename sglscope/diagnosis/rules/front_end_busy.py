@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import Any
 
+from sglscope.common.errors import InputError
 from sglscope.common.words import counted, sentence
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Seconds, Share, Verdict, advise
 from sglscope.diagnosis.scrapes import FEWEST
 from sglscope.model.records import Finding, Severity
 from sglscope.sglang.metrics import PROCESS_CPU
-from sglscope.storage.names import UnknownSeriesError
 
 
 class FrontEndBusy(Rule, frozen=True):
@@ -25,7 +25,7 @@ class FrontEndBusy(Rule, frozen=True):
     shows_in_logs, follows_load = False, True
     explains = ("stuck", "late-start", "late-end", "slow-tokens", "gave-up")
     busy_cpu_share: Share = 0.85
-    busy_cpu_s: Seconds = 20
+    busy_cpu_s: Seconds = 15
 
     def detect(self, server: Observation) -> Verdict:
         unheld = server.scraped["in_flight_reqs"].item() - server.held if server.scraped else 0
@@ -37,7 +37,7 @@ class FrontEndBusy(Rule, frozen=True):
         for process in ("tokenizer", "detokenizer"):
             name = f"{process}_worker_num"
             workers = count if isinstance(count := server.info.settings.get(name), int) else 1
-            with suppress(UnknownSeriesError):
+            with suppress(InputError):  # The server does not export this process's CPU time.
                 cores = server.values(PROCESS_CPU, self.busy_cpu_s, where={"component": process}).sum(axis=1)
                 if len(cores) > 1 and (share := cores.mean() / workers) >= self.busy_cpu_share:
                     facts = {"process": process, "cpu_share": min(share, 1), "unheld": max(0, unheld)}

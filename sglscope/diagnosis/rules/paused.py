@@ -9,13 +9,15 @@ from sglscope.common.words import counted
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
 from sglscope.diagnosis.signals import RESPONSES
+from sglscope.model.messages import code_of
 from sglscope.model.records import Finding
 
 
 class Paused(Rule, frozen=True):
     """**Info.** `/pause_generation` was called and every rank stands still, or `/release_memory_occupation`
-    was called and not yet undone. Reinforcement-learning jobs do that at each weight update. It needs
-    `--enable-metrics`; without that, a pause looks like `rank-silent`.
+    was called and not yet undone. Reinforcement-learning jobs do that at each weight update. Without
+    `--enable-metrics`, sglscope asks `/ready` when it sees all ranks stop. A release that lacks that route,
+    or a pause that began before sglscope did, then looks like `rank-silent`.
 
     Call `/continue_generation` or `/resume_memory_occupation` if nothing else is going to.
     """
@@ -28,11 +30,14 @@ class Paused(Rule, frozen=True):
         kind = server.scraped["paused"].item() if server.scraped else 0
         # The counter that serves as the heartbeat in /metrics goes on through a pause.
         is_still = not server.is_live or not (server.is_polled or (server.sample["est_throughput"] > 0).any())
-        if not server.scraped or not (kind == 2 or (kind == 1 and is_still)):
+        if code_of(server.info.detail) == "not-ready":
+            kind, is_still = 1, True
+        if not (kind == 2 or (kind == 1 and is_still)):
             return None
         frozen_s = np.fmin.reduce(server.sample["heartbeat_age_s"], initial=nan)
-        since = server.now - frozen_s if kind == 1 and frozen_s > 0 else server.scraped.time
-        waiting = server.scraped["in_flight_reqs"].item()
+        seen_at = server.scraped.time if server.scraped else server.now
+        since = server.now - frozen_s if kind == 1 and frozen_s > 0 else seen_at
+        waiting = server.scraped["in_flight_reqs"].item() if server.scraped else nan
         return Firing("info", (), float(since), released=kind == 2, waiting=waiting)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:

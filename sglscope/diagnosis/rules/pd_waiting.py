@@ -38,10 +38,7 @@ class PdWaiting(Rule, frozen=True):
         if server.info.role is None or not server.worst_harm(("waiting",)):
             return None
         ranks = server.lasting(lambda then: then.waiting > 2 * then.queue, self.harm_s, self.steady_share)
-        # If nothing moves at all, `pd-stuck` will tell.
-        if not isinstance(ranks, Sustained) or not (
-            ranks := ranks.only(~server.no_step_since(server.latest))
-        ):
+        if not isinstance(ranks, Sustained):
             return None
         waiting = ranks.total(np.nan_to_num(server.latest.waiting - server.latest.queue))
         return Firing("warning", ranks.ranks, ranks.since, waiting=waiting, role=server.info.role)

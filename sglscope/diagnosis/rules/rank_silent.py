@@ -29,7 +29,7 @@ class RankSilent(Rule, frozen=True):
     that freeze together, as under DP attention, are one finding with no culprit. An idle server that balances
     by load may stop reporting, and is not called silent. These do look like a hang:
 
-    - `/pause_generation` without `--enable-metrics`, and the first two very long prefill steps;
+    - a [pause](#paused) that cannot be seen, and the first two very long prefill steps;
     - up to 0.5.18, a rank with queued work and no batch to run.
     """
 

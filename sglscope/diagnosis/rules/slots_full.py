@@ -15,6 +15,7 @@ from sglscope.diagnosis.rule import (
     suggestion,
 )
 from sglscope.diagnosis.signals import SLOTS
+from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.model.records import Finding
 from sglscope.sglang.releases import attention_ranks
 
@@ -41,7 +42,12 @@ class SlotsFull(QueueRule, frozen=True):
             return Needs("max_running_requests from /v1/loads (SGLang 0.5.8)")
         if not server.longest_queue:
             return None
-        queued = self.lasting(server, lambda then: then.queue > 0, self.slots_full_s, self.steady_share)
+        queued = self.lasting(server, _has_queue, self.slots_full_s, self.steady_share)
+        # A queue that grows while users already wait needs to be watched no longer than that harm.
+        if not isinstance(queued, Sustained) and server.worst_harm(("waiting",)):
+            lately = self.lasting(server, _has_queue, self.harm_s, self.steady_share)
+            if isinstance(lately, Sustained) and lately.growth(lately.window.queue) > 0:
+                queued = lately
         if not isinstance(queued, Sustained):
             return queued
         if not (ranks := queued.only(self.classifier.lacks_slots(queued.window))):
@@ -90,3 +96,7 @@ class SlotsFull(QueueRule, frozen=True):
             ) + suggestion(found)
         cap = flag(found, "max_running_requests") or "cap"
         return words, f"Add replicas. KV memory is nearly full too, so a higher {cap} would not help."
+
+
+def _has_queue(then: RankLoads) -> Bools:
+    return then.queue > 0

@@ -14,13 +14,16 @@ from numpy.typing import NDArray
 from sglscope.model.samples import Floats
 from sglscope.sglang.logs.forms import Columns, Rows
 
+_Bools = NDArray[np.bool_]
+
 AMOUNTS = ("admitted", "generated", "running_s", "prefill_s", "first_token_s")
 USUAL_STEPS_PER_LINE, USUAL_CHUNK_TOKENS = 40, 8192  # These are SGLang's defaults.
 
 _READ = ["time", "place", "process", "running", "queue", "new_requests", "new_tokens"]
-_READ += ["throughput", "input_throughput", "accept_length"]
+_READ += ["throughput", "input_throughput", "accept_length", "follows_step"]
 _PAGE_TOKENS = 128  # A chunk can fall short of its size by up to a page.
 _LONG_GAP_S = 10
+_TIMED_S = 8  # A time stamp has whole seconds, so steps are timed over this long.
 
 
 @dataclass
@@ -29,8 +32,11 @@ class _Scheduler:
 
     last: Columns = field(default_factory=dict)
     decoded_at: float = nan
-    timed_s: float = 0  # This and the next are of the prefill steps that ran back to back.
+    timed_s: float = 0  # How much longer than decode steps the prefills took that ran back to back.
     timed_tokens: float = 0
+    prefills: float = 0  # This and the next are counted since the last decode line.
+    wakes: float = 0
+    timed_lines: Floats = field(default_factory=lambda: np.empty((2, 0)))  # Their seconds and their steps.
 
 
 class BatchReader:
@@ -92,15 +98,46 @@ class BatchReader:
             & ((before["queue"] > 0) | continues)
             & (line["running"] >= ran - continues)
         )
-        prefill_s = self._prefill_s(scheduler, line, before, gap_s, is_back_to_back)
-        was_idle = is_prefill & (line["running"] == 0)
+        was_idle = is_prefill & (line["running"] == 0) & ~(before["queue"] > 0)
+        generated, step_s, has_idled = self._decoding(scheduler, line, before, was_idle)
+        prefill_s = self._prefill_s(scheduler, line, before, gap_s, is_back_to_back, step_s)
+        # New requests run from their prefill line on, or from the end of its step if that is yet to come.
+        joined_s = (gap_s - np.nan_to_num(_previous(prefill_s)) * ~(before["follows_step"] > 0)).clip(min=0)
+        joined_s *= np.nan_to_num(before["new_requests"]) - continues
+        running_s = np.nan_to_num(gap_s * (before["running"] + line["running"]) + joined_s) / 2 * ~was_idle
+        # The log does not tell when the last request left before an idle time, so the steps are counted.
+        least_s = generated * step_s / np.fmax(line["accept_length"], 1)
         return {
             "admitted": admitted,
-            "generated": self._generated(scheduler, line, before),
-            "running_s": np.nan_to_num(gap_s * (before["running"] + line["running"]) / 2) * ~was_idle,
+            "generated": generated,
+            "running_s": running_s + _shortfall(running_s, least_s, line["throughput"] >= 0) * has_idled,
             "prefill_s": prefill_s,
-            "first_token_s": _first_token_s(line, before, prefill_s, is_back_to_back),
+            "first_token_s": _first_token_s(line, before, prefill_s, is_back_to_back, step_s, continues),
         }
+
+    def _decoding(
+        self, scheduler: _Scheduler, line: Columns, before: Columns, was_idle: _Bools
+    ) -> tuple[Floats, Floats, _Bools]:
+        """For each line: its tokens, the recent time of a step, and whether the rank idled before it."""
+        rows = np.flatnonzero(line["throughput"] >= 0)
+        times = line["time"][rows]
+        gap_s = np.diff(times, prepend=scheduler.decoded_at)
+        scheduler.decoded_at = times[-1] if len(rows) else scheduler.decoded_at
+        prefills, scheduler.prefills = _between(rows, line["new_requests"] >= 0, scheduler.prefills)
+        wakes, scheduler.wakes = _between(rows, was_idle, scheduler.wakes)
+        generated, has_idled = np.zeros(len(was_idle)), np.zeros(len(was_idle), bool)
+        generated[rows], has_idled[rows] = self._generated(line, before, rows, gap_s), wakes > 0
+        is_timed = (wakes == 0) & (gap_s >= 0) & (gap_s < 6 * _LONG_GAP_S)
+        earlier = scheduler.timed_lines
+        timed = np.hstack([earlier, np.array([gap_s, self.steps_per_line + prefills])[:, is_timed]])
+        sums = np.hstack([np.zeros((2, 1)), timed.cumsum(axis=1)])
+        scheduler.timed_lines = timed[:, sums[0, 1:] > sums[0, -1] - _TIMED_S]
+        # The steps around a line are those that the next decode line tells of.
+        ends = earlier.shape[1] + rows[is_timed].searchsorted(np.arange(len(was_idle))) + 1
+        ends = np.maximum(ends, sums[0].searchsorted(_TIMED_S)).clip(max=timed.shape[1])
+        starts = (sums[0].searchsorted(sums[0, ends] - _TIMED_S, side="right") - 1).clip(min=0)
+        seconds, steps = sums[:, ends] - sums[:, starts]
+        return generated, seconds / np.where(seconds > 0, steps, nan), has_idled
 
     def _prefill_s(
         self,
@@ -108,24 +145,23 @@ class BatchReader:
         line: Columns,
         before: Columns,
         gap_s: Floats,
-        is_timed: NDArray[np.bool_],
+        is_timed: _Bools,
+        step_s: Floats,
     ) -> Floats:
-        """How long each prefill step took. It is unknown until some have run back to back."""
-        # A line with the input throughput is written after its step, and has the time since the last one.
-        is_after = line["input_throughput"] > 0
-        exact_s = line["new_tokens"] / np.where(is_after, line["input_throughput"], nan)
-        scheduler.timed_s += np.where(is_after, exact_s, gap_s)[is_timed].sum()
-        scheduler.timed_tokens += np.where(is_after, line["new_tokens"], before["new_tokens"])[is_timed].sum()
-        token_s = scheduler.timed_s / scheduler.timed_tokens if scheduler.timed_s else nan
-        return np.asarray(np.fmin(line["new_tokens"] * token_s, exact_s + 0 * token_s))
+        """How long each prefill step took: as long as a decode step, and longer with each token."""
+        # The input throughput is that of the last step that has ended, over the time between two lines.
+        is_after = line["follows_step"] > 0
+        tokens = np.where(is_after, line["new_tokens"], before["new_tokens"])
+        exact_s = tokens / np.where(line["input_throughput"] > 0, line["input_throughput"], nan)
+        fixed_s = np.nan_to_num(step_s)
+        scheduler.timed_s += (np.where(exact_s > 0, exact_s, gap_s) - fixed_s)[is_timed].sum()
+        scheduler.timed_tokens += tokens[is_timed].sum()
+        token_s = max(0, scheduler.timed_s / scheduler.timed_tokens) if scheduler.timed_tokens else nan
+        likely_s = np.fmax(fixed_s + line["new_tokens"] * token_s, step_s + 0 * line["new_tokens"])
+        return np.where(is_after & (exact_s < likely_s), exact_s, likely_s)
 
-    def _generated(self, scheduler: _Scheduler, line: Columns, before: Columns) -> Floats:
+    def _generated(self, line: Columns, before: Columns, rows: NDArray[np.intp], gap_s: Floats) -> Floats:
         """The throughput of a decode line is its tokens over the time since the decode line before."""
-        generated = np.zeros(len(line["time"]))
-        if not len(rows := np.flatnonzero(line["throughput"] >= 0)):
-            return generated
-        times = line["time"][rows]
-        gap_s, scheduler.decoded_at = np.diff(times, prepend=scheduler.decoded_at), times[-1]
         accepted = np.fmax(line["accept_length"][rows], 1)
         made, per_step = line["throughput"][rows] * gap_s, line["running"][rows] * accepted
         is_steady = (before["throughput"][rows] >= 0) & (before["running"][rows] == line["running"][rows])
@@ -139,22 +175,42 @@ class BatchReader:
             * np.nanmax(line["running"] + np.nan_to_num(line["new_requests"]))
         )
         made = np.where(gap_s >= _LONG_GAP_S, np.minimum(made, most), made)
-        generated[rows] = np.where(gap_s >= 0, made, steps * per_step)
-        return generated
+        return np.where(gap_s >= 0, made, steps * per_step)
+
+
+def _previous(values: Floats) -> Floats:
+    return np.append(values[:1], values[:-1])
+
+
+def _between(rows: NDArray[np.intp], amounts: Floats | _Bools, carried: float = 0) -> tuple[Floats, float]:
+    """The sum of the amounts up to each of these rows since the one before, and the sum after the last."""
+    sums = np.cumsum(amounts, dtype=float) + carried
+    return np.diff(sums[rows], prepend=0), sums[-1] - (sums[rows[-1]] if len(rows) else 0)
+
+
+def _shortfall(amounts: Floats, least: Floats, is_end: _Bools) -> Floats:
+    """At each end, how far the amounts since the end before fall short of the least."""
+    rows, lacking = np.flatnonzero(is_end), np.zeros(len(amounts))
+    lacking[rows] = np.fmax(0, least[rows] - _between(rows, amounts)[0])
+    return lacking
 
 
 def _first_token_s(
-    line: Columns, before: Columns, prefill_s: Floats, is_back_to_back: NDArray[np.bool_]
+    line: Columns,
+    before: Columns,
+    prefill_s: Floats,
+    is_back_to_back: _Bools,
+    step_s: Floats,
+    continues: _Bools,
 ) -> Floats:
     """The time to a first token that the queue does not show, summed over a batch's requests.
 
     A request waits for its own step. The scheduler also prepares a batch while the step before still runs.
     """
-    ahead_s = np.append(prefill_s[:1], prefill_s[:-1]) * is_back_to_back
-    ahead_s = np.where(np.isnan(ahead_s), prefill_s * is_back_to_back, ahead_s)
+    is_after = line["follows_step"] > 0
+    ahead_s = np.where(np.isnan(_previous(prefill_s)), prefill_s, _previous(prefill_s))
+    ahead_s = np.where(is_back_to_back, ahead_s, np.nan_to_num(step_s) * (line["running"] > 0))
     # Where the line follows its step, a request that was seen in the queue was counted there until the end.
     unseen = (line["new_requests"] - np.nan_to_num(before["queue"])).clip(min=0)
-    is_after = line["input_throughput"] >= 0
-    return np.where(
-        is_after, unseen * (prefill_s + ahead_s / 2), line["new_requests"] * (prefill_s + ahead_s)
-    )
+    requests = np.where(is_after, np.fmax(unseen, continues), line["new_requests"])
+    return np.asarray(requests * prefill_s + (requests - continues) * ahead_s)

@@ -222,8 +222,11 @@ def _batch_form(raw: bytes, line: Line) -> _Form | None:
         spans["bootstrap"] = spans.pop("prealloc")
     if tags := _TAGS.search(raw, max(0, start - 120), start + 1):
         spans["tags"] = tags.span(1)
-    graph = re.search(rb" graph: (True|False)", raw) if kind == "decode" else None
-    return _form(kind, raw, line, spans, {"cuda_graph": float(graph[1] == b"True")} if graph else {})
+    if not (graph := re.search(rb" graph: (True|False)", raw)):
+        return _form(kind, raw, line, spans, {})
+    # A prefill line can tell of its graph only in the releases that write it after its step.
+    constants = {"cuda_graph": float(graph[1] == b"True")} if kind == "decode" else {"follows_step": 1.0}
+    return _form(kind, raw, line, spans, constants)
 
 
 def _form(kind: str, raw: bytes, line: Line, spans: _Spans, constants: dict[str, float]) -> _Form | None:

@@ -46,6 +46,7 @@ class ScrapedServers:
         self.names: dict[TargetLabels, str] = {}
         self._ranks: Counter[TargetLabels] = Counter()
         self._label_names: list[tuple[str, ...]] = []  # The sets of label names in use, longest first.
+        self._ports: set[str] = set()  # The values of the targets' `endpoint` label.
 
     def discover(self, start: float, end: float, look_back_s: float = 0) -> None:
         """Add the servers of this range. One that was down throughout is found by its earlier series."""
@@ -71,6 +72,8 @@ class ScrapedServers:
         self.names |= _named(sorted(ranks, key=sorted), set(self.names.values()))
         every = {tuple(sorted(name for name, _ in target)) for target in self.names}
         self._label_names = sorted(every, key=len, reverse=True)
+        endpoints = {dict(target).get("endpoint", "/") for target in self.names}
+        self._ports = {endpoint for endpoint in endpoints if not endpoint.startswith("/")}
 
     def forget(self, target: TargetLabels) -> None:
         del self.names[target], self._ranks[target]
@@ -167,7 +170,14 @@ class ScrapedServers:
 
     def _target_of(self, labels: Mapping[str, str]) -> TargetLabels | None:
         targets = (frozenset((name, labels.get(name, "")) for name in names) for names in self._label_names)
-        return next((target for target in targets if target in self.names), None)
+        if found := next((target for target in targets if target in self.names), None):
+            return found
+        # With honorLabels, SGLang's own `endpoint` takes the place of the Prometheus Operator's.
+        if labels.get("endpoint", "").startswith("/"):
+            return next(
+                filter(None, (self._target_of({**labels, "endpoint": each}) for each in self._ports)), None
+            )
+        return None
 
     def _too_many(self, count: int) -> PrometheusError:
         return PrometheusError(

@@ -134,10 +134,8 @@ def test_full_slots_are_raised_only_if_memory_allows(usage, advice):
 def test_a_growing_queue_with_free_tokens_is_a_backlog():
     store = watch(script(lambda t: [rank(t, waiting=round(4 + t))], 60))
     assert only(store).rule == "backlog"
-    assert (
-        only(store).message
-        == "a rank 0 has 64 requests waiting (20 s ago: 44), and a new one waits about 32 s."
-    )
+    assert only(store).message.startswith("a rank 0 has 64 requests waiting (20 s ago: 44).")
+    assert "wait about 21 s" in only(store).impact
 
 
 def test_a_queue_that_is_quickly_served_is_no_backlog():
@@ -155,7 +153,7 @@ def old_release(t):
 
 def test_without_prefill_figures_the_wait_comes_from_finished_requests():
     store = watch(script(old_release, 60, metrics_at=lambda t: f"sglang:num_requests_total {4 * t}"))
-    assert "waits about 16 s" in only(store).message
+    assert "wait about 16 s" in only(store).impact
 
 
 def test_with_no_measure_of_pace_a_backlog_cannot_be_told():
@@ -166,7 +164,7 @@ def test_with_no_measure_of_pace_a_backlog_cannot_be_told():
 def test_a_queue_at_its_limit_says_that_requests_are_refused(running, rule):
     store = watch(script(lambda t: [rank(t, running, waiting=64)], 25, max_queued_requests=64))
     assert (only(store).rule, only(store).severity) == (rule, "critical")
-    assert only(store).message.endswith("New requests are being refused at --max-queued-requests (now 64).")
+    assert "New requests are being refused at --max-queued-requests (now 64)." in only(store).message
 
 
 def test_an_earlier_rule_takes_a_rank_over_at_once():
