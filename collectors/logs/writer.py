@@ -18,6 +18,7 @@ from sglscope.model.samples import Sample, aggregate
 from sglscope.model.sink import Sink
 from sglscope.sglang.logs.lifecycle import Limits, Occurrence, Record, Retraction, Start
 from sglscope.sglang.outcomes import Pauses
+from sglscope.sglang.releases import pipeline_stages
 
 _AS_LOGGED = {
     "num_running_reqs": "running",
@@ -100,9 +101,10 @@ class _Rank:
         self.last.pop("used", None)
         self.last |= step
 
-    def take_hints(self) -> Hints:
-        hints, self.hints = self.hints, None
-        return hints or Hints(nan, 0)
+    def take_hints(self, stages: int) -> Hints:
+        """About half of the time after the queue is a request's own step, which every pipeline stage runs."""
+        (after_queue_s, late_s), self.hints = self.hints or Hints(nan, 0), None
+        return Hints(after_queue_s * (1 + stages) / 2, late_s)
 
     def figures(
         self,
@@ -290,7 +292,9 @@ class LogWriter:
             figures |= limits
             columns.append([figures.get(name, nan) for name in _WRITTEN])
         sample.values[_WRITTEN_ROWS] = np.reshape(columns, (-1, len(_WRITTEN))).T
-        self._first_tokens.fill(sample, {number: rank.take_hints() for number, rank in self._ranks.items()})
+        stages = pipeline_stages(self._store.target(self._target).settings)
+        hints = {number: rank.take_hints(stages) for number, rank in self._ranks.items()}
+        self._first_tokens.fill(sample, hints)
         self._held = Held(*(self._scale * float(np.nansum(sample[name])) for name in _HELD))
         self._store.append(self._target, sample)
         state, remark = "starting" if self._is_starting else "up", self._remark

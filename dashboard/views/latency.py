@@ -28,6 +28,21 @@ _OUTPUT = Chart(
     _NO_REQUEST,
     marks_retractions=True,
 )
+_LOGGED_OUTPUT = replace(_OUTPUT, note="estimated from the decode throughput")
+_FIRST_TOKEN = Chart(
+    "Time to first token",
+    ("est_ttft_s",),
+    note="mean per rank, estimated from the queue",
+    empty="No request was admitted in this window.",
+)
+_PER_TOKEN = Chart(
+    "Time per output token",
+    ("itl_mean_s",),
+    "combined",
+    ("mean",),
+    "estimated from the batches",
+    "No token was made in this window.",
+)
 
 _WHERE_REPORTED = [
     Chart("Decode step time", ("est_step_time_ms",), note=_ESTIMATE),
@@ -87,9 +102,9 @@ class Latency(View):
         reported = self.cached("reported", self._lately_reported)
         if self.logged:
             requests = _requests_chart("failures_per_s", "failed", aborts=False)
-            return [requests, _HIT_RATE, throughput_chart(scope), _RETRACTIONS, *reported]
+            return [_FIRST_TOKEN, _PER_TOKEN, requests, _LOGGED_OUTPUT, _HIT_RATE, _RETRACTIONS, *reported]
         if not self.scraped:
-            return [throughput_chart(scope), *reported]
+            return [*[_FIRST_TOKEN] * scope.knows("est_admitted_reqs"), throughput_chart(scope), *reported]
         note = "over a minute" + (", of the worst server" if len(scope.names) > 1 else "")
         labels = tuple(f"p{percentile}" for percentile in PERCENTILES)
         latencies = []

@@ -175,17 +175,17 @@ class Evaluator:
 
     def _begin(self, server: Observation, rule: Rule, found: Finding) -> Finding:
         """The onset is part of a finding's identity. A long wait that soon returns is the same finding."""
-        last, is_wait = self._ended[server.name].get(rule.id), found.evidence.get("harm") == "waiting"
+        last = self._ended[server.name].get(rule.id)
         ended_at, worst = last.until or 0 if last else -inf, None
-        has_waited = last and last.evidence.get("harm") == "waiting" and last.ending != "restarted"
-        if last and has_waited and (is_wait or rule.needs_harm) and server.now - ended_at < RECURS_WITHIN_S:
+        is_of_long_wait = last and last.evidence.get("harm") == "waiting" and last.severity == "critical"
+        if last and is_of_long_wait and rule.needs_harm and server.now - ended_at < RECURS_WITHIN_S:
             found, worst = replace(found, since=last.since), last
         elif not ended_at <= found.since <= server.now:
             found = replace(found, since=server.now)
         found = self._incidents.assign(found, server.now)
         worst = replace(worst, until=None, ending=None, incident=found.incident) if worst else found
         self._open[server.name][rule.id] = _OpenFinding(found, max(found, worst, key=_gravity))
-        if is_wait:
+        if found.evidence.get("harm") == "waiting":
             self._judges[server.name].waits.blame(rule.id)
         return found
 
@@ -278,7 +278,7 @@ class Evaluator:
         current = self._open[target].pop(rule)
         self._incidents.end(current.finding, now)
         until = max(current.cleared_at or now, current.harmed_at, current.finding.since)
-        if ending == "cleared" and current.worst.impact:
+        if ending == "cleared" and (current.worst.impact or current.worst.category == "outage"):
             is_of_load = any(each.needs_harm for each in self._rules if each.id == rule)
             self._judges[target].ignore_harm_before(until, may_recur=is_of_load)
         lately = self._store.events(

@@ -64,7 +64,7 @@ class ServiceJudge:
         """What users got until now has its cause in a pause, or in a finding that has ended."""
         self._ignored_before, self._scraped_harms, self._stuck = now, [], None
         if not may_recur:
-            self.waits.forget_bursts()
+            self.waits.forget()
 
     def service(self, server: Observation, state: ServiceState | None) -> Service:
         """`state` is what the findings and the harms say, if they say anything."""

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from math import isnan, nan
 from statistics import median
 
+import numpy as np
+
 from sglscope.diagnosis.harm import Harm
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import SharedThresholds
+from sglscope.model.catalog import LOADS
 from sglscope.model.queues import Queue
 from sglscope.model.records import LOG_SOURCE
+from sglscope.storage.history import validity_s
 
 RECURS_WITHIN_S = 300
 _PATIENCE = 1.5  # A wait that keeps coming back has stopped once it is overdue by this factor.
@@ -56,8 +60,9 @@ class WaitJudge:
         self._recurring_since = nan
         self._cause: str | None = None
 
-    def forget_bursts(self) -> None:
+    def forget(self) -> None:
         self._bursts.clear()
+        self._standing.clear()
 
     def blame(self, rule: str) -> None:
         """A wait has not come back if its cause is another than before."""
@@ -97,17 +102,22 @@ class WaitJudge:
         return None
 
     def _follow(self, server: Observation) -> None:
-        latest, now = server.latest, server.now
+        latest, now = server.latest, server.sample.time
         finished_per_s = server.scraped["requests_per_s"].item() if server.scraped else nan
-        columns = (latest.waiting, latest.admitted, latest.uncached, latest.prefilled)
+        # A rank's figures are those of its last report, so the wait in them does not grow until the next.
+        reported = now - np.nan_to_num(server.sample["heartbeat_age_s"])
+        columns = (reported, latest.waiting, latest.admitted, latest.uncached, latest.prefilled)
         # A decode server prefills nothing, and a log counts requests more exactly than tokens.
         counts_tokens = server.info.role != "decode" and server.info.source != LOG_SOURCE
+        valid_s = 2 * validity_s(server.history, LOADS)
         lapse_s = (1 - self._limits.steady_share) * self._limits.harm_s
         earlier, self._standing = self._standing, {}
-        for rank, (length, admitted, uncached, prefilled) in zip(
+        for rank, (at, length, admitted, uncached, prefilled) in zip(
             server.sample.keys, zip(*(each.tolist() for each in columns), strict=True), strict=True
         ):
             standing = earlier.get(rank)
+            if standing and now - standing.seen_at > valid_s:  # Nothing is known of the time between.
+                standing = None
             if length > 0:
                 standing = standing or _Standing(now, Queue(was_there=server.watched_s < 3))
                 standing.seen_at = now
@@ -115,9 +125,9 @@ class WaitJudge:
                 continue
             standing.longest = max(standing.longest, length)
             if counts_tokens and not isnan(uncached + prefilled):
-                wait_s = standing.queue.add(now, uncached, prefilled)
+                wait_s = standing.queue.add(at, uncached, prefilled)
             elif not isnan(admitted):
-                wait_s = standing.queue.add(now, length, admitted)
+                wait_s = standing.queue.add(at, length, admitted)
             else:
                 wait_s = length * len(server.states) / finished_per_s if finished_per_s > 0 else nan
                 # No request can have waited for longer than there has been a queue.
@@ -136,7 +146,7 @@ class WaitJudge:
             began = now - server.queued_s
             if not bursts or bursts[-1].until < began:
                 if len(bursts) < 2:
-                    self._recurring_since = bursts[-1].since if bursts else began
+                    self._recurring_since = bursts[-1].since if bursts and not self._cause else began
                 bursts.append(_Burst(began, now, wait_s, self._most_queued))
             burst = bursts[-1]
             burst.until, burst.wait_s = now, max(burst.wait_s, wait_s)

@@ -54,7 +54,14 @@ def _percentile(subject: str, percentile: int, blocks: Blocks) -> Iterator[Way]:
     if subject == "ttft":
         estimates = blocks.traffic.estimated_first_tokens
         steps = blocks.place_of(estimates["time"])
-        yield lambda chosen: estimates.where(chosen[steps]).percentile("ttft_s", percentile)
+        # An estimate is a mean, but a request can arrive at any moment of the step that it has to wait for.
+        token_s = _ratio(blocks.scraped("new_later_tokens", "itl_mean_s"), blocks.scraped("new_later_tokens"))
+        yield (
+            lambda chosen: (
+                estimates.where(chosen[steps]).percentile("ttft_s", percentile)
+                + (percentile / 100 - 0.5) * float(np.nan_to_num(token_s(chosen)))
+            )
+        )
 
 
 def _ttft_mean(blocks: Blocks) -> Iterator[Way]:

@@ -15,7 +15,7 @@ LIMITS = {"slots": "request slots", "kv-memory": "KV memory", "compute": "comput
 Holdup = Literal["long-prompt", "prefill", "admission"]
 
 _FEWEST_CHUNKS = 4  # So many prefill steps that admit no request are one long prompt.
-_LIGHT_PREFILL, _LEAST_RESERVED = 0.3, 0.3
+_LIGHT_PREFILL, _LEAST_RESERVED, _FILLING = 0.3, 0.3, 1.05
 _LARGE_BATCH = 0.7  # Of the slots. Short requests leave so often that a full batch averages no more.
 
 
@@ -70,6 +70,10 @@ class LimitClassifier(NamedTuple):
             steps.any() and not grown(window.steps)[columns].any() and not prefill_s
         ):
             return "prefill"
+        # A rank that takes in more and more requests is not keeping its memory back.
+        running = np.nansum(window.running[first:, columns][has_queue.any(axis=1)], axis=1)
+        if running[-1] > _FILLING * running[0] + len(columns):
+            return "prefill" if steps.any() else None
         is_reserved = np.fmax.reduce(window.usage[first:, columns], axis=None, initial=0) >= _LEAST_RESERVED
         return "admission" if is_reserved and decode_us > 0 and prefill_s < _LIGHT_PREFILL * seconds else None
 

@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 
 from sglscope.diagnosis.ranks import rank_states
+from sglscope.model.records import Finding
 from sglscope.storage.findings import findings_between
 from tests.diagnosis.scripts import log
 from tests.support.playing import played, recorded_exchanges
@@ -55,7 +56,9 @@ def test_idle_phases_raise_nothing_but_legacy_calls(name):
     ]
     if "burst2_end" in marks:
         idle.append((marks["burst2_end"], marks["end"]))
-    assert [troubles(store, *phase) for phase in idle] == [[]] * len(idle)
+    said = [event.finding for phase in idle for event in store.events(*phase) if event.kind == "finding"]
+    assert {found.rule for found in said} <= {"legacy-caller"}
+    assert {found.rule for found in store.table(Finding, at=idle[1][1] - 1)} <= {"legacy-caller"}
 
 
 def test_the_37_s_warm_up_is_starting_and_no_warning():

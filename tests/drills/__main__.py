@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.drills import remedies, stage
+from tests.drills.estimates import estimates
 from tests.drills.messages import Inboxes
 from tests.drills.plan import SESSIONS
 from tests.drills.recording import Recording
@@ -22,6 +23,16 @@ def report(score, remedy="", failures=()):
     delay = "" if score.delay_s is None else f"{score.delay_s:.0f} s"
     row(score.name, f"{score.hurt_share:.0%}", found, delay, remedy, "; ".join(misses))
     return misses
+
+
+def report_estimates(drills):
+    names = ("requests_per_s", "output_tokens_per_s", "ttft_mean_s", "ttft_p99_s", "tpot_mean_s")
+    print("\nThe error of each estimate from the server's log:\n")
+    row("Drill", *names)
+    row(*["---"] * 6)
+    for drill, pairs in drills.items():
+        errors = {name: f"{ours / theirs - 1:+.0%}" for name, (ours, theirs) in pairs.items()}
+        row(drill, *(errors.get(name, "") for name in names))
 
 
 def main():
@@ -45,10 +56,11 @@ def main():
 
     row("Drill", "Requests hurt", "Findings", "Found after", "With the remedy", "Misses")
     row(*["---"] * 6)
-    missed = []
+    missed, estimated = [], {}
     for session in (each for each in SESSIONS if each.name in options.sessions or not options.sessions):
         with Inboxes() as inboxes:
             recording, store = run(session, inboxes)
+        estimated |= estimates(recording)
         if not options.again:
             missed += (untold := inboxes.misses(recording, store))
             delays = inboxes.delays(recording, store)
@@ -71,6 +83,7 @@ def main():
             )
             failures = ["the remedy did not help"] if share > score.hurt_share / 2 else []
             missed += report(score, f"`{' '.join(flag)}`: {share:.0%} hurt", failures)
+    report_estimates(estimated)
     return 1 if missed else 0
 
 

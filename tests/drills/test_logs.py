@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.drills.estimates import TOLERANCE, estimates
 from tests.drills.plan import SESSIONS
 from tests.drills.recording import Recording
 from tests.support.recordings import DATA
@@ -25,3 +26,19 @@ def test_the_log_gives_the_schedulers_counts_and_each_cause_that_it_can_show(ses
             rule for time, rule in zip(middles, warnings.rule, strict=True) if span.start <= time < span.end
         }
         assert (span.name, rules) == (span.name, set() if span.name in UNSEEN else set(span.causes))
+
+
+# Before the scheduler has them, requests leave no line: in a pause, or while the scheduler is held.
+UNTIMED = UNSEEN | {"pause"}
+
+
+@pytest.mark.parametrize("session", [session.name for session in SESSIONS])
+def test_the_log_gives_the_figures_of_the_clients(session, tmp_path):
+    recording = Recording.load(DATA / "drills" / f"{session}.json.xz")
+    drills = estimates(recording)
+    assert drills
+    for name in drills.keys() - UNTIMED:
+        assert len(drills[name]) >= (3 if session == "pd-decode" else 5)
+        for figure, (ours, theirs) in drills[name].items():
+            stamp_s = 1 if figure == "ttft_p99_s" else 0  # A log's time stamps have whole seconds.
+            assert ours == pytest.approx(theirs, rel=TOLERANCE, abs=stamp_s), (name, figure)

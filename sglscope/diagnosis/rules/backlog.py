@@ -85,11 +85,12 @@ class Backlog(QueueRule, frozen=True):
         return long if isinstance(long, Needs) else None
 
     def _short_of_compute(self, server: Observation) -> Sustained | None:
-        """A long wait is reported early, unless a rule on slots or memory is about to."""
+        """A long wait for prefill is reported early, since no other rule is about to explain it."""
         if not isinstance(ranks := self.lasting(server, lambda then: then.queue > 0, self.harm_s), Sustained):
             return None
         limits = self.classifier.limits(ranks.window)
-        return ranks if all(limits[column] == "compute" for column in ranks.columns) else None
+        is_prefill = self.classifier.holdup(ranks.window, ranks.columns) in ("prefill", "long-prompt")
+        return ranks if is_prefill and all(limits[column] == "compute" for column in ranks.columns) else None
 
     def _recurring(self, server: Observation, harm: Harm) -> Firing:
         """Between two bursts there is no queue to look at, so the last of them is read again."""

@@ -2,20 +2,18 @@
 
 from typing import Any
 
-import numpy as np
-
 from sglscope.common.words import counted, subject
-from sglscope.diagnosis.observation import Observation, Sustained
+from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
 from sglscope.model.records import Finding
 
 _WORDS = {
     "decode": (
-        "for their KV cache from the prefill side",
+        "for KV cache from the prefill side",
         "Look at the prefill servers. If they have a queue, add some. If not, check the transfer link.",
     ),
     "prefill": (
-        "for the decode side to take them",
+        "for the decode side to make room",
         "Look at the decode servers. If their KV memory or request slots are full, add some. "
         "If not, check that they can reach this server's bootstrap port.",
     ),
@@ -32,16 +30,20 @@ class PdWaiting(Rule, frozen=True):
 
     id = "pd-waiting"
     category = "harm"
-    hides, explains = True, ("waiting", "late-start", "late-end", "gave-up")
+    hides, needs_harm, explains = True, True, ("waiting", "late-start", "late-end", "gave-up")
 
     def detect(self, server: Observation) -> Verdict:
-        if server.info.role is None or not server.worst_harm(("waiting",)):
+        if server.info.role is None or not (harm := server.worst_harm(("waiting",))):
             return None
-        ranks = server.lasting(lambda then: then.waiting > 2 * then.queue, self.harm_s, self.steady_share)
-        if not isinstance(ranks, Sustained):
+        latest = server.latest
+        held_up = {
+            rank: waiting - queue
+            for rank, waiting, queue in zip(server.sample.keys, latest.waiting, latest.queue, strict=True)
+            if waiting > 2 * queue and server.waits.get(rank, 0) >= harm.size / 2
+        }
+        if not (ranks := server.unhidden(held_up)):
             return None
-        waiting = ranks.total(np.nan_to_num(server.latest.waiting - server.latest.queue))
-        return Firing("warning", ranks.ranks, ranks.since, waiting=waiting, role=server.info.role)
+        return Firing("warning", ranks, harm.since, waiting=sum(held_up.values()), role=server.info.role)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         why, remedy = _WORDS[facts["role"]]

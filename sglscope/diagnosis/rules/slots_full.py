@@ -3,6 +3,8 @@
 from math import ceil
 from typing import Any
 
+import numpy as np
+
 from sglscope.common.words import choices, percent
 from sglscope.diagnosis.baseline import COMPUTE_BOUND
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
@@ -69,9 +71,10 @@ class SlotsFull(QueueRule, frozen=True):
         slots = latest.cap[ranks.columns].max()
         # SGLang lowers the cap to what its pools can hold, and /set_internal_state can change it too.
         is_overridden = slots < cap // attention_ranks(settings) if isinstance(cap, int) else is_hybrid
+        factor = min(4, self.kv_full_usage / max(usage, 0.01))
         if is_overridden:
             facts |= {"overridden": True, "hybrid": is_hybrid}
-        elif (factor := min(4, self.kv_full_usage / max(usage, 0.01))) >= 1.25 and isinstance(cap, int):
+        elif factor >= 1.25 and isinstance(cap, int) and not _is_filling(ranks):
             facts |= {"try_flag": "max_running_requests", "try_value": ceil(cap * factor)}
         return self.firing(server, ranks, "max_running_requests", *_MAMBA_FLAGS, **facts)
 
@@ -100,3 +103,9 @@ class SlotsFull(QueueRule, frozen=True):
 
 def _has_queue(then: RankLoads) -> Bools:
     return then.queue > 0
+
+
+def _is_filling(ranks: Sustained) -> bool:
+    """While long answers still grow, the memory that more of them would need cannot be told."""
+    usage = ranks.window.usage[ranks.window.first :, ranks.columns]
+    return bool(((np.diff(usage, axis=0) >= 0).all(axis=0) & (usage[-1] > usage[0])).any())
