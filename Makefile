@@ -15,14 +15,14 @@ lab: .venv/has-notebook
 	$(BIN)/jupyter lab notebooks $(FLAGS)
 
 # Four workers even on two cores, since many of the tests wait on a server or a browser.
-# The fault suite checks that polling keeps its pace, so it gets the machine to itself.
+# The storm checks that polling keeps its pace, so it gets the machine to itself.
 test: .venv/has-browser
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder --ignore tests/faults
-	$(BIN)/pytest tests/faults
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder --ignore tests/faults/test_storm.py
+	$(BIN)/pytest tests/faults/test_storm.py
 
-# The tests that need no browser and no server in another process.
+# The tests that start no other process and take a fraction of a second each.
 test-fast: .venv/has-dev
-	$(BIN)/pytest -n 4 --dist loadfile -m 'not outside and not real and not install' $(FLAGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m 'not (outside or slow or real or install)' $(FLAGS)
 
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)

@@ -6,19 +6,24 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+import hypothesis
 import pytest
 from playwright.sync_api import expect
 
 from sglscope.cli import invoke
 from sglscope.config.settings import Settings
 from sglscope.model.targets import parse_target
+from sglscope.storage.snapshot.embedding import embed
 from sglscope.watching.collector import Collector
 from tests.support.browser import PATIENCE_MS, chromium
-from tests.support.outside import needs_outside
 from tests.support.replies import loads_body
 from tests.support.scripted_server import ScriptedServer, reply
 
 expect.set_options(timeout=PATIENCE_MS)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
+hypothesis.settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would every command that the tests send one to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -40,11 +45,12 @@ def browser():
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(items):
-    for item in filter(needs_outside, items):
-        item.add_marker("outside")
-    # The files with a browser take longest, so parallel workers have to start on them.
-    slow = {item.path for item in items if "browser" in item.fixturenames}
-    items.sort(key=lambda item: item.path not in slow)
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("outside")
+    # The files that start other processes take longest, so parallel workers have to begin with them.
+    long = {item.path for item in items if item.get_closest_marker("outside")}
+    items.sort(key=lambda item: item.path not in long)
 
 
 def pytest_collection(session):
@@ -80,6 +86,14 @@ def collect(enter):
         return enter(Collector(Settings(targets, **quick | settings)))
 
     return collect
+
+
+@pytest.fixture
+def data_only(monkeypatch):
+    """Snapshots hold their data and no charts, which take a second to draw."""
+    monkeypatch.setattr(
+        "sglscope.dashboard.snapshot.report_html", lambda data, *_: f"<!DOCTYPE html>\n{embed(data)}"
+    )
 
 
 class Outcome(NamedTuple):

@@ -11,6 +11,8 @@ from tests.api.fleets import fleet_of
 from tests.support.playing import played, recorded_exchanges
 from tests.support.recordings import Recording
 
+pytestmark = pytest.mark.slow
+
 
 def frames_of(fleet):
     return {

@@ -1,25 +1,39 @@
+"""The page, its parts and live plots in real JupyterLab. The tests share one notebook, and run in order."""
+
 import re
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.api.figures import FIGURES, ends, wait_until_all_move
 from tests.api.lab import command, jupyterlab, notebook_of, run_cell, wait_for_kernel
 from tests.dashboard.pages import drag
 from tests.support.browser import visiting
+from tests.support.waiting import wait_patiently
 
 CELLS = [
-    "import sglscope\nfleet = sglscope.demo(servers=1, ranks=2, history=0).wait(1)",
+    "import asyncio, threading, holoviews as hv, sglscope\n"
+    "fleet = sglscope.demo(servers=1, ranks=2, history=0).wait(2)",
     "fleet.dashboard()",
     "fleet.plot('token_usage')",
     "",
+    "",
 ]
-DASHBOARD, PLOT, SPARE = 1, 2, 3
+DASHBOARD, PLOT, TILES, SPARE = 1, 2, 3, 4
+COMPOSED = DASHBOARD  # The live plots take the page's place, since the two together keep the browser busy.
+LAYOUT = """both = fleet.plot("num_running_reqs", live=True) * fleet.plot("num_waiting_reqs", live=True)
+both.opts(title="Both") + fleet.plot("sglang:generation_tokens_total", live=True)"""
+OF_A_FRAME = 'fleet.live(lambda frame: hv.Curve(frame.groupby("time").token_usage.max().tz_localize(None)))'
+LEFT_BEHIND = """from sglscope.dashboard.ticks import ticks_of
+timers = [each for each in asyncio.get_running_loop()._scheduled if "_keep_ticking" in repr(each)]
+threads = [each for each in threading.enumerate() if "sglscope" in each.name and "look-up" not in each.name]
+print("left", len(ticks_of(fleet._history).subscribers), len(timers), len(threads))"""
 
 
 @pytest.fixture(scope="module")
 def lab(browser, tmp_path_factory):
-    home = tmp_path_factory.mktemp("lab")
-    with jupyterlab(home, notebook_of(CELLS)) as url, visiting(browser, url) as visit:
+    home, size = tmp_path_factory.mktemp("lab"), {"width": 1440, "height": 1800}
+    with jupyterlab(home, notebook_of(CELLS)) as url, visiting(browser, url, viewport=size) as visit:
         wait_for_kernel(visit.page)
         command(visit.page, "notebook:run-all-cells")
         expect(visit.page.locator(".jp-Cell").nth(PLOT).locator("canvas").first).to_be_attached()
@@ -93,7 +107,80 @@ def test_run_again_in_the_dark_theme_it_is_dark_and_outlives_a_reload(lab):
     expect_change(page)
 
 
+@pytest.fixture(scope="module")
+def plots(lab):
+    for place, source in ((COMPOSED, LAYOUT), (PLOT, OF_A_FRAME), (TILES, 'fleet.view("tiles")')):
+        run_cell(lab.page, place, source)
+    expect(lab.page.locator(".app.part .tile").first).to_be_visible()
+    lab.page.wait_for_function(f"{FIGURES}.length === 3")
+    return lab.page
+
+
+def test_a_composed_layout_and_a_function_of_a_frame_move_and_fit_the_window(plots):
+    wait_until_all_move(plots)
+    assert (
+        plots.evaluate(f"Math.max(...{FIGURES}.map((view) => view.el.getBoundingClientRect().right))") < 1440
+    )
+    assert min(plots.evaluate(f"{FIGURES}.map((view) => view.frame.bbox.width)")) > 150
+    expect(plots.locator("[data-mime-type*=stderr]")).to_have_count(0)
+
+
+def test_a_pan_is_kept_while_data_comes_until_it_is_reset(plots):
+    # On a busy machine the button can rest for 300 ms, which Bokeh takes for a long press and not a drag.
+    plots.evaluate(f"{FIGURES}[0].canvas_view.ui_event_bus.ui_gestures.constructor.press_threshold = 1e6")
+    box = plots.evaluate(f"{FIGURES}[0].el.getBoundingClientRect().toJSON()")
+    plots.mouse.move(box["x"] + 150, box["y"] + 150)
+    plots.mouse.down()
+    plots.mouse.move(box["x"] + 250, box["y"] + 150, steps=3)
+    times = f"{FIGURES}[0].model.x_range"
+    # Data comes while the button is still held, too.
+    plots.wait_for_function(f"{times}.reset_end > {plots.evaluate(f'{times}.reset_end')}")
+    plots.mouse.up()
+    kept, newest = plots.evaluate(f"[{times}.end, {times}.reset_end]")
+    plots.wait_for_function(f"{times}.reset_end > {newest} + 1500")
+    assert ends(plots)[0] == kept < newest
+    plots.evaluate(f"{FIGURES}[0].reset()")
+    wait_until_all_move(plots)
+
+
+def test_running_the_cell_again_and_again_leaves_nothing_behind(plots):
+    def left_behind(mark):
+        run_cell(plots, SPARE, LEFT_BEHIND.replace("left", mark))
+        output = plots.locator(".jp-Cell").nth(SPARE).locator(".jp-OutputArea-output")
+        expect(output).to_contain_text(mark)
+        return output.inner_text().split()[1:]
+
+    before, prompt = left_behind("before"), plots.locator(".jp-Cell").nth(COMPOSED).locator(".jp-InputPrompt")
+    first = int(plots.locator(".jp-Cell").nth(SPARE).locator(".jp-InputPrompt").inner_text().strip("[]: \n"))
+    for run in range(1, 5):
+        run_cell(plots, COMPOSED)
+        expect(prompt).to_have_text(f"[{first + run}]:")
+    plots.wait_for_function(f"{FIGURES}.length === 3")
+    wait_until_all_move(plots)
+    assert left_behind("after") == before
+    assert int(before[0]) > 0
+
+
+def test_after_a_reload_a_part_goes_on_or_says_to_run_its_cell_again(plots):
+    """Whether JupyterLab reconnects a restored output to the kernel differs from one reload to the next."""
+    plots.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    plots.reload()
+    alert, tiles, seen = plots.locator(".app [role=alert]"), plots.locator(".tiles"), set()
+
+    def goes_on():
+        seen.add(tiles.text_content())
+        return len(seen) > 3
+
+    wait_patiently(lambda: "Run this cell again" in alert.text_content() or goes_on())
+    wait_for_kernel(plots)
+    run_cell(plots, TILES)
+    expect(alert).to_be_hidden()
+    expect(tiles).not_to_have_text(tiles.text_content())
+
+
 def test_closing_the_fleet_ends_the_updates_without_alarm(lab):
+    run_cell(lab.page, TILES, "fleet.dashboard('tab=servers')")
+    expect(lab.page.locator(".app .pulse")).to_contain_text("updated")
     run_cell(lab.page, SPARE, "fleet.close()")
     expect(lab.page.locator(".app .pulse")).to_contain_text("as of")
     expect(lab.page.locator(".app [role=alert]")).to_be_hidden()

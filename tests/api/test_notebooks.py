@@ -71,6 +71,7 @@ def test_a_notebook_has_no_outputs_and_one_line_to_change(name):
     assert sum(cell["source"].count("# yours") for cell in cells) == 1
 
 
+@pytest.mark.outside
 @pytest.mark.parametrize("name", CLAIMS)
 def test_a_notebook_runs_without_warnings_and_shows_what_it_says(execute, name):
     import nbformat
@@ -82,6 +83,7 @@ def test_a_notebook_runs_without_warnings_and_shows_what_it_says(execute, name):
     assert any("application/vnd.holoviews_exec.v0+json" in output.get("data", {}) for output in outputs)
 
 
+@pytest.mark.outside
 def test_running_a_cell_again_leaks_no_threads_or_sockets(execute, server):
     setup = f"""
 import sys, threading, psutil, sglscope
@@ -105,6 +107,7 @@ own = [each.laddr.port for each in psutil.Process().net_connections()]
     assert outputs[-1].data["text/plain"] == "True"
 
 
+@pytest.mark.slow
 def test_the_bundled_snapshot_is_what_its_script_builds(tmp_path):
     write_incident(tmp_path / "incident.html")
     built, bundled = sglscope.read(tmp_path / "incident.html"), sglscope.read(FOLDER / "data/incident.html")

@@ -15,8 +15,10 @@ from sglscope.simulation.scenarios import FleetSpec
 from tests.api.fleets import ROOT
 from tests.drills.tuning import recorded, span_of, watched
 from tests.support.browser import visiting
-from tests.support.processes import run, serving
+from tests.support.forked import serving
 from tests.support.waiting import wait_for, wait_patiently
+
+pytestmark = pytest.mark.slow
 
 RULE = '[[rules]]\nname = "queue"\nseries = "sglang:num_queue_reqs"\nabove = 20\nfor = "5s"\n'
 TWO_SLOTS = ROOT / "notebooks/data/2-slots.html"
@@ -46,9 +48,9 @@ def test_a_rule_is_tried_on_a_log_and_says_if_that_lacks_its_series(tmp_path):
         fleet.try_rule(sglscope.threshold("mine", "sglang:num_queue_reqs", above=20))
 
 
-def test_a_rule_in_the_config_judges_a_snapshot(tmp_path):
+def test_a_rule_in_the_config_judges_a_snapshot(cli, tmp_path):
     (config := tmp_path / "c.toml").write_text(RULE + 'severity = "critical"\n')
-    found = json.loads(run("status", TWO_SLOTS, "--config", config, "--json").stdout)["findings"]
+    found = cli("status", TWO_SLOTS, "--config", config, "--json").json["findings"]
     assert [each["severity"] for each in found if each["rule"] == "queue"] == ["critical"]
 
 
@@ -156,6 +158,7 @@ def test_explore_finds_splits_and_keeps_its_choice_in_the_url(browser, served):
         assert visit.errors == []
 
 
+@pytest.mark.outside
 def test_an_attached_notebook_has_the_past_and_the_findings_and_follows(served):
     started = served.status()["time"]
     with sglscope.attach(served.url) as fleet:

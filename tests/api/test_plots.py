@@ -8,6 +8,8 @@ from tests.api.fleets import fleet_of
 from tests.support.playing import played, recorded_exchanges, simulated
 from tests.support.recordings import Recording
 
+pytestmark = pytest.mark.slow
+
 
 def parts(plot, kind):
     return [element for element in plot if type(element) is kind]
@@ -71,7 +73,8 @@ def test_a_crowd_is_a_band_and_one_server_of_it_has_lines():
 
 
 @pytest.mark.parametrize("name", ["kv_gpu_tokens", "kv_pool", "ttft_p90"])
-def test_a_plot_of_nothing_says_what_it_needs(mute_server, name):
+def test_a_plot_of_nothing_says_what_it_needs(mute_server, name, monkeypatch):
+    monkeypatch.setattr("sglscope.api.fleet._FIRST_SCRAPE_S", 0)
     with sglscope.watch(mute_server, timeout="60s") as fleet:
         assert " --" in hv.render(fleet.plot(name)).title.text
 

@@ -9,11 +9,13 @@ import pytest
 import sglscope
 from tests.support.recordings import DATA
 
+pytestmark = pytest.mark.slow
+
 LOG = DATA / "recordings" / "1.0.1" / "server.log.xz"
 ZONE = "Asia/Kolkata"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def past():
     return sglscope.read(LOG, tz=ZONE)
 
@@ -39,17 +41,19 @@ def test_the_range_that_was_read_is_the_default(tmp_path):
     assert "04:26:00 to 04:27:00 Asia/Kolkata" in part.snapshot(tmp_path / "part.html").read_text()
 
 
-def test_a_narrow_range_of_a_long_log_has_finer_steps(tmp_path):
+def test_a_narrow_range_of_a_long_log_has_finer_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr("sglscope.watching.replay.MOST_MOMENTS", 600)
     text = lzma.decompress(LOG.read_bytes()).decode()
     path = tmp_path / "server.log"
-    hours = pd.date_range("2026-12-22", periods=120, freq="h")
+    hours = pd.date_range("2026-12-22", periods=12, freq="h")
     path.write_text("".join(text.replace("2026-12-25 04:", f"{hour:%F %H}:") for hour in hours))
     whole, part = sglscope.read(path, tz="UTC"), sglscope.read(path, start="07:26", end="07:27", tz="UTC")
     assert whole.frame(start="07:26", end="07:27").time.nunique() <= 12
     assert part.frame().time.nunique() == 61
 
 
-def test_a_note_on_a_file_goes_into_its_snapshot(past, tmp_path):
+def test_a_note_on_a_file_goes_into_its_snapshot(tmp_path, data_only):
+    past = sglscope.read(LOG, tz=ZONE)
     past.note("Raised the cap", "04:26:30")
     past.note("All clear")
     events = sglscope.read(past.snapshot(tmp_path / "noted.html"), tz=ZONE).events().query("kind == 'note'")

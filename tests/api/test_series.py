@@ -22,6 +22,8 @@ from tests.support.replies import loads_body
 from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 SCRAPES = [(time, body) for time, kind, body in recorded("records").replies if kind == "metrics"]
 TYPES = dict(re.findall(r"# TYPE (\S+) (\w+)", SCRAPES[-1][1]))
 
@@ -55,6 +57,7 @@ def test_every_family_is_found_and_plots(fleet):
             hv.render(fleet.plot(name, heat=True) if kind == "histogram" else plot)
 
 
+@pytest.mark.outside
 def test_rates_and_quantiles_agree_with_prometheus(fleet, real_prometheus):
     compared = 0
     for name, kind in TYPES.items():
@@ -75,6 +78,7 @@ def test_rates_and_quantiles_agree_with_prometheus(fleet, real_prometheus):
     assert compared > 50
 
 
+@pytest.mark.outside
 def test_a_prometheus_gives_the_same_series(fleet, real_prometheus):
     with sglscope.read(real_prometheus.url, start=SCRAPES[0][0] - 1, end=SCRAPES[-1][0] + 1) as scraped:
         for name in ("sglang:realtime_tokens_total", "sglang:queue_time_seconds", "sglang:num_queue_reqs"):

@@ -76,6 +76,7 @@ def test_each_call_has_a_docstring_and_a_place_in_the_manual(name):
     assert f"`{name}(" in MANUAL
 
 
+@pytest.mark.outside
 def test_importing_loads_no_large_library_and_starts_no_thread():
     code = "import sys, threading, sglscope; print(threading.active_count(), *sys.modules)"
     threads, *modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -83,6 +84,7 @@ def test_importing_loads_no_large_library_and_starts_no_thread():
     assert not {"numpy", "pandas", "httpx", "zmq", "bokeh", "holoviews", "panel"} & set(modules)
 
 
+@pytest.mark.outside
 def test_the_code_in_the_manual_runs(server, tmp_path, monkeypatch):
     (code,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
     monkeypatch.chdir(tmp_path)

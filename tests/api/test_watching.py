@@ -3,10 +3,13 @@ import gc
 import threading
 
 import psutil
+import pytest
 from pandas.testing import assert_frame_equal
 
 import sglscope
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.outside
 
 
 def in_use():

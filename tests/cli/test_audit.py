@@ -87,12 +87,14 @@ def test_two_servers_whose_logs_are_alike_both_count(cli, saved):
     assert calls(outcome) == {("gpu.0", "10.0.0.9"): 1, ("gpu.1", "10.0.0.9"): 1}
 
 
+@pytest.mark.outside
 def test_callers_reads_standard_input():
     done = run("callers", "-", "--upgrade-to", "1.0.1", input=access() * 3, env={"PYTHONIOENCODING": "ascii"})
     assert (done.returncode, done.stderr) == (1, "")
     assert "/get_load on stdin" in done.stdout
 
 
+@pytest.mark.outside
 def test_a_terminal_gets_a_progress_bar_and_a_table_that_fits(saved):
     shown = on_terminal(80, "callers", saved(SERVERS[-1].bytes("server.log")))
     assert "Reading ━" in shown

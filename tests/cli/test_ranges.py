@@ -5,7 +5,7 @@ import re
 import pytest
 
 import sglscope
-from tests.support.processes import serving
+from tests.support.forked import serving
 from tests.support.recordings import Recording
 
 
@@ -16,6 +16,7 @@ def log(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_status_of_a_file_is_that_of_its_end_and_points_to_a_worse_time(cli, log):
     said = cli("status", log, "--tz", "+02:00").out
     assert said.startswith("server.log at 2026-12-25 04:27:42 UTC+02:00.")
@@ -41,6 +42,7 @@ def test_callers_counts_only_the_calls_in_the_range(cli, log):
     assert "Last seen (Asia/Tokyo)" in cli("callers", log, "--tz", "asia/tokyo").out
 
 
+@pytest.mark.outside
 def test_a_snapshot_takes_a_range_from_a_file_and_from_a_running_sglscope(cli, log, tmp_path):
     path, flags = tmp_path / "part.html", ("--tz", "Asia/Tokyo", "--from", "04:26", "--to", "-30s")
     with serving("serve", log, "--log-timezone", "Asia/Tokyo") as server:

@@ -15,6 +15,8 @@ from tests.support.recordings import DATA
 from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import wait_patiently
 
+pytestmark = pytest.mark.outside
+
 QUICK = ("--interval", "0.1")
 
 
@@ -50,7 +52,7 @@ def test_a_recording_is_flushed_by_either_signal_and_carried_on_after_a_restart(
     ) as second:
         assert "needs its token" in cli("snapshot", second.url, "-o", copy).err
         monkeypatch.setenv("SGLSCOPE_TOKEN", "sesame")
-        assert "--for does not apply" in cli("snapshot", second.url, "--for", "1s", "-o", copy).err
+        assert "--for is for watching servers" in cli("snapshot", second.url, "--for", "1s", "-o", copy).err
         assert cli("snapshot", f"{second.url}?only=server:a", "--last", "10m", "-o", copy).code == 0
         stop(second, signal.SIGINT)
     assert times(copy)[: len(earlier)] == earlier
@@ -95,7 +97,6 @@ def test_the_demo_follows_its_flags_and_ctrl_c_takes_its_child_along(tmp_path):
     assert "unreachable" in [finding["rule"] for finding in report["findings"]]
 
 
-@pytest.mark.outside
 def test_a_signal_during_start_up_leaves_nothing_behind(tmp_path):
     command = [*COMMAND, "demo", "--port", "0", "--history", "1h"]
     with subprocess.Popen(

@@ -5,17 +5,17 @@ import sys
 
 import pytest
 
-from sglscope.dashboard import snapshot
 from sglscope.dashboard.app import incidents
 from sglscope.model.records import Finding
 from sglscope.sources.files import open_history
-from sglscope.storage.snapshot.embedding import embed
 from tests.support.faults import healthy
 from tests.support.playing import simulated
 from tests.support.processes import COMMAND
 from tests.support.recordings import DATA
 from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import wait_patiently
+
+pytestmark = pytest.mark.slow
 
 
 def times(path):
@@ -34,6 +34,7 @@ def test_live_servers_are_watched_and_their_key_stays_out(cli, tmp_path):
     assert "hunter2" not in path.read_text()
 
 
+@pytest.mark.outside
 def test_ctrl_c_writes_what_was_gathered(tmp_path):
     with ScriptedServer({"/v1/loads": healthy()}) as server:
         command = [*COMMAND, "snapshot", server.url, "--for", "1h", "--interval", "0.1", "-o", "x.html"]
@@ -47,6 +48,7 @@ def test_ctrl_c_writes_what_was_gathered(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["snapshot-v1.html", "recording-v1"])
+@pytest.mark.usefixtures("data_only")
 def test_the_end_of_a_file_can_be_taken_without_its_hosts(cli, tmp_path, name):
     source, path = DATA / "formats" / name, tmp_path / "x.html"
     whole = times(source)
@@ -55,12 +57,6 @@ def test_the_end_of_a_file_can_be_taken_without_its_hosts(cli, tmp_path, name):
     assert list(times(path)) == list(whole[1:])
     before, after = ({target.url for target in open_history(each).targets()} for each in (source, path))
     assert not before & after
-
-
-@pytest.fixture
-def data_only(monkeypatch):
-    """Snapshots hold their data and no charts, which take a second to draw."""
-    monkeypatch.setattr(snapshot, "report_html", lambda data, *_: f"<!DOCTYPE html>\n{embed(data)}")
 
 
 @pytest.mark.usefixtures("data_only")
@@ -90,6 +86,7 @@ class Night:
         return sorted(self._folder.glob("auto-*"))
 
 
+@pytest.mark.usefixtures("data_only")
 def test_an_incident_is_saved_at_once_and_once_more_later(tmp_path):
     night = Night(tmp_path / "new")
     assert night.at(0, "warning") == []
@@ -135,6 +132,7 @@ def test_a_folder_that_has_gone_is_a_problem_on_the_page(tmp_path):
     assert "An automatic snapshot was not saved" in night.store.origin.problems[0]
 
 
+@pytest.mark.outside
 def test_a_service_user_needs_no_home(tmp_path):
     """As under systemd's DynamicUser."""
     unknown_user = "import os, pwd; os.environ.pop('HOME', None); pwd.getpwuid = {}.__getitem__"

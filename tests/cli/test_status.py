@@ -1,3 +1,4 @@
+import re
 import time
 
 import pytest
@@ -10,10 +11,14 @@ from tests.support.faults import half_open, healthy
 from tests.support.replies import loads_body, rank
 from tests.support.scripted_server import ScriptedServer, reply
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def fleet():
-    with FleetThread(FleetSpec(1, 2, release="0.5.20", scenario="default", history_s=40)) as running:
+    with FleetThread(
+        FleetSpec(1, 2, release="0.5.20", scenario="legacy-caller", incident_at_s=0, history_s=40)
+    ) as running:
         yield running
 
 
@@ -35,10 +40,13 @@ def rules(report):
 
 def test_json_has_the_documented_shape(cli, fleet):
     ((name, url, log),) = fleet.servers
-    outcome = cli("status", f"{name}={url}", "--log", log, "--json")
+    outcome = cli("status", f"{name}={url}", "--log", log, "--for", "3s", "--json")
     report = outcome.json
     (target,) = report["targets"]
-    assert (outcome.code, outcome.err) == (target["service"]["state"] == "failing", "")
+    assert (outcome.code, outcome.err) == (
+        {"failing": 1, "unknown": 2}.get(target["service"]["state"], 0),
+        "",
+    )
     assert target["service"].keys() >= {
         "state",
         "window_s",
@@ -100,11 +108,12 @@ def test_json_has_the_documented_shape(cli, fleet):
     assert report["legacy"][0].items() >= caller.items()
 
 
+@pytest.mark.outside
 def test_the_table_fits_80_columns(fleet):
     ((_, url, log),) = fleet.servers
-    lines = on_terminal(80, "status", url, "--log", log).splitlines()
+    lines = on_terminal(80, "status", url, "--log", log, "--for", "3s").splitlines()
     assert max(map(len, lines)) <= 80
-    assert [line.split()[:2] for line in lines if " ok " in line] == [["0", "ok"], ["1", "ok"]]
+    assert [line.split()[:2] for line in lines if re.match(r" *\d+ +ok ", line)] == [["0", "ok"], ["1", "ok"]]
     assert any(line.startswith("  10.0.3.17 ") for line in lines)
 
 

@@ -8,6 +8,8 @@ import sglscope
 from tests.api.fleets import ROOT
 from tests.drills.tuning import MARKER, recorded
 
+pytestmark = pytest.mark.slow
+
 TWO, EIGHT = (ROOT / f"notebooks/data/{slots}-slots.html" for slots in (2, 8))
 
 
@@ -78,6 +80,7 @@ def test_capacity_gives_a_range_its_limit_and_replicas(cli):
     assert "within the objectives" in cli("capacity", EIGHT, "--slo", "ttft_p90=500ms").out
 
 
+@pytest.mark.outside
 def test_a_snapshot_watches_while_its_command_runs_and_passes_on_its_status(cli, worker, tmp_path):
     command = [sys.executable, "-c", "raise SystemExit(7)", "--key", "hunter2"]
     path = tmp_path / "run.html"
@@ -87,5 +90,6 @@ def test_a_snapshot_watches_while_its_command_runs_and_passes_on_its_status(cli,
     assert "hunter2" not in path.read_text()
 
 
+@pytest.mark.usefixtures("data_only")
 def test_two_dashes_still_end_the_options(cli, tmp_path):
     assert cli("snapshot", "-o", tmp_path / "a.html", "--", TWO).code == 0

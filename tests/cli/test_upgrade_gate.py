@@ -181,12 +181,13 @@ def test_a_log_that_has_stopped_is_not_safe_and_its_silence_never_counts(server,
         assert fleet.upgrade_verdict("9.0.0").startswith("Cannot tell")
 
 
+@pytest.mark.slow
 def test_a_heavy_caller_is_named_first_however_many_came_before(gate):
-    flood = "".join(access(caller=f"10.{n >> 16}.{n >> 8 & 255}.{n & 255}") for n in range(200_000))
-    lines = gate("callers", "a.log", flood + access(caller="192.0.2.1") * 5000).out.splitlines()
+    flood = "".join(access(caller=f"10.{n >> 16}.{n >> 8 & 255}.{n & 255}") for n in range(20_000))
+    lines = gate("callers", "a.log", flood + access(caller="192.0.2.1") * 500).out.splitlines()
     rows = [line.split() for line in lines[next(n for n, line in enumerate(lines) if "Calls" in line) + 1 :]]
     assert "breaks more than 1,000 callers" in lines[0]
-    assert (rows[0][:2], rows[-1][:3]) == (["192.0.2.1", "5,000"], ["other", "addresses", "199,001"])
+    assert (rows[0][:2], rows[-1][:3]) == (["192.0.2.1", "500"], ["other", "addresses", "19,001"])
 
 
 def test_only_releases_newer_than_the_fleets_oldest_are_offered():

@@ -13,6 +13,7 @@ COMMANDS = ("serve", "demo", "status", "snapshot", "callers", "scan", "collect")
 SERVER = "127.0.0.1:1"
 
 
+@pytest.mark.outside
 def test_the_version_needs_nothing_heavy():
     done = run("--version", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert (done.returncode, done.stdout) == (0, f"sglscope {sglscope.__version__}\n")

@@ -120,6 +120,7 @@ def test_the_recorded_pause_ages_only_the_stopped_rank():
     assert oldest[0] < 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recording", SERVERS, ids=lambda recording: recording.name)
 def test_a_recording_has_its_retractions_and_no_restart(recording):
     store = played(recorded_exchanges(recording)).store

@@ -13,6 +13,8 @@ from tests.support.playing import played, recorded_exchanges, simulated
 from tests.support.recordings import Recording
 from tests.support.replies import loads_body, rank
 
+pytestmark = pytest.mark.slow
+
 START = offline.DEFAULT_START
 
 

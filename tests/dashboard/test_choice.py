@@ -8,6 +8,7 @@ NOW = 1_767_225_600.0
 NAMES = st.text(st.characters(codec="utf-8"), min_size=1, max_size=20)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None)
 @given(
     st.builds(

@@ -31,6 +31,8 @@ from tests.server.loops import listening, on_a_loop
 from tests.support.source import ROOT, imported_names, syntax_trees
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 LIBRARIES = ("bokeh", "holoviews", "panel", "param")
 # These are documented names of the standard library.
 STANDARD = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}

@@ -1,6 +1,7 @@
 """The real command, a simulated fleet and Chromium."""
 
 import signal
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -13,7 +14,7 @@ from sglscope.simulation.thread import FleetThread
 from tests.dashboard.hostile import MARKUP, hostile_store
 from tests.dashboard.pages import drag, drawn
 from tests.support.browser import visiting
-from tests.support.processes import serving
+from tests.support.forked import serving
 from tests.support.waiting import wait_patiently
 
 LIGHT, DARK = "rgb(244, 245, 248)", "rgb(15, 18, 24)"
@@ -38,14 +39,20 @@ def server(arguments):
         assert "Traceback" not in running.output
 
 
-@pytest.fixture
-def page(browser, server):
+@contextmanager
+def opened(browser, server):
     with visiting(browser, server.url + "?window=300") as visit:
         expect(visit.page.locator(".ranks tbody tr")).to_have_count(4)
         wait_patiently(lambda: drawn(visit.page)["Running requests"])
         yield visit.page
     assert visit.errors == []
     assert visit.strays == []
+
+
+@pytest.fixture
+def page(browser, server):
+    with opened(browser, server) as page:
+        yield page
 
 
 def points(page):
@@ -56,16 +63,92 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
-def test_charts_move_until_paused_and_again_when_resumed(page):
-    first = points(page)
-    wait_patiently(lambda: len(points(page)) > len(first))
-    button(page, "Pause").click()
-    expect(page.locator(".pulse")).to_contain_text("paused at")
-    paused, beat = points(page), "Bokeh.documents[0].get_model_by_name('shell').data.content.beat"
-    page.wait_for_function(f"{beat} > {page.evaluate(beat)} + 5")
-    assert points(page) == paused
-    button(page, "Resume").click()
-    wait_patiently(lambda: len(points(page)) > len(paused) + 1)
+class TestOneVisit:
+    """These share a page, since opening one takes seconds. Each finds it live and on the Overview."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def page(cls, browser, server):
+        with opened(browser, server) as page:
+            yield page
+
+    def test_charts_move_until_paused_and_again_when_resumed(self, page):
+        first = points(page)
+        wait_patiently(lambda: len(points(page)) > len(first))
+        button(page, "Pause").click()
+        expect(page.locator(".pulse")).to_contain_text("paused at")
+        paused, beat = points(page), "Bokeh.documents[0].get_model_by_name('shell').data.content.beat"
+        page.wait_for_function(f"{beat} > {page.evaluate(beat)} + 5")
+        assert points(page) == paused
+        button(page, "Resume").click()
+        wait_patiently(lambda: len(points(page)) > len(paused) + 1)
+
+    def test_a_row_stays_with_its_rank_and_waits_while_the_pointer_is_aiming(self, page):
+        turn_over = """(body, aiming) => {
+            if (aiming) body.dispatchEvent(new PointerEvent("pointermove", { bubbles: true }))
+            const { content } = Bokeh.documents[0].get_model_by_name("shell").data
+            const update = Object.assign(document.createElement("div"), { innerHTML: content.tables })
+            const rows = update.querySelector(".ranks tbody")
+            for (const row of rows.rows) row.cells[2].textContent += "!"
+            rows.append(...[...rows.rows].reverse())
+            content.setv({ tables: update.innerHTML }, { sync: false })
+            return [...body.rows].map(({ cells }) => [cells[0].textContent, cells[2].textContent.at(-1)])
+        }"""
+        button(page, "Pause").click()
+        expect(page.locator(".pulse")).to_contain_text("paused at")
+        body = page.locator(".ranks tbody")
+        links = body.get_by_role("button")
+        order = links.all_text_contents()
+        links.first.focus()
+
+        assert body.evaluate(turn_over, True) == [[rank, "!"] for rank in order]
+        expect(links).to_have_text(order[::-1])
+        expect(links.last).to_be_focused()
+        assert body.evaluate(turn_over, False) == [[rank, "!"] for rank in order]
+        button(page, "Resume").click()
+        expect(button(page, "Pause")).to_be_visible()
+
+    def test_zooming_pauses_on_the_dragged_range_and_hovering_names_the_ranks(self, page):
+        plot = page.locator(".plot").first
+        right = plot.bounding_box()["width"] - 32
+        aim = {"x": right, "y": 60}
+        wait_patiently(lambda: plot.hover(position=aim) or page.get_by_role("tooltip").count())
+        expect(page.get_by_role("tooltip")).to_contain_text("gpu-b · 1")
+        before = len(drawn(page)["Running requests"]["gpu-a · 0"])
+        drag(plot, right, right - 150)
+        expect(button(page, "Resume")).to_be_visible()
+        assert "end=" in page.url
+        wait_patiently(lambda: len(drawn(page)["Running requests"]["gpu-a · 0"]) < before / 2)
+        button(page, "Resume").click()
+        expect(button(page, "Pause")).to_be_visible()
+
+    def test_the_theme_follows_the_system_and_then_the_choice(self, page):
+        expect(page.locator(".app")).to_have_css("background-color", LIGHT)
+        page.emulate_media(color_scheme="dark")
+        expect(page.locator(".app")).to_have_css("background-color", DARK)
+        button(page, "Light or dark").click()
+        page.reload()
+        expect(page.locator(".app")).to_have_css("background-color", LIGHT)
+
+    def test_every_tab_draws_all_of_its_charts(self, page):
+        for tab, heading in (
+            *(
+                ("KV cache", "Is it too small?"),
+                ("Latency", "Time to first token"),
+                ("Balance", "Token budget"),
+            ),
+            *(("Deprecations", "Callers"), ("Servers", "gpu-a"), ("Overview", "Timeline")),
+        ):
+            page.locator("nav").get_by_role("button", name=tab).click()
+            expect(page.get_by_role("heading", name=heading)).to_be_visible()
+            expect(page.locator(".plot:not(:has(.bk-Plot))")).to_have_count(0)
+
+    def test_a_legacy_caller_is_named_and_can_be_downloaded(self, page):
+        page.locator("button.finding", has_text="/get_load").click()
+        expect(page.locator(".verdict")).to_contain_text("Already broken: 404s now for 1 caller")
+        with page.expect_download() as download:
+            page.get_by_text("Download CSV").click()
+        assert "gpu-a,/get_load,10.0.3.17," in download.value.path().read_text()
 
 
 def test_the_url_follows_clicks_and_restores_the_view(page):
@@ -79,53 +162,6 @@ def test_the_url_follows_clicks_and_restores_the_view(page):
     wait_patiently(lambda: list(drawn(page).get("Stored", ())) == ["gpu-b · 1"])
     page.go_back()
     expect(button(page, "5m")).to_have_attribute("aria-pressed", "true")
-
-
-def test_a_row_stays_with_its_rank_and_waits_while_the_pointer_is_aiming(page):
-    turn_over = """(body, aiming) => {
-        if (aiming) body.dispatchEvent(new PointerEvent("pointermove", { bubbles: true }))
-        const { content } = Bokeh.documents[0].get_model_by_name("shell").data
-        const update = Object.assign(document.createElement("div"), { innerHTML: content.tables })
-        const rows = update.querySelector(".ranks tbody")
-        for (const row of rows.rows) row.cells[2].textContent += "!"
-        rows.append(...[...rows.rows].reverse())
-        content.setv({ tables: update.innerHTML }, { sync: false })
-        return [...body.rows].map(({ cells }) => [cells[0].textContent, cells[2].textContent.at(-1)])
-    }"""
-    button(page, "Pause").click()
-    expect(page.locator(".pulse")).to_contain_text("paused at")
-    body = page.locator(".ranks tbody")
-    links = body.get_by_role("button")
-    order = links.all_text_contents()
-    links.first.focus()
-
-    assert body.evaluate(turn_over, True) == [[rank, "!"] for rank in order]
-    expect(links).to_have_text(order[::-1])
-    expect(links.last).to_be_focused()
-    assert body.evaluate(turn_over, False) == [[rank, "!"] for rank in order]
-
-
-def test_every_tab_draws_all_of_its_charts(page):
-    for tab, heading in (
-        *(("KV cache", "Is it too small?"), ("Latency", "Time to first token"), ("Balance", "Token budget")),
-        *(("Deprecations", "Callers"), ("Servers", "gpu-a"), ("Overview", "Timeline")),
-    ):
-        page.locator("nav").get_by_role("button", name=tab).click()
-        expect(page.get_by_role("heading", name=heading)).to_be_visible()
-        expect(page.locator(".plot:not(:has(.bk-Plot))")).to_have_count(0)
-
-
-def test_zooming_pauses_on_the_dragged_range_and_hovering_names_the_ranks(page):
-    plot = page.locator(".plot").first
-    box = plot.bounding_box()
-    right = box["width"] - 32
-    page.mouse.move(box["x"] + right, box["y"] + 60, steps=3)
-    expect(page.get_by_role("tooltip")).to_contain_text("gpu-b · 1")
-    before = len(drawn(page)["Running requests"]["gpu-a · 0"])
-    drag(plot, right, right - 150)
-    expect(button(page, "Resume")).to_be_visible()
-    assert "end=" in page.url
-    wait_patiently(lambda: len(drawn(page)["Running requests"]["gpu-a · 0"]) < before / 2)
 
 
 def test_a_filter_and_a_note_go_into_the_snapshot(page):
@@ -142,23 +178,6 @@ def test_a_filter_and_a_note_go_into_the_snapshot(page):
     assert set(sglscope.read(download.value.path()).frame()["target"]) == {"gpu-b"}
     first = page.locator(".ranks").inner_text()
     wait_patiently(lambda: page.locator(".ranks").inner_text() != first)  # the page outlasts the download
-
-
-def test_a_legacy_caller_is_named_and_can_be_downloaded(page):
-    page.locator("button.finding", has_text="/get_load").click()
-    expect(page.locator(".verdict")).to_contain_text("Already broken: 404s now for 1 caller")
-    with page.expect_download() as download:
-        page.get_by_text("Download CSV").click()
-    assert "gpu-a,/get_load,10.0.3.17," in download.value.path().read_text()
-
-
-def test_the_theme_follows_the_system_and_then_the_choice(page):
-    expect(page.locator(".app")).to_have_css("background-color", LIGHT)
-    page.emulate_media(color_scheme="dark")
-    expect(page.locator(".app")).to_have_css("background-color", DARK)
-    button(page, "Light or dark").click()
-    page.reload()
-    expect(page.locator(".app")).to_have_css("background-color", LIGHT)
 
 
 def test_a_hung_rank_is_named_and_a_click_on_the_finding_focuses_it(page, fleet):

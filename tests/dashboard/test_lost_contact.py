@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 
 from sglscope.dashboard.snapshot import snapshot_html
 from tests.support.browser import visiting
+from tests.support.forked import serving
 from tests.support.playing import simulated
-from tests.support.processes import serving
 from tests.support.receivers import Webhook
 
 

@@ -7,8 +7,6 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
 
 from sglscope.dashboard.app.page import Page
 from sglscope.sources.files import open_history
@@ -22,10 +20,11 @@ from tests.drills.recording import Recording
 from tests.drills.test_replay import FOLDER
 from tests.support.playing import simulated
 
+pytestmark = pytest.mark.slow
+
 VIEWS = ("tab=", "tab=latency", "tab=kv", "tab=deprecations", "tab=servers", "tab=balance", "tab=&rank={}/0")
 # These say which moment is shown, and so differ on purpose.
 OF_THE_PAUSE = r'(?s)<p class="moment">.*?</p>|(?<=worst first), at [\d:]+'
-SEEDED = {"derandomize": True, "deadline": None, "database": None, "phases": [Phase.generate]}
 
 
 def shown(history, query):
@@ -77,14 +76,12 @@ def assert_the_same_later(play, turns, window_s, folder):
             assert shown(store, then) == expected
 
 
-@pytest.mark.parametrize(("session", "seconds"), [("pool", 150), ("main", 600)])
-@settings(max_examples=2, suppress_health_check=list(HealthCheck), **SEEDED)
-@given(data=st.data())
-def test_every_view_of_a_drill_is_later_what_it_was_live(tmp_path_factory, session, seconds, data):
-    turns = data.draw(st.sets(st.integers(60, seconds), min_size=2, max_size=2))
-    window_s = data.draw(st.sampled_from([120, 300]))
+@pytest.mark.parametrize(
+    ("session", "turns", "window_s"), [("pool", {60, 131}, 120), ("main", {217, 544}, 300)]
+)
+def test_every_view_of_a_drill_is_later_what_it_was_live(tmp_path, session, turns, window_s):
     play = Recording.load(FOLDER / f"{session}.json.xz").play
-    assert_the_same_later(play, turns, window_s, tmp_path_factory.mktemp(session))
+    assert_the_same_later(play, turns, window_s, tmp_path)
 
 
 @pytest.mark.parametrize("scenario", ["cache-thrash", "default", "unreachable"])

@@ -12,7 +12,7 @@ from sglscope.dashboard.views.tabs import TABS
 from tests.dashboard.pages import drawn
 from tests.support.axe import serious_violations
 from tests.support.browser import visiting
-from tests.support.processes import serving
+from tests.support.forked import serving
 from tests.support.receivers import Webhook
 from tests.support.waiting import wait_patiently
 from tests.watching.test_requests import recorded

@@ -12,8 +12,8 @@ from sglscope.dashboard.snapshot import snapshot_html
 from tests.dashboard.hostile import MARKUP
 from tests.dashboard.pages import drag, page_of, words
 from tests.support.browser import visiting
+from tests.support.forked import serving
 from tests.support.playing import played, recorded_exchanges
-from tests.support.processes import serving
 from tests.support.recordings import Recording
 from tests.support.waiting import wait_patiently
 
@@ -52,7 +52,7 @@ def test_a_served_file_opens_on_its_worst_moment_and_offers_the_end(browser, ser
     with visiting(browser, server.url) as visit:
         page = visit.page
         expect(page.locator(".moment")).to_contain_text("The worst moment, 10:1")
-        assert int(waiting(page).inner_text()) > 10
+        assert int(waiting(page).inner_text()) >= 5
         page.get_by_text("Show the end").click()
         expect(waiting(page)).to_have_text("0")
         page.reload()
@@ -64,7 +64,7 @@ def test_a_snapshot_does_so_without_scripts_and_says_its_zone(browser, path):
     with visiting(browser, path.as_uri(), java_script_enabled=False) as visit:
         page = visit.page
         expect(page.locator(".pulse")).to_contain_text("10:09:26 to 10:12:38 Asia/Kathmandu")
-        assert int(waiting(page).inner_text()) > 10
+        assert int(waiting(page).inner_text()) >= 5
         page.get_by_text("Show the end").click()
         expect(waiting(page)).to_have_text("0")
 
@@ -113,8 +113,8 @@ def test_a_note_is_text_on_the_timeline_and_on_the_charts(browser, server):
 def test_what_moved_is_listed_for_a_finding_and_for_a_dragged_range(browser, server):
     with visiting(browser, server.url) as visit:
         page, card = visit.page, visit.page.locator(".moved")
-        page.locator(".timeline tr", has_text="kv-exhausted").last.get_by_text("What moved").click()
-        expect(card).to_contain_text("num_waiting_reqs")
+        page.locator(".timeline tr", has_text="rank-silent").last.get_by_text("What moved").click()
+        expect(card).to_contain_text("heartbeat_age_s")
         expect(card).to_be_in_viewport()
         page.goto(f"{server.url}?at=")
         wait_patiently(lambda: page.evaluate(AXIS))

@@ -13,9 +13,11 @@ from sglscope.dashboard.selection import Selection
 from sglscope.dashboard.snapshot import MOST_TARGETS_IN_PROCESS, report_html, report_html_apart
 from sglscope.storage.snapshot.archive import pack
 from tests.support.faults import healthy
-from tests.support.processes import serving
+from tests.support.forked import serving
 from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import wait_patiently
+
+pytestmark = pytest.mark.outside
 
 
 def markup_data_and_plots(html):

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.dashboard.hostile import MARKUP
 from tests.drills.tuning import MARKER, recorded
 from tests.support.browser import visiting
-from tests.support.processes import serving
+from tests.support.forked import serving
 
 POINTS = """() => [...Bokeh.index.all_views()].some((view) => view.model.data_source?.get_length() > 100)"""
 

@@ -12,6 +12,7 @@ from sglscope.dashboard.selection import Rank, Selection
 from sglscope.dashboard.snapshot import snapshot_html
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.model.records import KvStream, Service
+from sglscope.model.requests import RECORD_FLAGS
 from sglscope.model.targets import Target
 from sglscope.sources.files import open_history
 from sglscope.storage.snapshot.embedding import extract_from
@@ -20,6 +21,8 @@ from sglscope.watching.collector import Collector
 from tests.dashboard.pages import lines, page_of, tick, words
 from tests.storage.stores import T0, Harness, record, repacked
 from tests.support.playing import simulated
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -66,19 +69,32 @@ def test_all_groups_are_shown_worst_first_with_their_silent_ranks(hung):
     assert 'data-choose="group"' in page.component.content.tables
 
 
-@pytest.mark.parametrize("tab", TABS)
-def test_a_closed_port_is_the_reason_on_every_tab(tab):
+@pytest.fixture(scope="module")
+def refused():
     collector = Collector(Settings((Target("a", "http://a.invalid"),)))
     now = collector.store.now()
     collector.writers["a"].on_poll_failure(now, from_transport("/v1/loads", ConnectionRefusedError()))
     collector.evaluate(now)
-    page = page_of(collector.store, f"tab={tab}&series=token_usage")
+    collector.store.clock = lambda: now
+    return collector.store
+
+
+@pytest.mark.parametrize("tab", [tab for tab in TABS if tab != "deprecations"])
+def test_a_closed_port_is_the_reason_on_each_tab_of_figures(refused, tab):
+    page = page_of(refused, f"tab={tab}&series=token_usage")
     text = (
         words(page, "lead", "cards", "tables") + words(page, "details").partition("Rules that cannot tell")[0]
     )
-    assert "Connection refused" in text or tab == "deprecations"
-    assert not re.search("--dp-size|--enable-metrics|--kv-events-config", text) or tab == "deprecations"
+    assert "Connection refused" in text
+    # Requests come from a log, so the way to get one is of use while the server is down too.
+    assert not re.search("--dp-size|--enable-metrics|--kv-events-config", text.replace(RECORD_FLAGS, ""))
     assert "dot good" not in page.component.content.details
+
+
+def test_a_closed_port_is_not_called_safe_to_upgrade(refused):
+    text = words(page_of(refused, "tab=deprecations"), "lead")
+    assert text.startswith("Cannot see")
+    assert "Safe" not in text
 
 
 @pytest.mark.parametrize(

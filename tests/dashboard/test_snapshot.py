@@ -18,6 +18,8 @@ from tests.support.replies import loads_body
 from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_for, wait_patiently
 
+pytestmark = pytest.mark.slow
+
 # How many pixels of each chart are painted in a colour, which axes and grid lines are not.
 COLOURED = """(root) => [...root.querySelectorAll(".plot:not(.unfilled)")].map((holder) => {
   const view = [...Bokeh.index.all_views()].find((v) => v.model.type === "Plot" && holder.contains(v.el))

@@ -39,6 +39,7 @@ def test_the_tiles_have_the_clients_figures_and_what_the_percentile_rests_on():
     assert "Output 580 tokens/s" in text
 
 
+@pytest.mark.outside
 def test_one_cause_on_many_servers_is_one_card_and_one_row():
     store = watch(*(script(lambda t: [rank(t, 32, 30)], 25, name=f"s{number}") for number in range(64)))
     text = words(page_of(store))

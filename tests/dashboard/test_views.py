@@ -19,6 +19,8 @@ from tests.support.playing import played, recorded_exchanges, simulated
 from tests.support.recordings import SERVERS, Recording
 from tests.support.replies import loads_body, rank
 
+pytestmark = pytest.mark.slow
+
 
 def every_view(store):
     page = page_of(store)

@@ -216,6 +216,7 @@ def test_a_file_that_cannot_be_parsed_is_named_and_still_searched(tmp_path, name
     assert DP in [use.legacy.name for use in result.uses]
 
 
+@pytest.mark.slow
 def test_nothing_in_a_file_is_run_and_no_alias_or_variable_grows_without_end(tmp_path):
     aliases = "a0: &a0 [sglang]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
     files = {

@@ -139,6 +139,7 @@ def test_words_are_made_only_when_the_evidence_changes():
     assert described == [False, True]
 
 
+@pytest.mark.slow
 def test_a_large_fleet_gets_the_findings_of_a_small_one_and_no_later(monkeypatch):
     def onsets():
         store = simulated(70, servers=2, ranks=2, scenario="slots-full", incident_at_s=10).store

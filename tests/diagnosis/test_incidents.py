@@ -8,6 +8,8 @@ from sglscope.storage.findings import findings_between
 from tests.diagnosis.scripts import START, ever, needs, only, rank, script, stages, watch
 from tests.diagnosis.traffic import HEALTHY_S, Second, incident, service, the_finding, traffic
 
+pytestmark = pytest.mark.slow
+
 IDLE = Second(requests=0, running=0, loads={"token_usage": 0})
 
 PASSES = "cuda_graph_passes_total{mode="

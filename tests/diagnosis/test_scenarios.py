@@ -7,6 +7,8 @@ from sglscope.storage.findings import active_findings, findings_between
 from tests.diagnosis.scripts import needs
 from tests.support.playing import simulated
 
+pytestmark = pytest.mark.slow
+
 # These rules compare with the usual, which takes healthy traffic to learn.
 LEARNING = ("cuda-graphs", "slow-steps", "prefill-starves-decode", "slow-transfer", "front-end-busy")
 ONSETS_S = {"cache-cold": 300} | dict.fromkeys((*LEARNING, "unexplained"), 90)

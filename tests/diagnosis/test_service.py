@@ -9,6 +9,8 @@ from sglscope.storage.findings import findings_between
 from tests.diagnosis.scripts import REFUSED, START, ever, only, rank, script, watch
 from tests.diagnosis.traffic import Second, incident, service, the_finding
 
+pytestmark = pytest.mark.slow
+
 
 def objectives(**named):
     return {"objectives": tuple(Objective.parse(*pair) for pair in named.items())}

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.source import ROOT, imported_names, syntax_trees
 
+pytestmark = pytest.mark.slow
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DISTRIBUTIONS = {
     "dateutil": "python-dateutil",

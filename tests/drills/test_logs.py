@@ -8,6 +8,8 @@ from tests.drills.recording import Recording
 from tests.support.recordings import DATA
 from tests.watching import logs
 
+pytestmark = pytest.mark.slow
+
 # These leave no line: a client that leaves a stream, and a scheduler that stops while it has no queue.
 UNSEEN = {"clients-give-up", "held-scheduler", "killed-scheduler"}
 

@@ -55,6 +55,7 @@ def test_the_score_fails_a_judge_that_sees_nothing():
     assert len(score.miscounts) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("session", [session.name for session in SESSIONS])
 def test_each_incident_is_told_once_and_in_time_and_a_healthy_drill_never(session, tmp_path, monkeypatch):
     notifiers, evaluate = [], Collector.evaluate

@@ -11,6 +11,8 @@ from tests.support.faults import healthy
 from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["polling", "diagnosis", "KV subscriber"])
 def test_a_thread_that_dies_is_shown_and_started_again(name, caplog):

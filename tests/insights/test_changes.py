@@ -67,6 +67,7 @@ def test_no_time_before_is_not_the_same_as_no_move():
     assert changes(store, T0 + 300, T0 + 400)[:2] == ((T0, T0 + 300), [])
 
 
+@pytest.mark.slow
 def test_the_swamped_rank_is_named():
     store = simulated(150, scenario="imbalance", incident_at_s=90).store
     rows = changes(store, store.start() + 95, store.now()).rows

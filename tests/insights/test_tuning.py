@@ -14,6 +14,8 @@ from sglscope.insights.comparison import Comparison, Run, named_apart
 from sglscope.watching.past_logs import open_logs
 from tests.drills.tuning import OBJECTIVE, recorded, saturation, span_of, watched
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     ("slots", "short", "slots"),
     ("slots", "long", "slots"),

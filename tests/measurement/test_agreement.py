@@ -16,6 +16,8 @@ from tests.diagnosis.scripts import watch
 from tests.diagnosis.traffic import Second, traffic
 from tests.watching.logs import START, line, read
 
+pytestmark = pytest.mark.slow
+
 TROUBLE = {"ok": {}, "failing": {"running": 48, "waiting": 60}}
 
 

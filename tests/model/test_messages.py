@@ -21,6 +21,7 @@ def calls_in_the_source():
                 )
 
 
+@pytest.mark.slow
 def test_every_message_that_the_source_makes_can_be_put_in_words():
     calls = list(calls_in_the_source())
     assert len(calls) > 50

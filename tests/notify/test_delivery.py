@@ -13,7 +13,7 @@ import yaml
 
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
-from tests.support.processes import run, serving
+from tests.support.forked import run, serving
 from tests.support.receivers import SECRET, Webhook, alertmanager, mail_server
 from tests.support.scripted_server import ScriptedServer
 from tests.support.source import ROOT

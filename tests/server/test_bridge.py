@@ -187,6 +187,7 @@ def test_nothing_is_proxied(bridged):
     assert server.requests == []
 
 
+@pytest.mark.outside
 def test_the_documented_rule_serves_an_old_client_of_an_upgraded_server(bridged):
     with ScriptedServer({"/v1/loads": healthy()}) as server:
         served = bridged(server.url, proxies=("127.0.0.1",))

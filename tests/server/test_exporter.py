@@ -87,6 +87,7 @@ def test_a_findings_changing_numbers_start_no_new_series_even_after_its_event_ha
     assert [value for key, value in after.items() if key[0] == "sglscope_finding_evidence"] == [345]
 
 
+@pytest.mark.outside
 def test_promtool_accepts_every_name_and_awkward_text():
     store = simulated(70, servers=2, ranks=2, scenario="default").store
     store.put_target(TargetInfo("a", "http://a", {"app.kubernetes.io/name": 'x"\\\n', "größe": "1"}, "up"))
@@ -101,6 +102,7 @@ def test_promtool_accepts_every_name_and_awkward_text():
     promtool("check", "metrics", stdin=text)
 
 
+@pytest.mark.outside
 def test_promtool_accepts_the_alert_rules_and_passes_their_tests():
     assert "SUCCESS" in promtool("check", "rules", DEPLOY / "alerts.yml")
     assert "SUCCESS" in promtool("test", "rules", DEPLOY / "alerts_test.yml")

@@ -4,8 +4,8 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from tests.support.browser import visiting
+from tests.support.forked import serving
 from tests.support.nginx import nginx
-from tests.support.processes import serving
 from tests.support.replies import loads_body, rank
 from tests.support.scripted_server import ScriptedServer, reply
 

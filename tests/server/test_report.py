@@ -68,6 +68,7 @@ def test_a_range_is_typed_and_shown_in_the_readers_zone_with_its_notes(tmp_path)
     assert "| 10:02:30 | Note: raised the cap |" in text
 
 
+@pytest.mark.outside
 def test_the_command_reads_a_pipe_and_redacts(tmp_path):
     done = run("report", "gpu-secret=-", "--json", "--redact", "--log-timezone", "UTC", input=OVERLOAD)
     report = json.loads(done.stdout)

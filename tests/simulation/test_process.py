@@ -11,6 +11,8 @@ from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.outside
+
 PARENT = """
 import sys
 from sglscope.simulation.live import FleetProcess

@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +12,8 @@ import sglscope
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.storage.stores import Harness, record
-from tests.support.processes import serving
-from tests.support.prometheus import prometheus
+from tests.support.forked import serving
+from tests.support.prometheus import prometheus, query
 from tests.support.waiting import wait_patiently
 from tests.watching.logs import busy, launch
 
@@ -45,7 +46,8 @@ def sources(tmp_path_factory):
         of_collect = stack.enter_context(prometheus([int(collector.url.split(":")[2].strip("/"))]))
         of_sglang = stack.enter_context(prometheus([int(server.split(":")[2])]))
         with sglscope.watch(server, config=config, record=folder / "recording") as watched:
-            wait_patiently(lambda: (watched.report().as_dict()["totals"]["requests"] or 0) > 20)
+            for url, series in ((of_collect, "sglscope_num_running_reqs"), (of_sglang, "up")):
+                wait_patiently(partial(query, url, f"count_over_time({series}[1m]) > 4"))
             watched.wait("6s").snapshot(folder / "a.html")
         typed = [server, *(str(folder / name) for name in ("a.log", "a.html", "recording"))]
         yield dict(zip(KINDS, [*typed, page.url, collector.url, of_sglang, of_collect], strict=True))
@@ -59,6 +61,7 @@ def source(request, sources):
     )
 
 
+@pytest.mark.usefixtures("data_only")
 def test_the_commands_that_look_once(source, cli, tmp_path):
     def answer(command, *more):
         outcome = cli(command, source.typed, *source.flags, *more, "--json")

@@ -26,6 +26,8 @@ from tests.storage.stores import recorder_of, repacked
 from tests.support.prometheus import exporting, prometheus, query
 from tests.support.waiting import wait_patiently
 
+pytestmark = pytest.mark.outside
+
 WAITING = "num_waiting_reqs"
 OWN = Group("own", "dp_rank", None, (Metric("grammars", "requests", "Grammars that compile"),))
 CALLER = Caller("a", "/get_load", "10.0.0.9", 8, "broken")

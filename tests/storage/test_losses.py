@@ -2,11 +2,13 @@
 
 from math import inf
 
+import pytest
+
 import sglscope
 from sglscope.model.catalog import LOADS
 from sglscope.storage.recording.recorder import Recorder
 from tests.drills.tuning import recorded
-from tests.support.processes import run
+from tests.support.forked import run
 from tests.support.waiting import wait_for
 
 
@@ -23,6 +25,7 @@ def test_a_server_that_has_left_keeps_only_its_minutes_after_the_retention(worke
     assert len(store.minutes(name, LOADS, ["num_running_reqs_max"]))
 
 
+@pytest.mark.outside
 def test_a_snapshot_of_a_damaged_recording_names_each_file_in_the_terminal_and_the_report(tmp_path):
     Recorder(recorded("records").play(), folder := tmp_path / "rec", 1 << 30, 1e9).close()
     cut, altered, *_ = sorted((folder / "samples/loads").iterdir())

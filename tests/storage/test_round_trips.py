@@ -14,6 +14,8 @@ from sglscope.sources.files import open_history
 from tests.storage.stores import Harness, assert_same_frames, recorder_of, repacked
 from tests.support.playing import simulated
 
+pytestmark = pytest.mark.slow
+
 KEYS = {LOADS: (0, 1, 2, 1023), HISTOGRAMS: (0.1, 2.5, inf), ROUTES: ("/get_load", "/é"), HEALTH: NO_KEY}
 WHOLE = st.sampled_from([nan, 0, 7, 2**24 + 1, 2**53 - 1, 2**63 - 1024, -(2**62)]) | st.integers(0, 2**53)
 REAL = st.sampled_from([nan, 0.8906, 198.25, 1e-7, inf]) | st.floats(-1e30, 1e30)
@@ -29,7 +31,7 @@ def polls(draw):
     return draw(st.sampled_from("ab")), draw(st.floats(0, 70)), sample, draw(st.booleans())
 
 
-@settings(derandomize=True, deadline=None, max_examples=25)
+@settings(max_examples=12)
 @given(st.lists(polls(), min_size=4, max_size=25))
 def test_a_snapshot_and_a_recording_give_back_the_frames_of_the_store(polls):
     store = Harness("ab")

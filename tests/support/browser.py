@@ -12,7 +12,8 @@ from playwright.sync_api import Page, sync_playwright
 
 from tests.support.waiting import PATIENCE_S
 
-_NAMES = ("chromium", "chromium-browser", "google-chrome")
+# The headless shell is the same engine without the windows, and needs a second less for each page.
+_NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 _QUIET = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync"),
@@ -78,7 +79,7 @@ def _fetch():
         return
     if hasattr(os, "geteuid") and os.geteuid() == 0 and shutil.which("apt-get"):
         subprocess.run(["apt-get", "update", "-qq"], check=True)
-        subprocess.run(["apt-get", "install", "-y", "-qq", "chromium"], check=True)
+        subprocess.run(["apt-get", "install", "-y", "-qq", "chromium-headless-shell"], check=True)
     else:
         subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
 

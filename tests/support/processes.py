@@ -1,4 +1,4 @@
-"""The real command, in a process of its own."""
+"""The real command, in a new interpreter."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def run(*arguments, env=None, **options):
     """A command that ends by itself."""
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(
-        command, capture_output=True, text=True, env=_environment(env), check=False, **options
+        command, capture_output=True, text=True, env=environment(env), check=False, **options
     )
 
 
@@ -42,16 +42,18 @@ class Running:
         return self.get("api/status").raise_for_status().json()
 
 
+def _start(arguments, env, path):
+    with path.open("w") as output:
+        command = [*COMMAND, *arguments]
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env)
+
+
 @contextmanager
-def serving(*arguments, port=0, env=None, stdin=subprocess.DEVNULL):
+def serving(*arguments, port=0, env=None, start=_start):
     """`serve`, `demo` or `collect`, once it listens."""
     with tempfile.TemporaryDirectory(prefix="sglscope-test-") as folder:
         path = Path(folder, "output")
-        command = [*COMMAND, *map(str, arguments), "--port", str(port)]
-        with path.open("w") as output:
-            process = subprocess.Popen(
-                command, stdin=stdin, stdout=output, stderr=output, env=_environment(env)
-            )
+        process = start([*map(str, arguments), "--port", str(port)], environment(env), path)
 
         def address():
             assert process.poll() is None, path.read_text()
@@ -67,7 +69,7 @@ def serving(*arguments, port=0, env=None, stdin=subprocess.DEVNULL):
                 process.kill()
 
 
-def _environment(more):
+def environment(more):
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("SGLANG", "SGLSCOPE"))
     }

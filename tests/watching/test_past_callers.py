@@ -28,6 +28,7 @@ def verdict(store, query):
     return words(page_of(store, f"tab=deprecations&{query}"), "lead")
 
 
+@pytest.mark.slow
 def test_a_range_that_holds_the_calls_shows_them_on_the_page_and_in_its_snapshot(tmp_path):
     store, query = (
         opened(tmp_path, Recording("0.5.20").bytes("server.log").decode()),

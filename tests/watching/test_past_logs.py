@@ -18,6 +18,8 @@ from tests.support.recordings import SERVERS, Recording
 from tests.watching import logs
 from tests.watching.logs import busy, decode, launch, line, prefill, read, summary
 
+pytestmark = pytest.mark.slow
+
 LOG = Recording("1.0.1").bytes("server.log").decode()
 OVERLOAD = launch(0) + busy(2, 60) + busy(60, 120, running=8, queue=30)
 
@@ -44,9 +46,14 @@ def test_a_recorded_log_gives_the_schedulers_counts_and_the_cause_that_polling_f
     assert fleet.frame().num_waiting_reqs.max() > 5
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return summary(read(tmp_path_factory.mktemp("plain"), LOG))
+
+
 @pytest.mark.parametrize("form", [name for name in FORMS if not re.search("nginx|no times|trailer", name)])
-def test_a_log_reads_the_same_however_it_is_wrapped(form, tmp_path):
-    plain, wrapped = summary(read(tmp_path, LOG)), summary(read(tmp_path, FORMS[form](LOG)))
+def test_a_log_reads_the_same_however_it_is_wrapped(form, plain, tmp_path):
+    wrapped = summary(read(tmp_path, FORMS[form](LOG)))
     if wrapped["from"] == plain["from"]:
         assert wrapped == plain
     else:  # The wrapper's own time counts, and these fixtures give all lines the same one.

@@ -87,6 +87,7 @@ def test_no_client_is_named_when_all_send_more(tmp_path):
     assert "client" not in found.evidence
 
 
+@pytest.mark.slow
 def test_a_prompt_is_in_nothing_that_is_kept_or_written(tmp_path, history):
     assert REAL.log.count(MARKER) > 100
     fleet = sglscope.Fleet(history, ExitStack())
@@ -101,6 +102,7 @@ def test_a_prompt_is_in_nothing_that_is_kept_or_written(tmp_path, history):
     assert again.requests().id.tolist() == fleet.requests().id.tolist()
 
 
+@pytest.mark.slow
 def test_redaction_replaces_clients_and_ids_everywhere(tmp_path, history):
     path = sglscope.Fleet(history, ExitStack()).snapshot(tmp_path / "a.html", redact=True)
     fleet = sglscope.read(path)
@@ -109,6 +111,7 @@ def test_redaction_replaces_clients_and_ids_everywhere(tmp_path, history):
     assert "client batch" not in path.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [

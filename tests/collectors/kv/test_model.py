@@ -1,11 +1,14 @@
 """Residency, duplication and re-stores against a naive model, through gaps, replays, clears and tiers."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglscope.model.records import KvOverlap
 from sglscope.sglang.kv_events import decode_batch
 from tests.collectors.kv.events import CLEARED, HOST, PAGE, Harness, payload, removed, stored
+
+pytestmark = pytest.mark.slow
 
 TIERS = ("GPU", HOST, "DISK")
 

@@ -98,6 +98,7 @@ def test_a_played_fleet_is_compared_across_its_servers():
     assert len(store.table(KvOverlap)) == 12
 
 
+@pytest.mark.slow
 def test_sampled_figures_are_within_two_points_of_exact_ones():
     capacity = 20_000
     benches = [Harness(*budget).add(pool_blocks=capacity) for budget in ((), (30_000 * BYTES_PER_BLOCK,))]

@@ -232,6 +232,7 @@ def test_an_endless_progress_bar_hides_no_call():
     assert (len(calls), decoder.buffer.overlong_lines) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chunk", "repeats", "end"),
     [

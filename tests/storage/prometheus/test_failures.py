@@ -19,6 +19,8 @@ from tests.support.prometheus import exporting, prometheus, query
 from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.outside
+
 BASIC = "Basic " + base64.b64encode(b"me:s3cr@t").decode()
 
 

@@ -15,6 +15,8 @@ from sglscope.storage.history import Steps
 from tests.support.prometheus import ShardedFleet
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.outside
+
 CLUSTER = 'eu "west" \\ 1'
 RANKS = (0, 1)
 

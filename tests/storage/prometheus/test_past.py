@@ -12,6 +12,8 @@ from sglscope.storage.history import Steps
 from tests.support.prometheus import prometheus
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.outside
+
 DAY = 86_400
 END = int(time.time()) // 3600 * 3600 - 4 * 3600
 START = END - 3 * DAY

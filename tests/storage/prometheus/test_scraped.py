@@ -21,12 +21,14 @@ from sglscope.sglang.metrics import SERIES_NAMES
 from sglscope.sources.prometheus import open_prometheus
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.watching import scraped
-from tests.support.processes import run, serving
+from tests.support.forked import run, serving
 from tests.support.prometheus import prometheus, query, victoria_metrics
 from tests.support.recordings import SERVERS
 from tests.support.scraped import Scraped, open_metrics, warnings
 from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_patiently
+
+pytestmark = pytest.mark.outside
 
 PAST = Scraped.load().ending_at(time.time() - 600)
 FIRST, LAST = PAST.times[0], PAST.times[-1]

@@ -10,7 +10,7 @@ from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.thread import FleetThread
 from tests.dashboard.pages import drawn
 from tests.support.browser import visiting
-from tests.support.processes import serving
+from tests.support.forked import serving
 from tests.support.prometheus import prometheus, query
 from tests.support.waiting import wait_patiently
 

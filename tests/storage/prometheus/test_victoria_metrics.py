@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 
 import numpy as np
+import pytest
 
 from sglscope.common.errors import InputError
 from sglscope.model.catalog import LOADS
@@ -15,6 +16,8 @@ from sglscope.storage.memory import Store
 from tests.support.prometheus import victoria_metrics
 from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_patiently
+
+pytestmark = pytest.mark.outside
 
 HELD_BACK_S = 12
 

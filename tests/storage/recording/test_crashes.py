@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 from sglscope.sources.files import open_history
 from tests.storage.stores import Harness, record, seconds_in
+
+pytestmark = pytest.mark.outside
 
 
 @contextmanager

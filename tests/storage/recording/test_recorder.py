@@ -40,6 +40,7 @@ def test_pandas_and_duckdb_read_merged_and_new_files_together(tmp_path):
         assert callers.fetchall() == [("10.0.0.9", 8)]
 
 
+@pytest.mark.slow
 def test_small_files_are_merged_and_merged_again(tmp_path):
     store = record(Harness(), tmp_path, flushes=112, seconds=1)
     assert len(files_of(tmp_path)) == 4

@@ -22,6 +22,8 @@ from tests.storage.stores import T0, Harness, minute_frame, record, recorder_of,
 from tests.support.recordings import DATA
 from tests.watching.test_requests import recorded
 
+pytestmark = pytest.mark.slow
+
 HOUR = 3600
 FOUND_AT = 1500
 
@@ -114,6 +116,7 @@ def test_the_totals_of_a_real_server_are_the_same_after_thinning(tmp_path):
     assert Report(open_history(tmp_path), *span).as_dict()["totals"] == totals
 
 
+@pytest.mark.outside
 def test_a_kill_at_any_point_of_the_thinning_loses_nothing(tmp_path):
     store, original = Harness("ab", raw_s=inf), tmp_path / "original"
     recorder = recorder_of(store, original)

@@ -161,6 +161,7 @@ def test_damage_is_named(name, content, cause):
         unpack(zipped(members_of(Harness().tick()) | {name: content}), "x.html")
 
 
+@pytest.mark.slow
 def test_a_changed_byte_is_noticed_or_harmless():
     store = Harness().tick(3)
     data, refused = pack(store, -inf, inf), 0

@@ -57,6 +57,7 @@ def test_other_paths_are_refused_with_the_cause(tmp_path, name, cause):
         open_history(tmp_path / name)
 
 
+@pytest.mark.slow
 def test_a_file_past_the_limit_is_refused(tmp_path):
     (tmp_path / "x").touch()
     os.truncate(tmp_path / "x", SNAPSHOT_BYTES + 1)
