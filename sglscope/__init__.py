@@ -12,7 +12,7 @@ from sglscope.common.errors import InputError, SglscopeError
 if TYPE_CHECKING:
     from sglscope.api import Firing, Fleet, Rule, attach, chart, compare, demo, read, threshold, watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Firing",
     "Fleet",

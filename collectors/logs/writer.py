@@ -222,7 +222,7 @@ class LogWriter:
         if self._counted_at is None:
             self._counted_at = now - self._interval_s
         self._write_loads(now)
-        was_quiet, self._is_quiet = self._is_quiet, not self._period
+        was_quiet, self._is_quiet = self._is_quiet, not (self._period or any(self._held))
         # The counts of a burst must not be spread over the quiet seconds before it.
         if was_quiet and self._period and now - self._interval_s > self._counted_at:
             self._write_counts(now - self._interval_s, Period())
@@ -231,7 +231,7 @@ class LogWriter:
         if is_last or self._period.pause_calls or now - self._counted_at >= (SERVER.period_s or 0):
             self._write_pool(now, now - self._counted_at)
             self._write_counts(now, self._period, is_last)
-            self._period, self._is_quiet = Period(), True
+            self._period, self._is_quiet = Period(), not any(self._held)
             self._counted_at = None if is_last else now
 
     def _start(self, start: Start) -> None:

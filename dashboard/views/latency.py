@@ -1,22 +1,24 @@
 """Shows what users get: latencies, throughput and errors."""
 
 from dataclasses import replace
-from math import isnan
+from math import inf, isnan
 
 import numpy as np
 
+from sglscope.common.times import Span
 from sglscope.dashboard.absence import why_down, why_lacking
 from sglscope.dashboard.charts.chart import Chart, read_values
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, SEVERITY_COLOURS
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.views.view import View, by_reason
+from sglscope.measurement.measurement import Measurement, ServiceFigures
 from sglscope.measurement.precision import Precision, precision
 from sglscope.model.catalog import HISTOGRAM_OF, LATENCIES, PERCENTILES, SERVER
 from sglscope.model.records import LOG_SOURCE, Service
 from sglscope.storage.history import Steps
 
 _NO_REQUEST = "No request has finished in this window."
-_ESTIMATE = "per rank, estimated from the counters in /v1/loads"
+_ESTIMATE = "per rank, estimated"
 _LINE_COLOURS = (NEUTRAL, "#7c6be6", "#dd4fa0")
 _RETRACTIONS = Chart("Retractions", ("retractions_per_s",), note="per rank and second")
 _OUTPUT = Chart(
@@ -147,6 +149,12 @@ class Latency(View):
                 if each.state != "departed"
             }
         )
+
+    @property
+    def service(self) -> ServiceFigures:
+        scope = self.scope
+        span = Span(scope.lately(inf), scope.end)
+        return self.cached("service", lambda: Measurement(scope.history, span, scope.names).service)
 
     @property
     def lacks_flag(self) -> bool:

@@ -122,9 +122,11 @@ class Overview(View):
         def slowest() -> tuple[float, Precision | None]:
             scope, waits = self.scope, self.scope.latest(SERVER)["ttft_p90"]
             if np.isnan(waits).all():
-                lately = scope.history.requests(scope.lately(60), scope.end)
-                own = (lately.of_targets([name]) for name in set(lately["target"]) & set(scope.names))
-                return float(np.fmax.reduce([np.nan, *(each.percentile("ttft_s", 90) for each in own)])), None
+                minute = Span(scope.lately(60), scope.end)
+                recorded = set(scope.history.requests(*minute)["target"]) & set(scope.names)
+                names = {*recorded, *self._busiest}
+                p90s = [Measurement(scope.history, minute, [name]).figure("ttft_p90_s") for name in names]
+                return float(np.fmax.reduce([np.nan, *p90s])), None
             name, wait_s = scope.names[int(np.nanargmax(waits))], float(np.nanmax(waits))
             return wait_s, precision_in(scope, name, "ttft", wait_s)
 
@@ -137,13 +139,19 @@ class Overview(View):
         def tightest() -> Capacity | None:
             scope = self.scope
             span = Span(scope.lately(WINDOW_S), scope.end)
-            busiest = list(dict.fromkeys(scope.ranks[place].target for place in self.worst))[
-                :_HEADROOM_SERVERS
-            ]
-            found = (capacity(scope.history, name, span, as_live=True) for name in busiest)
+            found = (capacity(scope.history, name, span, as_live=True) for name in self._busiest)
             return max(found, key=lambda each: (each.load or 0, not each.needs), default=None)
 
         return self.cached("headroom", tightest, _HEADROOM_CACHE_S)
+
+    @property
+    def _busiest(self) -> list[str]:
+        names = dict.fromkeys(self.scope.ranks[place].target for place in self.worst)
+        return list(names)[:_HEADROOM_SERVERS]
+
+    @property
+    def is_latency_estimated(self) -> bool:
+        return not (self.scope.knows("ttft_p90", SERVER) or self.scope.requests)
 
     @property
     def why_no_latency(self) -> str:
@@ -154,7 +162,7 @@ class Overview(View):
         ):
             return "no recent request"
         if unread[0].source == LOG_SOURCE:
-            return "no recent record" if self.scope.requests else "not in a log"
+            return "no recent request"
         return "needs --enable-metrics" if unread[0].lacks_metrics else "/metrics is not read"
 
     @property

@@ -92,22 +92,26 @@ def worst_moment(
 
 def _spells(history: History, start: float, end: float) -> list[tuple[float, float, Finding]]:
     """The times for which each finding was reported with one severity and harm, and its last words."""
-    grades: dict[tuple[str, str, float], list[tuple[float, Finding]]] = {}
+    changes: dict[tuple[str, str, float], list[tuple[float, Finding]]] = {}
     in_range = findings_between(history, start, end, known_at=end)
     for event in history.events(min((found.since for found in in_range), default=end) - 1, end + 1e-6):
-        if (found := event.finding) and found.until is None:
-            own = grades.setdefault(found.identity, [])
-            if not own or urgency(own[-1][1]) != urgency(found):
+        if said := event.finding:
+            earlier = changes.setdefault(said.identity, [])
+            time, last = earlier[-1] if earlier else (-inf, None)
+            if said.until is not None:
+                # A short finding may be reported only after the time to which its end is dated back.
+                earlier.append((max(said.until, time + 1e-3), said))
+            elif last is None or last.until is not None or urgency(last) != urgency(said):
                 # It is counted from when it was seen, since the verdict before then did not show it.
-                own.append((event.time, found))
+                earlier.append((event.time, said))
     spells = []
     for found in in_range:
-        until, own = found.until or inf, grades.get(found.identity, [])
-        # A short finding may be reported only after the time to which its end is dated back.
-        until = max(until, own[0][0] + 1e-3) if own else until
-        own = [(time, said) for time, said in own if time < until] or [(found.since, found)]
-        for (first, said), (last, _) in zip(own, [*own[1:], (until, found)], strict=True):
-            spells.append((first, last, replace(found, severity=said.severity, impact=said.impact)))
+        steps = changes.get(found.identity, [])
+        if all(said.until is not None for _, said in steps):
+            steps = [(found.since, replace(found, until=None)), *steps]
+        for (first, said), until in zip(steps, [*(time for time, _ in steps[1:]), inf], strict=True):
+            if said.until is None:
+                spells.append((first, until, replace(found, severity=said.severity, impact=said.impact)))
     return spells
 
 

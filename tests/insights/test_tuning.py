@@ -1,6 +1,7 @@
 """Comparisons and capacity, on recordings of real SGLang 1.0.1 and against what its clients measured."""
 
 import re
+from dataclasses import replace
 from datetime import UTC
 from functools import cache
 
@@ -11,7 +12,9 @@ from sglscope.common.times import Span
 from sglscope.config.settings import Settings
 from sglscope.insights.capacity import capacity
 from sglscope.insights.comparison import Comparison, Run, named_apart
+from sglscope.measurement.measurement import Measurement
 from sglscope.watching.past_logs import open_logs
+from tests.diagnosis.scripts import rank, script, watch
 from tests.drills.tuning import OBJECTIVE, recorded, saturation, span_of, watched
 
 pytestmark = pytest.mark.slow
@@ -105,6 +108,33 @@ def test_without_the_sizes_of_requests_or_with_few_the_prediction_is_withheld():
     assert (blind.sustainable_requests_per_s, early.sustainable_requests_per_s) == (None, None)
     assert "--enable-metrics" in blind.needs
     assert "30 requests" in early.needs
+
+
+def capacity_if(kind, pattern, new):
+    """The capacity of a recorded server, had its replies of one kind been a little different."""
+    recording = recorded("slots")
+    replies = [
+        (at, of, re.sub(pattern, new, body) if of == kind else body) for at, of, body in recording.replies
+    ]
+    return capacity(replace(recording, replies=replies).play(), "a", span_of("slots", "short"))
+
+
+def test_on_an_accelerator_a_prefill_is_timed_with_the_decode_step_ahead_of_it():
+    overlaps = r'"(device|disable_overlap_schedule)": [^,]+'
+    on_cpu = capacity(watched("slots"), "a", span_of("slots", "short"))
+    on_gpu = capacity_if("server_info", overlaps, r'"\1": false')
+    assert on_gpu.sustainable_requests_per_s > 1.1 * on_cpu.sustainable_requests_per_s
+
+
+def test_a_server_that_generates_nothing_is_not_asked_for_more_requests():
+    output = r"(?m)^(sglang:(?:generation_tokens|inter_token|time_to_first)\S+) .*"
+    found = capacity_if("metrics", output, r"\1 0")
+    assert "generates tokens" in found.needs
+
+
+def test_memory_that_is_kept_for_the_answers_is_no_capacity():
+    store = watch(script(lambda t: [rank(t, waiting=5, usage=0.5)], 60))
+    assert Measurement(store, Span(store.start(), store.now()), ["a"]).admitted_share == 0.5
 
 
 def test_a_log_gives_the_rate_that_was_seen_and_at_saturation_that_is_the_capacity(tmp_path):

@@ -21,7 +21,7 @@ def test_it_has_what_a_ticket_needs(tmp_path):
     assert text.startswith("# a: failing\n\n2026-01-05 10:00:01 to 10:03:20 UTC\n\n**Users of a wait about")
     for part in (
         "There was trouble for 60 s of 3 min.",
-        "| 198 | 0 | 23,760 | 3,960 | – | 0 | 30 |",
+        "| 198 | 0 | 23,760 | 3,960 | 31,878 | 0 | 30 |",
         "### slots-full: critical, from 10:01:01, for 60 s",
         "**Remedy.** Raise --max-running-requests (now 8)",
         "serving org/llama. tp_size=1",
@@ -34,7 +34,7 @@ def test_it_has_what_a_ticket_needs(tmp_path):
 def test_a_calm_log_says_what_its_verdict_rests_on(tmp_path):
     text = str(read(tmp_path, launch(0) + busy(2, 60)).report())
     assert "**No harm to users was seen.**" in text
-    assert "but no latency, and not every stream that was cut off" in text
+    assert "but only estimates of latency, and not every stream that was cut off" in text
     assert summary(read(tmp_path, launch(0)))["verdict"]["state"] == "unknown"
 
 

@@ -16,12 +16,14 @@ _LONGEST_SCRAPE_GAP_S = 90.0
 
 
 class CacheCold(Rule, frozen=True):
-    """**Warning.** For `cold_s` seconds the token-weighted hit rate has been under `cold_share` of its median
-    over `cold_baseline_s`. It needs `--enable-metrics`, `cold_min_baseline_s` of history, a median of
-    `cold_min_hit_rate`, and `cold_min_tokens_per_s` of prompts. SGLang counts a request when it finishes, so
-    the onset lags the cause. The finding lasts until the rate recovers, or sglscope restarts.
+    """**Warning.** For `cold_s` seconds, the prefix cache's hit rate has been under `cold_share` times its
+    median of the last `cold_baseline_s` seconds. The finding lasts until the rate recovers, or sglscope
+    restarts. SGLang counts a request when it finishes, so the finding begins a little after its cause.
 
-    Check for a change of routing, or in how prompts begin. If prefixes are evicted, use
+    It needs `--enable-metrics`, `cold_min_baseline_s` seconds of history, a median of at least
+    `cold_min_hit_rate`, and `cold_min_tokens_per_s` prompt tokens a second.
+
+    Check for a change in routing, or in how prompts begin. If prefixes are being evicted, use
     `--enable-hierarchical-cache`.
     """
 

@@ -9,8 +9,8 @@ from sglscope.model.records import Finding
 
 
 class ClientsGiveUp(Rule, frozen=True):
-    """Clients go away before the end of their answers, as [What counts as harm](#what-counts-as-harm) has it,
-    and no earlier rule has found the server slow. Needs `--enable-metrics`.
+    """Enough clients leave before the end of their answers to [count as harm](#what-counts-as-harm), and no
+    earlier rule has found the server slow. Needs `--enable-metrics`.
 
     Raise the timeout of the clients or of a proxy, or ask for shorter answers.
     """

@@ -13,9 +13,9 @@ from sglscope.sglang.metrics import PROCESS_CPU
 
 
 class FrontEndBusy(Rule, frozen=True):
-    """Users wait, or many more requests are open than the schedulers hold, and the tokenizer or detokenizer
-    processes have used `busy_cpu_share` of a core each for `busy_cpu_s` seconds. Each is one Python process,
-    so it cannot use more. Needs `--enable-metrics`.
+    """The tokenizer or detokenizer processes have each used `busy_cpu_share` of a core for `busy_cpu_s`
+    seconds. Each is one Python process, so it cannot use much more. The rule fires only if users wait, or if
+    many more requests are open than the schedulers hold. Needs `--enable-metrics`.
 
     Raise `--tokenizer-worker-num` or `--detokenizer-worker-num`, and give the server that many more cores.
     """

@@ -22,15 +22,16 @@ _GRACE_S = 5  # A queue may take this long to become a long one.
 
 
 class Imbalance(QueueRule, frozen=True):
-    """A rank has had a long queue for `imbalance_s` seconds, while another mostly had room: no queue, and
-    both usage and slots under `room_share`. The other rank is on the same server, or on one of the same
-    model and PD role. If the ranks with room could not take even half of what the queues grow by, or are
-    fewer than a fifth of those that queue, the fleet is short of capacity and a later rule says so. In a
-    log, a rank that writes nothing counts as one with room.
+    """A rank has had a long queue for `imbalance_s` seconds, while another rank mostly had room. A rank has
+    room if it has no queue, and its KV usage and its slots are both under `room_share`. It can be on the same
+    server, or on another with the same model and PD role. In a log, a rank that writes nothing has room.
 
-    Within a server, use `--load-balance-method total_tokens` (`shortest_queue` before 0.5.8), unless a
-    router or a client pins requests to a rank. Between servers, check the router's policy and sticky
-    sessions.
+    The rule stays quiet if the whole fleet is short of capacity, and a later rule then says so. That is the
+    case if the ranks with room could not take half of what the queues grow by, or number fewer than a fifth
+    of the ranks with a queue.
+
+    Within a server, use `--load-balance-method total_tokens` (`shortest_queue` before 0.5.8), unless a router
+    or a client pins requests to a rank. Between servers, check the router's policy and sticky sessions.
     """
 
     id = "imbalance"

@@ -21,14 +21,17 @@ from sglscope.model.records import Finding
 
 
 class KvExhausted(QueueRule, frozen=True):
-    """Now, and in `kv_exhausted_share` of the last `kv_exhausted_s` seconds, there was a queue, free request
-    slots, and either a usage of `kv_full_usage` or fewer free tokens than `kv_free_reqs` average queued
-    requests need. Also critical with `retractions` in `retractions_s` seconds, which needs
-    `--enable-metrics`. It does not apply to PD prefill. High usage without a queue is healthy.
+    """Requests wait although request slots are free, because KV memory is short. Memory is short if the usage
+    is at `kv_full_usage`, or if the free tokens would not hold `kv_free_reqs` average queued requests. That
+    must be so now, and for a share of `kv_exhausted_share` of the last `kv_exhausted_s` seconds. High usage
+    without a queue is healthy, and PD prefill servers are not checked.
+
+    The finding is also critical if there were `retractions` retractions in `retractions_s` seconds, which
+    needs `--enable-metrics`.
 
     Raise `--mem-fraction-static`, use an 8-bit `--kv-cache-dtype`, or add replicas. Against retractions,
-    raise `--schedule-conservativeness`. Where `--max-total-tokens` caps the pool, this and every other remedy
-    names that flag instead, since more memory would go unused.
+    raise `--schedule-conservativeness`. If `--max-total-tokens` caps the pool, every remedy names that flag
+    instead, since more memory would go unused.
     """
 
     id = "kv-exhausted"

@@ -21,9 +21,9 @@ _DRIFT = 0.01  # A long prompt in chunked prefill is in no count of requests, bu
 
 
 class KvLeak(Rule, frozen=True):
-    """**Warning.** A rank has had no request in any queue or stage for `leak_s` seconds, yet its usage stays
-    level above `leak_usage`, besides what open streaming sessions hold. On PD decode the usage may also rise,
-    and the finding then names any failed transfers.
+    """**Warning.** A rank has had no request at all for `leak_s` seconds, yet its KV usage stays above
+    `leak_usage`. Memory that open streaming sessions hold is not counted. On a PD decode server the usage may
+    also be rising, and the finding then names any failed transfers.
 
     Take a snapshot for the bug report, then restart.
     """

@@ -18,11 +18,12 @@ _MOST_NAMED = 2
 
 
 class LegacyCaller(Rule, frozen=True):
-    """A client other than sglscope called a legacy route in the last `legacy_recent_s` seconds. It is
-    **info** until one client has made `legacy_calls` calls. Then it is **critical** if the route is gone and
-    calls get 404, else a **warning**. Calls that a counter already held at first contact have no time, so
-    they are **info**, for that long after the start. A client that only falls back to the route stays
-    **info**. Older calls remain in the list of callers. Needs `--enable-metrics`, or the access log
+    """A client other than sglscope called a legacy route in the last `legacy_recent_s` seconds. The finding
+    is **info** until one client has made `legacy_calls` calls. It then becomes a **warning**, or **critical**
+    if the route is gone and the calls get 404.
+
+    It stays info for a client that only falls back to the route, and for calls that were made before sglscope
+    began to watch. Older calls remain in the list of callers. Needs `--enable-metrics`, or the access log
     (`--log`), which also shows who calls.
 
     Move the client to the replacement route that the remedy names.

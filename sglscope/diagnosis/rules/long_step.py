@@ -15,8 +15,9 @@ _MARGIN = 1.5
 
 
 class LongStep(Rule, frozen=True):
-    """**Info.** A rank is silent, but for no longer than one and a half times the longest prefill step of the
-    last hour. At least two such steps must have taken over `silent_s` seconds.
+    """**Info.** A rank is silent, but it is probably in one very long prefill step. That is assumed if two
+    prefill steps in the last hour took over `silent_s` seconds, and the silence is at most one and a half
+    times the longest of them.
 
     Nothing needs to be done. A smaller `--chunked-prefill-size` makes prefill steps shorter.
     """

@@ -24,9 +24,9 @@ from sglscope.storage.history import validity_s
 
 
 class RankMissing(Rule, frozen=True):
-    """**Critical.** A rank is absent from `missing_replies` replies in a row. It is known from earlier
-    replies, or from `--dp-size` and `--attn-dp-size`. Those are not held against a server that lists one
-    rank, as each Rust frontend listener does.
+    """**Critical.** A rank is absent from `missing_replies` replies in a row. sglscope expects each rank that
+    an earlier reply listed, or that `--dp-size` and `--attn-dp-size` call for. Those flags are ignored for a
+    server that lists only one rank, as each listener of the Rust front end does.
 
     Check that rank's scheduler process and its node.
     """

@@ -9,8 +9,8 @@ from sglscope.model.records import Finding
 
 
 class RequestsFail(Rule, frozen=True):
-    """Requests fail or are refused, as [What counts as harm](#what-counts-as-harm) has it, and no earlier
-    rule explains that. Needs `--enable-metrics`, or a log with access lines.
+    """Enough requests fail or are refused to [count as harm](#what-counts-as-harm), and no earlier rule
+    explains why. Needs `--enable-metrics`, or a log with access lines.
 
     For a 5xx status, read the server's log. For a 4xx status, look at what the clients send.
     """

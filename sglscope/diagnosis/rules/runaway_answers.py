@@ -14,9 +14,9 @@ _RARELY = 0.3  # Load tests and some clients always run to their limit, which is
 
 
 class RunawayAnswers(Rule, frozen=True):
-    """**Warning.** Of the last minute's answers, and at least `runaway_reqs` of them, `runaway_share` ran to
-    their token limit, where fewer than a third of the earlier ones did. A model that has fallen into
-    repeating itself looks like this. Needs request records in the server's log.
+    """**Warning.** A share of `runaway_share` of the last minute's answers ran to their token limit, where
+    fewer than a third of the earlier ones did. A model that has fallen into repeating itself looks like this.
+    Needs request records in the server's log, and at least `runaway_reqs` answers.
 
     Read some of the answers. If they repeat themselves, restart the server. If they are sound, a client has
     lowered `max_tokens` or set `ignore_eos`.

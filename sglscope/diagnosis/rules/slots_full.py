@@ -25,12 +25,13 @@ _MAMBA_FLAGS = ("mamba_full_memory_ratio", "max_mamba_cache_size")
 
 
 class SlotsFull(QueueRule, frozen=True):
-    """For `slots_full_s` seconds there has mostly been a queue, with running requests at `slots_full_share`
-    of the cap. For short requests it is enough that decode batches average 70% of the cap while prefill
-    batches are small. Under pipeline parallelism the cap is that of one micro-batch.
+    """Requests have mostly been waiting for `slots_full_s` seconds, and the running requests are at
+    `slots_full_share` of their cap. If the queue is growing and its wait is already harm, `harm_s` seconds
+    are enough. Short requests leave too often to keep the slots that full, so for them it is enough that
+    decode batches average 70% of the cap. Under pipeline parallelism the cap is that of one micro-batch.
 
     Raise `--max-running-requests` if KV memory has room. Otherwise add replicas. A hybrid model's Mamba state
-    pool can set a lower cap than that flag, and then the remedy names the pool's flags.
+    pool can set a lower cap than that flag, and the remedy then names the pool's flags.
     """
 
     id = "slots-full"

@@ -43,6 +43,11 @@ def in_kubernetes(labels):
     return renamed | place | {"__name__": labels["__name__"].replace(":", "_")}
 
 
+def honoured(labels):
+    """With honorLabels, SGLang's own `endpoint` takes the place of the operator's."""
+    return {"endpoint": "http"} | labels | {"job": "honoured", "instance": "10.0.0.6:80", "pod": "llm-1"}
+
+
 def gauges(times, **place):
     name = {"__name__": "sglang:num_running_reqs"}
     return (name | place, [(at, 0) for at in times])
@@ -83,6 +88,7 @@ def series():
         *(each for recording in SERVERS for each in recorded(recording)),
         *slowing(),
         *PAST.relabelled(in_kubernetes).series,
+        *PAST.relabelled(honoured).series,
         gauges(steps[:5], **dying),
         up(((at, int(at < steps[5])) for at in steps), **dying),
         up(((at, 0) for at in steps), job="dying", instance="not-sglang:1"),
@@ -109,7 +115,7 @@ def names(history):
     return sorted(info.name for info in history.targets())
 
 
-@pytest.mark.parametrize("labels", [REAL, {"pod": "llm-0"}, REAL | {"model_name": "tiny"}])
+@pytest.mark.parametrize("labels", [REAL, {"pod": "llm-0"}, {"pod": "llm-1"}, REAL | {"model_name": "tiny"}])
 def test_a_real_overload_has_its_cause_and_the_schedulers_counts(url, labels):
     history = read(url, labels)
     (name,) = names(history)
