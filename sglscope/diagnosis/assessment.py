@@ -15,7 +15,7 @@ from sglscope.model.catalog import LOADS
 from sglscope.model.incidents import Incident, incidents_of
 from sglscope.model.messages import Text, message
 from sglscope.model.records import HARMED_STATES, LOG_SOURCE, Finding, Service, ServiceState, TargetInfo
-from sglscope.storage.findings import active_findings, findings_between
+from sglscope.storage.findings import active_findings, worst_findings
 from sglscope.storage.history import History
 
 # Several servers have the first of these states that any of them has.
@@ -155,7 +155,7 @@ def assess(
 
 def assess_range(history: History, span: Span) -> Assessment:
     """A server has the state of its worst harm. Without any, it is fine if it was ever seen to be."""
-    findings = findings_between(history, *span, known_at=span.end)
+    findings = worst_findings(history, *span)
     at_end = {row.target: row for row in assess(history, span.end).services}
     seen = defaultdict(list)
     for at in moments_in(span):

@@ -40,6 +40,18 @@ def findings_between(
     return sorted(overlapping, key=lambda finding: finding.since)
 
 
+def worst_findings(history: History, start: float, end: float) -> list[Finding]:
+    """The findings of a range. One that is still open, but has eased, is given as it was at its worst."""
+    worst = {found.identity: found for found in findings_between(history, start, end, known_at=end)}
+    still_open = {identity for identity, found in worst.items() if found.until is None}
+    for event in history.events(start, end + 1e-6) if still_open else ():
+        if (said := event.finding) and said.identity in still_open:
+            last = worst[said.identity]
+            if urgency(said)[0] < urgency(last)[0] and (said.until or inf) >= start:
+                worst[said.identity] = replace(said, until=None, ending=None, incident=last.incident)
+    return list(worst.values())
+
+
 def _known_at(history: History, at: float) -> dict[tuple[str, str, float], Finding]:
     known = {each.finding.identity: each.finding for each in history.events(end=at + 1e-6) if each.finding}
     later = {each.finding.identity for each in history.events(at + 1e-6) if each.finding}

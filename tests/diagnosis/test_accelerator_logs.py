@@ -93,10 +93,11 @@ def test_a_stream_counts_when_it_is_admitted_and_not_when_it_arrives(opened):
     assert summary(fleet)["totals"]["requests"] == 120
 
 
-def test_waves_that_each_drain_are_one_finding_on_prefill(report):
+def test_waves_that_each_drain_are_one_finding_on_prefill(opened):
     waves = [each for start in range(10, 300, 70) for each in wave(start, 60, 4, 1, start + 65)]
-    found = the_finding(report(launch() + waves), "backlog")
-    assert "About every 70 s" in found["impact"]
+    fleet = opened(launch() + waves)
+    found = the_finding(summary(fleet), "backlog")
+    assert "About every 70 s" in fleet.findings().impact.iloc[-1]
     assert "saturated, limited by compute for prefill" in found["message"]
 
 
