@@ -12,11 +12,12 @@ from io import BufferedReader
 from pathlib import Path
 from typing import cast
 
-from sglscope.collectors.logs.tails import STDIN
 from sglscope.common.errors import InputError
 from sglscope.common.files import unpacked
+from sglscope.sglang.logs.extractors import extract_request
 from sglscope.sglang.logs.reader import LineBuffer, unwrap
 
+STDIN = "-"
 Progress = Callable[[int], None]  # It is given the number of bytes that were read since its last call.
 
 _ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.(gz|xz|bz2|zst))?$")
@@ -80,6 +81,10 @@ def chunks(path: str, on_progress: Progress) -> Iterator[bytes]:
             reported = read
 
 
+def name_of(path: str) -> str:
+    return "standard input" if path == STDIN else path
+
+
 def has_records(path: str) -> bool:
     return _RECORD_FILE.fullmatch(Path(path).name) is not None
 
@@ -91,7 +96,10 @@ def began(path: str, zone: tzinfo | None) -> float:
             with Path(path).open("rb") as file:
                 block = b"".join(LineBuffer().feed(next(unpacked(file), b"")))
             lines = (line for raw in block.split(b"\n") for line in unwrap(raw, zone))
-            return next((line.time for line in lines if line.time), None) or modified(path)
+            times = (
+                each.time for line in lines for each in (extract_request(line), line) if each and each.time
+            )
+            return next(times, None) or modified(path)
     return modified(path)
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from sglscope.collectors.logs import tails
 from sglscope.collectors.logs.evidence import LogEvidence
-from sglscope.collectors.logs.files import expand
-from sglscope.collectors.logs.tails import STDIN, PipeTail, Tail, explain, wait_for_input
+from sglscope.collectors.logs.files import STDIN, expand
+from sglscope.collectors.logs.tails import PipeTail, Tail, explain, wait_for_input
 from sglscope.model.messages import Message, message
 from sglscope.sglang.logs.extractors import Call
 from sglscope.sglang.logs.lifecycle import OnRecord

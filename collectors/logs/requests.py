@@ -56,6 +56,7 @@ class RequestReader:
             return block
         rest = []
         for line in block.split(b"\n"):
+            rest.append(b"")  # The other lines keep their numbers.
             if found := _PLAIN_JSON.match(line):
                 self.add(
                     unix_time(line[1:20].decode(), self._zone) or nan, "", decode_json(line[found.end() :])
@@ -63,7 +64,7 @@ class RequestReader:
             elif line.startswith(_EXPORT_START):
                 self.add(nan, "", decode_export(line))
             else:
-                rest.append(line)
+                rest[-1] = line
         return b"\n".join(rest)
 
     def add(self, time: float, writer: str, record: RequestRecord | None) -> None:

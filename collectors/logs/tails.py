@@ -12,18 +12,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import tzinfo
+from functools import partial
 from io import FileIO
 from pathlib import Path
 
 from sglscope.collectors.logs.evidence import EvidenceReader, LogEvidence, warned_calls
+from sglscope.collectors.logs.files import STDIN, began, modified, name_of
 from sglscope.common.errors import InputError
 from sglscope.common.files import is_packed, unpacked
 from sglscope.model.messages import Message, message
+from sglscope.sglang.logs.errors import ErrorReader
 from sglscope.sglang.logs.extractors import Call, LogDecoder
-from sglscope.sglang.logs.lifecycle import EXTRACTORS, Lifecycle, OnRecord
+from sglscope.sglang.logs.lifecycle import BATCHES, EXTRACTORS, OnRecord, Record
+from sglscope.sglang.logs.reader import Extractor
 
 MAX_REMEMBERED_LOGS = 4096
-STDIN = "-"
 CHUNK_BYTES = 1024 * 1024
 
 # Without this suffix, server.log, server.log.2.gz and server-20260105.log have the same name.
@@ -52,7 +55,7 @@ class KnownLogs:
         evidence: LogEvidence,
         on_record: OnRecord | None = None,
     ) -> None:
-        """`on_record` is told of starts and crashes, and again if a copy of a log repeats them."""
+        """`on_record` gets each start, error and request, and gets it again if a copy of a log repeats it."""
         self.routes, self.zone, self.evidence, self.on_record = tuple(routes), zone, evidence, on_record
         self.saw_access_line = False
         self._logs: dict[tuple[Path, str, int], _KnownLog] = {}
@@ -88,9 +91,12 @@ class NewCallDecoder(LogDecoder):
 
     def __init__(self, path: str, known_logs: KnownLogs) -> None:
         self._evidence = EvidenceReader(known_logs.evidence, known_logs.routes, known_logs.zone)
-        extractors = EXTRACTORS if known_logs.on_record else ()
-        super().__init__(known_logs.routes, known_logs.zone, extractors, self._evidence.read)
-        self._lifecycle = Lifecycle()
+        extractors: tuple[Extractor, ...] = ()
+        errors = None
+        if known_logs.on_record:
+            extractors, errors = (*EXTRACTORS, BATCHES), ErrorReader(known_logs.zone, partial(modified, path))
+        zone, file = known_logs.zone, name_of(path)
+        super().__init__(known_logs.routes, zone, extractors, self._evidence.read, errors, file)
         self._path, self._known_logs = path, known_logs
         self._calls: _Unseen | None = None
         self._warnings: _Unseen | None = None  # They may be in a file that has no access line.
@@ -98,8 +104,9 @@ class NewCallDecoder(LogDecoder):
     def _take(self, records: list[object]) -> list[Call]:
         known = self._known_logs
         if on_record := known.on_record:
-            for record in self._lifecycle.add(records):
-                on_record(record)
+            for record in records:
+                if isinstance(record, Record):
+                    on_record(record)
         calls, warnings = self._evidence.with_fallbacks(super()._take(records)), warned_calls(records)
         if warnings:
             self._warnings = self._warnings or _Unseen(known.recognise(self._path, repr(warnings[0])))
@@ -121,7 +128,7 @@ def explain(path: str, error: OSError | InputError) -> Message:
 
 
 def _about(path: str, code: str, **values: str) -> Message:
-    return message(code, path="standard input" if path == STDIN else path, **values)
+    return message(code, path=name_of(path), **values)
 
 
 class Tail(ABC):
@@ -174,13 +181,7 @@ class FileTail(Tail):
         self._packed_size = 0  # The size at which a compressed file was last unpacked.
 
     def began(self) -> float:
-        # The file's own time is the last resort, because compressing an old log renews it.
-        decoder = LogDecoder(self._known_logs.routes, self._known_logs.zone)
-        with suppress(InputError, OSError):
-            for _ in decoder.batches(next(self._from_start(), b"")):
-                if decoder.saw_access_line:
-                    break
-        return decoder.first_time or os.fstat(self.file.fileno()).st_mtime
+        return began(self._path, self._known_logs.zone)
 
     def look(self) -> None:
         with suppress(OSError):  # `read` will meet the same error, and report it.

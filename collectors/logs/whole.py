@@ -1,34 +1,33 @@
 """Reads the log files of one server from their first line to their last."""
 
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
+from functools import partial
 from math import inf
 
 import numpy as np
 
 from sglscope.collectors.logs.evidence import EvidenceReader, LogEvidence, warned_calls
-from sglscope.collectors.logs.files import Progress, began, chunks, has_records
+from sglscope.collectors.logs.files import Progress, began, chunks, has_records, modified, name_of
 from sglscope.collectors.logs.requests import RequestReader
 from sglscope.collectors.logs.summary import Summary
 from sglscope.collectors.logs.tails import explain
 from sglscope.common.errors import InputError
 from sglscope.common.files import DamagedFileError
-from sglscope.model.messages import message
 from sglscope.model.requests import Requests
 from sglscope.sglang.logs import lifecycle
+from sglscope.sglang.logs.errors import ErrorReader
 from sglscope.sglang.logs.extractors import Call, ServerRelease, call_extractors
 from sglscope.sglang.logs.forms import BulkReader, Rows
-from sglscope.sglang.logs.reader import LineBuffer, LogReader, unwrap
+from sglscope.sglang.logs.reader import LineBuffer, LogReader, last_time_in
 
 _BULK_BYTES = 1_500_000  # In smaller pieces, the calls of NumPy would cost more than their work.
 _BULK_REQUESTS = 5000
 _HEAD_BYTES = 65_536  # Two files that agree for so long, or to the end of one, are copies of one log.
 _BACKWARDS_S = 60  # Lines can be a little out of order, since several threads write them.
-_KILLED = re.compile(rb"(?:^|\d )Killed(?: +\S*(?:python|sglang).*)?$")  # The shell writes it, with no time.
 
 
 def latest_plausible_time() -> float:
@@ -128,6 +127,7 @@ class FullServerLog(ServerLog):
         self.last_time = -inf  # Of any line, since a server that hangs goes on answering polls.
         self.future_time: float | None = None  # That of a line which is too far ahead to be believed.
         self.runs_backwards_after: float | None = None
+        self.is_dated_by_file = False
         self._on_requests, self._span = on_requests, span
         self._request_reader = RequestReader(client_header, zone, is_past=True)
 
@@ -138,35 +138,40 @@ class FullServerLog(ServerLog):
         self.garbled_lines += self.bulk.garbled_lines + self._request_reader.garbled
 
     def _read_file(self, path: str, blocks: Iterator[bytes]) -> None:
-        reader = LogReader((*lifecycle.EXTRACTORS, *call_extractors(self._routes)), self._zone)
-        evidence, life = EvidenceReader(self.evidence, self._routes, self._zone), lifecycle.Lifecycle()
-        last_line, latest = b"", latest_plausible_time()
+        extractors = (*lifecycle.EXTRACTORS, *call_extractors(self._routes))
+        errors = ErrorReader(self._zone, partial(self._file_time, path))
+        reader = LogReader(extractors, self._zone, None, errors, name_of(path))
+        evidence, latest = EvidenceReader(self.evidence, self._routes, self._zone), latest_plausible_time()
         last_batches: dict[float, float] = {}
         for block in blocks:
-            last_line = block[-4096:].rstrip().rpartition(b"\n")[2] or last_line
             block = self._request_reader.without_records(block)
-            if (written := self._last_time_in(block)) < latest:
-                self.last_time = max(self.last_time, min(written, self._span[1] - 0.001))
-            else:
-                self.future_time = written
             rows, rest = self.bulk.read(block)
+            ends = [each.columns["time"][-1] for each in rows if len(each.columns["time"])]
+            for written in filter(None, [last_time_in(rest, len(rest), self._zone), *map(float, ends)]):
+                if written < latest:
+                    self.last_time = max(self.last_time, written)
+                else:
+                    self.future_time = written
             records = reader.records(rest)
             for limits in (each for each in records if isinstance(each, lifecycle.Limits)):
                 self.summary.batches.chunk_tokens = limits.chunk_tokens
             self._check_order(rows, last_batches)
             self.summary.add([each.within(*self._span) for each in rows])
             self._take_calls(evidence, block, records)
-            for record in life.add(records):
-                if isinstance(record, lifecycle.RequestLine):
-                    self._request_reader.add(record.time, record.writer, record.record)
-                else:
-                    self.records[record.writer].append(record)
+            self._keep_records(records)
             self._keep_requests(_BULK_REQUESTS)
-        for crash in life.finish():
-            self.records[crash.writer].append(crash)
-        if _KILLED.search(last_line) and -inf < self.last_time < self._span[1] - 1:
-            killed = lifecycle.Occurrence(self.last_time, "", None, "crash", message("crash-killed"))
-            self.records[""].append(killed)
+        self._keep_records(reader.end())
+
+    def _file_time(self, path: str) -> float:
+        self.is_dated_by_file = True
+        return modified(path) // 1
+
+    def _keep_records(self, records: list[object]) -> None:
+        for record in records:
+            if isinstance(record, lifecycle.RequestLine):
+                self._request_reader.add(record.time, record.writer, record.record)
+            elif isinstance(record, lifecycle.Record):
+                self.records[record.writer].append(record)
 
     def _check_order(self, rows: list[Rows], last_batches: dict[float, float]) -> None:
         """`last_batches` has the time of each process's last batch in the earlier blocks of this file."""
@@ -186,9 +191,3 @@ class FullServerLog(ServerLog):
         start, end = self._span
         if ended := self._request_reader.take(at_least):
             self._on_requests(ended.where((ended["time"] >= start) & (ended["time"] < end)))
-
-    def _last_time_in(self, block: bytes) -> float:
-        if (at := block.rfind(b"[20")) < 0:
-            return -inf
-        raw = block[block.rfind(b"\n", 0, at) + 1 :].partition(b"\n")[0]
-        return max((line.time for line in unwrap(raw, self._zone) if line.time), default=-inf)

@@ -13,10 +13,12 @@ from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import Message, message
 from sglscope.model.queues import FirstTokens, Hints
 from sglscope.model.rates import TrailingWindow
-from sglscope.model.records import Event, changed_settings
+from sglscope.model.records import Event, Run, changed_settings
 from sglscope.model.samples import Sample, aggregate
 from sglscope.model.sink import Sink
-from sglscope.sglang.logs.lifecycle import Limits, Occurrence, Record, Retraction, Start
+from sglscope.sglang.logs.forms import ERROR_LINE
+from sglscope.sglang.logs.lifecycle import Limits, Mark, Record, Retraction, Start
+from sglscope.sglang.logs.runs import RunTracker, failure_message
 from sglscope.sglang.outcomes import Pauses
 from sglscope.sglang.releases import pipeline_stages
 
@@ -49,7 +51,8 @@ _SHORTEST_HOLD_S, _LONGEST_IDLE_HOLD_S, _LONGEST_HOLD_S = 2, 10, 60
 _LIGHT_PREFILL_TOKENS = 128  # For each decode step. With more, a step's time cannot be told from prefill's.
 _SHARE_WINDOW_S = 10
 _HELD = ("num_running_reqs", "num_waiting_reqs")
-_DYING_S = 10  # After a crash, other ranks may go on for this long.
+_FEWEST_UNANSWERED = 3
+_OTHER_SIDE_S = 300  # Under PD, SGLang lets a request wait this long for the other side.
 
 
 @dataclass
@@ -66,7 +69,7 @@ class _Rank:
     def add(self, step: Step, interval_s: float, steps_per_line: int) -> None:
         counters, since = self.counters, self.since_decode
         if self.last and step["time"] - self.last["time"] > max(
-            interval_s + 10, 10 * self._line_s(steps_per_line)
+            interval_s + 10, 10 * self.line_s(steps_per_line)
         ):
             since["wakes"] += 1  # It stood still, which says nothing about the time of a step.
         for name in ("prefills", "new_tokens", "wakes"):
@@ -112,18 +115,20 @@ class _Rank:
         interval_s: float,
         capacity: float,
         steps_per_line: int,
-        is_stalled: bool,
+        stalled_at: float | None,
         miss_rate: float,
     ) -> dict[str, float]:
         """A rank with no work logs nothing. So its silence is a gap, unless it had a queue or is stalled."""
         last = self.last
         if not last:
             return {"heartbeat_age_s": 0, "est_admitted_reqs": 0}
-        silent_s, line_s = now - last["time"], self._line_s(steps_per_line)
+        silent_s, line_s = now - last["time"], self.line_s(steps_per_line)
         longest_s = _LONGEST_HOLD_S if last["queue"] else _LONGEST_IDLE_HOLD_S
         is_due = silent_s > interval_s + min(
             longest_s, _SHORTEST_HOLD_S + line_s * (3 if last["queue"] else 1)
         )
+        if stalled_at is not None and not last["queue"]:  # Until then it may have been idle.
+            silent_s = min(silent_s, now - stalled_at)
         figures = {
             "heartbeat_age_s": silent_s * is_due,
             "est_admitted_reqs": self.admitted,
@@ -132,7 +137,7 @@ class _Rank:
         if "total_prefill_busy_us" in self.counters and not is_due:
             (busy_us,), seconds = self.prefill_s.add(now, [self.counters["total_prefill_busy_us"]])
             figures["est_prefill_share"] = round(min(1, busy_us / 1e6 / seconds), 2) if seconds > 0 else 0
-        if is_due and not last["queue"] and not is_stalled:
+        if is_due and not last["queue"] and stalled_at is None:
             return figures
         figures |= {metric: last[name] for metric, name in _AS_LOGGED.items() if name in last}
         figures["num_waiting_reqs"] = sum(last.get(name, 0) for name in _WAITING)
@@ -144,7 +149,7 @@ class _Rank:
             "num_total_tokens": used + pending,
         }
 
-    def _line_s(self, steps_per_line: int) -> float:
+    def line_s(self, steps_per_line: int) -> float:
         """How long it takes from one decode line to the next, at the latest pace."""
         tokens = steps_per_line * self.last["running"] * self.last.get("accept_length", 1)
         return tokens / self.last["throughput"] if self.last.get("throughput") else inf
@@ -171,17 +176,19 @@ class LogWriter:
         self._steps_per_line, self._logging_ranks = steps_per_line, logging_ranks
         self._scale = 1.0  # How many ranks the server has for each one that logs here.
         self._first_tokens, self._held = FirstTokens(), Held(0, 0)
-        self._is_starting = self._is_stalled = self._is_quiet = False
+        self._is_starting = self._is_quiet = False
         self._ran_at: float | None = None
-        self._end: Occurrence | None = None  # The crash or stop after which it has not run again.
+        self._tracker = RunTracker(target, store.add_event)
+        self._run: Run | None = None  # As it was last written.
         self._tensor_ranks: dict[int, int] = {}
         self._retracted, self._new_retracted = Counter[int](), Counter[int]()
         self._counted_at: float | None = None
 
     def add_record(self, record: Record) -> None:
-        rank = record.rank or 0
-        if isinstance(record, Start):
-            self._start(record)
+        rank, had_ended = record.rank or 0, self._tracker.has_ended
+        self._tracker.add(record)
+        if isinstance(record, Start) and self._tracker.launch(record):
+            self._start(record, had_ended)
         elif isinstance(record, Limits):
             self._limits, self._is_starting = record, False
             self._ranks.setdefault(rank, _Rank())
@@ -193,29 +200,41 @@ class LogWriter:
         elif isinstance(record, Retraction):
             if self._tensor_ranks.setdefault(rank, record.tensor_rank) == record.tensor_rank:
                 self._new_retracted[rank] += record.requests
-        elif isinstance(record, Occurrence):
+        elif isinstance(record, Mark) and record.kind == "clear":
             ranks = () if record.rank is None else (record.rank,)
-            if not (self._is_stalled and record.kind == "stall"):
-                self._store.add_event(Event(record.time, self._target, record.kind, record.what, ranks))
-            self._is_stalled = record.kind == "stall" or (self._is_stalled and record.kind == "clear")
-            self._end = record if record.kind in ("crash", "stop") else self._end
+            self._store.add_event(Event(record.time, self._target, "clear", message("cache-cleared"), ranks))
+        elif isinstance(record, Mark) and record.kind == "serving":  # Only the first node logs its limits.
+            self._is_starting = False
 
     def add_step(self, rank: int, step: Step) -> None:
         if "answers" in step:
             accepted = self._period.add_answers(step)
+            self._expect_batch(step, accepted)
             # A decode server logs no batch for a new request, so its access lines have to count them.
             for each in self._ranks.values() if self._store.target(self._target).role == "decode" else ():
                 each.admitted += accepted / self._scale / len(self._ranks)
             return
-        if self._end and step["time"] > self._end.time + _DYING_S and self._end.kind == "crash":
-            self._end = None
-        self._is_starting, self._is_stalled, self._ran_at = False, False, step["time"]
+        self._tracker.saw_batch(step["time"], "decodes" in step)
+        self._is_starting, self._ran_at = False, step["time"]
         (self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())).add(
             step, self._interval_s, self._steps_per_line
         )
         self._period.add_batches(step, self._scale)
         if role := "prefill" if "inflight" in step else "decode" if "transfer" in step else None:
             self._store.update_target(self._target, role=role)
+
+    def _expect_batch(self, step: Step, accepted: float) -> None:
+        """A new request is followed by a batch line, unless it fails or its rank logs elsewhere."""
+        if self._ran_at is None or step["time"] <= self._ran_at + _SHORTEST_HOLD_S:
+            return
+        lines_s = [rank.line_s(self._steps_per_line) for rank in self._ranks.values() if rank.last]
+        finishing_s = 3 * max((each for each in lines_s if each < inf), default=_LONGEST_IDLE_HOLD_S)
+        least = _FEWEST_UNANSWERED + round(len(self._ranks) * (self._scale - 1))
+        if role := self._store.target(self._target).role:
+            finishing_s += _OTHER_SIDE_S
+            least += 2 * self._steps_per_line * (role == "decode")  # It logs only once in so many steps.
+        count = -step["answers"] if step["status"] == ERROR_LINE else accepted
+        self._tracker.saw_requests(step["time"], count, finishing_s, least)
 
     def write(self, now: float, is_last: bool = False) -> None:
         """`is_last` says that a long silence or the end follows, so that no count may be held back."""
@@ -234,12 +253,12 @@ class LogWriter:
             self._period, self._is_quiet = Period(), not any(self._held)
             self._counted_at = None if is_last else now
 
-    def _start(self, start: Start) -> None:
+    def _start(self, start: Start, had_ended: bool) -> None:
         before, info = self._store.target(self._target).settings, start.info
         if before or self._ran_at:
             gap = (
                 None
-                if self._end or not self._ran_at
+                if had_ended or not self._ran_at
                 else message("no-shutdown", seconds=round(start.time - self._ran_at))
             )
             changes = changed_settings(before, info.settings)
@@ -259,19 +278,22 @@ class LogWriter:
         self._scale = float(cast(int, nodes)) if is_part else 1.0
         self._ranks = {} if is_part else {rank: _Rank() for rank in range(info.rank_count)}
         self._tensor_ranks, self._first_tokens = {}, FirstTokens()
-        self._limits, self._end, self._is_starting, self._counts.pauses = None, None, True, Pauses()
-        self._steps_per_line, self._is_stalled, self._ran_at = start.steps_per_line, False, None
+        self._limits, self._is_starting, self._counts.pauses = None, True, Pauses()
+        self._steps_per_line, self._ran_at = start.steps_per_line, None
 
     def _write_loads(self, now: float) -> None:
-        sample, end = Sample.unknown(LOADS, now, sorted(self._ranks)), self._end
-        if end and end.kind == "crash":
+        sample, run = Sample.unknown(LOADS, now, sorted(self._ranks)), self._tracker.row(now)
+        if run is not self._run:
+            self._store.put_rows(Run, self._target, [run])
+            self._run = run
+        if run.failure:
             self._store.append(self._target, sample)
             self._store.update_target(
                 self._target,
                 state="unreachable",
-                detail=end.what,
+                detail=failure_message(run.failure),
                 failed_polls=1,
-                last_reply=end.time,
+                last_reply=run.failure.time,
                 aggregate={},
             )
             return
@@ -282,12 +304,12 @@ class LogWriter:
             if self._is_starting
             else {"max_total_num_tokens": capacity, "max_running_requests": slots}
         )
-        columns = []
+        columns, stalled_at = [], run.stall.since if run.stall else None
         for rank in map(self._ranks.__getitem__, sample.keys):
-            if end and rank.last and now - rank.last["time"] > self._interval_s:  # Its queue went with it.
-                rank.last["queue"] = 0
+            if run.is_stopped and rank.last and now - rank.last["time"] > self._interval_s:
+                rank.last["queue"] = 0  # Its queue went with it.
             figures = rank.figures(
-                now, self._interval_s, capacity, self._steps_per_line, self._is_stalled, miss_rate
+                now, self._interval_s, capacity, self._steps_per_line, stalled_at, miss_rate
             )
             figures |= limits
             columns.append([figures.get(name, nan) for name in _WRITTEN])
@@ -298,6 +320,8 @@ class LogWriter:
         self._held = Held(*(self._scale * float(np.nansum(sample[name])) for name in _HELD))
         self._store.append(self._target, sample)
         state, remark = "starting" if self._is_starting else "up", self._remark
+        if others := self._tracker.other_servers:
+            remark = message("log-several-servers", servers=others + 1).followed_by(remark)
         if self._scale > 1:
             remark = message("log-one-node", nodes=round(self._scale)).followed_by(remark)
         self._store.update_target(self._target, state=state, detail=remark, failed_polls=0, last_reply=now)

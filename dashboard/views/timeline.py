@@ -14,7 +14,7 @@ from sglscope.storage.notes import NOTE
 
 _FLAP_S = 120  # Outages that follow each other this closely share a row.
 _MANY = 3
-_FOLDED = (("gap", "recovery"), ("restart",), ("start",), ("stop",), ("stall",), ("clear",))
+_FOLDED = (("gap", "recovery"), ("restart",), ("start",), ("ready",), ("stop",), ("stall",), ("clear",))
 _ENDINGS = {
     "cleared": "cleared after",
     "replaced": "replaced after",
@@ -44,7 +44,7 @@ def timeline(scope: Scope) -> list[Entry]:
 def _entry(incident: Incident) -> Entry:
     found, until = incident.worst, incident.until
     symptoms = [part.worst.rule for part in incident.by_rule[1:]]
-    more = [found.message] * bool(found.impact) + [found.remedy] * bool(until)
+    more = [incident.details] * bool(incident.details) + [found.remedy] * bool(until)
     more += [f"Also found: {some_of(symptoms)}."] * bool(symptoms)
     last = max(incident.findings, key=lambda each: each.until or 0)
     ending = _ENDINGS.get(last.ending or "", "ended after")

@@ -25,7 +25,7 @@ from sglscope.storage.queries import QUANTILES
 from sglscope.storage.tables import SampleTable, samples_to_table
 
 _TIMES = ("time", "since", "until", "first_seen", "last_seen", "counted_since", "logged_since")
-_INTERNAL = ("evidence", "finding", "wait_s")
+_INTERNAL = ("evidence", "finding", "wait_s", "headline")
 _DTYPES = {Message: "string", int: "Int64", float: "float64", bool: "boolean", str: "string"}
 
 

@@ -224,7 +224,8 @@ def advise_restart(found: Finding) -> str:
     doubt = ", unless it was paused on purpose: a pause looks like a hang"
     remedy = f"Drain and restart the server{doubt if found.evidence.get('may_be_paused', True) else ''}."
     watchdog = flag(found, "soft_watchdog_timeout")
-    return f"{remedy} With {watchdog}, SGLang logs where a scheduler is stuck." if watchdog else remedy
+    stacks = f" With {watchdog} and py-spy on its PATH, SGLang logs where a scheduler is stuck."
+    return remedy + stacks if watchdog else remedy
 
 
 def plain(value: Any) -> Any:

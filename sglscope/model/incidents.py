@@ -71,7 +71,15 @@ class Incident(NamedTuple):
     def summary(self) -> str:
         """One line on the worst finding, with the number of servers that have it."""
         servers = len(self.by_rule[0].targets)
-        return f"On {servers:,} servers. " * (servers > 1) + (self.worst.impact or self.worst.message)
+        return f"On {servers:,} servers. " * (servers > 1) + (
+            self.worst.impact or self.worst.headline or self.worst.message
+        )
+
+    @property
+    def details(self) -> str:
+        """The part of the worst finding's message that the summary leaves out."""
+        worst = self.worst
+        return worst.message.removeprefix("" if worst.impact else worst.headline or worst.message).strip()
 
 
 @dataclass(slots=True)

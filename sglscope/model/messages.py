@@ -171,6 +171,9 @@ WORDS = {
     "totals are too low and some ranks are missing. RAY_DEDUP_LOGS=0 keeps them.",
     "log-backwards": "Its time runs backwards after {time} UTC. The lines were put in order of time, so "
     "if a clock was set back, the two stretches with the same times are added together.",
+    "log-several-servers": "The log holds {servers} servers on different ports, whose lines cannot be told "
+    "apart. Their figures are mixed, and findings may be wrong: give each server a log of its own.",
+    "log-untimed": "No line has a time, so the log is dated by its file.",
     "log-ahead": "It ends in the future: check --log-timezone, and this machine's clock and the server's.",
     "log-future": "Lines dated more than a year ahead were left out.",
     "log-no-start": "The log does not reach back to the server's start.",
@@ -181,21 +184,12 @@ WORDS = {
     "stream that was cut off.",
     "not-ready": "Its ranks stand still and /ready answers 503, as it does in a pause.",
     "log-quiet": "It logs no batch, so it is idle or has stopped.",
-    # Why a server went down.
-    "crash-exception": "The {process} raised an exception.",
-    "crash-raised": "The {process} raised {raised}.",
-    "crash-memory": "The {process} ran out of memory: {raised}.",
-    "crash-no-pool": "No memory was left for the KV pool once the weights were loaded.",
-    "crash-watchdog": "The watchdog ended the server, since a scheduler took no step for {seconds:g} s.",
-    "crash-killed": "A process was killed by SIGKILL, as the kernel does when the host runs out of memory.",
-    "crash-exit": "A process ended with status {status}.",
-    "crash-child": "A child process failed, and the server ended itself.",
     # Events.
     "started": "Started",
     "stopped": "Told to stop",
-    "health-check-failed": "Its own health check got no answer",
+    "ready": "Ready after {after}: {stages}",
+    "failure": "{text}",  # Its `kind` is a row of the table of known failures.
     "no-shutdown": "(its log had broken off {seconds:,} s earlier, with no shutdown)",
-    "watchdog-soft": "The soft watchdog found no step for {seconds:g} s",
     "running": "Now runs",
     "settings-changed": "with {changes}",
     "recovered": "Answers again",

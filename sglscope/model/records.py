@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from msgspec import Struct
 
 from sglscope.model.messages import Message, Text, code_of, message
+from sglscope.model.runs import ErrorCount, Failure, LogPlace, Stage
 
 TargetState = Literal["up", "starting", "unreachable", "timeout", "unauthorized", "bad-reply", "departed"]
 # exact: every event was seen and every block tracked. sampled: every event was seen, and the figure is scaled
@@ -109,6 +110,8 @@ class Finding(Row, frozen=True):
     ending: Ending | None = None  # Why it ended. The oldest files do not say.
     category: Category = "risk"
     incident: str = ""  # The id that it shares with the other findings of its incident.
+    log: LogPlace | None = None  # The line of a log that it rests on.
+    headline: str | None = None  # The beginning of `message`, if that is too long to stand for the finding.
 
     @property
     def is_serious(self) -> bool:
@@ -302,6 +305,25 @@ class Visibility(Row, frozen=True):
     log_detail: Text | None = None  # why a log that was given shows nothing
 
 
+class Run(Row, frozen=True):
+    """What a server's log shows of its latest launch."""
+
+    OUTLINE = ("stage", "is_stopped", "failure", "compiling", "breaks")
+
+    stage: Stage | None = None  # None if the log does not show it.
+    began: dict[str, float] = {}  # When each stage began.
+    updated: float | None = None  # About when it last made progress, or last logged its failure.
+    is_stopped: bool = False
+    failure: Failure | None = None
+    stall: Failure | None = None  # A sign that it hangs, with no batch after it.
+    compiling: Failure | None = None  # The first line about compiling kernels, with no batch after it.
+    compiled: float | None = None  # The time of the last such line.
+    # When the logs of earlier launches with the same settings broke off, and the launch after the last.
+    breaks: tuple[float, ...] = ()
+    last_break: LogPlace | None = None
+    errors: tuple[ErrorCount, ...] = ()  # The most frequent, over all launches.
+
+
 TABLES: dict[str, type[Row]] = {
     "findings": Finding,
     "service": Service,
@@ -311,4 +333,5 @@ TABLES: dict[str, type[Row]] = {
     "kv_overlap": KvOverlap,
     "callers": Caller,
     "sight": Visibility,
+    "runs": Run,
 }

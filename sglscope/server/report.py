@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, tzinfo
 from functools import cached_property
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from sglscope.common import words
 from sglscope.common.times import Span
@@ -14,8 +16,9 @@ from sglscope.diagnosis.assessment import assess_range, moments_in
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS, SERVER
 from sglscope.model.incidents import Incident, urgency
-from sglscope.model.messages import code_of
-from sglscope.model.records import CannotTell, Event, Service, TargetInfo
+from sglscope.model.messages import Message, code_of
+from sglscope.model.records import CannotTell, Event, Run, Service, TargetInfo
+from sglscope.model.runs import STAGE_NAMES, START_STAGES, ErrorCount, stage_seconds
 from sglscope.server.status import finding_record, verdict_record
 from sglscope.storage.history import History
 
@@ -28,10 +31,17 @@ _TITLES = {
     "retractions": "Retractions",
     "peak_waiting": "Most waiting on a server",
 }
-_MOST_ROWS = 40
+_MOST_ROWS, _MOST_STARTS = 40, 10
 # An underscore within a word is no markup, and settings are easier to read without a backslash.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _MENTION = re.compile(r"(?<!\w)(?:@[\w/-]+|#\d+)")
+
+
+class _Start(NamedTuple):
+    time: float
+    target: str
+    is_ready: bool
+    stages: dict[str, float]  # Their seconds. Unless it became ready, it stopped in the last one.
 
 
 class Report:
@@ -62,6 +72,8 @@ class Report:
                 finding_record(found) | {"until": words.iso(found.until), "ending": found.ending}
                 for found in self._assessment.findings
             ],
+            "starts": [_start_record(start) for start in self._starts],
+            "errors": [_error_record(*each) for each in self._errors],
             "events": [_event_record(event) for event in self._events],
             "service": self._measurement.service._asdict(),
             "totals": self._totals,
@@ -75,6 +87,38 @@ class Report:
         # A log's first lines come up to one step before its first sample.
         start = -inf if self._start <= self._history.start() else self._start
         return [event for event in self._history.events(start, self._after_end) if not event.finding]
+
+    @cached_property
+    def _starts(self) -> list[_Start]:
+        """An event tells of each start that has ended, and a server's run of one that has not."""
+        starts = []
+        for event in self._events:
+            values = event.message.values if isinstance(event.message, Message) else {}
+            if "launched" in values:
+                stages: dict[str, float] = {
+                    name: float(values[name]) for name in START_STAGES if name in values
+                }
+                starts.append(_Start(float(values["launched"]), event.target, event.kind == "ready", stages))
+        known = {(start.target, start.time) for start in starts}
+        for run in self._history.table(Run, at=self._end):
+            if run.stage in START_STAGES and run.began and (run.target, min(run.began.values())) not in known:
+                stages = stage_seconds(run.began, run.failure.time if run.failure else self._end)
+                starts.append(_Start(min(run.began.values()), run.target, False, stages))
+        return sorted(starts, key=lambda start: start.time)
+
+    @cached_property
+    def _errors(self) -> list[tuple[str, ErrorCount]]:
+        """The errors that the servers survived in the range, the most frequent first."""
+        is_whole = self._start <= self._history.start()
+        runs = () if is_whole else self._history.table(Run, at=self._start)
+        before = {(run.target, each.log): each.count for run in runs for each in run.errors}
+        errors = [
+            (run.target, replace(each, count=each.count - before.get((run.target, each.log), 0)))
+            for run in self._history.table(Run, at=self._end)
+            for each in run.errors
+            if is_whole or each.last >= self._start
+        ]
+        return sorted((each for each in errors if each[1].count > 0), key=lambda each: -each[1].count)
 
     @cached_property
     def _serious(self) -> list[Incident]:
@@ -105,16 +149,18 @@ class Report:
         yield f"# {_text(words.some_of([info.name for info in self._targets]))}: {state}\n"
         yield f"{Span(self._start, self._end).in_words(self._zone)}\n"
         yield f"**{_text(verdict)}**\n"
-        yield "## Impact\n"
-        troubles = [self._span(each) for each in self._serious if each.worst.is_trouble]
-        if troubles and self._end > self._start:
-            trouble_s = words.duration(_covered_s(troubles))
-            yield f"There was trouble for {trouble_s} of {words.duration(self._end - self._start)}.\n"
-        yield from _table(_TITLES.values(), [[words.whole(self._totals[name]) for name in _TITLES]])
-        yield from self._service()
+        if impact := list(self._impact()):
+            yield "## Impact\n"
+            yield from impact
         if self._serious:
             yield "## Cause and remedy\n"
             yield from self._causes()
+        if self._starts:
+            yield "## Starts\n"
+            yield from self._start_table()
+        if self._errors:
+            yield "## Errors that it survived\n"
+            yield from self._error_table()
         if rows := self._timeline():
             yield "## Timeline\n"
             yield from _table(("Time", "What", "Lasted"), rows)
@@ -123,6 +169,53 @@ class Report:
         if limits := list(self._limits()):
             yield "## What could not be seen\n"
             yield from (f"- {_text(limit)}" for limit in limits)
+
+    def _impact(self) -> Iterator[str]:
+        if self._has_never_served:
+            return
+        troubles = [self._span(each) for each in self._serious if each.worst.is_trouble]
+        if troubles and self._end > self._start:
+            trouble_s = words.duration(_covered_s(troubles))
+            yield f"There was trouble for {trouble_s} of {words.duration(self._end - self._start)}.\n"
+        yield from _table(_TITLES.values(), [[words.whole(self._totals[name]) for name in _TITLES]])
+        yield from self._service()
+
+    @cached_property
+    def _has_never_served(self) -> bool:
+        """Then there is no use in figures, or in a list of the rules that lacked them."""
+        failed = {found.target for found in self._assessment.findings if found.log and found.is_trouble}
+        has_figures = self._totals["requests"] or self._totals["prompt_tokens"]
+        is_ready = any(start.is_ready for start in self._starts)
+        return (
+            bool(failed) and failed >= {info.name for info in self._targets} and not (has_figures or is_ready)
+        )
+
+    def _start_table(self) -> Iterator[str]:
+        shown = self._starts[-_MOST_STARTS:]
+        names = [name for name in START_STAGES if any(name in start.stages for start in shown)]
+        rows = (
+            [
+                f"{start.target}, {self._clock(start.time)}",
+                *(words.duration(start.stages.get(name)) for name in names),
+                f"after {words.duration(sum(start.stages.values()))}" if start.is_ready else "no",
+            ]
+            for start in shown
+        )
+        titles = (STAGE_NAMES[name][0].upper() + STAGE_NAMES[name][1:] for name in names)
+        yield from _table(("Launch", *titles, "Ready"), rows)
+        if len(shown) < len(self._starts):
+            yield f"{len(self._starts) - len(shown):,} earlier starts are in --json.\n"
+
+    def _error_table(self) -> Iterator[str]:
+        rows = (
+            [
+                words.whole(error.count),
+                f"{target}: {' in '.join(filter(None, [error.raised, error.where])) or 'an error line'}",
+                f"{error.log.file}:{error.log.line}",
+            ]
+            for target, error in self._errors[:_MOST_STARTS]
+        )
+        yield from _table(("Times", "What", "First at"), rows)
 
     def _service(self) -> Iterator[str]:
         service = self._measurement.service
@@ -170,11 +263,19 @@ class Report:
                 "",
             )
             for event in self._events
-            if event.kind != "retraction"
+            if event.kind not in ("retraction", "ready") and not self._is_in_finding(event)
         )
         shown = sorted(sorted(rows)[:_MOST_ROWS], key=lambda row: row[1])
         more = [["", f"{len(rows) - len(shown):,} more are in --json.", ""]] * (len(rows) > len(shown))
         return [[self._clock(time), what, lasted] for _, time, what, lasted in shown] + more
+
+    def _is_in_finding(self, event: Event) -> bool:
+        return code_of(event.message) == "failure" and any(
+            found.log
+            and found.target == event.target
+            and found.since - 1 <= event.time <= (found.until or inf)
+            for found in self._assessment.findings
+        )
 
     def _setups(self) -> Iterator[str]:
         names = defaultdict(list)
@@ -184,9 +285,9 @@ class Report:
             )
             release = f"SGLang {info.version}" if info.version else "An unknown release of SGLang"
             names[f"{release}, serving {info.model or 'an unknown model'}.", chosen].append(info.name)
-        for (release, chosen), own in list(names.items())[:_MOST_ROWS]:
+        for (release, chosen), servers in list(names.items())[:_MOST_ROWS]:
             yield (
-                f"**{_text(words.some_of(own))}.** {_text(release)} "
+                f"**{_text(words.some_of(servers))}.** {_text(release)} "
                 f"{_text(chosen) or 'Its settings were not seen.'}\n"
             )
 
@@ -197,11 +298,14 @@ class Report:
         ]
         details += [row.detail for _, rows in self._services for row in rows if row.state == "ok"]
         yield from dict.fromkeys(str(detail) for detail in details if detail)
+        if self._has_never_served:
+            yield from history.origin.problems
+            return
         rules = defaultdict(set)
         for row in self._never_judged:
             rules[row.needs].add(row.rule)
-        for needs, own in rules.items():
-            yield f"Cannot tell {words.listed(sorted(own), 'or')} without {needs}."
+        for needs, ids in rules.items():
+            yield f"Cannot tell {words.listed(sorted(ids), 'or')} without {needs}."
         if unknown := [_TITLES[name].lower() for name, total in self._totals.items() if total is None]:
             yield f"Not counted: {words.listed(unknown, 'and')}."
         kept_from = min((history.detail_start(info.name, LOADS) for info in self._targets), default=inf)
@@ -237,6 +341,16 @@ def _target_record(info: TargetInfo) -> dict[str, Any]:
         name: getattr(info, name) for name in ("name", "source", "version", "model", "state", "settings")
     }
     return fields | {"url": info.url or None, "detail": info.detail and str(info.detail)}
+
+
+def _start_record(start: _Start) -> dict[str, Any]:
+    stages = [{"name": name, "seconds": seconds} for name, seconds in start.stages.items()]
+    return {"target": start.target, "time": words.iso(start.time), "ready": start.is_ready, "stages": stages}
+
+
+def _error_record(target: str, error: ErrorCount) -> dict[str, Any]:
+    place = {"where": error.where or None, "log": {"file": error.log.file, "line": error.log.line}}
+    return {"target": target, "count": error.count, "raised": error.raised or None} | place
 
 
 def _event_record(event: Event) -> dict[str, Any]:

@@ -69,6 +69,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "message": finding.message,
         "remedy": finding.remedy,
         "impact": finding.impact,
+        "log": finding.log and {"file": finding.log.file, "line": finding.log.line},
         "evidence": {name: value for name, value in finding.evidence.items() if type(value) in (int, float)},
     }
 

@@ -107,7 +107,10 @@ class Collector:
         with self._evaluating:
             for writer in self.writers.values():
                 writer.write_callers(now, final)
-                writer.requests.write(now, all(log.status().caught_up for log in writer.logs))
+                is_caught_up = all(log.status().caught_up for log in writer.logs)
+                writer.requests.write(now, is_caught_up)
+                if writer.logs and is_caught_up:
+                    writer.run.write(now)
                 writer.families.write()
             self._evaluator.evaluate(now)
             self._drop_departed(now)

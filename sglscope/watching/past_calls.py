@@ -46,8 +46,9 @@ class PastCalls:
         rows = self._write_callers(replay, servers[0], log.release, start, end)
         doubt = doubt_about([log.evidence], self._settings.routes, rows)
         joined = message("log-joined", server=servers[0]) if any(not row.own for row in rows) else None
+        last_time = min(log.last_time, self._end - 0.001)
         turns = (time for first, last in log.evidence.spans for time in (first, last + LONGEST_SILENCE_S + 1))
-        for time in sorted({start, log.last_time, *(each for each in turns if start < each < log.last_time)}):
+        for time in sorted({start, last_time, *(each for each in turns if start < each < last_time)}):
             replay.now = min(max(time, start), end)
             for name in servers:
                 seen = logged_since([log.evidence], doubt or (None if name == servers[0] else joined), time)

@@ -3,12 +3,17 @@
 import heapq
 import os
 import time
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import inf
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
+from typing import cast
+
+from msgspec.structs import replace
 
 from sglscope.collectors.logs.files import Progress, by_server
 from sglscope.collectors.logs.summary import Step, Summary
@@ -20,7 +25,8 @@ from sglscope.config.settings import Settings
 from sglscope.model.messages import Message, message
 from sglscope.model.records import LOG_SOURCE, TargetInfo, Visibility
 from sglscope.model.requests import Requests
-from sglscope.sglang.logs.lifecycle import Limits, Record, Start
+from sglscope.model.runs import NO_PLACE
+from sglscope.sglang.logs.lifecycle import Limits, LoggedError, LoggedStack, Mark, Record, Retraction, Start
 from sglscope.storage.memory import Store
 from sglscope.storage.requests import RequestLog, thinned
 from sglscope.watching.past_calls import PastCalls
@@ -62,7 +68,7 @@ def open_logs(
             requests[name] = thinned(
                 requests[name], max(limits.SNAPSHOT_REQUESTS, limits.REQUESTS // len(files))
             )
-        if not (log.bulk.processes or log.records):
+        if not _servers_in(name, log):
             raise InputError(_nothing_found(paths, log))
     servers = {name: _servers_in(name, log) for name, log in logs.items()}
     if (count := sum(len(set(each.values())) for each in servers.values())) > limits.TARGETS:
@@ -107,30 +113,71 @@ def _mark_requests(log: FullServerLog, requests: Requests) -> None:
 
 
 def _servers_in(name: str, log: FullServerLog) -> dict[str, str]:
-    """The server of each writer. A log is that of one server, unless several writers ran batches."""
-    writers = {process.writer for process in log.bulk.processes} | log.records.keys()
-    named = sorted(writers - {""})
-    if len(named) < 2:
-        return dict.fromkeys(writers, name)
+    """The server of each writer. A log is that of one server, unless several writers run SGLang."""
+    writers = {process.writer for process in log.bulk.processes}
+    writers |= {writer for writer, records in log.records.items() if any(map(_is_of_sglang, records))}
+    if not writers:  # A traceback may be all that was kept of a server.
+        writers = {w for w, records in log.records.items() if any(map(_is_traceback, records))}
+    if len(writers - {""}) < 2:
+        return dict.fromkeys([*writers, *({""} & log.records.keys() if writers else ())], name)
     return {writer: writer.replace("pid=", f"{name}-").replace(", ip=", "@") or name for writer in writers}
+
+
+def _is_of_sglang(record: Record) -> bool:
+    """The other programs that write to a joined log have errors too."""
+    return record.is_fatal if isinstance(record, LoggedError) else not isinstance(record, LoggedStack)
+
+
+def _is_traceback(record: Record) -> bool:
+    return isinstance(record, LoggedError) and record.is_traceback
 
 
 def _entries(
     log: FullServerLog, servers: dict[str, str], span: tuple[float, float]
 ) -> list[Iterator[_Entry]]:
     interval_s, processes = log.summary.interval_s, list(log.bulk.processes)
-    records = sorted((each for listed in log.records.values() for each in listed), key=lambda each: each.time)
-    # The settings and limits from before the range still hold in it.
-    records = [
-        r for r in records if r.time < span[1] and (r.time >= span[0] or isinstance(r, Start | Limits))
-    ]
-    if log.last_time > -inf and log.last_time >= max([span[0], *(each.time for each in records[-1:])]):
-        records.append(Record(log.last_time, next(iter(servers)), None))
+    records_of = defaultdict[str, list[Record]](list)
+    for writer, server in servers.items():
+        records_of[server] += log.records.get(writer, ())
+    entries: list[Iterator[_Entry]] = []
+    for server, records in records_of.items():
+        records = _within(_with_overlaps(sorted(records, key=attrgetter("time")), log), log.last_time, span)
+        entries.append(iter([(each.time // interval_s, server, 0, each) for each in records]))
     steps = ((step, processes[int(step["process"])]) for step in log.summary.steps())
     return [
-        ((each.time // interval_s, servers[each.writer], 0, each) for each in records),
+        *entries,
         ((step["step"], servers[by.writer], by.rank, step) for step, by in steps if not by.is_copy),
     ]
+
+
+def _within(records: list[Record], last_time: float, span: tuple[float, float]) -> list[Record]:
+    """The records of the range, with the launch that was running at its start and a record at its end."""
+    start, end = span
+    last_time = max([last_time, *(each.time for each in records[-1:] if each.time < latest_plausible_time())])
+    before = [each for each in records if each.time < start and not isinstance(each, Retraction)]
+    launches = [n for n, each in enumerate(before) if isinstance(each, Start) and not each.overlaps]
+    kept = [each for each in before[max(launches, default=0) :] if _is_of_sglang(each)]
+    kept += [each for each in records if start <= each.time < end]
+    if last_time >= end:
+        return [*kept, Record(end - 0.001, "", None)]
+    return (
+        [*kept, Mark(last_time, "", None, "end", NO_PLACE)] if last_time >= start and last_time > 0 else kept
+    )
+
+
+def _with_overlaps(records: list[Record], log: FullServerLog) -> list[Record]:
+    """Mark each launch on another port during whose start batches ran, since those were not its own."""
+    launches = [n for n, each in enumerate(records) if isinstance(each, Start)]
+    batch_times: list[float] | None = None
+    for earlier, later in pairwise(launches):
+        first, second = cast(Start, records[earlier]), cast(Start, records[later])
+        if second.is_beside(first):
+            if batch_times is None:
+                batch_times = sorted(step["time"] for step in log.summary.steps() if "answers" not in step)
+            pool = next((each.time for each in records[later:] if isinstance(each, Limits)), second.time)
+            overlaps = bisect_right(batch_times, second.time) < bisect_left(batch_times, pool)
+            records[later] = replace(second, overlaps=overlaps)
+    return records
 
 
 def _play(
@@ -205,7 +252,9 @@ def _remark(log: FullServerLog, now: float, interval_s: float, settings: Setting
     zone = settings.log_zone or datetime.fromtimestamp(now).astimezone().tzname()
     damaged, backwards = log.evidence.damaged_files, log.runs_backwards_after
     remarks = [
-        message("log-zone-assumed", zone=str(zone))
+        message("log-untimed")
+        if log.is_dated_by_file
+        else message("log-zone-assumed", zone=str(zone))
         if log.bulk.assumed_zone or not log.bulk.processes
         else None,
         message("log-steps", seconds=interval_s) if interval_s > 1 else None,
@@ -244,6 +293,6 @@ def _nothing_found(paths: list[str], log: FullServerLog) -> str:
     return (
         f"{name} has no line of SGLang. Looked for: 'Prefill batch' and 'Decode batch' lines, "
         f"'server_args=', "
-        "crashes, request records, and access lines of generation routes, each with its time. "
+        "request records and access lines of generation routes, each with its time; and tracebacks. "
         "SGLang writes them to standard error and standard output, at --log-level info."
     )

@@ -18,13 +18,14 @@ from sglscope.model.samples import Sample
 from sglscope.model.targets import Target
 from sglscope.sglang.loads import Loads
 from sglscope.sglang.logs.extractors import Call
-from sglscope.sglang.logs.lifecycle import Occurrence, Record, Start
+from sglscope.sglang.logs.lifecycle import Record, Start
 from sglscope.sglang.metrics import Scrape
 from sglscope.sglang.router import PD_ROLES
 from sglscope.sglang.server_info import ServerInfo
 from sglscope.storage.memory import Store
 from sglscope.watching.families import FamilyWriter
 from sglscope.watching.followed_requests import FollowedRequests
+from sglscope.watching.followed_run import FollowedRun
 
 _LOG_DELAY_S = 2.0  # how much later than its counter a call's log line may reach us
 
@@ -48,6 +49,7 @@ class TargetWriter:
             target.name, settings.routes, AddressBook(settings.caller_names), started
         )
         self.requests = FollowedRequests(store, target.name, settings, len(target.logs))
+        self.run = FollowedRun(store, target.name)
         self.families = FamilyWriter(store, target.name)
         self.logs = [
             LogFollower(log, settings.routes, self._on_logged, settings.log_zone, self._on_log_record)
@@ -150,26 +152,13 @@ class TargetWriter:
         self.call_counter.logged(calls, backlog, self._store.now())
 
     def _on_log_record(self, record: Record) -> None:
-        name, now = self.target.name, self._store.now()
         self.requests.add(record)
-        if isinstance(record, Start):
-            event = Event(record.time, name, "start", message("started"))
+        self.run.add(record)
+        if isinstance(record, Start) and self._unlogged_paths is None:
             starts = [log.evidence.start.time for log in self.logs if log.evidence.start]
-            if self._unlogged_paths is None and record.time >= max(starts, default=0):
-                self._store.update_target(
-                    name, flags=record.info.flags, possible_flags=record.info.possible_flags
-                )
-        elif isinstance(record, Occurrence) and record.kind != "clear":  # KV events tell of those.
-            event = Event(
-                record.time, name, record.kind, record.what, () if record.rank is None else (record.rank,)
-            )
-        else:
-            return
-        # A rotated copy, or an earlier run's recording, may have brought it already.
-        if now - self._store.minutes_s < event.time < now + 60 and event not in self._store.events(
-            event.time - 1, event.time + 1
-        ):
-            self._store.add_event(event)
+            if record.time >= max(starts, default=0):
+                flags, possible = record.info.flags, record.info.possible_flags
+                self._store.update_target(self.target.name, flags=flags, possible_flags=possible)
 
     def _on_restart(self) -> None:
         self._restarted = True

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from tests.drills import remedies, stage
+from tests.drills import breaks, remedies, stage
 from tests.drills.estimates import estimates
 from tests.drills.messages import Inboxes
 from tests.drills.plan import SESSIONS
@@ -36,15 +36,22 @@ def report_estimates(drills):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sessions", nargs="*", help=", ".join(session.name for session in SESSIONS))
+    parser, broken = argparse.ArgumentParser(description=__doc__), [each.name for each in breaks.BREAKS]
+    names = [*(session.name for session in SESSIONS), "breaks", *broken]
+    parser.add_argument("sessions", nargs="*", help=", ".join(names))
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("build/drills"), help="Where the recordings go.")
     parser.add_argument("--again", action="store_true", help="Score the recordings there, and start nothing.")
     options = parser.parse_args()
-    if unknown := set(options.sessions) - {session.name for session in SESSIONS}:
+    if unknown := set(options.sessions) - set(names):
         parser.error(f"there is no session {unknown.pop()}")
     options.out.mkdir(parents=True, exist_ok=True)
+    missed = []
+    if not options.sessions or {"breaks", *broken} & {*options.sessions}:
+        chosen = [name for name in options.sessions if name in broken]
+        missed += breaks.run(chosen, options.out / "breaks", options.again)
+        if options.sessions and {*options.sessions} <= {"breaks", *broken}:
+            return 1 if missed else 0
 
     def run(session, inboxes=None):
         path = options.out / f"{session.name}.json.xz"
@@ -56,7 +63,7 @@ def main():
 
     row("Drill", "Requests hurt", "Findings", "Found after", "With the remedy", "Misses")
     row(*["---"] * 6)
-    missed, estimated = [], {}
+    estimated = {}
     for session in (each for each in SESSIONS if each.name in options.sessions or not options.sessions):
         with Inboxes() as inboxes:
             recording, store = run(session, inboxes)

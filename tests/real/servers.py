@@ -50,7 +50,7 @@ class Server:
 def launched(version="1.0.1", *flags, port=None, env=None):
     """A server that is still starting: two DP ranks from 0.5.16, one before. `flags` override serve.sh's."""
     subprocess.run([SCRIPTS / "install.sh", version], check=True)
-    port = port or _free_ports()
+    port = port or free_ports()
     with _running([SCRIPTS / "serve.sh", version, str(port), *flags], port, env) as server:
         yield server
 
@@ -66,7 +66,7 @@ def sglang(version="1.0.1", *flags, port=None):
 @contextmanager
 def router(*worker_ports, flags=(), port=None):
     """sglang-router, once it has registered every worker. `--policy power_of_two` needs two of them."""
-    port = port or _free_ports()
+    port = port or free_ports()
     urls = [f"http://127.0.0.1:{worker}" for worker in worker_ports]
 
     def knows_workers():
@@ -109,6 +109,16 @@ def wait_until(server, is_ready):
         raise
 
 
+def model_folder(version):
+    subprocess.run([SCRIPTS / "install.sh", version], check=True)
+    return Path(os.environ.get("REAL_SGLANG_HOME", "~/.cache/real-sglang"), version, "tiny").expanduser()
+
+
+def kill(server):
+    """End all of its processes at once, as the kernel or an orchestrator does."""
+    _tell([server.process, *server.process.children(recursive=True)], psutil.Process.kill)
+
+
 def _stop(process):
     """Ask first, so that SGLang removes its shared memory; then kill what is left."""
     children = []
@@ -127,7 +137,7 @@ def _tell(processes, action):
             action(process)
 
 
-def _free_ports():
+def free_ports():
     """The first of a free run, below the ports that the kernel gives to outgoing connections."""
     for first in random.sample(range(20_000, 29_000, PORTS_PER_SERVER), 50):
         with suppress(OSError), ExitStack() as probes:

@@ -11,7 +11,7 @@ from sglscope.api.fleet import Fleet
 from tests.drills.recording import Recording
 from tests.support.processes import run
 from tests.support.recordings import DATA
-from tests.watching.logs import KEY, busy, launch, read, summary
+from tests.watching.logs import KEY, busy, launch, read, start, summary
 
 OVERLOAD = launch(0) + busy(2, 60) + busy(60, 120, running=8, queue=30) + busy(120, 200)
 
@@ -35,7 +35,7 @@ def test_a_calm_log_says_what_its_verdict_rests_on(tmp_path):
     text = str(read(tmp_path, launch(0) + busy(2, 60)).report())
     assert "**No harm to users was seen.**" in text
     assert "but only estimates of latency, and not every stream that was cut off" in text
-    assert summary(read(tmp_path, launch(0)))["verdict"]["state"] == "unknown"
+    assert summary(read(tmp_path, start(0)))["verdict"]["state"] == "unknown"
 
 
 def test_the_totals_of_a_watched_server_are_those_of_its_clients():

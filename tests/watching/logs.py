@@ -20,6 +20,30 @@ def launch(t, slots=8, dp_size=1):
     return line(t, f"server_args=ServerArgs(model_path='org/llama', {settings})") + line(t + 1, limits)
 
 
+def start(t, until=18, **given):
+    """The lines of a whole start, or of its first `until` seconds."""
+    settings = {"model_path": "org/llama", "api_key": KEY, "port": 30000, "tp_size": 1}
+    settings |= {"mem_fraction_static": 0.9, "chunked_prefill_size": 8192} | given
+    lines = {
+        0: f"server_args={settings}",
+        2: "Init parallel begin.",
+        3: "Load weight begin. avail mem=78.40 GB",
+        8: "Load weight end. elapsed=5.00 s",
+        9: "Memory pool end. avail mem=8.90 GB",
+        15: "max_total_num_tokens=100000, chunked_prefill_size=8192, max_running_requests=8",
+        16: "INFO:     Uvicorn running on http://127.0.0.1:30000 (Press CTRL+C to quit)",
+        18: "The server is fired up and ready to roll!",
+    }
+    return "".join(line(t + second, text) for second, text in lines.items() if second <= until)
+
+
+def traceback(last_line, *functions):
+    frames = (
+        f'  File "/opt/sglang/srt/models/llama.py", line 77, in {name}\n    pass\n' for name in functions
+    )
+    return f"Traceback (most recent call last):\n{''.join(frames)}{last_line}\n"
+
+
 def prefill(t, running=3, queue=0, tags="", more=""):
     counts = f"#new-seq: 1, #new-token: 100, #cached-token: 20, token usage: 0.10, #running-req: {running}"
     return line(t, f"Prefill batch, {counts}, #queue-req: {queue}, #pending-token: {120 * queue}{more}", tags)

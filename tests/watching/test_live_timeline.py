@@ -16,7 +16,7 @@ from tests.watching import logs
 def test_a_followed_log_gives_the_cause_of_an_outage_once(tmp_path):
     config, log, now = tmp_path / "c.toml", tmp_path / "a.log", time.time() - logs.START
     config.write_text('log_timezone = "UTC"')
-    log.write_text(logs.launch(now - 3 * 86_400) + logs.launch(now - 600))
+    log.write_text(logs.start(now - 3 * 86_400, until=0) + logs.start(now - 600) + logs.answer(now - 500))
     with ScriptedServer() as server:
         server.routes = {"/v1/loads": healthy()}
         fleet = sglscope.watch(f"a={server.url}", log=f"{log}*", config=config, interval=0.1).wait(0.3)
@@ -28,8 +28,27 @@ def test_a_followed_log_gives_the_cause_of_an_outage_once(tmp_path):
         (tmp_path / "a.log.2").write_text(logs.line(now - 900, "SIGTERM received."))
         wait_for(lambda: "stop" in set(fleet.events().kind))
         (found,) = wait_for(lambda: fleet.status()["findings"])
-    assert found["message"].startswith("a crashed. The Scheduler ran out of memory")
+    assert found["message"].startswith("a crashed while serving. It ran out of memory")
+    assert found["log"] == {"file": str(log), "line": 16}
     assert [kind for kind in fleet.events().kind if kind in ("start", "crash")] == ["start", "crash"]
+
+
+def test_a_followed_log_shows_the_stage_of_a_start_and_then_why_it_failed(tmp_path):
+    config, log, now = tmp_path / "c.toml", tmp_path / "a.log", time.time() - logs.START
+    config.write_text('log_timezone = "UTC"')
+    log.write_text(logs.start(now - 60, until=3))
+    with ScriptedServer() as server:
+        url = server.url
+
+    def found(rule):
+        return next((each for each in fleet.status()["findings"] if each["rule"] == rule), {"message": ""})
+
+    with sglscope.watch(f"a={url}", log=log, config=config, interval=0.1) as fleet:
+        wait_for(lambda: "has been loading the weights for" in found("unreachable")["message"])
+        with log.open("a") as file:
+            file.write(logs.exception(now, "RuntimeError: Cannot find any model weights with `/m`"))
+        assert "`/m`" in wait_for(lambda: found("start-failed")["message"])
+        assert [start["ready"] for start in fleet.report().as_dict()["starts"]] == [False]
 
 
 def test_settings_that_changed_are_an_event_and_the_past_keeps_the_old_ones():

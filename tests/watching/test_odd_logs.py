@@ -7,7 +7,19 @@ import time
 import pytest
 
 import sglscope
-from tests.watching.logs import START, answer, busy, decode, launch, line, prefill, read, summary
+from tests.watching.logs import (
+    START,
+    answer,
+    busy,
+    decode,
+    launch,
+    line,
+    prefill,
+    read,
+    start,
+    summary,
+    traceback,
+)
 
 PLAIN = launch(0) + busy(2, 60) + busy(60, 120, running=8, queue=30)
 
@@ -77,3 +89,24 @@ def test_a_log_from_the_future_gets_a_sentence(tmp_path):
     for log in (launch(far), launch(far) + busy(far + 2, far + 9), busy(far, far + 9)):
         with pytest.raises(sglscope.InputError, match=r"is dated 20.*more than a year in the future"):
             read(tmp_path, log)
+
+
+@pytest.mark.parametrize("later", [0, 300], ids=["launched together", "launched while the first serves"])
+def test_two_servers_in_one_log_are_no_restart_and_the_report_says_so(later, tmp_path):
+    lines = start(0) + start(later, port=30001) + busy(20, later + 40)
+    report = summary(read(tmp_path, "".join(sorted(lines.splitlines(keepends=True)))))
+    assert "restart" not in {event["kind"] for event in report["events"]}
+    assert report["verdict"]["state"] == "ok"
+    assert "holds 2 servers on different ports" in remarks(report)
+
+
+def test_a_launch_on_another_port_after_the_first_has_gone_is_a_restart(tmp_path):
+    report = summary(read(tmp_path, start(0) + busy(20, 30) + start(300, port=30001) + busy(320, 330)))
+    assert "restart" in {event["kind"] for event in report["events"]}
+    assert "servers" not in remarks(report)
+
+
+def test_another_programs_errors_in_a_joined_log_are_not_the_servers(tmp_path):
+    other = re.sub("(?m)^(?=.)", "proxy-1  | ", traceback("KeyError: 7", "handle"))
+    report = summary(read(tmp_path, re.sub("(?m)^(?=.)", "sglang-1 | ", PLAIN) + other))
+    assert ([each["name"] for each in report["targets"]], report["errors"]) == (["a"], [])

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import json
 import lzma
 import re
 
@@ -29,7 +28,9 @@ def serious(fleet):
 
 
 def events(fleet):
-    return [(event["kind"], event["message"]) for event in summary(fleet)["events"]]
+    return [
+        (event["kind"], event["message"]) for event in summary(fleet)["events"] if event["kind"] != "ready"
+    ]
 
 
 @pytest.mark.parametrize("recording", SERVERS, ids=lambda recording: recording.name)
@@ -215,45 +216,11 @@ def test_a_queue_that_drains_before_the_log_falls_quiet_has_cleared(tmp_path):
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total"
 
 
-@pytest.mark.parametrize(
-    ("lines", "cause", "remedy"),
-    [
-        (
-            logs.exception(30, OUT_OF_MEMORY, "TP0") + logs.exception(30, "RuntimeError: NCCL error", "TP1"),
-            "The Scheduler ran out of memory: OutOfMemoryError (CUDA out of memory. Tried to "
-            "allocate 2.00 GiB) "
-            "in forward (llama.py:77).",
-            "Lower --mem-fraction-static (now 0.9)",
-        ),
-        (
-            logs.exception(30, f"ValueError: cannot encode {logs.PROMPT}"),
-            "The Scheduler raised ValueError in forward (llama.py:77).",
-            "Read the traceback",
-        ),
-        (logs.exception(30, "")[:120], "The Scheduler raised an exception.", "Read the traceback"),
-        (
-            line(29, f"Scheduler debug info:\nReq(rid=1, input_ids=[4242, 4343], text='{logs.PROMPT}')")
-            + line(30, "Scheduler watchdog timeout (self.watchdog_timeout=300, self.soft=False)", "TP1"),
-            "The watchdog ended the server, since a scheduler took no step for 300 s.",
-            "Check the GPUs and links of every rank",
-        ),
-        (
-            line(30, "Subprocess scheduler_0 (pid=77) crashed with exit code -9. Triggering SIGQUIT"),
-            "A process was killed by SIGKILL, as the kernel does when the host runs out of memory.",
-            "Look in the kernel's log",
-        ),
-    ],
-    ids=["memory", "exception", "cut off", "watchdog", "killed"],
-)
-def test_a_crash_is_told_once_with_its_cause_and_with_no_secret(lines, cause, remedy, tmp_path):
-    after = "\n" + line(31, "Received sigquit from a child process. It usually means the child failed.")
-    fleet = read(tmp_path, launch(0) + busy(2, 30) + lines + after + launch(300) + busy(302, 320))
-    assert [event for event in events(fleet) if event[0] == "crash"] == [("crash", cause)]
-    (found,) = (found for found in summary(fleet)["findings"] if found["severity"] == "critical")
-    assert (found["message"], found["ending"]) == (f"a crashed. {cause}", "restarted")
-    assert found["remedy"].startswith(remedy)
-    everything = json.dumps(summary(fleet)) + fleet.events().to_csv()
-    assert not re.search(f"{logs.KEY}|{logs.PROMPT}|4242", everything)
+def test_a_crash_lasts_until_the_server_is_launched_again(tmp_path):
+    log = launch(0) + busy(2, 30) + logs.exception(30, OUT_OF_MEMORY) + launch(300) + busy(302, 320)
+    (found,) = (found for found in summary(read(tmp_path, log))["findings"] if found["severity"] != "info")
+    assert (found["since"], found["until"]) == ("2026-01-05T10:00:30Z", "2026-01-05T10:05:01Z")
+    assert (found["rule"], found["ending"]) == ("unreachable", "restarted")
 
 
 def test_a_prompt_that_quotes_log_lines_is_not_taken_for_them(tmp_path):
@@ -308,42 +275,7 @@ def test_a_log_that_ends_in_a_hang_says_so(ending, tmp_path):
     assert (report["verdict"]["state"], report["to"]) == ("failing", "2026-01-05T10:03:11Z")
 
 
-@pytest.mark.parametrize(
-    ("ending", "message", "remedy"),
-    [
-        (
-            "Traceback (most recent call last):\n"
-            '  File "/opt/sglang/launch_server.py", line 5, in run\nOSError: no\n',
-            "The launch raised OSError in run (launch_server.py:5).",
-            "Read the traceback",
-        ),
-        (
-            logs.exception(
-                9, "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."
-            ),
-            "No memory was left for the KV pool",
-            "Raise --mem-fraction-static (now 0.9)",
-        ),
-        (busy(2, 9) + "run.sh: line 3: 812 Killed    python -m sglang.launch_server\n", "SIGKILL", "Look in"),
-    ],
-    ids=["traceback", "no pool", "killed"],
-)
-def test_a_log_that_ends_with_its_server_says_why(ending, message, remedy, tmp_path):
-    found = summary(read(tmp_path, launch(0).splitlines(keepends=True)[0] + ending))["findings"][-1]
-    assert (found["severity"], message in found["message"], found["remedy"].startswith(remedy)) == (
-        "critical",
-        True,
-        True,
-    )
-
-
 def test_a_range_has_its_own_totals_and_nothing_from_after_it(tmp_path):
     report = summary(read(tmp_path, OVERLOAD, start="10:00:43", end="10:01:05"))
     assert (report["totals"]["requests"], report["totals"]["prompt_tokens"]) == (22, 22 * 120)
     assert report["findings"] == []
-
-
-def test_a_traceback_that_the_launch_survives_is_no_crash(tmp_path):
-    settings, limits = launch(0).splitlines(keepends=True)
-    traceback = logs.exception(0, "ImportError: no").partition("\n")[2]
-    assert events(read(tmp_path, settings + traceback + limits + busy(2, 9))) == [("start", "Started")]

@@ -9,9 +9,12 @@ from sglscope.diagnosis.rule import Rule, SharedThresholds
 from sglscope.model.records import Finding
 
 RULE_IDS = (
+    "start-failed",
     "unreachable",
+    "restart-loop",
     "rank-missing",
     "paused",
+    "compiling",
     "starting",
     "long-step",
     "rank-silent",
@@ -33,6 +36,7 @@ RULE_IDS = (
     "requests-fail",
     "clients-give-up",
     "unexplained",
+    "error-flood",
     "runaway-answers",
     "orphaned-work",
     "kv-leak",

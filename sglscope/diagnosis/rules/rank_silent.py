@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import counted, duration, subject
+from sglscope.diagnosis.failures import LogRule, evidence_of, failure_in, run_of
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (
     Firing,
-    Rule,
     Seconds,
     Verdict,
     advise_restart,
 )
 from sglscope.diagnosis.signals import HEARTBEAT
 from sglscope.model.records import Finding
+from sglscope.sglang.logs import explanations
 
 _TOGETHER_S = 2.0  # A busy rank publishes only every 15 steps, so ranks that stop as one differ a little.
 
 
-class RankSilent(Rule, frozen=True):
+class RankSilent(LogRule, frozen=True):
     """**Warning** when a rank's own timestamp has not changed for `silent_s` seconds, **critical** at
     `silent_critical_s` or as soon as requests are stuck. The server still answers 200. Needs SGLang 0.5.16.
 
@@ -63,6 +64,9 @@ class RankSilent(Rule, frozen=True):
         ):
             return Needs("a scrape of /metrics, to tell a pause from a hang")
         together = np.ptp(ages[columns]) <= max(_TOGETHER_S, server.history.origin.interval_s)
+        facts: dict[str, Any] = {"flags": server.flags("soft_watchdog_timeout")}
+        if (run := run_of(server)) and run.stall:
+            facts = evidence_of(server, run.stall)
         return Firing(
             "critical" if age >= self.silent_critical_s else "warning",
             ranks,
@@ -71,7 +75,7 @@ class RankSilent(Rule, frozen=True):
             held=(sample["num_running_reqs"] + sample["num_waiting_reqs"])[columns].sum(),
             first_rank=None if together else ranks[int(ages[columns].argmax())],
             may_be_paused=not server.is_live and server.scrapes is None,
-            flags=server.flags("soft_watchdog_timeout"),
+            **facts,
         )
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
@@ -83,4 +87,8 @@ class RankSilent(Rule, frozen=True):
             held = f"up to {held} Rank {facts['first_rank']:.0f} froze first."
         elif len(found.dp_ranks) > 1:
             held += " They froze together, so the culprit is unknown."
-        return words + held, advise_restart(found)
+        if "failure" not in facts:
+            return words + held, advise_restart(found)
+        stall = failure_in(facts)
+        message = f"{words}{held} {explanations.cause(stall)} {explanations.details(stall)}".rstrip()
+        return message, f"{explanations.remedy(stall, facts['flags'])} Then restart the server."

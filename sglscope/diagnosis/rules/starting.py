@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import duration, subject
+from sglscope.diagnosis.failures import run_of
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
 from sglscope.diagnosis.signals import HEARTBEAT
 from sglscope.model.records import Finding
+from sglscope.sglang.logs.explanations import DOING
 
 
 class Starting(Rule, frozen=True):
@@ -38,12 +40,14 @@ class Starting(Rule, frozen=True):
         age_s = max(age_s, np.fmax.reduce(server.sample["heartbeat_age_s"], initial=0))
         if not self.silent_s / 2 <= age_s < self.starting_s:
             return None
-        return Firing("info", ranks, float(server.now - age_s), age_s=age_s)
+        run = run_of(server)
+        return Firing("info", ranks, float(server.now - age_s), age_s=age_s, stage=run and run.stage)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        doing = DOING.get(facts.get("stage") or "")
         return (
             f"{subject(found.target, found.dp_ranks, 'is', 'are')} starting, for "
-            f"{duration(facts['age_s'])} so far.",
+            f"{duration(facts['age_s'])} so far." + (f" It is {doing}." if doing else ""),
             "Loading a model and compiling kernels can take many minutes. The server's log shows "
             "the progress.",
         )

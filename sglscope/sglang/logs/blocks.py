@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Integers = NDArray[np.intp]
 
 _DIGITS, _MARK = b"0123456789", b"\0"  # LineBuffer has taken all zero bytes out.
+_STAMP, _STAMP_WITHIN = b"[\0-\0-\0 ", 200
 _RUN = re.compile(rb"\d+")
 
 
@@ -37,7 +39,9 @@ class Block:
 
     def __init__(self, text: bytes) -> None:
         self._text = b"\n%b\n" % text
-        codes = np.frombuffer(self._text, np.uint8).copy()
+        # Some logs end their lines with a carriage return alone.
+        split = self._text.replace(b"\r[", b"\n[") if b"\r" in text else self._text
+        codes = np.frombuffer(split, np.uint8).copy()
         is_digit = codes - ord("0") < 10
         is_anchor = codes == ord("\n")
         is_anchor[:-1] |= is_digit[:-1] > is_digit[1:]
@@ -63,9 +67,20 @@ class Block:
         return self._text[self._starts[number] : self._starts[number + 1] - 1]
 
     def text_of(self, shape_numbers: list[int]) -> bytes:
-        """All lines of these shapes, in their order."""
-        lines = _between(self._text, self._starts).filter(np.isin(self._shape_numbers, shape_numbers))
-        return b"".join(lines.to_pylist())
+        """The lines of these shapes. All others are left empty, so that each line keeps its number.
+
+        A line without a time is dated by the one before it, so that one is kept too, and so is the last.
+        """
+        is_wanted, is_untimed = np.zeros((2, len(self.shapes)), bool)
+        is_wanted[shape_numbers] = True
+        is_untimed[[n for n in shape_numbers if _STAMP not in self.shapes[n][:_STAMP_WITHIN]]] = True
+        is_kept = is_wanted[self._shape_numbers]
+        is_kept[:-1] |= is_untimed[self._shape_numbers[1:]]
+        is_kept[-2:] = True
+        endings = np.frombuffer(self._text, np.uint8)[self._starts[1:] - 1].tobytes()
+        blanks = _between(endings, np.arange(len(endings) + 1))
+        lines = pc.if_else(is_kept, _between(self._text, self._starts), blanks)
+        return bytes(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py() - 1])
 
     def locate(self, lines: Integers, positions: Integers) -> Integers:
         """Where each of the positions is in each of the lines, as a line × position array."""

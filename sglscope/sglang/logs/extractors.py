@@ -17,6 +17,7 @@ from sglscope.sglang.logs.reader import (
     Extractor,
     Line,
     LogReader,
+    PassageReader,
     is_quoting,
 )
 
@@ -174,6 +175,8 @@ class LogDecoder:
         zone: tzinfo | None = None,
         more: Iterable[Extractor] = (),
         on_block: Callable[[bytes], None] | None = None,
+        passages: PassageReader | None = None,
+        file: str | None = None,
     ) -> None:
         self.warnings: Counter[str] = Counter()
         """SGLang's deprecation warnings by route. Each stands beside an access line, so none is a call."""
@@ -184,7 +187,7 @@ class LogDecoder:
         self.last_time: float | None = None
         self._span: list[float] = []
         self._closing_time: float | None = None
-        self._reader = LogReader((*extractors(routes), *more), zone, on_block)
+        self._reader = LogReader((*extractors(routes), *more), zone, on_block, passages, file)
         self.buffer = self._reader.buffer
 
     @property

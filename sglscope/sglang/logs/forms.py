@@ -109,8 +109,6 @@ class BulkReader:
         self._process = lru_cache(CACHE_SIZE)(self._parse_process)
 
     def read(self, text: bytes) -> tuple[list[Rows], bytes]:
-        if b"\r" in text:
-            text = text.replace(b"\r[", b"\n[")  # Some logs end their lines with a carriage return alone.
         if not text.isascii():
             text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # Web pages and chats put those in.
         block, rows, rest = Block(text), [], []

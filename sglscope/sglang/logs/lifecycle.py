@@ -1,21 +1,21 @@
-"""Extracts a server's starts, stops, crashes, retractions and requests from its log.
+"""Extracts the lines of a log that mark a server's life: its starts and their stages, stalls and stops.
 
-These lines can hold keys and prompts. So only allowed settings, numbers, names of code and phrases that are
-listed here are taken from them, and nothing is evaluated.
+These lines can hold keys and prompts. So only allowed settings and numbers are taken from them, and nothing
+is evaluated.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache, partial
 from math import nan
-from typing import Literal
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
-from sglscope.model.messages import Message, message
+from sglscope.model.runs import Failure, LogPlace
 from sglscope.sglang.logs.reader import Extractor, Line, writer_of
+from sglscope.sglang.logs.stacks import Stack
 from sglscope.sglang.request_records import RECORD_START, RequestRecord, decode_record
 from sglscope.sglang.server_info import ServerInfo, decode_server_info
 
@@ -31,31 +31,26 @@ _RETRACTION = re.compile(
 )
 _TENSOR_RANK = re.compile(r"\[[^\]]* TP(\d{1,4})\b")
 _LATER_STAGE = re.compile(r"\[[^\]]* PP[1-9]")
-_EXCEPTION = re.compile(r"\b([A-Z]\w{1,40}) hit an exception")
-_WATCHDOG = re.compile(
-    r"\b(?:\w{1,40} w|W)atchdog timeout \(self.watchdog_timeout=(\d{1,9}(?:\.\d+)?)(, self.soft=True)?"
+_SECRET_FIELD = re.compile(r"(?:key|password|secret|_token)$")
+# For each kind of mark, a word that finds its lines quickly, and the message itself.
+_MARKS = (
+    ("process-group", b"Init ", r"Init (?:torch distributed|parallel) begin"),
+    ("weights", b"Load weight", r"Load weight begin"),
+    ("weights-loaded", b"Load weight", r"Load weight end"),
+    ("graphs", b"Memory pool end", r"Memory pool end"),
+    ("graphs", b"Capture ", r"Capture [\w ]{1,40} (?:begin|end)"),
+    ("warm-up", b"Uvicorn running", r"INFO: +Uvicorn running on"),
+    ("serving", b"fired up", r"The server is fired up"),
+    ("serving", b"Dummy health", r"Dummy health check server (?:started|scheduled)"),
+    ("compiling", b"JIT", r"(?:Entering|Try) DeepGEMM JIT|DeepGEMM JIT Compiling|(?:Loading|Building) JIT"),
+    ("soft-watchdog", b"atchdog ", r"(?:Scheduler|DetokenizerManager) watchdog timeout \D+(\d{1,9}).*=True"),
+    ("health-check-failed", b"ailed", r"Health check failed\. Server couldn.t get a response"),
+    ("stop", b"SIGTERM", r"SIGTERM received"),
+    ("stop", b"Shutting down", r"INFO: +Shutting down"),
+    ("clear", b"Cache flushed", r"Cache flushed successfully"),
+    ("dump", b"crash to", r"Dumped \d+ finished and \d+ unfinished requests before crash to (\S{1,300})$"),
 )
-_EXIT = re.compile(
-    r"(?:Subprocess \S+ \(pid=\d+\) crashed with exit code"
-    r"|Scheduler or DataParallelController \d+ terminated with) (-?\d{1,4})"
-)
-_CHILD_FAILED = re.compile(r"Received sigquit from a child process|SIGQUIT received")
-_STOP = re.compile(r"SIGTERM received|INFO: +Shutting down")
-_UNHEALTHY = re.compile(r"Health check failed\. Server couldn.t get a response")
-_CLEAR = re.compile("Cache flushed successfully")
-_FRAME = re.compile(r'File "[^"]*?(\w{1,60}\.py)", line (\d{1,6}), in ([\w<>]{1,80})')
-_RAISED = re.compile(r"(?:^|\s)(?:[a-z_][\w.]*\.)?([A-Z]\w{0,60}(?:Error|Exception)|Exception)(?::|$)")
-_OUT_OF_MEMORY = re.compile(
-    r"(?:CUDA|HIP|NPU|Prefill|Decode) out of memory(?:\. Tried to allocate [\d.]{1,9} [KMG]iB)?"
-    r"|Not enough memory|[Oo]ut of memory"
-)
-_ONE_END_S = 60  # Crashes and stops that follow each other this closely are one.
-_NO_POOL = "Not enough memory"
-_KNOWN_FAULT = re.compile(
-    "an illegal memory access|device-side assert triggered|unspecified launch failure|uncorrectable ECC error"
-    "|NCCL error|memory leak detected|Connection (?:closed|reset) by peer|Address already in use"
-    "|No space left on device"
-)
+_BATCH = re.compile(r"(Prefill|Decode) batch")
 
 
 class Record(Struct, frozen=True):
@@ -74,6 +69,15 @@ class Start(Record, frozen=True):
 
     info: ServerInfo
     steps_per_line: int
+    place: LogPlace
+    port: object
+    node: object
+    secrets: tuple[str, ...]  # The keys among its arguments, which have to be masked wherever they recur.
+    overlaps: bool = False  # Whether the log shows that the server launched before it went on serving.
+
+    def is_beside(self, other: "Start") -> bool:
+        """Whether both could run at the same time."""
+        return (self.port, self.node) != (other.port, other.node)
 
 
 class Limits(Record, frozen=True):
@@ -82,6 +86,7 @@ class Limits(Record, frozen=True):
     capacity: int
     slots: int
     chunk_tokens: int  # Below 1, prompts are not cut into chunks.
+    place: LogPlace
 
 
 class Retraction(Record, frozen=True):
@@ -91,25 +96,41 @@ class Retraction(Record, frozen=True):
     tensor_rank: int
 
 
-class Occurrence(Record, frozen=True):
-    """Something that belongs on the timeline as it is."""
+class Mark(Record, frozen=True):
+    """A line of one of the kinds in _MARKS, a batch line (prefill or decode), or the log's end (end)."""
 
-    kind: Literal["crash", "stall", "stop", "clear"]
-    what: Message
+    kind: str
+    place: LogPlace
+    value: str = ""
+
+
+class LoggedError(Record, frozen=True):
+    """An error, with the failure that it would be if it turned out to be the cause of an end."""
+
+    failure: Failure
+    weight: int
+    source: str | int  # It is the same for all errors that one place in the code logs.
+    is_fatal: bool
+    is_traceback: bool
+    is_of_start: bool  # Whether its frames show that no request was being handled.
+    follows_error: bool  # Whether it could be part of the message of the error before it.
+
+    @property
+    def place(self) -> LogPlace:
+        return self.failure.log
+
+
+class LoggedStack(Record, frozen=True):
+    """A stack that py-spy or the fault handler wrote."""
+
+    stack: Stack
+    place: LogPlace
 
 
 class RequestLine(Record, frozen=True):
     """A request has arrived or ended. An export's lines have no time, and a garbled one has no record."""
 
     record: RequestRecord | None
-
-
-class _TracebackLine(Struct, frozen=True):
-    writer: str
-    where: str = ""
-    raised: str = ""
-    fault: str = ""
-    is_memory: bool = False
 
 
 def extract_start(line: Line) -> Start | None:
@@ -130,7 +151,19 @@ def extract_start(line: Line) -> Start | None:
         fields[unlogged[1]] = re.findall("'([^']+)'", unlogged[2])
     steps = fields.get("decode_log_interval")
     info = decode_server_info(msgspec.json.encode(fields))
-    return Start(line.time, writer_of(line.text), None, info, steps if isinstance(steps, int) else 40)
+    secrets = tuple(
+        each for name, each in fields.items() if isinstance(each, str) and each and _is_secret(name)
+    )
+    return Start(
+        *(line.time, writer_of(line.text), None),
+        *(info, steps if isinstance(steps, int) else 40, line.place),
+        *(fields.get("port"), fields.get("node_rank"), secrets),
+    )
+
+
+@lru_cache(2048)
+def _is_secret(name: str) -> bool:
+    return _SECRET_FIELD.search(name) is not None
 
 
 def _limits(line: Line) -> Limits | None:
@@ -138,7 +171,7 @@ def _limits(line: Line) -> Limits | None:
         return None
     chunk = re.search(r"chunked_prefill_size=(\d{1,9})", found[0])
     sizes = int(found[1]), int(found[2]), int(chunk[1]) if chunk else 0
-    return Limits(line.time, writer_of(line.text), line.rank, *sizes)
+    return Limits(line.time, writer_of(line.text), line.rank, *sizes, line.place)
 
 
 def _retraction(line: Line) -> Retraction | None:
@@ -150,28 +183,18 @@ def _retraction(line: Line) -> Retraction | None:
     )
 
 
-def _occurrence(line: Line) -> Occurrence | None:
-    if (time := line.time) is None:
+def _mark(kind: str, pattern: re.Pattern[str], line: Line) -> Mark | None:
+    if line.time is None or not (found := line.search(pattern)):
         return None
-    writer = writer_of(line.text)
-    if found := line.search(_EXCEPTION):
-        return Occurrence(time, writer, line.rank, "crash", message("crash-exception", process=found[1]))
-    if found := line.search(_WATCHDOG):
-        # The rank that writes the line may only have waited for another, so it is not named.
-        what = message("watchdog-soft" if found[2] else "crash-watchdog", seconds=float(found[1]))
-        return Occurrence(time, writer, None, "stall" if found[2] else "crash", what)
-    if found := line.search(_EXIT):
-        what = message("crash-killed") if found[1] == "-9" else message("crash-exit", status=int(found[1]))
-        return Occurrence(time, writer, None, "crash", what)
-    if line.search(_CHILD_FAILED):
-        return Occurrence(time, writer, None, "crash", message("crash-child"))
-    if line.search(_STOP):
-        return Occurrence(time, writer, None, "stop", message("stopped"))
-    if line.search(_UNHEALTHY):
-        return Occurrence(time, writer, None, "stall", message("health-check-failed"))
-    if line.search(_CLEAR):
-        return Occurrence(time, writer, line.rank, "clear", message("cache-cleared"))
-    return None
+    return Mark(
+        line.time, writer_of(line.text), line.rank, kind, line.place, found[1] if found.lastindex else ""
+    )
+
+
+def _batch(line: Line) -> Mark | None:
+    if line.time is None or not (found := line.search(_BATCH)):
+        return None
+    return Mark(line.time, writer_of(line.text), line.rank, found[1].lower(), line.place)
 
 
 def _request(line: Line) -> RequestLine | None:
@@ -182,91 +205,13 @@ def _request(line: Line) -> RequestLine | None:
     )
 
 
-def _traceback_line(line: Line) -> _TracebackLine | None:
-    if found := line.search(_FRAME):
-        return _TracebackLine(writer_of(line.text), where=f"{found[3]} ({found[1]}:{found[2]})")
-    if not (found := line.search(_RAISED)) or line.text[: found.start()].rstrip().endswith(
-        ("raise", "except")
-    ):
-        return None
-    memory = _OUT_OF_MEMORY.search(line.text)
-    fault = memory or _KNOWN_FAULT.search(line.text)
-    return _TracebackLine(writer_of(line.text), "", found[1], fault[0] if fault else "", memory is not None)
-
-
-_OCCURRENCE_WORDS: tuple[bytes, ...] = (
-    b"hit an exception",
-    b"watchdog t",
-    b"Watchdog t",
-    b"crashed with",
-    b"terminated with",
-    b"Received sigquit",
-)
-_OCCURRENCE_WORDS += (b"S(?:IGQUIT|IGTERM|hutting down)", b"Cache flushed", b"Health check failed")
 EXTRACTORS = (
     Extractor(rb"server_args=", extract_start),
     Extractor(rb"max_total_num_tokens=", _limits),
     Extractor(rb"#retracted_reqs", _retraction),
     *(Extractor(word, _request) for word in (rb'"request(?:\.[rf]|_param)', b": obj=")),
     # A search for each word takes a fraction of the time of one search for any of them.
-    *(Extractor(word, _occurrence) for word in _OCCURRENCE_WORDS),
-    *(Extractor(word, _traceback_line) for word in (rb'File \\?"', b"E(?:rror|xception)")),
+    *(Extractor(word, partial(_mark, kind, re.compile(pattern))) for kind, word, pattern in _MARKS),
 )
-
-
-class Lifecycle:
-    """Joins each crash to the end of its traceback, and tells each crash once, whatever follows from it."""
-
-    def __init__(self) -> None:
-        self._open: dict[str, Occurrence] = {}  # By writer, the crash whose traceback is being read.
-        self._frames: dict[str, str] = {}  # The last frame so far.
-        self._ended_at: dict[str, float] = {}
-        # A launch fails with a plain traceback, which counts only if no KV pool follows it.
-        self._launches: dict[str, Occurrence] = {}
-
-    def add(self, records: Iterable[object]) -> Iterator[Record]:
-        for record in records:
-            if isinstance(record, _TracebackLine):
-                yield from self._follow_traceback(record)
-            elif isinstance(record, Occurrence) and record.kind in ("crash", "stop"):
-                is_new = abs(record.time - self._ended_at.get(record.writer, 0)) > _ONE_END_S
-                self._ended_at[record.writer] = record.time
-                self._launches.pop(record.writer, None)
-                if is_new and record.what.code == "crash-exception":
-                    yield from self.finish(record.writer)
-                    self._open[record.writer] = record
-                elif is_new:
-                    yield record
-            elif isinstance(record, Start):
-                yield from (*self.finish(record.writer), record)
-                self._ended_at.pop(record.writer, None)
-                what = message("crash-exception", process="launch")
-                self._launches[record.writer] = Occurrence(record.time, record.writer, None, "crash", what)
-            elif isinstance(record, Record):
-                self._launches.pop(record.writer, None)
-                yield record
-
-    def finish(self, writer: str | None = None) -> list[Occurrence]:
-        """The crashes whose tracebacks were cut off, and the launches that raised and never came up."""
-        cut_off, launches = (
-            [held.pop(name) for name in list(held) if writer in (None, name)]
-            for held in (self._open, self._launches)
-        )
-        return cut_off + [each for each in launches if each.what.code != "crash-exception"]
-
-    def _follow_traceback(self, line: _TracebackLine) -> Iterator[Occurrence]:
-        if not line.raised:
-            self._frames[line.writer] = line.where
-            return
-        where = self._frames.pop(line.writer, "")
-        if crash := self._open.pop(line.writer, None):
-            yield _with_cause(crash, line, where)
-        elif where and (launch := self._launches.get(line.writer)):
-            self._launches[line.writer] = _with_cause(launch, line, where)
-
-
-def _with_cause(crash: Occurrence, line: _TracebackLine, where: str) -> Occurrence:
-    raised = f"{line.raised} ({line.fault})" if line.fault else line.raised
-    values = crash.what.values | {"raised": f"{raised} in {where}" if where else raised}
-    code = "crash-no-pool" if line.fault == _NO_POOL else "crash-memory" if line.is_memory else "crash-raised"
-    return replace(crash, what=Message(code, values))
+# For a reader that does not read batches in bulk, this tells that a server is still at work.
+BATCHES = Extractor(rb" batch[.,]", _batch, ends_only=True)

@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, tzinfo
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple, Protocol
 
 import msgspec
 import webencodings
 
+from sglscope.model.runs import NO_PLACE, LogPlace
 from sglscope.sglang.request_records import EXPORT_START
 
 MAX_LINE_BYTES = 256 * 1024
@@ -18,6 +19,7 @@ MAX_PREFIX_CHARS = 2048
 CACHE_SIZE = 1024
 
 _LINE_BREAK = re.compile(rb"[\r\n]")
+_OPENING_STAMP, _MOST_LOOKALIKES = re.compile(rb"\[20\d\d-\d\d-\d\d "), 20
 
 _CRI = re.compile(rb"\S+ (?P<stream>stdout|stderr) (?P<tag>[PF]) (?P<text>(?:.*[^\r])?)")
 _DOCKER = re.compile(rb'\{"log": ?"(?P<text>.*)", ?"stream": ?"(?P<stream>stdout|stderr)"')
@@ -31,7 +33,7 @@ WRITER = re.compile(
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(Z|[+-]\d\d:?\d\d)?")
-_STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d [\d:.,]{8,})(?: DP(\d{1,9}))?(?: [^\]]*)?\] +(?=[A-Za-z])")
+STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d [\d:.,]{8,})(?: DP(\d{1,9}))?(?: [^\]]*)?\] +(?=[A-Za-z])")
 # A logging config may put a level, and a logger's name or a place in the code, before each message.
 _LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)(?:\W+\w+[.:][\w.:]*\w)?"
 _OTHER_MESSAGE = re.compile(rf"\[\d{{4}}-\d\d-\d\d [^\]]*\] +(?!{_LEVEL}\W*$)[A-Za-z]")
@@ -68,7 +70,7 @@ class LineBuffer:
             if self._skipping:
                 line_break = _LINE_BREAK.search(data)
                 self._skipping = line_break is None
-                data = data[line_break.end() :] if line_break else b""
+                data = data[line_break.start() :] if line_break else b""
                 continue
             # Filling up to the limit, never past it, makes the outcome independent of chunk sizes.
             room = MAX_LINE_BYTES - len(self.unfinished)
@@ -118,6 +120,7 @@ class Line(msgspec.Struct, frozen=True, gc=False):
     text: str
     """It still begins with whatever Docker, journald, Ray or a progress bar put before the message."""
     written_time: str = ""
+    place: LogPlace = NO_PLACE
 
     def search(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         """Find a message, unless another message, such as a logged prompt, only quotes it."""
@@ -140,13 +143,15 @@ class _JsonLine(msgspec.Struct):
 
     def __str__(self) -> str:
         text = "\r".join(filter(None, [self.log or self.message or self.msg, self.exc_info]))
-        return f"{self.time or self.timestamp or self.asctime} {text}".rstrip().replace("\n", "\r")
+        time = str(self.time or self.timestamp or self.asctime)
+        # A formatter's time is that of a message, as in SGLang's own format. Docker gives every line one.
+        return f"{time if self.log else f'[{time}]'} {text}".rstrip().replace("\n", "\r")
 
 
 _decode_json = msgspec.json.Decoder(_JsonLine).decode
 
 
-def unwrap(raw: bytes, zone: tzinfo | None) -> list[Line]:
+def unwrap(raw: bytes, zone: tzinfo | None, place: LogPlace = NO_PLACE) -> list[Line]:
     """The lines in one stored line, which are several if carriage returns join them."""
     text = raw.decode("utf-8", "replace").strip()
     if text.startswith("{") and not text.startswith(EXPORT_START):
@@ -157,16 +162,16 @@ def unwrap(raw: bytes, zone: tzinfo | None) -> list[Line]:
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
     if "\r" not in text:
-        return [_line(text, zone)]
+        return [_line(text, zone, place)]
     first, *others = text.split("\r")
     # A container runtime stamps only the first of the parts.
     stamp = _TIME.search(first, 0, MAX_PREFIX_CHARS)
     wrapper = f"{stamp[0]} " if stamp and stamp[1] else ""
-    return [_line(first, zone), *(_line(wrapper + part, zone) for part in others)]
+    return [_line(first, zone, place), *(_line(wrapper + part, zone, place) for part in others)]
 
 
-def _line(text: str, zone: tzinfo | None) -> Line:
-    stamp = _STAMP.search(text, 0, MAX_PREFIX_CHARS)
+def _line(text: str, zone: tzinfo | None, place: LogPlace) -> Line:
+    stamp = STAMP.search(text, 0, MAX_PREFIX_CHARS)
     written, rank = stamp.groups() if stamp else ("", None)
     if (stamp is None or stamp.start()) and (first := _TIME.match(text)) and first[1]:
         written = first[0]  # A container runtime's time begins the line, so there is no need to search.
@@ -176,7 +181,7 @@ def _line(text: str, zone: tzinfo | None) -> Line:
             written = found[0]
             if found[1]:
                 break
-    return Line(unix_time(written, zone), int(rank) if rank else None, text, written)
+    return Line(unix_time(written, zone), int(rank) if rank else None, text, written, place)
 
 
 @lru_cache(CACHE_SIZE)
@@ -209,6 +214,25 @@ class Extractor(NamedTuple):
     """Whether the first and the last such line of each block are enough, which saves parsing the rest."""
 
 
+_Extract = Callable[[Line], object]
+
+
+class PassageReader(Protocol):
+    """Reads messages of several lines. It gets each line with one of its words, and all while it is open."""
+
+    @property
+    def words(self) -> Sequence[bytes]: ...
+
+    @property
+    def is_open(self) -> bool: ...
+
+    def read(self, line: Line, time_before: Callable[[], float | None]) -> Iterable[object]: ...
+
+    def pause(self) -> Iterable[object]: ...
+
+    def finish(self) -> Iterable[object]: ...
+
+
 class LogReader:
     """Turns one log into records, in the order of its lines and in constant memory."""
 
@@ -217,10 +241,20 @@ class LogReader:
         extractors: Sequence[Extractor],
         zone: tzinfo | None = None,
         on_block: Callable[[bytes], None] | None = None,
+        passages: PassageReader | None = None,
+        file: str | None = None,
     ) -> None:
-        """Times without a zone are taken to be in `zone`, by default the local one."""
+        """Times without a zone are in `zone`, by default the local one. With `file`, lines are numbered."""
         self.buffer = LineBuffer()
-        self._extractors, self._zone, self._on_block = extractors, zone, on_block
+        self._zone, self._on_block, self._passages, self._file = zone, on_block, passages, file
+        self._extractors = [each for each in extractors if each.ends_only]
+        self._by_pattern = defaultdict[bytes, list[_Extract]](list)
+        for each in (each for each in extractors if not each.ends_only):
+            self._by_pattern[each.pattern].append(each.extract)
+        for word in passages.words if passages else ():
+            self._by_pattern[re.escape(word).replace(b"\\ ", b" ")].append(_in_passage)
+        self._line, self._counted_to = 1, 0  # The number of the line at that offset in the block.
+        self._last_time: float | None = None  # In the blocks before this one.
 
     def feed(self, chunk: bytes) -> Iterator[list[object]]:
         return map(self.records, self.buffer.feed(chunk))
@@ -230,37 +264,87 @@ class LogReader:
         return self.records(self.buffer.flush()) if self._accepts(is_whole, self.buffer.unfinished) else []
 
     def finish(self) -> list[object]:
-        return self.records(self.buffer.finish())
+        return self.records(self.buffer.finish()) + self.end()
+
+    def end(self) -> list[object]:
+        """The records of the passages that the end of the log has cut off."""
+        return list(self._passages.finish()) if self._passages else []
 
     def records(self, block: bytes) -> list[object]:
         if self._on_block:
             self._on_block(block)
-        selected = defaultdict[tuple[int, int], dict[Callable[[Line], object], None]](dict)
+        selected = defaultdict[tuple[int, int], dict[_Extract, None]](dict)
+        for pattern, extracts in self._by_pattern.items():
+            for span in _lines_with(pattern, block):
+                selected[span] |= dict.fromkeys(extracts)  # Once, though several patterns may lead to it.
         for extractor in self._extractors:
-            for span in self._select(extractor, block):
-                selected[span][extractor.extract] = None  # Once, though several patterns may lead to it.
-        return [
-            record
-            for start, end in sorted(selected)
-            for line in unwrap(block[start:end], self._zone)
-            for extract in selected[start, end]
-            if (record := extract(line)) is not None
-        ]
+            for span in self._ends(extractor, block):
+                selected[span][extractor.extract] = None
+        records: list[object] = []
+        position, self._counted_to = 0, 0
+        for start, end in [*sorted(selected), (len(block), len(block))]:
+            while self._passages and self._passages.is_open and position < start:
+                stop = block.find(b"\n", position) % (len(block) + 1)  # Without one, that is the block's end.
+                records += self._read(block, position, stop, {_in_passage: None})
+                position = stop + 1
+            if start < end:
+                records += self._read(block, start, end, selected[start, end])
+            position = end + 1
+        if self._passages:
+            self._place(block, len(block))
+            self._last_time = last_time_in(block, len(block), self._zone) or self._last_time
+            records += self._passages.pause()
+        return records
 
-    def _select(self, extractor: Extractor, block: bytes) -> Iterable[tuple[int, int]]:
-        forward = _lines_with(extractor.pattern, block)
-        if not extractor.ends_only:
-            return forward
+    def _read(self, block: bytes, start: int, end: int, extracts: dict[_Extract, None]) -> Iterator[object]:
+        passages = self._passages
+        for line in unwrap(block[start:end], self._zone, self._place(block, start)):
+            if passages and (passages.is_open or _in_passage in extracts):
+                yield from passages.read(line, partial(self._time_near, block, start))
+            for extract in extracts:
+                if (record := extract(line)) is not None:
+                    yield record
 
+    def _place(self, block: bytes, offset: int) -> LogPlace:
+        if self._file is None:
+            return NO_PLACE
+        self._line, self._counted_to = self._line + block.count(b"\n", self._counted_to, offset), offset
+        return LogPlace(self._file, self._line)
+
+    def _time_near(self, block: bytes, offset: int) -> float | None:
+        """For a line without a time: that of the last line before it, or else of the first one after it."""
+        if before := last_time_in(block, offset, self._zone) or self._last_time:
+            return before
+        later = _OPENING_STAMP.search(block, offset)
+        return later and last_time_in(block, later.end(), self._zone)
+
+    def _ends(self, extractor: Extractor, block: bytes) -> Iterable[tuple[int, int]]:
         def gives_record(span: tuple[int, int]) -> bool:
             return self._accepts(extractor.extract, block[span[0] : span[1]])
 
-        if first := next(filter(gives_record, forward), None):
+        if first := next(filter(gives_record, _lines_with(extractor.pattern, block)), None):
             return {first, next(filter(gives_record, _lines_from_end(extractor.pattern, block)))}
         return ()
 
     def _accepts(self, extract: Callable[[Line], object], raw: bytes) -> bool:
         return any(extract(line) is not None for line in unwrap(raw, self._zone))
+
+
+def _in_passage(line: Line) -> None:
+    """Stands among the extractors of a line for the reader of passages."""
+
+
+def last_time_in(block: bytes, end: int, zone: tzinfo | None) -> float | None:
+    """The time of the last line of SGLang that begins before `end`."""
+    for _ in range(_MOST_LOOKALIKES):
+        if (end := block.rfind(b"[20", 0, end)) < 0:
+            break
+        start, stop = block.rfind(b"\n", 0, end) + 1, block.find(b"\n", end)
+        lines = unwrap(block[start : stop if stop >= 0 else None], zone)
+        if time := max((line.time for line in lines if line.time), default=None):
+            return time
+        end = start
+    return None
 
 
 def _lines_with(pattern: bytes, block: bytes) -> Iterator[tuple[int, int]]:

@@ -229,6 +229,8 @@ class Redactor:
             return value
         if name.endswith("target"):
             return value if value == WHOLE_FLEET else self.target(value)
+        if name in ("file", "dump"):
+            return value and self._alias("path", value)
         if name in ("client", "clients", "path"):
             return self._names.get(value.lower()) or self._alias(name.removesuffix("s"), value)
         return self.text(value)
