@@ -20,12 +20,11 @@ from sglscope.model.catalog import HISTOGRAM_OF, LOADS
 from sglscope.model.rates import histogram_quantile, increase, ratio
 from sglscope.model.records import INDIRECT_SOURCES, TargetInfo
 from sglscope.model.samples import Floats
+from sglscope.sglang.releases import has_dp_attention, pipeline_stages
 from sglscope.storage.history import History
 
 WINDOW_S = 600  # Of a live server's traffic.
-Objectives = Sequence[
-    tuple[str, float, float]
-]  # Each has its subject, the share that may miss it, and seconds.
+Objectives = Sequence[tuple[str, float, float]]  # The subject, the share that may miss it, and the limit.
 
 _BLOCKS = 10
 _FEWEST_REQUESTS, _FEWEST_STEPS = 30, 100
@@ -152,9 +151,8 @@ class _Server:
                 return Capacity(
                     self._name, limit or "unknown", present, needs=_NEEDS[lacking], seen_requests_per_s=seen
                 )
-            rate = saturation = low = high = (
-                seen  # It had all the work that it could take, so this is measured.
-            )
+            # It had all the work that it could take, so this rate is measured.
+            rate = saturation = low = high = seen
         elif self._latencies:
             limit = models[0].limit
             rate, low, high = (ranks * each.rate_within(self._latencies) for each in models)
@@ -176,12 +174,8 @@ class _Server:
 
     def _lacking(self) -> str | None:
         info, settings = self._info, self._info.settings
-        if (
-            info.role
-            or settings.get("speculative_algorithm")
-            or settings.get("enable_dp_attention")
-            or any(settings.get(name) not in (None, 0, 1) for name in ("pp_size", "attn_dp_size"))
-        ):
+        is_parallel = has_dp_attention(settings) or pipeline_stages(settings) > 1
+        if info.role or settings.get("speculative_algorithm") or is_parallel:
             return "mode"
         has_counters = not np.isnan(self._blocks.grown("total_prefill_steps")).all() and len(self._sizes[0])
         if info.source in INDIRECT_SOURCES or not has_counters:
@@ -245,14 +239,10 @@ class _Server:
             if running > 0
             else prompt
         )
-        chunk, (prefill_step_s, prefill_token_s) = (
-            self._info.settings.get("chunked_prefill_size"),
-            self._prefill_s(),
-        )
+        settings = self._info.settings
+        chunk, (prefill_step_s, prefill_token_s) = settings.get("chunked_prefill_size"), self._prefill_s()
         # On an accelerator, a prefill is timed from its launch, and so includes the decode step ahead of it.
-        if self._info.settings.get("device") != "cpu" and not self._info.settings.get(
-            "disable_overlap_schedule"
-        ):
+        if settings.get("device") != "cpu" and not settings.get("disable_overlap_schedule"):
             prefill_step_s = max(0, prefill_step_s - step_s)
         likely = RankModel(
             batch,
@@ -299,7 +289,9 @@ class _Server:
         end = span.end if self._at_end else self._busy.end
         start = max(span.start if self._at_end else self._busy.start, end - _PRESENT_S)
         run = Measurement(self._history, Span(start, end), [self._name], self._run.reads_beyond)
-        return run.figure("requests_per_s")
+        # Where requests come in waves that take longer than a minute, the last minute may have none.
+        is_between_waves = run.total("answered") == 0 and run.total("output_tokens") > 0
+        return (self._run if is_between_waves else run).figure("requests_per_s")
 
     def _seen_rate(self) -> float:
         """The best rate over a time that is long against a request's life, so that no burst passes for it."""

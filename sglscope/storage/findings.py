@@ -48,7 +48,9 @@ def worst_findings(history: History, start: float, end: float) -> list[Finding]:
         if (said := event.finding) and said.identity in still_open:
             last = worst[said.identity]
             if urgency(said)[0] < urgency(last)[0] and (said.until or inf) >= start:
-                worst[said.identity] = replace(said, until=None, ending=None, incident=last.incident)
+                is_larger = (said.evidence.get("harm_size") or inf) > (last.evidence.get("harm_size") or 0)
+                words = replace(said, until=None, ending=None, incident=last.incident) if is_larger else last
+                worst[said.identity] = replace(words, severity=said.severity)
     return list(worst.values())
 
 

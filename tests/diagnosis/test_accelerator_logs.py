@@ -93,11 +93,10 @@ def test_a_stream_counts_when_it_is_admitted_and_not_when_it_arrives(opened):
     assert summary(fleet)["totals"]["requests"] == 120
 
 
-def test_waves_that_each_drain_are_one_finding_on_prefill(opened):
+def test_waves_that_each_drain_are_one_finding_on_prefill(report):
     waves = [each for start in range(10, 300, 70) for each in wave(start, 60, 4, 1, start + 65)]
-    fleet = opened(launch() + waves)
-    found = the_finding(summary(fleet), "backlog")
-    assert "About every 70 s" in fleet.findings().impact.iloc[-1]
+    found = the_finding(report(launch() + waves), "backlog")
+    assert "About every 70 s" in found["impact"]
     assert "saturated, limited by compute for prefill" in found["message"]
 
 
@@ -227,7 +226,7 @@ def test_capacity_is_the_rate_over_the_busy_time_and_not_that_of_a_burst(tmp_pat
     waves = [each for start in range(10, 410, 100) for each in wave(start, 200, 25, 1, start + 100)]
     (path := tmp_path / "a.log").write_text("".join(launch(slots=200) + waves))
     (server,) = cli("capacity", path, "--tz", "UTC", "--json").json["targets"]
-    assert server["seen_requests_per_s"] == pytest.approx(2, rel=0.1)
+    assert [server["requests_per_s"], server["seen_requests_per_s"]] == pytest.approx([2, 2], rel=0.1)
 
 
 def test_an_objective_is_held_against_the_estimates(tmp_path, cli):
