@@ -1,30 +1,36 @@
 """Polls a server that runs in gRPC mode, whose replies mirror the HTTP ones. It needs the `grpc` extra."""
 
-import dataclasses
 import errno
 import os
 from collections.abc import Callable
-from math import nan
 from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
-import msgspec
 from google.protobuf import json_format
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as messages
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from sglscope.collectors import failures
 from sglscope.collectors.failures import PollError
-from sglscope.collectors.poller import Listener, Poller
+from sglscope.collectors.poller import Poller, PollListener
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError, InputError
 from sglscope.common.proxies import goes_direct
 from sglscope.model.messages import message
 from sglscope.model.targets import PollSettings, Target
-from sglscope.sglang.loads import Loads, decode_loads
+from sglscope.sglang.grpc_replies import (
+    ALL_SECTIONS,
+    INFO_RPC,
+    LOADS_RPC,
+    SECTIONS_WITHOUT_PD,
+    decode_grpc_loads,
+    decode_grpc_server_info,
+    without_frontend,
+)
+from sglscope.sglang.loads import Loads
 from sglscope.sglang.metrics import Scrape
-from sglscope.sglang.server_info import ServerInfo, decode_server_info
+from sglscope.sglang.server_info import ServerInfo
 
 _OPTIONS = (
     ("grpc.primary_user_agent", "sglscope"),
@@ -33,25 +39,13 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
-_ALL: tuple[str, ...] = ("all",)
-# smg-grpc-servicer 0.9.1 raises on the PD section of SGLang 0.5.20, even where PD is off.
-_WITHOUT_PD = ("core", "memory", "spec", "lora", "queues")
-LOADS_RPC = "GetLoads"
-INFO_RPC = "GetServerInfo"
-_FRONTEND_COUNTERS = (
-    "num_requests",
-    "num_aborted_requests",
-    "prompt_tokens",
-    "cached_tokens",
-    "generation_tokens",
-)
 
 
 class GrpcPoller(Poller):
     """A Poller that reads loads and settings over gRPC, and metrics over HTTP."""
 
     def __init__(
-        self, target: Target, settings: PollSettings, listener: Listener, is_listed: Callable[[str], bool]
+        self, target: Target, settings: PollSettings, listener: PollListener, is_listed: Callable[[str], bool]
     ) -> None:
         key = (target.api_key or "").strip()
         if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it
@@ -68,18 +62,21 @@ class GrpcPoller(Poller):
         else:
             self._channel = grpc.aio.insecure_channel(f"dns:///{address.netloc}", options)
         self._resources.push_async_callback(self._channel.close)
-        self._sections = _ALL
+        self._sections = ALL_SECTIONS
         self._stub = SglangSchedulerStub(self._channel)
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
 
     async def _read_loads(self) -> Loads:
-        sections, self._sections = self._sections, _ALL  # After a failure, the release may have changed.
+        sections, self._sections = (
+            self._sections,
+            ALL_SECTIONS,
+        )  # After a failure, the release may have changed.
         try:
             reply = await self._call(LOADS_RPC, messages.GetLoadsRequest(include=sections))
         except PollError as error:
-            if error.status != grpc.StatusCode.UNKNOWN.name or sections != _ALL:
+            if error.status != grpc.StatusCode.UNKNOWN.name or sections != ALL_SECTIONS:
                 raise
-            self._sections = _WITHOUT_PD
+            self._sections = SECTIONS_WITHOUT_PD
             return await self._read_loads()
         self._sections = sections
         try:
@@ -122,26 +119,3 @@ def _explain(rpc: str, error: grpc.aio.AioRpcError, timeout_s: float) -> PollErr
         case grpc.StatusCode.UNIMPLEMENTED:
             return PollError("bad-reply", message("grpc-unimplemented", route=rpc, status=status), status)
     return PollError("bad-reply", message("grpc-error", route=rpc, status=status), status)
-
-
-def decode_grpc_loads(reply: dict[str, Any]) -> Loads:
-    for load in reply["loads"]:
-        # Older servers lack this field, and protobuf then reads it as 0.
-        if load["num_waiting_reqs"] and not load["num_waiting_uncached_tokens"]:
-            del load["num_waiting_uncached_tokens"]
-    return msgspec.structs.replace(decode_loads(msgspec.json.encode(reply)), route=LOADS_RPC)
-
-
-def decode_grpc_server_info(reply: dict[str, Any]) -> ServerInfo:
-    arguments = {
-        name: int(value) if isinstance(value, float) and value.is_integer() else value  # a Struct has no int
-        for name, value in reply.get("server_args", {}).items()
-    }
-    return decode_server_info(msgspec.json.encode({**arguments, "version": reply["sglang_version"] or None}))
-
-
-def without_frontend(scrape: Scrape) -> Scrape:
-    """The sidecar has only the schedulers' series, so a counter that it lacks is unknown and not 0."""
-    return dataclasses.replace(
-        scrape, totals=scrape.totals or {f"{name}_total": nan for name in _FRONTEND_COUNTERS}
-    )

@@ -20,10 +20,10 @@ from sglscope.common import clock, limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import PollSettings, Target, metrics_source
-from sglscope.sglang.loads import LEGACY_ROUTE, READY_ROUTE, Loads
+from sglscope.sglang.loads import LEGACY_ROUTE, READY_ROUTE, Loads, may_be_one_listener
 from sglscope.sglang.metrics import Scrape, decode_metrics
-from sglscope.sglang.releases import parse_release
 from sglscope.sglang.router import WORKER_LISTS, decode_workers
+from sglscope.sglang.series import METRICS_ROUTE
 from sglscope.sglang.server_info import (
     INFO_ROUTE,
     LEGACY_INFO_ROUTE,
@@ -33,7 +33,8 @@ from sglscope.sglang.server_info import (
 
 T = TypeVar("T")
 
-OWN_CALL_QUERY = "?source=sglscope"
+# This marks our calls of legacy routes in the server's log, so that they are not taken for a client's.
+_SGLSCOPE_QUERY = "?source=sglscope"
 _SLOW_TIMEOUT_S = 10.0
 _FIRST_INFO_WAIT_S = 0.5
 _LONGEST_BACK_OFF_S = 120.0
@@ -41,7 +42,7 @@ _LONE_SCRAPE_EVERY_S = 5.0  # A scrape costs a server far more than a poll does.
 _NO_SERIES_FOR_S = 30.0
 
 
-class Listener(Protocol):
+class PollListener(Protocol):
     """Receives everything that a Poller reads, and each of its failures."""
 
     def on_loads(self, now: float, loads: Loads) -> bool:
@@ -56,7 +57,7 @@ class Listener(Protocol):
         """The server has no load route, so the scrape has to stand for a poll too."""
 
     def on_scrape_failure(self, now: float, detail: Message) -> None: ...
-    def on_own_call(self, route: str, count: int) -> None: ...
+    def on_legacy_poll(self, route: str, count: int) -> None: ...
     def on_router(self) -> None: ...
 
 
@@ -64,7 +65,7 @@ class Poller:
     """Polls one target's loads, settings and metrics."""
 
     def __init__(
-        self, target: Target, settings: PollSettings, listener: Listener, is_listed: Callable[[str], bool]
+        self, target: Target, settings: PollSettings, listener: PollListener, is_listed: Callable[[str], bool]
     ) -> None:
         """`is_listed` tells whether a URL is a target of its own."""
         self._target, self._settings, self._listener, self._is_listed = target, settings, listener, is_listed
@@ -163,7 +164,9 @@ class Poller:
             no_route = error
         try:
             decode = partial(decode_metrics, routes=self._settings.routes, with_loads=True)
-            if (scrape := await self._get_slowly("/metrics", limits.METRICS_BYTES, decode)).reporting_ranks:
+            if (
+                scrape := await self._get_slowly(METRICS_ROUTE, limits.METRICS_BYTES, decode)
+            ).reporting_ranks:
                 return scrape
         except PollError as error:
             if error.state != "bad-reply" or self._has_only_metrics:
@@ -174,7 +177,7 @@ class Poller:
     async def _read_loads(self) -> Loads:
         if self._layout is None:
             loads = await self._reader.read()
-            if self._identified.is_set() or not _may_be_one_listener(loads):
+            if self._identified.is_set() or not may_be_one_listener(loads):
                 self._identified.set()
                 return loads
             self._answering.set()
@@ -247,7 +250,7 @@ class Poller:
     async def _scrape_once(self) -> Message | None:
         """Returns why it failed, if it did."""
         try:
-            scrape = await self._get_slowly("/metrics", limits.METRICS_BYTES, self._decode_metrics)
+            scrape = await self._get_slowly(METRICS_ROUTE, limits.METRICS_BYTES, self._decode_metrics)
         except PollError as error:
             if error.status == 404:
                 return message("metrics-off")
@@ -256,7 +259,7 @@ class Poller:
         return None
 
     def _connection_for(self, route: str) -> Connection:
-        if route != "/metrics":
+        if route != METRICS_ROUTE:
             return self._connection
         if self._layout and self._layout.metrics_url and not self._metrics_place:
             return self._connect_to_rank(self._layout.metrics_url)
@@ -285,16 +288,12 @@ class Poller:
         if route not in (LEGACY_ROUTE, LEGACY_INFO_ROUTE):
             return await self._connection_for(route).get(route, timeout_s=timeout_s, max_bytes=max_bytes)
         # Count the call before sending it, or a scrape could report it as another client's.
-        self._listener.on_own_call(route, 1)
+        self._listener.on_legacy_poll(route, 1)
         try:
             return await self._connection.get(
-                route, timeout_s=timeout_s, max_bytes=max_bytes, query=OWN_CALL_QUERY
+                route, timeout_s=timeout_s, max_bytes=max_bytes, query=_SGLSCOPE_QUERY
             )
         except PollError as error:
             if error.state in ("unreachable", "unauthorized"):
-                self._listener.on_own_call(route, -1)
+                self._listener.on_legacy_poll(route, -1)
             raise
-
-
-def _may_be_one_listener(loads: Loads) -> bool:
-    return loads.ranks == (0,) and (parse_release(loads.version) or (0, 0, 0)) >= (1, 0, 0)

@@ -10,7 +10,7 @@ from sglscope.model.records import TargetInfo
 
 
 class Absence(NamedTuple):
-    """Why a scope has no figures, and the choice that leads to some."""
+    """Why a scope has no figures, and a link to a selection that has some."""
 
     code: Literal["no-server", "not-watched", "no-match", "no-rank", "down"]
     text: str
@@ -19,7 +19,7 @@ class Absence(NamedTuple):
 
     @property
     def is_total(self) -> bool:
-        """Of a server that is down there are still findings, events and settings to show."""
+        """Whether there is nothing at all to show. A server that is down still has findings and events."""
         return self.code != "down"
 
 
@@ -50,7 +50,7 @@ def absence_of(scope: Scope) -> Absence | None:
 
 def why_down(target: TargetInfo) -> Text | None:
     """Why nothing at all can be read from a server, if that is so."""
-    # One that sends bad replies is there, and its other routes may work.
+    # A server that sends bad replies is still running, and its other routes may work.
     is_down = target.state not in ("up", "bad-reply") or (target.state == "bad-reply" and not target.settings)
     return (target.detail or f"It is {target.state}.") if is_down else None
 

@@ -92,7 +92,7 @@ def inline_page(history: History, query: str, asked: Range, part_name: str | Non
 
 
 def _check_query(query: str) -> None:
-    """A link in a browser opens whatever is wrong with it, but code should be told."""
+    """Refuse a bad query. The page ignores a link's mistakes, but a caller in Python needs an error."""
     known = [*asdict(Selection()), "start", "from", "to"]
     for name, value in parse_qsl(query.lstrip("?"), keep_blank_values=True):
         if name not in known:

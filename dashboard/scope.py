@@ -47,7 +47,7 @@ class Scope:
 
     @cached_property
     def worst(self) -> Moment | None:
-        """A window that follows the present has none, since it would cost a search at every update."""
+        """The window's worst moment. A live window has none, since finding it at every update is too slow."""
         return None if self.moving else worst_moment(self.history, self.start, self.end, self.names)
 
     @property
@@ -56,7 +56,7 @@ class Scope:
 
     @cached_property
     def worse(self) -> "Scope | None":
-        """The window up to its worst moment, if that is what the viewer looks at and it is not the end."""
+        """This scope cut off at its worst moment, if the viewer is looking at that and not at the end."""
         if self.selection.at != WORST or not self.worst or not self.was_worse:
             return None
         time = self.worst.time
@@ -74,14 +74,14 @@ class Scope:
 
     @cached_property
     def is_of_minutes(self) -> bool:
-        """Whether only the summary of its minute is left of the window's end."""
+        """Whether the raw samples at the window's end have expired, leaving only that minute's summary."""
         return self.at is not None and any(
             not self.history.latest(name, LOADS, self.at) and self.history.minute_at(name, LOADS, self.at)
             for name in self.names
         )
 
     def lately(self, seconds: float) -> float:
-        """So long before the end, but within the window, since a snapshot of it has nothing earlier."""
+        """The time `seconds` before the end, but within the window, as a snapshot has no earlier data."""
         return max(self.end - seconds, self.start, self.history.start())
 
     def clock(self, time: float | None) -> str:
@@ -93,7 +93,7 @@ class Scope:
 
     @cached_property
     def fleet(self) -> list[TargetInfo]:
-        """Of those that have left, only the last, since a month of pods would crowd out the others."""
+        """All servers, but only the latest departed ones, since a month of old pods would crowd the page."""
         fleet = self.history.targets(self.at)
         gone = sorted(
             (each for each in fleet if each.state == "departed"), key=lambda each: each.last_reply or 0
@@ -180,7 +180,7 @@ class Scope:
         return frozenset(self.names)
 
     def covers(self, target: str, dp_ranks: tuple[int, ...]) -> bool:
-        """Whether something about these ranks, or with none about the whole target, is in view."""
+        """Whether any of these ranks is in view. With no ranks given, whether the target is."""
         rank = self.selection.rank
         return target in self._named and (rank is None or not dp_ranks or rank.dp_rank in dp_ranks)
 

@@ -43,7 +43,7 @@ def snapshot_html(
     redact: bool = False,
     look: Selection | None = None,
 ) -> str:
-    """`look` is a viewer's choice, of which the report takes the zone, grouping, release and charts."""
+    """Build a snapshot. It takes its zone, grouping, release and charts from the selection `look`."""
     is_busy = history.origin.live and len(history.targets()) > MOST_TARGETS_IN_PROCESS
     draw = report_html_apart if is_busy else report_html
     redactor = Redactor(history, describe) if redact else None
@@ -60,7 +60,7 @@ def file_name(end: float) -> str:
 
 
 def report_html(data: bytes, look: Selection) -> str:
-    """Drawn from the packed data alone, so that it can show nothing that redaction has taken out."""
+    """Draw the report from the packed data alone, so that it cannot show what redaction removed."""
     excerpt = unpack(data, "")
     redacted = excerpt.origin.redacted
     selection = replace(opening_selection(excerpt), all_rows=True, heat=look.heat, upgrade_to=look.upgrade_to)
@@ -99,7 +99,7 @@ def report_html(data: bytes, look: Selection) -> str:
 
 @cache
 def _bokeh_js() -> str:
-    """Bokeh's core alone. Its own bundler would add every extension that the process has loaded."""
+    """Only Bokeh's core script. Bokeh's bundler would add every extension that the process has loaded."""
     return f"<script>{(bokehjs_path() / 'js' / 'bokeh.min.js').read_text(encoding='utf-8')}</script>"
 
 
@@ -107,7 +107,7 @@ def report_html_apart(data: bytes, look: Selection) -> str:
     # Not multiprocessing, which would run the user's script again in the child.
     command = [sys.executable, "-P", "-m", __name__]
     pipe, answer = subprocess.PIPE, b""
-    # A session of its own, since Ctrl-C is for the parent.
+    # The child gets a new session, so that Ctrl-C reaches only the parent.
     with (
         suppress(BrokenPipeError),
         subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True) as child,

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _SHORTEST_TICK_S = 1.0
 _ZOOM = "sglscope-zoom"
-_REST_FACTOR = 3  # After an update, the kernel is left alone for so many times as long.
+_REST_FACTOR = 3  # The pause after an update is at least this many times as long as the update.
 
 _Call = tuple[WeakMethod[Any], WeakMethod[Any] | None]
 _calls: WeakKeyDictionary[History, dict[float, list[_Call]]] = WeakKeyDictionary()

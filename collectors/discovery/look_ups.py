@@ -34,7 +34,7 @@ _SHAPE = 'Write a list, as in [{"targets": ["gpu-a:30000"], "labels": {"zone": "
 
 
 @dataclass(frozen=True)
-class Found:
+class Discovered:
     """The servers that a look-up found, and a notice of any that it skipped."""
 
     targets: list[Target]
@@ -52,8 +52,8 @@ class FileLookUp:
         listed = read_file_sd(self.path)
         return [_inherit(self.template, target) if self.template else target for target in listed]
 
-    async def find(self, timeout_s: float) -> Found:
-        return Found(await asyncio.to_thread(self.read))
+    async def find(self, timeout_s: float) -> Discovered:
+        return Discovered(await asyncio.to_thread(self.read))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class DnsLookUp:
 
     service: Target
 
-    async def find(self, timeout_s: float) -> Found:
+    async def find(self, timeout_s: float) -> Discovered:
         url = urlsplit(self.service.url.removeprefix(DNS_PREFIX))
         try:
             async with asyncio.timeout(timeout_s):
@@ -77,7 +77,9 @@ class DnsLookUp:
         hosts = [host for host in addresses if ":" not in host] or [f"[{host}]" for host in addresses]
         port = "" if url.port is None else f":{url.port}"
         members = (parse_target(f"{url.scheme}://{host}{port}{url.path}") for host in sorted(hosts))
-        return Found([_inherit(self.service, replace(m, labels={"dns": self.service.name})) for m in members])
+        return Discovered(
+            [_inherit(self.service, replace(m, labels={"dns": self.service.name})) for m in members]
+        )
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class RouterLookUp:
 
     router: Target
 
-    async def find(self, timeout_s: float) -> Found:
+    async def find(self, timeout_s: float) -> Discovered:
         workers = await _read_workers(self.router, timeout_s, known_router=True)
         if workers is None:
             raise SglscopeError("It no longer lists workers.")
@@ -103,7 +105,7 @@ class RouterLookUp:
             names = ", ".join(sorted(set(runtimes)))[: limits.TEXT_CHARS]
             others = message("workers-not-sglang", url=self.router.url, count=len(runtimes), runtimes=names)
             skipped = others.followed_by(skipped)
-        return Found(targets, skipped)
+        return Discovered(targets, skipped)
 
     def target_of(self, worker: Worker) -> Target:
         listed = parse_target(worker.url)

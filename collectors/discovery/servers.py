@@ -13,7 +13,7 @@ from sglscope.collectors.discovery.look_ups import DnsLookUp, FileLookUp, LookUp
 from sglscope.collectors.failures import PollError
 from sglscope.common import limits
 from sglscope.common.errors import InputError, SglscopeError
-from sglscope.model.targets import PollSettings, Target, with_own_logs
+from sglscope.model.targets import PollSettings, Target, with_log_paths_filled
 
 _PROBES_AT_ONCE = 64
 _LONGEST_PROBE_PAUSE_S = 60.0
@@ -74,7 +74,7 @@ class Discovery:
         ours = list(filter(self._is_ours, _with_unique_names(servers)))
         too_many = f"Only {limits.TARGETS:,} of {len(ours):,} targets are watched. Split them with --shard."
         self._set_problem("too many targets", too_many if len(ours) > limits.TARGETS else None)
-        return list(map(with_own_logs, ours[: limits.TARGETS]))
+        return list(map(with_log_paths_filled, ours[: limits.TARGETS]))
 
     async def run(self, key: str, job: Job) -> None:
         """Run a job until it is cancelled."""

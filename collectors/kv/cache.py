@@ -24,7 +24,7 @@ BYTES_PER_BLOCK = 200  # the hash, its place in a dict that churns, and scratch;
 _SPREAD = 0xD6E8FEB86659FD93
 _TOP = (1 << 64) - 1
 REMEMBERED_CAPACITIES = 4
-_GENERATIONS_PER_CAPACITY = 32  # Evictions are ordered in groups, and these are per capacity.
+_GENERATIONS_PER_CAPACITY = 32  # Evictions are ordered in groups, with this many groups per cache size.
 _MOST_GENERATIONS = 1024  # Old generations empty out as their blocks return, and would pile up.
 _SLACK = 1.03  # Finding a busy dict's oldest keys is slow, so many are trimmed at once.
 
@@ -143,7 +143,7 @@ class TierContents:
     level: str
     blocks: dict[int, StoredBlock] = field(default_factory=dict)  # the sample, by hash
     tokens: int = 0  # of the sample
-    stored_tokens: int = 0  # these two count every block
+    stored_tokens: int = 0  # These two count every block, and not only the sample.
     evicted_tokens: int = 0
 
 

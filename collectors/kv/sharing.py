@@ -99,7 +99,7 @@ class _Peers:
         self.shared = np.array([len(hashes) for hashes in self._shared_hashes])
 
     def sharing(self, target: str, whole: bool) -> KvSharing:
-        """`whole`: every rank of the target is among the peers."""
+        """The row of one target. `whole` says that all of its ranks are among the peers."""
         places, total = self.places[target], int(self.held.sum())
         held, alone = int(self.held[places].sum()), len(self._meters) == 1
         distinct, _ = _count_copies([self._hashes[place] for place in places])
@@ -118,11 +118,11 @@ class _Peers:
     def overlaps(self) -> list[KvOverlap]:
         meters = self._meters[:MAPPED_RANKS]
         holders = np.zeros(len(self._copied), dtype=np.uint32)  # a bit for each rank
-        own = [self._copied.searchsorted(hashes) for hashes in self._shared_hashes[:MAPPED_RANKS]]
-        for place, blocks in enumerate(own):
+        by_rank = [self._copied.searchsorted(hashes) for hashes in self._shared_hashes[:MAPPED_RANKS]]
+        for place, blocks in enumerate(by_rank):
             holders[blocks] |= np.uint32(1 << place)
         rows = []
-        for meter, blocks, held in zip(meters, own, self.held.tolist(), strict=False):
+        for meter, blocks, held in zip(meters, by_rank, self.held.tolist(), strict=False):
             bits = np.unpackbits(holders[blocks].astype("<u4").view(np.uint8), bitorder="little")
             in_common = bits.reshape(-1, MAPPED_RANKS).sum(axis=0).tolist()
             for other, common in zip(meters, in_common, strict=False):

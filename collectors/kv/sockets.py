@@ -81,8 +81,8 @@ def plan_feeds(target: Target, info: ServerInfo | None) -> Plan:
                 hint = message("kv-loopback-only", port=publisher.port + rank)
             feeds[rank] = Feed(events, replay(target.host, rank), topic, bind, hint)
     for rank, given in target.kv_endpoints.items():
-        own_host = target.kv_bind or not given.events.startswith("tcp://")
-        host = target.host if own_host else given.events.removeprefix("tcp://").rpartition(":")[0]
+        is_on_target = target.kv_bind or not given.events.startswith("tcp://")
+        host = target.host if is_on_target else given.events.removeprefix("tcp://").rpartition(":")[0]
         hint = _not_connected(given.events, target.kv_bind)
         feeds[rank] = Feed(given.events, given.replay or replay(host, rank), topic, target.kv_bind, hint)
     if info and info.served is not None:
@@ -102,7 +102,7 @@ def allow_many_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MOST_SOCKETS if hard == resource.RLIM_INFINITY else min(hard, _MOST_SOCKETS)
     if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # then each rank that cannot connect says so
+        with suppress(ValueError, OSError):  # If this fails, each rank that cannot connect reports it.
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 

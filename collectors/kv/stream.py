@@ -84,9 +84,9 @@ class RankStream:
             self._apply(batch)
 
     def replay_ended(self, complete: bool) -> None:
-        """`complete`: the end marker came. Otherwise the server fell silent, or we gave up."""
+        """End a replay. `complete` is false if the server fell silent or we gave up before the end marker."""
         empty = self._first_of_replay
-        if complete and empty and self._unconfirmed:  # it has not got as far as we had
+        if complete and empty and self._unconfirmed:  # Its sequence is behind ours, so it has restarted.
             self._restart()
             self._catch_up()
             return

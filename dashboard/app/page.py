@@ -20,7 +20,7 @@ from sglscope.dashboard.charts.group import Actions, ChartGroup, Plots
 from sglscope.dashboard.compat import ScriptedComponent
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import Rank, Selection, opening_selection
-from sglscope.dashboard.views.part import Part, PartView
+from sglscope.dashboard.views.part import PagePart, PartView
 from sglscope.dashboard.views.tabs import Bar, view_of
 from sglscope.dashboard.views.view import Session, View, worst_first
 from sglscope.notify.silences import add_silence, end_silence
@@ -100,7 +100,7 @@ class Page:
         medium: Literal["server", "notebook"],
         query: str = "",
         opening: Selection | None = None,
-        part: Part | None = None,
+        part: PagePart | None = None,
         has_login: bool = False,
     ) -> None:
         self.component = PageComponent(self._on_message, live=history.origin.live, is_part=part is not None)
@@ -123,7 +123,7 @@ class Page:
 
     @property
     def tick_s(self) -> float:
-        """The time between ticks is half a poll, so that a change waits no longer than that."""
+        """The page updates twice per poll, so a new sample waits at most half a poll."""
         return min(max(self._history.origin.interval_s / 2, 0.125), 1)
 
     def tick(self) -> None:
@@ -153,7 +153,7 @@ class Page:
         self._push()
 
     def _with(self, query: str, selection: Selection) -> Selection:
-        """A choice that is refused leaves things as they were, and is shown until the viewer's next one."""
+        """Apply a query to a selection. If it is refused, the reason is shown until the next action."""
         self._session.refusal, self._session.typed = "", {}
         try:
             return selection.chosen(query, self._history)

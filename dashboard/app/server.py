@@ -37,7 +37,7 @@ from sglscope.storage.tables import just_after
 _SESSION_CHECK_MS = 5000
 _BUILDER = ThreadPoolExecutor(1, "sglscope snapshot")  # one at a time, so that polling keeps up
 _GUESS_DELAY_S = 0.5
-# The others take a password on a form of Panel's, or have no client secret.
+# The providers left out either ask for a password on Panel's form, or have no client secret.
 _PROVIDERS = sorted(AUTH_PROVIDERS.keys() - {"password", "pam", "auth_code"})
 
 
@@ -166,7 +166,7 @@ def _refuse(handler: RequestHandler, access: Access, failure: str | None) -> Non
 
 
 class _Logout(Handler):
-    """It does not lead back to the page, where an OAuth provider would log the user in again at once."""
+    """Logs a user out. It does not redirect to the page, where OAuth would log them in again at once."""
 
     def initialize(self, access: Access) -> None:
         self._access = access

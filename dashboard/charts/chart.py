@@ -1,7 +1,7 @@
 """Declares a chart, and works out the lines, areas and columns that draw it from a History."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any, Literal
@@ -45,16 +45,21 @@ class Chart:
     title: str
     metrics: tuple[str, ...]
     shape: Shape = "ranks"
-    labels: tuple[str, ...] = ()  # of the metrics
+    labels: tuple[str, ...] = ()  # One for each metric.
     note: str = ""
-    empty: str = ""  # why it might have nothing to show
-    colours: tuple[str, ...] = COLOURS  # of the labels
+    empty: str = ""  # The text to show if it has no data.
+    colours: tuple[str, ...] = COLOURS  # One for each label.
     marks_retractions: bool = False
     wide: bool = False
     catalog: Catalog = BUILT_IN  # The one that declares its metrics.
     query: Query | None = None
     lines: tuple[Any, ...] = ()
-    own_unit: Unit | None = None  # For a chart that is not of the catalog's metrics.
+    series_unit: Unit | None = None  # For a chart that is not of the catalog's metrics.
+
+    @property
+    def identity(self) -> Hashable:
+        """What tells it from the other charts of its tab. A user's chart is known by the title they gave."""
+        return self.title if self.series_unit else (self.shape, self.metrics)
 
     @property
     def group(self) -> Group:
@@ -63,7 +68,7 @@ class Chart:
     @property
     def unit(self) -> Unit:
         by_shape: dict[Shape, Unit] = {"shares": "ratio", "routes": "count"}
-        return self.own_unit or by_shape.get(self.shape, self.catalog.metrics[self.metrics[0]].unit)
+        return self.series_unit or by_shape.get(self.shape, self.catalog.metrics[self.metrics[0]].unit)
 
     @property
     def is_image(self) -> bool:
@@ -164,7 +169,7 @@ def marks_of(chart: Chart, slots: Sequence[int], crowded: bool, routes: Sequence
 
 
 def yesterdays_lines(chart: Chart, marks: Marks) -> list[Line]:
-    """One line for the mean of the ranks, or else a twin of each line."""
+    """Yesterday's lines: the mean of the ranks, or for other charts one line per line of today."""
     if chart.per_rank:
         return [Line("yesterday", NEUTRAL, "yesterday, mean", dash=_YESTERDAY, width=3)]
     return [
@@ -180,7 +185,7 @@ def yesterdays_columns(chart: Chart, values: Floats) -> dict[str, Floats]:
 
 
 def columns_of(chart: Chart, values: Floats, places: Mapping[int, int], crowded: bool) -> dict[str, Floats]:
-    """`values[metric, step, key]`; `places` gives the key of each slot."""
+    """Build the columns to draw from `values[metric, step, key]`. `places` gives each slot's key."""
     if chart.shape in ("routes", "series"):
         return {f"line{i}": line for i, line in enumerate(values[0].T)}
     if chart.shape == "combined":
@@ -212,7 +217,7 @@ def slot_columns(chart: Chart, values: Floats, places: Mapping[int, int]) -> dic
 
 
 def combine(values: Floats, how: str) -> Floats:
-    """Over the last axis. Unknown only where every value is."""
+    """Combine values along the last axis. A result is unknown only if all of its values are."""
     if how == "max":
         highest: Floats = np.fmax.reduce(values, axis=-1, initial=np.nan)
         return highest
@@ -245,7 +250,7 @@ def read_values(
 ) -> list[Floats]:
     """For each chart, `values[metric, step, key]`. A silent rank's frozen figures are a gap."""
     wanted: defaultdict[tuple[Group, bool], dict[str, None]] = defaultdict(dict)
-    for name in (name for chart in charts if not chart.own_unit for name in chart.metrics):
+    for name in (name for chart in charts if not chart.series_unit for name in chart.metrics):
         group = history.catalog.group_of[name]
         wanted[group, name in group.charted][name] = None
     by_metric: dict[str, Floats] = {}
@@ -265,7 +270,7 @@ def read_values(
         by_metric |= read
     return [
         _read_query(history, chart, targets, steps)
-        if chart.own_unit
+        if chart.series_unit
         else np.stack([by_metric[name] for name in chart.metrics])
         for chart in charts
     ]

@@ -46,7 +46,7 @@ class Card(NamedTuple):
         return scale_of(self.chart)[:101:5]
 
 
-class Layout(NamedTuple):
+class ChartLayout(NamedTuple):
     """Everything that the figures depend on. They are rebuilt only when it changes."""
 
     charts: tuple[Chart, ...]
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
     yesterday: bool
 
     @classmethod
-    def of(cls, charts: Sequence[Chart], scope: Scope, palette: Palette) -> "Layout":
+    def of(cls, charts: Sequence[Chart], scope: Scope, palette: Palette) -> "ChartLayout":
         shapes = {chart.shape for chart in charts}
         callers = scope.table(Caller) if "routes" in shapes else []
         routes = tuple(sorted({row.route for row in callers if not row.own}))
@@ -77,7 +77,7 @@ class Layout(NamedTuple):
 class Actions(NamedTuple):
     """What the plots of a live page do for their viewer."""
 
-    change: Callable[[str], None]  # It is given a change to the URL's query.
+    change: Callable[[str], None]  # It is called with a change to the URL's query.
     pick: Callable[[list[Rank]], None]
 
 
@@ -98,7 +98,7 @@ class Plots(Protocol):
 class ChartGroup:
     """The plots of one view, which share a time axis and a data source."""
 
-    def __init__(self, layout: Layout, palette: Palette, actions: Actions | None = None) -> None:
+    def __init__(self, layout: ChartLayout, palette: Palette, actions: Actions | None = None) -> None:
         self.layout, self._palette = layout, palette
         on_change, on_pick = actions or (None, None)
         self._factory, self._markers = PlotFactory(on_change, layout.offsets), Markers()

@@ -10,7 +10,7 @@ from bokeh.models import CustomJSTickFormatter, DatetimeTickFormatter, HoverTool
 from numpy.typing import ArrayLike, NDArray
 
 from sglscope.dashboard.charts.chart import Chart, columns_of, marks_of, middles_ms, read_values
-from sglscope.dashboard.charts.group import Layout, window_steps
+from sglscope.dashboard.charts.group import ChartLayout, window_steps
 from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL, Palette
 from sglscope.dashboard.charts.plots import scale_of
@@ -31,7 +31,7 @@ _COMPACT = (
 
 
 def overlay(chart: Chart, scope: Scope, palette: Palette, is_live: bool = False) -> Any:
-    layout = Layout.of([chart], scope, palette)
+    layout = ChartLayout.of([chart], scope, palette)
     steps = Steps.covering(scope.start, scope.end, scope.history.origin.interval_s)
     steps = window_steps(scope, scope.history.start()) if is_live else steps
     (values,) = read_values(scope.history, [chart], scope.ranks_by_target, scope.names, layout.routes, steps)

@@ -52,7 +52,7 @@ class Markers:
 
 
 def _markers(marks: list[tuple[float, str, str, bool]]) -> dict[str, Any]:
-    """A mark is a line or a pin. The other of the two is put at time 0, which is out of sight."""
+    """Each marker is drawn as either a line or a pin. The unused one goes to time 0, out of sight."""
     return {
         "line_x": [0 if is_pin else time * 1000 for time, _, _, is_pin in marks],
         "dash": ["solid" if colour in (NOTE_COLOUR, MOMENT_COLOUR) else "3 3" for _, _, colour, _ in marks],

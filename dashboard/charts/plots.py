@@ -223,7 +223,9 @@ def scale_of(chart: Chart) -> list[str]:
     """The colour of each cell value: a percentage, or a count on a logarithmic scale."""
     levels = np.arange(_UNKNOWN)
     places = levels / 100 if chart.unit == "ratio" else np.log1p(levels) / np.log1p(_LONG_QUEUE)
-    places = places.clip(max=1) * 0.75 if chart.shape == "buckets" else places  # A full bucket is no alarm.
+    places = (
+        places.clip(max=1) * 0.75 if chart.shape == "buckets" else places
+    )  # Stop before the warning colours, since a full bucket is not a problem.
     channels = np.array([np.interp(places, _RAMP[:, 0], _RAMP[:, i]) for i in range(1, 5)]).astype(np.uint8)
     return [f"#{colour.tobytes().hex()}" for colour in channels.T] + ["#00000000"]
 

@@ -19,15 +19,15 @@ from sglscope.storage.queries import QUANTILES, answer, bucket_shares
 _MOST_ROWS = 40
 
 
-def series_chart(own: CustomChart, scope: Scope, wide: bool = False) -> Chart:
+def series_chart(custom: CustomChart, scope: Scope, wide: bool = False) -> Chart:
     """With the lines that reach highest in the window. Raises InputError for an unknown series or label."""
-    history, query = scope.history, own.query
+    history, query = scope.history, custom.query
     if rank := scope.selection.rank:
         query = replace(query, where=(*query.where, ("dp_rank", (str(rank.dp_rank),))))
     family, unit = kind_of(history, query.series).family, unit_of(history, query)
     span = (scope.start, nextafter(scope.end, inf))
     empty = limits_of(history, query.series, scope.zone) or "Nothing in this window."
-    if own.heat:
+    if custom.heat:
         if family.kind != "histogram":
             raise InputError(f"{family.name} is a {family.kind}, and only a histogram has a heat map.")
         shares = bucket_shares(history, query, scope.names, *span)
@@ -40,7 +40,7 @@ def series_chart(own: CustomChart, scope: Scope, wide: bool = False) -> Chart:
         labels = tuple("more" if each == inf else f"≤ {words.quantity(each, unit)}" for each in bounds)
         note = "each bucket's share"
         return Chart(
-            own.title,
+            custom.title,
             (family.name,),
             "buckets",
             labels[::-1],
@@ -49,7 +49,7 @@ def series_chart(own: CustomChart, scope: Scope, wide: bool = False) -> Chart:
             wide=wide,
             query=query,
             lines=bounds[::-1],
-            own_unit="ratio",
+            series_unit="ratio",
         )
     peaks = {
         (target, key, metric): float(np.fmax.reduce(series[metric][:, place], initial=-inf))
@@ -70,7 +70,7 @@ def series_chart(own: CustomChart, scope: Scope, wide: bool = False) -> Chart:
     ]
     note = "; ".join(filter(None, remarks))
     return Chart(
-        own.title,
+        custom.title,
         (family.name,),
         "series",
         labels,
@@ -79,16 +79,18 @@ def series_chart(own: CustomChart, scope: Scope, wide: bool = False) -> Chart:
         wide=wide,
         query=query,
         lines=lines,
-        own_unit=unit,
+        series_unit=unit,
     )
 
 
-def chart_or_reason(own: CustomChart, scope: Scope, wide: bool = False) -> Chart:
+def chart_or_reason(custom: CustomChart, scope: Scope, wide: bool = False) -> Chart:
     """A chart that cannot be drawn is empty, and says why."""
     try:
-        return series_chart(own, scope, wide)
+        return series_chart(custom, scope, wide)
     except InputError as error:
-        return Chart(own.title, (own.query.series,), "series", empty=str(error), wide=wide, own_unit="number")
+        return Chart(
+            custom.title, (custom.query.series,), "series", empty=str(error), wide=wide, series_unit="number"
+        )
 
 
 def _label(

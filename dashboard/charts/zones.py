@@ -20,7 +20,7 @@ class Offset(NamedTuple):
 
 
 def offsets_around(time: float, zone: tzinfo) -> tuple[Offset, ...]:
-    """Those of every window that ends near this time."""
+    """The zone's offsets from UTC, for any window that ends near this time."""
     return _offsets(int(time // _WEEK_S) // 26 * 26, zone)
 
 

@@ -28,7 +28,7 @@ class DpBalance(View):
 
     @cached_property
     def servers(self) -> list[tuple[str, Balance]]:
-        """Those with ranks to choose from, the most skewed first."""
+        """The servers that have several ranks, with the most skewed first."""
         found = ((info.name, balance(self.scope.history, info, self.scope.at)) for info in self.scope.targets)
         several = [(name, each) for name, each in found if each and len(each.ranks) > 1]
         return sorted(

@@ -11,7 +11,7 @@ from sglscope.insights.comparison import Comparison, Run, named_apart
 
 
 class Compared(NamedTuple):
-    """The comparison; or else why there is none, which is empty while the viewer has yet to choose B."""
+    """A comparison, or the reason why there is none. The reason is empty until the viewer chooses B."""
 
     found: Comparison | None = None
     charts: Sequence[Overlay] = ()

@@ -34,7 +34,7 @@ class Deprecations(View):
         return verdict.worst_first(row for row in self.scope.table(Caller) if not row.own)
 
     @property
-    def own_calls(self) -> list[Caller]:
+    def sglscope_calls(self) -> list[Caller]:
         return [row for row in self.scope.table(Caller) if row.own]
 
     @property

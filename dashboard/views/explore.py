@@ -37,8 +37,8 @@ class Explore(View):
         if not self.scope.selection.series:
             return []
         name = self.kind.family.name if self.kind else self.scope.selection.series
-        own = CustomChart(name, self.query, self.scope.selection.buckets)
-        return [self.cached("explored", lambda: chart_or_reason(own, self.scope, wide=True), seconds=3)]
+        custom = CustomChart(name, self.query, self.scope.selection.buckets)
+        return [self.cached("explored", lambda: chart_or_reason(custom, self.scope, wide=True), seconds=3)]
 
     @cached_property
     def query(self) -> Query:
@@ -67,7 +67,7 @@ class Explore(View):
 
     @property
     def labels(self) -> list[LabelChoice]:
-        """Those that tell series apart."""
+        """The labels whose values differ between the chosen family's series."""
         scope, where = self.scope, {label: values[0] for label, values in self.query.where}
         span = (scope.start, nextafter(scope.end, inf))
         labels = self.cached(

@@ -11,6 +11,7 @@ from sglscope.dashboard.absence import why_lacking
 from sglscope.dashboard.charts.chart import Chart, combine
 from sglscope.dashboard.selection import Rank
 from sglscope.dashboard.views.view import View, by_reason
+from sglscope.diagnosis.rules.kv_exhausted import KvExhausted
 from sglscope.insights.cache import Sizing, sharing_advice, sizing
 from sglscope.model.catalog import KV, POOL
 from sglscope.model.records import EVICTION_AGE_EDGES_S, KvOverlap, KvSharing, KvStream
@@ -112,7 +113,7 @@ class KvCache(View):
 
     @property
     def requests_lack_memory(self) -> bool:
-        return any(found.rule == "kv-exhausted" for found in self.scope.findings)
+        return any(found.rule == KvExhausted.id for found in self.scope.findings)
 
     @property
     def sizing(self) -> Sizing | None:
@@ -147,7 +148,7 @@ class KvCache(View):
     @staticmethod
     def server_spans(ranks: list[Rank]) -> list[tuple[str, int]]:
         """Each server, with how many columns of the overlap it has."""
-        return [(name, len(list(own))) for name, own in groupby(rank.target for rank in ranks)]
+        return [(name, len(list(columns))) for name, columns in groupby(rank.target for rank in ranks)]
 
     @property
     def eviction_ages(self) -> list[tuple[str, float]]:

@@ -1,6 +1,7 @@
 """Shows one part of the page by itself, for a notebook or an app of the user's."""
 
 import re
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -13,28 +14,28 @@ from sglscope.dashboard.views.tabs import TABS
 from sglscope.dashboard.views.view import Blank, Session, View
 
 
-class Part(NamedTuple):
+class PagePart(NamedTuple):
     """A macro of a tab's template, or one of its charts, or else the whole tab."""
 
     tab: str
     macro: str = ""
-    chart: str = ""  # Its title.
+    chart: Hashable = None  # The chart's identity.
 
 
 _PARTS = {
-    **{name: Part("overview", name) for name in ("verdict", "findings", "tiles", "ranks", "timeline")},
-    "callers": Part("deprecations", "tables"),
-    **{tab: Part(tab) for tab in TABS},
+    **{name: PagePart("overview", name) for name in ("verdict", "findings", "tiles", "ranks", "timeline")},
+    "callers": PagePart("deprecations", "tables"),
+    **{tab: PagePart(tab) for tab in TABS},
 }
 
 
-def part_named(name: str, scope: Scope) -> Part:
+def part_named(name: str, scope: Scope) -> PagePart:
     """A chart is named by its title, or by the metric that it shows."""
     parts = dict(_PARTS)
     for tab, view in TABS.items():
         for chart in view(scope, Session("notebook")).charts():
             for each in (_slug(chart.title), *chart.metrics[:1] * (len(chart.metrics) == 1)):
-                parts.setdefault(each, Part(tab, chart=chart.title))
+                parts.setdefault(each, PagePart(tab, chart=chart.identity))
     if part := parts.get(str(name)) or parts.get(_slug(str(name))):
         return part
     hint = (
@@ -53,12 +54,12 @@ class PartView(View):
 
     key = "part"
 
-    def __init__(self, whole: View, part: Part) -> None:
+    def __init__(self, whole: View, part: PagePart) -> None:
         super().__init__(whole.scope, whole.session)
         self._whole, self._part = whole, part
 
     def charts(self) -> list[Chart]:
-        return [chart for chart in self._whole.charts() if chart.title == self._part.chart]
+        return [chart for chart in self._whole.charts() if chart.identity == self._part.chart]
 
     def html(self, part: str) -> Markup:
         if isinstance(self._whole, Blank):

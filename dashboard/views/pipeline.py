@@ -24,7 +24,7 @@ _STAGES = {
     },
 }
 _DETOUR = "disagg_decode_retracted_queue_reqs"
-_OWN_QUEUES = {
+_STAGE_QUEUES = {
     label.lower().replace("kv", "KV"): metric
     for stages in _STAGES.values()
     for label, metric in stages.items()
@@ -33,9 +33,9 @@ _OWN_QUEUES = {
 PD_CHARTS = [
     Chart(
         "PD stage queues",
-        tuple(_OWN_QUEUES.values()),
+        tuple(_STAGE_QUEUES.values()),
         "combined",
-        tuple(_OWN_QUEUES),
+        tuple(_STAGE_QUEUES),
         "in pipeline order",
         wide=True,
     ),
@@ -44,7 +44,7 @@ PD_CHARTS = [
 ]
 
 
-class Queue(NamedTuple):
+class Stage(NamedTuple):
     """One stage that requests pass through on a prefill or decode server."""
 
     label: str
@@ -57,16 +57,16 @@ class Side(NamedTuple):
 
     role: str
     servers: list[str]
-    stages: list[Queue]
+    stages: list[Stage]
 
 
 def sides_of(scope: Scope) -> list[Side]:
     sides = []
     for role, stages in _STAGES.items():
         if servers := [target.name for target in scope.targets if target.role == role]:
-            own = np.isin([rank.target for rank in scope.ranks], servers)
+            on_side = np.isin([rank.target for rank in scope.ranks], servers)
             queues = [
-                Queue(label, float(combine(scope.latest()[name][own], "sum")), name == _DETOUR)
+                Stage(label, float(combine(scope.latest()[name][on_side], "sum")), name == _DETOUR)
                 for label, name in stages.items()
             ]
             # A prefill server reports no running requests while it computes, so its 0 is no figure.

@@ -50,9 +50,9 @@ class RankDetail(Overview):
                 is_silent = values[LOADS.rows["heartbeat_age_s"]] >= scope.history.origin.silent_s
                 values[np.ix_(~np.isin(group.names, TRUE_WHILE_SILENT), is_silent)] = np.nan
             rows += [
-                SeriesRow(metric, float(own[-1]), spark(own), len(own))
-                for metric, own in zip(group.metrics, values, strict=True)
-                if not np.isnan(own).all()
+                SeriesRow(metric, float(line[-1]), spark(line), len(line))
+                for metric, line in zip(group.metrics, values, strict=True)
+                if not np.isnan(line).all()
             ]
         return rows
 

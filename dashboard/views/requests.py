@@ -19,7 +19,7 @@ _USUAL_ROWS, _MOST_ROWS = 8, 100
 _FRESH_S = 3
 
 
-class Summary(NamedTuple):
+class ChosenRequests(NamedTuple):
     """The requests that the viewer has chosen, and what the tab shows of them."""
 
     requests: Requests
@@ -47,12 +47,12 @@ class RequestsTab(View):
         return last
 
     @cached_property
-    def summary(self) -> Summary:
+    def summary(self) -> ChosenRequests:
         return self.cached("requests", self._summarise, _FRESH_S)
 
     @property
     def has_records(self) -> bool:
-        """Whether there are any in a file; or lately, since a live History may reach back for weeks."""
+        """Whether any requests are known. Live data is searched only lately, as it may go back weeks."""
         scope = self.scope
         lately = partial(
             scope.history.requests,
@@ -62,9 +62,11 @@ class RequestsTab(View):
 
     @property
     def client_shares(self) -> dict[str, float]:
-        own = {name: totals.requests for name, totals in self.summary.clients.items()}
-        rest = 0 if self.scope.selection.client else max(0, self.summary.totals.requests - sum(own.values()))
-        return dict(zip(own, rounded_shares([*own.values(), rest]), strict=False))
+        counts = {name: totals.requests for name, totals in self.summary.clients.items()}
+        rest = (
+            0 if self.scope.selection.client else max(0, self.summary.totals.requests - sum(counts.values()))
+        )
+        return dict(zip(counts, rounded_shares([*counts.values(), rest]), strict=False))
 
     @property
     def named_in(self) -> dict[str, tuple[Finding, str]]:
@@ -89,7 +91,7 @@ class RequestsTab(View):
             ("why", request.id, request.outcome), lambda: insights.explain(self.scope.history, request)
         )
 
-    def _summarise(self) -> Summary:
+    def _summarise(self) -> ChosenRequests:
         selection, requests = self.scope.selection, self.scope.requests
         rows = _MOST_ROWS if selection.all_rows and self.session.medium != "snapshot" else _USUAL_ROWS
         if band := selection.band:
@@ -99,7 +101,7 @@ class RequestsTab(View):
         clients, count = insights.by_client(requests, rows)
         if selection.client:
             requests = requests.where(requests["client"] == selection.client)
-        return Summary(
+        return ChosenRequests(
             requests,
             Totals.of(requests),
             insights.slowest(requests, rows),

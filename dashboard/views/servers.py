@@ -15,7 +15,7 @@ _MAIN_SETTINGS = (
 )
 
 
-class Source(NamedTuple):
+class DataSource(NamedTuple):
     """One kind of data from a server, and whether it can be read."""
 
     name: str
@@ -29,11 +29,11 @@ class ServerRow(NamedTuple):
 
     info: TargetInfo
     ranks: int
-    sources: list[Source]
+    sources: list[DataSource]
     main_settings: dict[str, object]
 
 
-class Servers(View):
+class ServersTab(View):
     """The tab that shows what can be read from each server."""
 
     key, title = "servers", "Servers"
@@ -53,7 +53,7 @@ class Servers(View):
 
     @property
     def undecided(self) -> list[tuple[str, str, list[str]]]:
-        """Where rules cannot tell, what they need, and which they are."""
+        """The rules that cannot tell, grouped by the servers concerned and by what the rules need."""
         needs: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
         for row in self.scope.table(CannotTell):
             needs[row.rule][row.target] = row.needs
@@ -61,9 +61,9 @@ class Servers(View):
         for rule, by_target in needs.items():
             for pair in by_reason(by_target):
                 rules[pair].append(rule)
-        return [(*pair, own) for pair, own in rules.items()]
+        return [(*pair, ids) for pair, ids in rules.items()]
 
-    def _sources(self, info: TargetInfo) -> list[Source]:
+    def _sources(self, info: TargetInfo) -> list[DataSource]:
         health = self.scope.history.latest(info.name, HEALTH, self.scope.at)
         took = f", in {health['poll_duration_s'][0] * 1000:.0f} ms" if health and health["up"][0] == 1 else ""
         streams = self.scope.table(KvStream, info.name)
@@ -74,22 +74,22 @@ class Servers(View):
         visibility = next(iter(self.scope.table(Visibility, info.name)), Visibility(info.name))
         logged = visibility.logged_since is not None
         is_failing = info.state not in ("up", "starting", "departed")
-        loads = Source("Loads", info.state == "up", info.detail or f"{info.source}{took}", is_failing)
+        loads = DataSource("Loads", info.state == "up", info.detail or f"{info.source}{took}", is_failing)
         of_server = [
-            Source(
+            DataSource(
                 "Settings",
                 bool(info.settings) and not info.info_detail,
                 info.info_detail or ("/server_info" if info.settings else "Not read yet."),
             ),
-            Source("Metrics", not info.metrics_detail, info.metrics_detail or "/metrics"),
-            Source("KV events", bool(streams) and not disconnected, info.kv_detail or summary),
+            DataSource("Metrics", not info.metrics_detail, info.metrics_detail or "/metrics"),
+            DataSource("KV events", bool(streams) and not disconnected, info.kv_detail or summary),
         ]
         if why_down(info) and info.source != LOG_SOURCE:
-            of_server = [Source(each.name, False, "Not until the server answers.") for each in of_server]
+            of_server = [DataSource(each.name, False, "Not until the server answers.") for each in of_server]
         return [
             loads,
             *of_server,
-            Source(
+            DataSource(
                 "Access log",
                 logged,
                 visibility.log_detail

@@ -14,13 +14,13 @@ from sglscope.dashboard.views.latency import Latency
 from sglscope.dashboard.views.overview import Overview
 from sglscope.dashboard.views.rank import RankDetail
 from sglscope.dashboard.views.requests import RequestsTab
-from sglscope.dashboard.views.servers import Servers
+from sglscope.dashboard.views.servers import ServersTab
 from sglscope.dashboard.views.view import Blank, Session, View
 from sglscope.model.records import Silence
 
 TABS: dict[str, type[View]] = {
     view.key: view
-    for view in (Overview, RequestsTab, Latency, KvCache, Deprecations, Servers, DpBalance, Explore)
+    for view in (Overview, RequestsTab, Latency, KvCache, Deprecations, ServersTab, DpBalance, Explore)
 }
 WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "24h": 86_400}
 
@@ -123,7 +123,7 @@ class Bar(View):
 
     @property
     def zones(self) -> list[str]:
-        """page.js adds the browser's own."""
+        """The time zones to offer. page.js adds the browser's zone."""
         return list(dict.fromkeys(["UTC", str(self.session.opening.zone), str(self.scope.zone)]))
 
     @property

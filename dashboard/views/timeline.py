@@ -49,7 +49,7 @@ def _entry(incident: Incident) -> Entry:
     last = max(incident.findings, key=lambda each: each.until or 0)
     ending = _ENDINGS.get(last.ending or "", "ended after")
     outcome = f"{ending} {duration(round(until - incident.since))}" if until else "ongoing"
-    # No series explains mere information, or a deprecation.
+    # An `info` finding or a deprecation gets no link, since no series would explain it.
     query = f"start={incident.since}&end={until or 'now'}&at={WORST}&moved=1" * found.is_trouble
     return Entry(incident.since, found.severity, found.rule, incident.summary, " ".join(more), outcome, query)
 

@@ -79,9 +79,13 @@ def groups_of(scope: Scope, facet: str) -> list[ServerGroup]:
     groups = []
     for value, targets in scope.grouped(facet).items():
         names = {target.name for target in targets}
-        own = replace(loads, values=loads.values[:, [place for name in names for place in columns[name]]])
+        group_loads = replace(
+            loads, values=loads.values[:, [place for name in names for place in columns[name]]]
+        )
         finding = next((found for found in serious if found.target in names), None)
-        groups.append(ServerGroup(value, len(names), Totals.of(own, scope.history.origin.silent_s), finding))
+        groups.append(
+            ServerGroup(value, len(names), Totals.of(group_loads, scope.history.origin.silent_s), finding)
+        )
     return sorted(groups, key=_trouble)
 
 

@@ -13,7 +13,7 @@ from sglscope.common.words import some_of
 from sglscope.dashboard import markup
 from sglscope.dashboard.absence import Absence, absence_of
 from sglscope.dashboard.charts.chart import Chart
-from sglscope.dashboard.charts.group import Actions, ChartGroup, Layout, Plots
+from sglscope.dashboard.charts.group import Actions, ChartGroup, ChartLayout, Plots
 from sglscope.dashboard.charts.palette import Palette
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import Rank, Selection
@@ -57,7 +57,7 @@ class View:
 
     def group(self, last: Plots | None, actions: Actions | None = None) -> Plots:
         """The plots of this view: `last` if it still suits, and otherwise new ones that have no data yet."""
-        layout = Layout.of(self.charts(), self.scope, self.session.palette)
+        layout = ChartLayout.of(self.charts(), self.scope, self.session.palette)
         if isinstance(last, ChartGroup) and last.layout == layout:
             return last
         return ChartGroup(layout, self.session.palette, actions)

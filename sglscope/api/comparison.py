@@ -35,7 +35,7 @@ class ComparisonReport:
         return "\n".join([self._found.headline, *self._found.remarks, *rows])
 
     def _repr_html_(self) -> str:
-        """In a frame, so that its styles leave the notebook alone."""
+        """The report in an iframe, so that its styles do not affect the notebook."""
         page = escape(comparison_html(self._found, self._zone))
         style = "width:100%;height:660px;border:0;resize:vertical"
         return f'<iframe sandbox srcdoc="{page}" style="{style}"></iframe>'

@@ -288,8 +288,7 @@ class Fleet:
         add_note(self._history, text, at, target)
 
     def changes(self, start: When, end: When | None = None, target: str | None = None) -> pd.DataFrame:
-        """The few series that moved most in a range, against the time before it. The largest move comes
-        first.
+        """The few series that moved most in a range, compared with the time before it, largest first.
 
         `before` and `during` are the `measure` of each time. `others` counts the further ranks or servers
         on which the series moved the same way. With no time before the range, it raises InputError.
@@ -382,7 +381,7 @@ class Fleet:
         return frame
 
     def table(self, name: str) -> pd.DataFrame:
-        """The present state of kv_streams, kv_sharing, kv_overlap, cannot_tell or sight."""
+        """The present state of a table, such as "service", "kv_streams", "kv_sharing" or "cannot_tell"."""
         if name not in TABLES:
             raise InputError(f"There is no table {name!r}. The tables are {', '.join(TABLES)}.")
         return self._records(TABLES[name], self._history.table(TABLES[name], at=self._at))
@@ -499,7 +498,7 @@ class Fleet:
         return self._owning(notebook.inline_page(self._history, query, Range(first, final, self._zone), part))
 
     def _owning(self, shown: Any, is_live: bool = True) -> Any:
-        """Collecting has to go on for as long as what shows it is in use."""
+        """Make a live plot or page refer to this Fleet, so that collecting goes on while it is shown."""
         if is_live:
             vars(shown)["owner"] = self
         return shown

@@ -52,7 +52,7 @@ def _size(history: History, at: float | None) -> str:
 
 
 def _lines(history: History, span: Span, at: float | None, zone: tzinfo) -> list[tuple[str, str, str]]:
-    """A state, a sentence and a detail each: of live data the open findings, of a past all serious ones."""
+    """Each line is a state, a sentence and a detail. Live data lists open findings, a past serious ones."""
     origin = history.origin
     assessment = assess(history, at) if origin.live else assess_range(history, span)
     lines: list[tuple[str, str, str]] = []

@@ -41,8 +41,8 @@ def print_audit(
         _print_evidence(audit, seen_s)
     _print_flags(flags)
     print_callers(listed["legacy"], zone)
-    if own := sum(row["calls"] for row in listed["own_calls"]):
-        print(f"\nSet apart: {own:,} of sglscope's own calls.")
+    if by_sglscope := sum(row["calls"] for row in listed["own_calls"]):
+        print(f"\nSet apart: {by_sglscope:,} of sglscope's by_sglscope calls.")
 
 
 def _print_evidence(audit: "CallerAudit", seen_s: float) -> None:

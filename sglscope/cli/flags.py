@@ -260,3 +260,20 @@ class LoginFlags:
         if missing := [name for name in _OAUTH_VARIABLES if not os.environ.get(name)]:
             raise InputError(f"--oauth-provider needs these to be set: {', '.join(missing)}.")
         return OAuth(provider, tuple(self.oauth_user), os.environ["PANEL_OAUTH_SECRET"])
+
+
+@dataclass
+class ExtraFlags:
+    """Beside the page."""
+
+    open: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False
+    snapshot_dir: Annotated[
+        Path | None, text("DIR", "Write a snapshot here around each critical finding.")
+    ] = None
+    bridge_port: Annotated[
+        int | None, Option(min=0, max=65535, metavar="N", help="Answer legacy load requests on this port.")
+    ] = None
+    bridge_host: Annotated[str, text("ADDRESS", "Where the bridge listens.")] = "127.0.0.1"
+    trusted_proxy: Annotated[
+        list[str] | None, text("CIDR", "A proxy whose X-Forwarded-For the bridge believes.")
+    ] = None

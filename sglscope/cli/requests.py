@@ -100,7 +100,10 @@ def _print_one(history: "History", request: "Request", zone: tzinfo) -> None:
     print()
     say(*why.sentences)
     if why.phases_s:
-        rows = [(name, *map(words.duration, (own, why.usual_s[name]))) for name, own in why.phases_s.items()]
+        rows = [
+            (name, *map(words.duration, (seconds, why.usual_s[name])))
+            for name, seconds in why.phases_s.items()
+        ]
         print()
         print_table(("Phase", ">This request", ">Median"), rows)
     for found in why.findings:
@@ -141,12 +144,12 @@ def _print_all(history: "History", found: "Requests", most: int, zone: tzinfo) -
     rows_of_clients = [
         (
             name or None,
-            words.whole(own.requests),
-            words.percent(own.requests / totals.requests),
-            *map(words.whole, (own.prompt_tokens, own.output_tokens, own.failed, own.unfinished)),
-            *map(words.duration, (own.ttft_p90_s, own.e2e_p90_s)),
+            words.whole(client.requests),
+            words.percent(client.requests / totals.requests),
+            *map(words.whole, (client.prompt_tokens, client.output_tokens, client.failed, client.unfinished)),
+            *map(words.duration, (client.ttft_p90_s, client.e2e_p90_s)),
         )
-        for name, own in clients.items()
+        for name, client in clients.items()
     ]
     print_table(_CLIENT_HEADS, rows_of_clients)
     for finding in [each for each in findings_between(history, *span) if "client_share" in each.evidence][

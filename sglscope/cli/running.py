@@ -12,13 +12,12 @@ import threading
 import webbrowser
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from tornado.httpserver import HTTPServer
 from tornado.web import Application
 
 from sglscope.cli.command import exit_regardless
-from sglscope.cli.flags import ListenFlags
+from sglscope.cli.flags import ExtraFlags, ListenFlags
 from sglscope.collectors.kv.sockets import allow_many_files
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
@@ -31,9 +30,6 @@ from sglscope.server.routes import REQUEST_BYTES, plain_routes
 from sglscope.storage.history import History
 from sglscope.watching.collector import Collector
 
-if TYPE_CHECKING:
-    from sglscope.cli.serve import ExtraFlags
-
 _FLUSH_WITHIN_S = 15.0  # after this long we assume that the disk has failed, and exit
 # In objects, young collections and middle ones. A round of polls fits in the first, and so leaves the
 # collector nothing to walk. With full collections any rarer, garbage piles up.
@@ -41,7 +37,7 @@ _COLLECT_GARBAGE_EVERY = (7000, 5, 6)
 _SWITCH_INTERVAL_S = 0.001  # how long polling waits for the GIL when another thread is busy
 
 
-def check_ports(listening: ListenFlags, extras: "ExtraFlags") -> None:
+def check_ports(listening: ListenFlags, extras: ExtraFlags) -> None:
     """Fail on a port that is in use before anything slow is started."""
     for host, port in ((listening.host, listening.port), (extras.bridge_host, extras.bridge_port)):
         if port:
@@ -76,7 +72,7 @@ def serve_page(
     history: History,
     port: int,
     access: Access,
-    extras: "ExtraFlags",
+    extras: ExtraFlags,
     asked: Range,
     collector: Collector | None = None,
     receivers: Sequence[Receiver] = (),

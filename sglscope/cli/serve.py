@@ -2,13 +2,13 @@
 
 import re
 import sys
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 from typer import Option
 
 from sglscope.cli.flags import (
+    ExtraFlags,
     ListenFlags,
     LoginFlags,
     RetentionFlags,
@@ -23,23 +23,6 @@ from sglscope.cli.sources import PrometheusFlags, options_for
 from sglscope.common.errors import InputError
 from sglscope.common.times import Range
 from sglscope.sources import resolve
-
-
-@dataclass
-class ExtraFlags:
-    """Beside the page."""
-
-    open: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False
-    snapshot_dir: Annotated[
-        Path | None, text("DIR", "Write a snapshot here around each critical finding.")
-    ] = None
-    bridge_port: Annotated[
-        int | None, Option(min=0, max=65535, metavar="N", help="Answer legacy load requests on this port.")
-    ] = None
-    bridge_host: Annotated[str, text("ADDRESS", "Where the bridge listens.")] = "127.0.0.1"
-    trusted_proxy: Annotated[
-        list[str] | None, text("CIDR", "A proxy whose X-Forwarded-For the bridge believes.")
-    ] = None
 
 
 def serve(

@@ -23,7 +23,7 @@ _DAY_S = 86_400
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 _AGO = re.compile(r"(?:now\s*)?[-−](.+)|(.+) ago", re.IGNORECASE)
 _HAS_A_FORM = re.compile(r"\d[:/-]\d|\d\.\d+\.\d|\d{8}|[a-z]{2}", re.IGNORECASE)
-# What a text leaves out is told from what it gives by reading it on each of two days.
+# A text is parsed against two different default days. The parts that differ were left out of it.
 _TWO_DAYS = (datetime(2000, 1, 1), datetime(2004, 3, 3))
 
 

@@ -18,6 +18,7 @@ from sglscope.diagnosis.rules import RULES
 from sglscope.diagnosis.threshold import Threshold, check_name
 from sglscope.model.catalog import BUILT_IN
 from sglscope.model.families import CustomChart, Query
+from sglscope.sglang.series import PREFIXES
 
 TAG = "sglscope"  # If some cells of a notebook have it, only those are run.
 
@@ -110,8 +111,8 @@ def _check_spelling(query: Query) -> None:
         if not re.fullmatch(r"[\w:]+", name, re.ASCII):
             raise InputError(f"{name[:80]!r} is not the name of a series. Choose labels with `where`.")
         near = get_close_matches(name, BUILT_IN.metrics, 1, _NEARLY_THE_SAME)
-        if near and near != [name] and not name.startswith("sglang"):
-            raise InputError(f"There is no metric {name!r}. Did you mean {near[0]}, or sglang:{name}?")
+        if near and near != [name] and not name.startswith(PREFIXES):
+            raise InputError(f"There is no metric {name!r}. Did you mean {near[0]}, or {PREFIXES[0]}{name}?")
     if not query.series:
         raise InputError("The name of the series is empty.")
 

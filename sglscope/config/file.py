@@ -178,14 +178,14 @@ def read_config(path: Path) -> Config:
 
 
 def custom_of(config: Config) -> Customizations:
-    own = Customizations()
+    custom = Customizations()
     for table, make, entries in (("rules", threshold, config.rules), ("charts", chart, config.charts)):
         for index, entry in enumerate(entries):
             try:
-                own = own.adding([make(**msgspec.structs.asdict(entry))])
+                custom = custom.adding([make(**msgspec.structs.asdict(entry))])
             except InputError as error:
                 raise InputError(f"`{table}[{index}]`: {error}") from None
-    return own
+    return custom
 
 
 def _place(path: Path, text: str, reason: str) -> str:

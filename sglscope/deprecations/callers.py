@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from sglscope.common import limits
 from sglscope.common.errors import InputError
-from sglscope.deprecations.counts import CallCount, Reading, RouteTotals
+from sglscope.deprecations.counts import CallCount, CounterReading, RouteTotals
 from sglscope.deprecations.table import BRIDGED, Legacy
 from sglscope.model.records import OVERFLOW, Caller
 from sglscope.sglang.logs.extractors import Call
@@ -62,7 +62,7 @@ class CallCounter:
         self._lock = threading.Lock()
         self._counts: dict[_Key, CallCount] = {}
         self._totals = {route: RouteTotals() for route in routes}
-        self._unsettled: deque[tuple[float, dict[str, Reading]]] = deque(maxlen=_UNSETTLED_SCRAPES)
+        self._unsettled: deque[tuple[float, dict[str, CounterReading]]] = deque(maxlen=_UNSETTLED_SCRAPES)
         self._warned: deque[tuple[float, str, int]] = deque(maxlen=_UNSETTLED_WARNINGS)
         self._evicted_weight = 0
         self._by_second: defaultdict[str, Counter[int]] = defaultdict(Counter)
@@ -97,7 +97,7 @@ class CallCounter:
         with self._lock:
             self._count(call, "bridge", call.time, before=False)
 
-    def own_call(self, route: str, count: int) -> None:
+    def count_poll(self, route: str, count: int) -> None:
         with self._lock:
             self._totals[route].polls_made += count
 

@@ -68,7 +68,7 @@ class CallCount:
         return round(usual) if regular >= 0.75 * len(gaps) else None
 
 
-class Reading(NamedTuple):
+class CounterReading(NamedTuple):
     """A route's counter at one scrape, with the calls that were logged or made by us until then."""
 
     counted: int  # This keeps growing when the server restarts.
@@ -92,16 +92,16 @@ class RouteTotals:
     _counted: int = 0
     _counter: tuple[int, int] = (0, 0)
     _not_found: bool = False
-    _first: Reading | None = None
+    _first: CounterReading | None = None
     _most_unknown: int = 0
 
-    def read(self, calls: int, not_found: int) -> Reading:
+    def read(self, calls: int, not_found: int) -> CounterReading:
         before = self._counter if calls >= self._counter[0] else (0, 0)
         if calls > before[0]:
             self._counted += calls - before[0]
             self._not_found = not_found > before[1]
         self._counter = (calls, not_found)
-        reading = Reading(self._counted, self._not_found, self.logged_since, self.polls_made)
+        reading = CounterReading(self._counted, self._not_found, self.logged_since, self.polls_made)
         self._first = self._first or reading
         return reading
 
@@ -112,7 +112,7 @@ class RouteTotals:
     def restart(self) -> None:
         self._counter = (0, 0)
 
-    def settle(self, time: float, reading: Reading) -> int:
+    def settle(self, time: float, reading: CounterReading) -> int:
         """Work out the unknown calls as of a reading. Returns how many of them are new.
 
         Later log lines are subtracted too, because a late count does less harm than an invented caller.

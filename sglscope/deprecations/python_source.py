@@ -154,7 +154,7 @@ class _Checker:
             yield from (
                 (node, legacy)
                 for legacy in lost
-                if legacy and legacy.kind == "import" and node.id not in self._own_names
+                if legacy and legacy.kind == "import" and node.id not in self._defined_names
             )
         elif isinstance(node, ast.Call):
             match called_name(node), node.args:
@@ -169,7 +169,7 @@ class _Checker:
                     yield place, self._argument(name, value)
 
     @cached_property
-    def _own_names(self) -> set[str]:
+    def _defined_names(self) -> set[str]:
         bindings = re.findall(r"\b(?:def|class|as) (\w+)|\b(\w+) =", self._source)
         return {*self._aliases, *map("".join, bindings)}
 

@@ -37,8 +37,16 @@ EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
 class TargetInfo(Struct, frozen=True):
     """What is known about one server at one time."""
 
-    OUTLINE: ClassVar[tuple[str, ...]] = ("state", "detail", "version", "source", "model", "role", "labels")
-    OUTLINE += ("settings", "info_detail", "metrics_detail", "kv_detail", "flags", "possible_flags")
+    TRACKED_FIELDS: ClassVar[tuple[str, ...]] = (
+        "state",
+        "detail",
+        "version",
+        "source",
+        "model",
+        "role",
+        "labels",
+    )
+    TRACKED_FIELDS += ("settings", "info_detail", "metrics_detail", "kv_detail", "flags", "possible_flags")
 
     name: str
     url: str
@@ -81,7 +89,7 @@ class Row(Struct, frozen=True):
     """A row of a named table. A target's rows are replaced as a whole, and earlier ones are remembered."""
 
     # Every change of these fields is remembered. The other fields are remembered only at intervals.
-    OUTLINE: ClassVar[tuple[str, ...]] = ("target",)
+    TRACKED_FIELDS: ClassVar[tuple[str, ...]] = ("target",)
 
     target: str
 
@@ -96,7 +104,7 @@ class Finding(Row, frozen=True):
     file can be read without the rule, and are only ever shown.
     """
 
-    OUTLINE = ("rule", "since", "severity", "dp_ranks")
+    TRACKED_FIELDS = ("rule", "since", "severity", "dp_ranks")
 
     rule: str
     severity: Severity
@@ -189,7 +197,7 @@ class Event(Struct, frozen=True):
 class Service(Row, frozen=True):
     """What a server's users get. The counts are of the last `window_s` seconds, and None is unknown."""
 
-    OUTLINE = ("state", "detail")
+    TRACKED_FIELDS = ("state", "detail")
 
     state: ServiceState = "unknown"
     detail: Text | None = None  # What the state cannot take into account, or why it is unknown.
@@ -206,7 +214,7 @@ class Service(Row, frozen=True):
 class CannotTell(Row, frozen=True):
     """A rule that lacks an input. `wait_s` is set if all that it needs is to have watched for that long."""
 
-    OUTLINE = ("rule", "needs")
+    TRACKED_FIELDS = ("rule", "needs")
 
     rule: str
     needs: str
@@ -225,7 +233,7 @@ class Tier(Struct, frozen=True):
 class KvStream(Row, frozen=True):
     """What one rank's KV events add up to. `state` marks all of the rank's KV figures; `detail` says why."""
 
-    OUTLINE = ("dp_rank", "state", "detail")
+    TRACKED_FIELDS = ("dp_rank", "state", "detail")
 
     dp_rank: int
     state: KvState
@@ -249,7 +257,7 @@ class KvSharing(Row, frozen=True):
     A ratio is None where there is nothing to compare, and `detail` then says why.
     """
 
-    OUTLINE = ("accuracy", "detail")
+    TRACKED_FIELDS = ("accuracy", "detail")
 
     accuracy: Accuracy | None = None  # of the figures that take in the peers
     detail: Text | None = None
@@ -274,7 +282,7 @@ class KvOverlap(Row, frozen=True):
 class Caller(Row, frozen=True):
     """One client's calls of one legacy route."""
 
-    OUTLINE = ("route", "caller", "state")
+    TRACKED_FIELDS = ("route", "caller", "state")
 
     route: str
     caller: str | None  # None for calls that a counter or a warning shows and no access line explains
@@ -298,7 +306,7 @@ class Caller(Row, frozen=True):
 class Visibility(Row, frozen=True):
     """Since when a target's legacy calls can be seen. Without that, "no callers" means nothing."""
 
-    OUTLINE = ("counted_since", "logged_since", "log_detail")
+    TRACKED_FIELDS = ("counted_since", "logged_since", "log_detail")
 
     counted_since: float | None = None
     logged_since: float | None = None

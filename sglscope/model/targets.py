@@ -145,7 +145,7 @@ def is_log_template(log: str) -> bool:
     return "{host}" in log or "{port}" in log
 
 
-def with_own_logs(target: Target) -> Target:
+def with_log_paths_filled(target: Target) -> Target:
     """Fill in `{host}` and `{port}`, by which one path names the logs of many servers."""
     if not any(map(is_log_template, target.logs)):
         return target

@@ -60,7 +60,7 @@ class Alert(Struct):
 
     @property
     def incident(self) -> Incident:
-        """With the findings that were open when any last was."""
+        """The incident, made of the findings that were open the last time that any was."""
         last = self.seen
         return Incident(sorted((each.finding for each in self.members if each.seen == last), key=urgency))
 
@@ -140,7 +140,7 @@ class Alerts:
         last = max((member.seen for member in alert.members), default=now)
         for member in alert.members:
             if finding := found.pop(member.key, None):
-                # A finding that a restart of sglscope has interrupted does not flap.
+                # A finding that was interrupted only by a restart of sglscope does not count as flapping.
                 alert.is_flapping |= finding.since != member.finding.since and self.started <= last < now - 2
                 member.finding, member.seen = finding, now
 

@@ -146,7 +146,7 @@ class NotificationFormatter:
         return self.page_url + SNAPSHOTS_ROUTE + path.name if self.page_url else str(path)
 
     def _labels(self, alert: Alert) -> dict[str, str]:
-        """With those that all of its servers share, unaltered, since Alertmanager routes by exact values."""
+        """The alert's labels. Those that its servers share pass unaltered, as Alertmanager routes by them."""
         lead, targets = alert.lead or alert.incident.worst, alert.targets
         of_servers = [set(info.labels.items()) for info in self.history.targets() if info.name in targets]
         shared = sorted(set.intersection(*of_servers)) if of_servers else []

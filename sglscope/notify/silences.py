@@ -85,7 +85,7 @@ def configured(history: History, entries: Iterable[SilenceEntry], zone: tzinfo) 
 
 
 def open_silences(history: History) -> list[dict[str, object]]:
-    """Those that hold or are to come, as JSON."""
+    """The current and future silences, as JSON."""
     return [as_json(each) for each in history.origin.silences if each.until > history.now()]
 
 

@@ -29,7 +29,7 @@ class SavedSilences(msgspec.Struct):
 
 
 class _Owner(msgspec.Struct):
-    """What the sglscope that last used a folder was watching."""
+    """The targets that were watched by the last sglscope to use a folder."""
 
     version: Literal[1] = 1
     sources: set[str] = set()

@@ -116,7 +116,7 @@ class _Silences(HistoryHandler):
 
 
 def plain_routes(history: History) -> list[Route]:
-    """They tell of what is in memory, and not of all that a recording holds."""
+    """The routes that need no page. They serve what is in memory, and not all that a recording holds."""
     reading = {"history": (history.origin.live and history.store) or history}
     return [
         (HEALTH_ROUTE, _Health, {}),

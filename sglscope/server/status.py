@@ -33,7 +33,7 @@ _RANK_METRICS = (
 
 
 def status_of(history: History, at: float | None = None) -> dict[str, Any]:
-    """As it is now, or as it was at an earlier time."""
+    """The state of the fleet as `status --json` prints it, now or at the time `at`."""
     at = None if at is None or at >= history.now() else at
     assessment = assess(history, at)
     services = {row.target: row for row in assessment.services}

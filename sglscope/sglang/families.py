@@ -14,12 +14,13 @@ from sglscope.common.errors import DecodeError
 from sglscope.model.families import BOUND, Family, Labels
 from sglscope.sglang import facts
 from sglscope.sglang.metrics import labels_and_bound, without_copies
+from sglscope.sglang.series import METRICS_ROUTE, PATH_LABEL
 
 _COMMENT = re.compile(rb"^# (HELP|TYPE) ([\w:]{1,200}) ([^\r\n]*)", re.MULTILINE)
 _LINE = re.compile(rb"\n([\w:]{1,200})(\{[^\n]{0,4096}\})? +(\S+)")
 _KINDS: dict[bytes, Any] = {b"counter": "counter", b"histogram": "histogram"}
 _HELP_CHARS = 400
-_PATH, OTHER_PATHS = "endpoint", "(other paths)"
+OTHER_PATHS = "(other paths)"
 Values = dict[Labels, float]
 
 
@@ -67,17 +68,17 @@ def family_values(lines: Iterable[tuple[bytes, bytes | float]]) -> Values:
             values.setdefault(key, value)  # What is left of expert-parallel ranks are copies too.
     shown: Values = {}
     for key, value in values.items():
-        own = _without_odd_path(key)
-        shown[own] = shown.get(own, 0) + value
+        safe_key = _without_odd_path(key)
+        shown[safe_key] = shown.get(safe_key, 0) + value
     return shown
 
 
 @lru_cache(maxsize=32_768)
 def _without_odd_path(key: Labels) -> Labels:
     """A client chooses the path that it asks for, and can put a key or a name into it."""
-    if not (path := dict(key).get(_PATH)) or path in facts.timelines("routes") or path == "/metrics":
+    if not (path := dict(key).get(PATH_LABEL)) or path in facts.timelines("routes") or path == METRICS_ROUTE:
         return key
-    return tuple((name, OTHER_PATHS if name == _PATH else value) for name, value in key)
+    return tuple((name, OTHER_PATHS if name == PATH_LABEL else value) for name, value in key)
 
 
 @lru_cache(maxsize=32_768)

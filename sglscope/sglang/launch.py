@@ -111,7 +111,7 @@ def _flags_by_field(release: Release) -> dict[str, list[tuple[str, Fact]]]:
 
 @lru_cache(64)
 def _likeliest_release(names: frozenset[str]) -> Release | None:
-    """A start line names no release, but its set of fields nearly does."""
+    """Guess the release from the set of fields in a start line, which does not name it."""
 
     def likeness(release: Release) -> float:
         fields = facts.present("fields", release).keys()

@@ -55,7 +55,11 @@ _NO_OBJECT: Any = list[Any] | str | int | float | bool | None
 
 def _struct(prefix: str, *more: tuple[str, Any, Any]) -> Any:
     """The fields with this prefix come first, in the order of FIELDS."""
-    names = [name.removeprefix(own) for own, name in zip(_PREFIXES, FIELDS, strict=True) if own == prefix]
+    names = [
+        name.removeprefix(its_prefix)
+        for its_prefix, name in zip(_PREFIXES, FIELDS, strict=True)
+        if its_prefix == prefix
+    ]
     return msgspec.defstruct("Fields", [*((name, Any, np.nan) for name in names), *more], gc=False)
 
 
@@ -68,8 +72,8 @@ _Rank = _struct(
     *((section, _PARTS[prefix] | _NO_OBJECT, None) for prefix, section in _SECTIONS.items()),
 )
 _READ = [(section, _PARTS[prefix], _PREFIXES.count(prefix)) for prefix, section in _SECTIONS.items()]
-_OWN = [name for prefix, name in zip(_PREFIXES, FIELDS, strict=True) if not prefix]
-_MOMENTS = slice(_OWN.index(_DECODE_MOMENTS[0]), _OWN.index(_DECODE_MOMENTS[-1]) + 1)
+_TOP_LEVEL = [name for prefix, name in zip(_PREFIXES, FIELDS, strict=True) if not prefix]
+_MOMENTS = slice(_TOP_LEVEL.index(_DECODE_MOMENTS[0]), _TOP_LEVEL.index(_DECODE_MOMENTS[-1]) + 1)
 # A rank's values are read section by section, and this puts them in the order of FIELDS.
 _ORDER = np.argsort(np.argsort([("", *_SECTIONS).index(prefix) for prefix in _PREFIXES], stable=True))
 _Reply: Any = msgspec.defstruct(
@@ -204,7 +208,7 @@ def _flatten(load: Any) -> list[object]:
         load.disaggregation.prefill_bootstrap_queue_reqs = renamed  # This is its name from 0.5.12 on.
     by_reason = getattr(load, _UNFULFILLED)
     setattr(load, _UNFULFILLED, sum(map(_number, by_reason.values())) if type(by_reason) is dict else np.nan)
-    values = list(astuple(load)[: len(_OWN)])
+    values = list(astuple(load)[: len(_TOP_LEVEL)])
     if (moments := load.decode_moments) is None:  # The release counts steps, and none has run yet.
         moments = [0] * 6
     if type(moments) is list and len(moments) >= 6:
@@ -238,3 +242,8 @@ def _unix_time(text: str) -> float | None:
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     except (ValueError, OverflowError):
         return None
+
+
+def may_be_one_listener(loads: Loads) -> bool:
+    """Whether a reply could be from one listener of the Rust front end, each of which calls itself rank 0."""
+    return loads.ranks == (0,) and (parse_release(loads.version) or (0, 0, 0)) >= (1, 0, 0)

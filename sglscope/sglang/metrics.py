@@ -200,8 +200,8 @@ def _add_loads(scrape: Scrape, name: str, samples: list[_Sample]) -> None:
         if not (labels.has_priority and name in _QUEUES):
             # A pass counts the same with a CUDA graph and without one.
             mode = labels.mode.partition("_")[0] if name == _PASSES else labels.mode
-            own, key = scrape.loads.setdefault(labels.dp_rank, {}), f"{name}:{mode}" if mode else name
-            own[key] = own.get(key, 0) + value
+            of_rank, key = scrape.loads.setdefault(labels.dp_rank, {}), f"{name}:{mode}" if mode else name
+            of_rank[key] = of_rank.get(key, 0) + value
 
 
 @lru_cache(maxsize=32_768)

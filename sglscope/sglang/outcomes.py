@@ -11,7 +11,7 @@ from sglscope.model.samples import Sample
 from sglscope.sglang.metrics import FIRST_TOKEN, LATER_TOKEN, PAUSES, Scrape
 
 _FINISHED, _ABORTED = "num_requests_total", "num_aborted_requests_total"
-_ABORT_LEAD_S = 5  # An abort can be counted so much earlier than its response.
+_ABORT_LEAD_S = 5  # An abort can be counted up to this long before its response.
 
 
 class Outcomes:

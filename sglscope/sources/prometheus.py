@@ -11,17 +11,17 @@ from sglscope.common.errors import InputError
 from sglscope.common.times import Range, Span
 from sglscope.config.settings import Settings
 from sglscope.diagnosis.rules import describe
+from sglscope.sglang.series import SERVER_MARKERS
 from sglscope.sources.source import Opened, Options, Source
 from sglscope.storage.history import History
 from sglscope.storage.prometheus.api import TENANT_VARIABLE, Api, PrometheusError
 from sglscope.storage.prometheus.history import NoCollectorError, PrometheusHistory
-from sglscope.storage.prometheus.scraped import ANCHORS
 from sglscope.watching.scraped import NoServersError, ScrapedFleet
 
 PROMETHEUS_TOKEN_VARIABLE = "SGLSCOPE_PROMETHEUS_TOKEN"
 
 _LONGEST_PAST_S = 3650 * 86_400
-_LEAD_IN_S = 300  # So much is read before a range, to learn what is usual.
+_LEAD_IN_S = 300  # This much is read before a range, so that the rules learn what is usual.
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,8 @@ def open_prometheus(
         api.close()
         chosen = ", ".join(f"{name}={value}" for name, value in (labels or {}).items())
         raise InputError(
-            f"Prometheus at {api.url} has no series of sglscope's, and no {' or '.join(ANCHORS)} {when}"
+            f"Prometheus at {api.url} has no series of sglscope's, "
+            f"and no {' or '.join(SERVER_MARKERS)} {when}"
             f"{chosen and f' with {chosen}'}. Have it scrape SGLang, started with --enable-metrics, "
             "or `sglscope collect`."
         ) from None

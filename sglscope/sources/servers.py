@@ -65,7 +65,7 @@ class Servers(Source):
         )
         with collecting(settings) as collector:
             store, deadline = collector.store, time.monotonic() + settings.timeout_s + _RUN_SCRAPE_S
-            # Counters tell only of what comes after their first reading.
+            # Counters show only what happens after their first reading, so wait for that.
             while time.monotonic() < deadline and not (collector.settled() and _is_scraped(store)):
                 time.sleep(0.05)
             add_note(store, f"{name} began", store.now())

@@ -40,7 +40,7 @@ def watch_briefly(settings: Settings, seconds: float | None) -> History:
 
 
 def _worth_waiting_s(collector: Collector) -> float:
-    """A queue takes longest to judge: it has to stand for a while, and then a rule has to find its cause."""
+    """How long to watch in all. A queue takes longest, since it must last a while and then be explained."""
     explained = {
         found.target for found in collector.store.table(Finding) if found.category in ("outage", "harm")
     }
@@ -72,7 +72,7 @@ def _in_doubt(collector: Collector) -> bool:
 
 
 def _claimed_ages(collector: Collector, sample: Sample, target: TargetInfo) -> dict[int, float]:
-    """By column, how old the reply says a rank is, where we have not watched it for long enough to know."""
+    """The heartbeat ages that the server claims, by column, for the ranks that we cannot yet judge."""
     writer = collector.writers.get(target.name)
     loads = writer and writer.last_reply
     if not loads or loads.sent_at is None or target.failed_polls:

@@ -66,7 +66,7 @@ class Source(ABC):
         return self.follow(options)
 
     def glance(self, options: Options) -> AbstractContextManager[Opened]:
-        """As `read`, for a caller that only needs the state at the end."""
+        """Like `read`, for a caller that needs only the state at the end, and so can wait less."""
         return self.read(options)
 
     def callers(self, options: Options) -> CallerAudit:

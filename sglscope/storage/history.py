@@ -138,7 +138,7 @@ class History(ABC):
 
     @property
     def repeats_scrapes(self) -> bool:
-        """Whether it samples the latest scrape at its own pace, and so can repeat or skip its counts."""
+        """Whether a scrape's counts can repeat or be skipped, as when Prometheus scrapes our exporter."""
         return False
 
     @property
@@ -233,7 +233,7 @@ class History(ABC):
                 raw_from = minutes.times[-1] + 60 if len(minutes) else -inf
             elif has_minutes and start < (raw_start := self.detail_start(target, group)):
                 minutes = self.minutes(target, group, maxima, start - 120, min(end, raw_start))
-                # Without a whole minute before the raw samples, none of them has expired.
+                # If no whole minute lies before the first raw sample, no raw sample has expired yet.
                 if len(minutes) and minutes.times[0] + 60 <= raw_start:
                     expired = int(edges[:-1].searchsorted(raw_start))
                     fill(part[:, :expired], minutes, wanted, edges[: expired + 1], valid_s=60)

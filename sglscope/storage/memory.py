@@ -42,14 +42,14 @@ class _States:
     def __init__(self, record_type: type[Row | TargetInfo]) -> None:
         self.now = _State(inf, (), True)
         self._past: list[_State] = []
-        self._outline = attrgetter(*record_type.OUTLINE)
+        self._tracked = attrgetter(*record_type.TRACKED_FIELDS)
         self._has_figures = record_type is not TargetInfo  # A target's figures are in its samples.
 
     def put(self, time: float, rows: Sequence[Any], kept_s: float, is_large: bool = False) -> None:
         last = self.now
         if rows == last.rows:
             return
-        is_new = list(map(self._outline, rows)) != list(map(self._outline, last.rows))
+        is_new = list(map(self._tracked, rows)) != list(map(self._tracked, last.rows))
         ends_step = last.time // _FINE_STEP_S != time // _FINE_STEP_S if is_large else last.time < time
         if last.time <= time and (last.is_new or (ends_step and self._has_figures)):
             self.put_past(last.time, last.rows, last.is_new)

@@ -1,6 +1,5 @@
 """Finds a series by its name, among the metrics of the catalog and the families of `/metrics`."""
 
-import re
 from datetime import tzinfo
 from difflib import get_close_matches
 from math import inf
@@ -10,11 +9,8 @@ from sglscope.common import limits, words
 from sglscope.common.errors import InputError
 from sglscope.model.catalog import HISTOGRAMS, Unit
 from sglscope.model.families import Family, Query
+from sglscope.sglang import series
 from sglscope.storage.history import History
-
-_PREFIX = re.compile(r"^sglang[:_]")
-_SHARE = re.compile(r"(usage|utilization|_rate|_ratio|occupancy)$")
-_MEAN = re.compile(r"(_length|_ms|_seconds|_gb_s)$")
 
 
 class UnknownSeriesError(InputError):
@@ -41,11 +37,10 @@ def kind_of(history: History, name: str) -> KnownSeries:
     """A family's name may lack its prefix, or have the underscore that some collectors put for the colon."""
     if kind := _built_in(history, name):
         return kind
-    families, bare = history.families.declared(), _PREFIX.sub("", name.strip())
-    spellings = (f"{prefix}{bare}{end}" for end in ("", "_total") for prefix in ("sglang:", "sglang_", ""))
-    if family := next((families[each] for each in spellings if each in families), None):
+    families, bare = history.families.declared(), series.without_prefix(name.strip())
+    if family := next((families[each] for each in series.spellings(bare) if each in families), None):
         return _kind_of(family)
-    by_bare = {_PREFIX.sub("", each): each for each in known_series(history)}
+    by_bare = {series.without_prefix(each): each for each in known_series(history)}
     # Suggest prefixed names first if the user typed a prefix, and bare ones otherwise.
     by_bare = dict(sorted(by_bare.items(), key=lambda pair: (pair[0] == pair[1]) == (bare != name)))
     nearest = [each for each in by_bare if bare.lower() in each] or get_close_matches(bare[:100], by_bare)
@@ -98,8 +93,4 @@ def limits_of(history: History, name: str, zone: tzinfo) -> str:
 
 
 def _kind_of(family: Family) -> KnownSeries:
-    name = family.name
-    is_share = family.kind == "gauge" and bool(_SHARE.search(name)) and "token_ratio" not in name
-    unit: Unit = "s" if name.endswith("_seconds") else "ms" if name.endswith("_ms") else "number"
-    unit = "/s" if family.kind == "counter" else "ratio" if is_share else unit
-    return KnownSeries(family, unit, False, family.kind != "gauge" or not (is_share or _MEAN.search(name)))
+    return KnownSeries(family, series.unit_of(family), False, series.adds_up(family))

@@ -12,6 +12,7 @@ from sglscope.model.catalog import PERCENTILES, SERVER
 from sglscope.model.families import BOUND, VALUE, Labels, Query
 from sglscope.model.rates import histogram_quantile, increase, ratio
 from sglscope.model.samples import Floats, Series, with_keys
+from sglscope.sglang.series import RANK_LABEL, with_rank, without_double_counts
 from sglscope.storage.history import History, validity_s
 from sglscope.storage.names import KnownSeries, kind_of
 
@@ -19,7 +20,6 @@ QUANTILES = tuple(f"p{each}" for each in PERCENTILES)
 QUANTILE_WINDOW_S = 60
 
 _NEARLY_THE_SAME = 0.85
-_RANK, _PRIORITY = "dp_rank", "priority"
 
 
 def labels_of(
@@ -138,7 +138,11 @@ def _lines(
     raw = _raw(history, kind, targets, start - (0 if is_gauge else _valid_s(history)), end)
     labels = {label for series in raw.values() for key in series.keys for label, _ in key}
     named = [*(query.by or ()), *(label for label, _ in query.where)]
-    if checks and labels and (unknown := [each for each in named if each not in {*labels, "target", _RANK}]):
+    if (
+        checks
+        and labels
+        and (unknown := [each for each in named if each not in {*labels, "target", RANK_LABEL}])
+    ):
         hint = did_you_mean(unknown[0], labels) or f" It has {words.listed(sorted(labels), 'and')}."
         raise InputError(f"{kind.family.name} has no label {unknown[0][:100]!r}.{hint}")
     for label, wanted in query.where:
@@ -158,7 +162,7 @@ def _lines(
         values = with_keys(series, keys)[0]
         if not is_gauge:
             values = _growth(series.times, values, kind, _valid_s(history))
-        by = query.by if query.by is not None else (_RANK, *_varying(keys) * is_gauge)
+        by = query.by if query.by is not None else (RANK_LABEL, *_varying(keys) * is_gauge)
         kept = {*by, *[BOUND] * (kind.family.kind == "histogram")}
         groups = [tuple(pair for pair in key if pair[0] in kept) for key in keys]
         if len(found := _from(_grouped(series.times, groups, values, kind.adds_up), start)):
@@ -166,20 +170,12 @@ def _lines(
 
 
 def _chosen(keys: tuple[Labels, ...], query: Query, target: str, is_gauge: bool) -> tuple[Labels, ...]:
-    # A server without data parallelism names no rank, and is rank 0.
     keys = tuple(
         key
         for key in keys
-        if all(
-            {"target": target, _RANK: "0", **dict(key)}.get(label, "") in values
-            for label, values in query.where
-        )
+        if all({"target": target, **with_rank(key)}.get(label, "") in values for label, values in query.where)
     )
-    # With priority scheduling, a gauge has a series for each priority beside their total.
-    totals = tuple(key for key in keys if (_PRIORITY, "") in key)
-    if not is_gauge or len(totals) in (0, len(keys)):
-        return keys
-    return tuple(key for key in keys if key not in totals) if _PRIORITY in (query.by or ()) else totals
+    return without_double_counts(keys, query.by or ()) if is_gauge else keys
 
 
 def _varying(keys: tuple[Labels, ...]) -> list[str]:
@@ -187,7 +183,7 @@ def _varying(keys: tuple[Labels, ...]) -> list[str]:
 
 
 def _growth(times: Floats, values: Floats, kind: KnownSeries, valid_s: float) -> Floats:
-    # SGLang exports a series only from its first event on, so until then it stood at 0.
+    # A Prometheus client exports a series only from its first event on, so until then it stood at 0.
     before = values[:-1] if kind.is_built_in else np.nan_to_num(values[:-1])
     seconds = np.diff(times)[:, None]
     grown = increase(before, values[1:]) / (seconds if kind.family.kind == "counter" else 1)

@@ -57,7 +57,7 @@ class SampleTable:
         name, _, statistic = column.rpartition("_") if self.per_minute else (column, "", "")
         return self.group.metrics[self.group.rows[name]].integer and statistic != "mean"
 
-    def outline(self, history: History, target: str, start: float = -inf, end: float = inf) -> Series:
+    def times_and_keys(self, history: History, target: str, start: float = -inf, end: float = inf) -> Series:
         """The times and keys in a range. Only one metric is read."""
         return self._read(history, target, self.metrics[:1], start, end)
 
@@ -74,7 +74,7 @@ class SampleTable:
         for rows in steady_rows(known):
             run = Series(series.metrics, series.times[rows], series.keys, series.values[:, rows])
             if not known[rows.start].all():
-                keys = self.outline(history, target, run.times[0], just_after(run.times[-1])).keys
+                keys = self.times_and_keys(history, target, run.times[0], just_after(run.times[-1])).keys
                 run = Series(run.metrics, run.times, keys, with_keys(run, keys))
             yield run
 

@@ -30,7 +30,7 @@ class Collector:
     """Watches a fleet: it runs the pollers, log followers, KV subscriber and rules on one store."""
 
     def __init__(self, settings: Settings, since: float | None = None) -> None:
-        """`since`: when watching began, if a past is going to be played in."""
+        """`since` is when watching began. Give it if earlier traffic is going to be fed in."""
         self.settings = settings
         origin = Origin(
             settings.interval_s,
@@ -75,7 +75,7 @@ class Collector:
                     self._on_left(writer)
 
     def settled(self) -> bool:
-        """Whether each look-up and each target has been tried once, so that no router is still unexpanded."""
+        """Whether every look-up and target has been tried once, so that all routers' workers are known."""
         if not self._settled:
             with self._evaluating:
                 in_store = {info.name for info in self.store.targets() if info.state != "departed"}
@@ -96,7 +96,7 @@ class Collector:
         self.workers.repeat("diagnosis", EVALUATE_EVERY_S, self._evaluate_in_turn)
 
     def _evaluate_in_turn(self) -> None:
-        """A large fleet is judged at every other turn, which halves the cost and delays by a second."""
+        """A large fleet is judged every other time. That halves the cost, and delays findings by a second."""
         self.store.set_problem("clock", clock.problem())
         self._skips_turn = len(self.writers) > limits.LARGE_FLEET and not self._skips_turn
         if not self._skips_turn:

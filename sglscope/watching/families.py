@@ -49,7 +49,7 @@ class FamilyWriter:
             families.finish_scrape(self._target, time)
 
     def _cut(self, name: str, values: Values, most: int) -> Values:
-        """Those that were kept before stay, so that their rates go on. A histogram keeps all its buckets."""
+        """Choose the series to keep. Earlier ones stay, to keep their rates, and histograms stay whole."""
         groups: dict[Labels, list[Labels]] = {}
         for key in values:
             groups.setdefault(tuple(pair for pair in key if pair[0] != BOUND), []).append(key)

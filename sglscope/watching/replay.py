@@ -38,7 +38,7 @@ class Replay:
     """A store whose clock its writer sets. Set `now`, write what was so at that time, and then `judge`."""
 
     def __init__(self, title: str, interval_s: float, settings: Settings, skips_calm: bool = True) -> None:
-        """Calm steps must not be skipped where they teach the rules what is usual, or can hide a hang."""
+        """Turn `skips_calm` off if the rules learn what is usual from calm steps, or could miss a hang."""
         self._skips_calm = skips_calm and not settings.custom.rules
         silent_s, starting_s = settings.thresholds.silent_s, settings.thresholds.starting_s
         origin = Origin(interval_s, live=False, title=title, silent_s=silent_s, starting_s=starting_s)

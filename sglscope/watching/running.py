@@ -11,7 +11,7 @@ from sglscope.common.words import parse_duration
 from sglscope.config.settings import Settings
 from sglscope.model.targets import Target
 from sglscope.sglang.kv_events import decode_batch
-from sglscope.sglang.loads import LOADS_ROUTE, decode_get_load, decode_loads
+from sglscope.sglang.loads import LEGACY_ROUTE, LOADS_ROUTE, decode_get_load, decode_loads
 from sglscope.sglang.metrics import decode_metrics
 from sglscope.sglang.server_info import decode_server_info
 from sglscope.simulation.exchange import Exchange
@@ -137,7 +137,7 @@ def _deliver(collector: Collector, writer: TargetWriter, exchange: Exchange) -> 
         writer.on_scrape(time, decode_metrics(body, collector.settings.routes))
     else:
         if kind == "get_load":
-            writer.on_own_call("/get_load", 1)
+            writer.on_legacy_poll(LEGACY_ROUTE, 1)
         try:
             writer.on_loads(time, decode_loads(body) if kind == "loads" else decode_get_load(body))
         except DecodeError as error:

@@ -18,7 +18,7 @@ from sglscope.storage.history import validity_s
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S, Follower
-from sglscope.storage.prometheus.scraped import Reading, ScrapedServers, TargetLabels
+from sglscope.storage.prometheus.scraped import ScrapedServers, ServerScrape, TargetLabels
 from sglscope.watching.replay import MOST_MOMENTS, Replay, interval_for
 from sglscope.watching.scraped_families import ScrapedFamilies
 
@@ -48,7 +48,7 @@ class _ServerWriter:
             TargetInfo(name, url, labels, source=METRICS_SOURCE, info_detail=unseen, kv_detail=unseen)
         )
 
-    def write(self, now: float, reading: Reading) -> None:
+    def write(self, now: float, reading: ServerScrape) -> None:
         at = min(now, reading.scraped_at or -inf)
         if at > self.seen_at and (reading.up is False or reading.series):
             self.seen_at, self._has_departed = at, False
@@ -60,7 +60,7 @@ class _ServerWriter:
         elif not self._has_departed and now - self.seen_at > validity_s(self._store, LOADS):
             self._depart(now)
 
-    def _write_scrape(self, at: float, reading: Reading) -> None:
+    def _write_scrape(self, at: float, reading: ServerScrape) -> None:
         if reading.up is False:
             raise PollError("unreachable", message("scrape-failed"))
         try:

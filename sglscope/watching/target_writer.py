@@ -105,8 +105,8 @@ class TargetWriter:
         self._metrics.failure(now, detail)
         self.call_counter.counted(now, None)
 
-    def on_own_call(self, route: str, count: int) -> None:
-        self.call_counter.own_call(route, count)
+    def on_legacy_poll(self, route: str, count: int) -> None:
+        self.call_counter.count_poll(route, count)
 
     def on_router(self) -> None:
         self._saw_router(self.target)
@@ -129,7 +129,7 @@ class TargetWriter:
         self.requests.write(self._store.now(), caught_up=True, final=True)
 
     def write_callers(self, now: float, final: bool = False) -> None:
-        """`final`: there will be no later chance, so do not wait for log lines."""
+        """With `final`, this is the last write, so it does not wait for log lines that are still to come."""
         name = self.target.name
         if all(log.status().caught_up for log in self.logs):
             self.call_counter.settle(now - _LOG_DELAY_S if self.logs and not final else now)

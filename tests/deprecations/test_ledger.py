@@ -124,7 +124,7 @@ def test_a_log_of_earlier_processes_hides_no_new_unknown_call(call_counter):
 @pytest.mark.parametrize("logged", [True, False])
 def test_our_own_calls_are_set_apart_once(call_counter, logged):
     scrape(call_counter, 0, 0)
-    call_counter.own_call(ROUTE, 3)
+    call_counter.count_poll(ROUTE, 3)
     if logged:
         log(call_counter, 1, 2, 3, own=True)
     scrape(call_counter, 10, 4)

@@ -7,7 +7,7 @@ from sglscope.diagnosis.rules import describe
 from sglscope.server.exporter import render
 from sglscope.sources.files import open_history
 from sglscope.storage.notes import add_note
-from sglscope.storage.prometheus.api import Result, Rows
+from sglscope.storage.prometheus.api import Result, RowDecoder
 from sglscope.storage.prometheus.present import EventLog
 from sglscope.storage.snapshot.archive import pack
 from sglscope.storage.snapshot.redaction import Redactor
@@ -47,7 +47,9 @@ def test_the_exporter_has_even_those_that_are_dated_back_and_they_can_be_read_ba
         point for each in text_string_to_metric_families(render(store).decode()) for point in each.samples
     ]
     log = EventLog(describe)
-    log.publish(Rows(Result({"__name__": p.name, **p.labels}, value=(store.now(), p.value)) for p in points))
+    log.publish(
+        RowDecoder(Result({"__name__": p.name, **p.labels}, value=(store.now(), p.value)) for p in points)
+    )
     assert notes(log.events) == NOTES
 
 

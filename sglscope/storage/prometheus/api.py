@@ -190,7 +190,7 @@ def _explain(error: httpx.HTTPError) -> str:
     return "cannot be reached. Check the address, and that it runs."
 
 
-class Rows:
+class RowDecoder:
     """Turns the series of a reply back into the fields of records."""
 
     def __init__(self, results: Iterable[Result]) -> None:

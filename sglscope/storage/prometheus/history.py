@@ -16,7 +16,7 @@ from sglscope.model.records import Describe, Event, RowT, TargetInfo
 from sglscope.model.samples import Sample, Series, join
 from sglscope.storage.history import History, Origin, Steps
 from sglscope.storage.memory import Store
-from sglscope.storage.prometheus.api import Api, PrometheusError, Rows
+from sglscope.storage.prometheus.api import Api, PrometheusError, RowDecoder
 from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S, Follower
 from sglscope.storage.prometheus.present import (
     CLOCK_SERIES,
@@ -183,7 +183,7 @@ class PrometheusHistory(History):
             known = read_past_targets(self._api, now - LOOK_BACK_S, now) | known
             # Unlike max_over_time, this keeps the series' names.
             query = f"last_over_time({self._api.select(*FINDINGS.names, *EVENTS.names)}[{LOOK_BACK_S}s])"
-            self._event_log.add(Rows(self._api.instant(query, now)))
+            self._event_log.add(RowDecoder(self._api.instant(query, now)))
         self._keep_samples(present)
         self._event_log.publish(present.rows)
         gone = {name: departed(known[name]) for name in known.keys() - present.targets.keys()}

@@ -24,7 +24,7 @@ from sglscope.model.records import (
 )
 from sglscope.model.samples import Sample, aggregate, with_keys
 from sglscope.storage.prometheus import schema
-from sglscope.storage.prometheus.api import Api, Rows, fields_of, record
+from sglscope.storage.prometheus.api import Api, RowDecoder, fields_of, record
 from sglscope.storage.prometheus.schema import Fields
 from sglscope.storage.prometheus.values import samples_at
 
@@ -42,7 +42,7 @@ class FleetState:
 
     time: float
     catalog: Catalog
-    rows: Rows
+    rows: RowDecoder
     targets: dict[str, TargetInfo]
     samples: dict[str, dict[str, Sample]]
     tables: dict[type[Row], dict[str, list[Row]]]
@@ -50,7 +50,7 @@ class FleetState:
 
 
 def read_fleet_state(api: Api, describe: Describe, time: float) -> FleetState:
-    rows = Rows(
+    rows = RowDecoder(
         api.instant(api.select(*(name for record_series in schema.ALL for name in record_series.names)), time)
     )
     catalog = BUILT_IN.including(*(record(Group, row["declaration"]) for row in rows.of(schema.GROUPS)))
@@ -63,7 +63,7 @@ def read_fleet_state(api: Api, describe: Describe, time: float) -> FleetState:
     targets = {}
     for row in [*missing, *rows.of(schema.TARGETS)]:
         name, loads = row["target"], samples[LOADS.name].get(row["target"])
-        # A rank that is known and silent has no series, and must still show.
+        # A silent rank has no series, but has to be shown all the same.
         if ranks := tuple(sorted({*row.get("dp_ranks", ()), *(loads.keys if loads else ())})):
             values = with_keys(loads or Sample.unknown(LOADS, time, ranks), ranks)
             samples[LOADS.name][name] = Sample(LOADS, time, ranks, values)
@@ -120,7 +120,7 @@ def _target(row: Fields) -> TargetInfo:
     )
 
 
-def _tables(rows: Rows, kv: Mapping[str, Sample]) -> dict[type[Row], dict[str, list[Row]]]:
+def _tables(rows: RowDecoder, kv: Mapping[str, Sample]) -> dict[type[Row], dict[str, list[Row]]]:
     tiers: dict[tuple[str, str], dict[str, Tier]] = defaultdict(dict)
     for row in rows.of(schema.KV_TIERS):
         tiers[row["target"], row["dp_rank"]][row["tier"]] = record(Tier, row)
@@ -156,7 +156,7 @@ class EventLog:
         self._last_words: dict[_Key, Finding] = {}  # Their `until` is when they were last seen.
         self._others: dict[tuple[str, str, float, str], Event] = {}
 
-    def add(self, rows: Rows) -> list[Finding]:
+    def add(self, rows: RowDecoder) -> list[Finding]:
         """Add the events in series of the past or the present, and return their findings."""
         for row in rows.of(schema.EVENTS):
             event = record(Event, {**row, "target": row.get("target") or WHOLE_FLEET})
@@ -167,7 +167,7 @@ class EventLog:
         self._last_words |= {finding.identity: finding for finding in found}
         return found
 
-    def publish(self, present: Rows) -> None:
+    def publish(self, present: RowDecoder) -> None:
         """Bring `events` up to date. A finding that is not in the present has ended."""
         in_force = {finding.identity for finding in self.add(present)}
         events = list(self._others.values())
@@ -186,7 +186,7 @@ class EventLog:
         self.events = events[-limits.EVENTS :]
 
 
-def findings_in(rows: Rows, describe: Describe) -> list[Finding]:
+def findings_in(rows: RowDecoder, describe: Describe) -> list[Finding]:
     """The findings with their latest evidence. Each one's `until` is when it was last seen."""
     evidence = {_identity(row): row.get("facts", {}) for row in rows.of(schema.FINDING_FACTS)}
     for row in rows.of(schema.FINDING_EVIDENCE):

@@ -125,7 +125,7 @@ TARGETS = RecordSeries(
 ACTIVE_FINDINGS = RecordSeries(
     ("target", "rule", "severity"), info=_gauge("finding_active", "1 while a finding is in force")
 )
-# The value moves with the clock, so a single query of the past tells when each finding ended.
+# The value is the time at which it was last seen, so one query tells when each finding ended.
 FINDINGS = RecordSeries(
     ("target", "rule", "since", "severity", "dp_ranks", "message", "remedy", "category"),
     {"seen": _gauge("finding_seen_timestamp_seconds", "When a finding was last in force")},
@@ -196,7 +196,7 @@ TABLES: dict[type[Row], RecordSeries] = {
     Caller: RecordSeries(
         ("target", "route", "caller", "seen_in", "own"),
         {
-            # No counter: it falls when a log names the caller of calls that had none.
+            # This is a gauge, because it falls when a log names the caller of calls that were unattributed.
             "calls": _gauge("legacy_calls", "One client's calls of a legacy route"),
             "calls_before": _gauge("legacy_earlier_calls", "Those made before the collector started"),
             "first_seen": _gauge("legacy_first_call_timestamp_seconds", "The first of them"),

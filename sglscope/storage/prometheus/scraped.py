@@ -12,12 +12,11 @@ from typing import TypeVar
 import msgspec
 
 from sglscope.common import limits
+from sglscope.sglang.series import PATH_LABEL, SERVER_MARKERS, is_first_stage, name_pattern, without_prefix
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S
 
-# Every release has this series, and no router does.
-ANCHORS = ("sglang:num_running_reqs", "sglang_num_running_reqs")
-_ANCHOR = "|".join(ANCHORS)
+_MARKER = "|".join(SERVER_MARKERS)
 # Without an `up` series, these labels tell servers apart. The first of them makes the best name.
 _IDENTIFYING_LABELS = ("pod", "instance", "job", "namespace", "cluster")
 _SERVERS_PER_QUERY, _NAMING_SERVERS = 32, 4
@@ -29,7 +28,7 @@ TargetLabels = frozenset[tuple[str, str]]  # The labels that Prometheus gave to 
 
 
 @dataclass(slots=True)
-class Reading:
+class ServerScrape:
     """What Prometheus had of one server at one step. `series` has names without their prefix."""
 
     scraped_at: float | None = None
@@ -42,7 +41,7 @@ class ScrapedServers:
 
     def __init__(self, api: Api, names: Collection[str]) -> None:
         """`names` are the series to read, without their prefix."""
-        self._api, self._names = api, f"sglang[:_]({'|'.join(names)})"
+        self._api, self._names = api, name_pattern(names)
         self.names: dict[TargetLabels, str] = {}
         self._ranks: Counter[TargetLabels] = Counter()
         self._label_names: list[tuple[str, ...]] = []  # The sets of label names in use, longest first.
@@ -72,7 +71,7 @@ class ScrapedServers:
         self.names |= _named(sorted(ranks, key=sorted), set(self.names.values()))
         every = {tuple(sorted(name for name, _ in target)) for target in self.names}
         self._label_names = sorted(every, key=len, reverse=True)
-        endpoints = {dict(target).get("endpoint", "/") for target in self.names}
+        endpoints = {dict(target).get(PATH_LABEL, "/") for target in self.names}
         self._ports = {endpoint for endpoint in endpoints if not endpoint.startswith("/")}
 
     def forget(self, target: TargetLabels) -> None:
@@ -95,7 +94,7 @@ class ScrapedServers:
         pauses = [
             median(later[0] - earlier[0] for earlier, later in pairwise(result.values))
             for batch in self._batches()
-            for name in ("up", _ANCHOR)
+            for name in ("up", _MARKER)
             for result in self._api.instant(f"{_select(name, batch)}[1h]", at)
             if len(result.values) > 1 and self._target_of(result.metric) is not None
         ]
@@ -103,19 +102,21 @@ class ScrapedServers:
 
     def read(
         self, first: int, last: int, step_s: float
-    ) -> Iterator[tuple[float, dict[TargetLabels, Reading]]]:
+    ) -> Iterator[tuple[float, dict[TargetLabels, ServerScrape]]]:
         """The time and the readings of each step. Steps count from 1970, and are fetched in batches."""
         count = max(1, _POINTS_PER_QUERY // (_SERIES_PER_RANK * max(1, self._ranks.total())))
         for begin in range(first, last + 1, count):
             steps = range(begin, min(begin + count, last + 1))
-            readings: dict[int, dict[TargetLabels, Reading]] = {step: defaultdict(Reading) for step in steps}
+            readings: dict[int, dict[TargetLabels, ServerScrape]] = {
+                step: defaultdict(ServerScrape) for step in steps
+            }
             for batch in self._batches():
                 self._fetch(batch, steps, step_s, readings)
             yield from ((step * step_s, readings[step]) for step in steps)
 
     def series_names(self, start: float, end: float) -> set[str]:
         """The names of SGLang's series, as the first few servers have them."""
-        selectors = [_select("sglang[:_].+", batch[:_NAMING_SERVERS]) for batch in self._batches()[:1]]
+        selectors = [_select(name_pattern(), batch[:_NAMING_SERVERS]) for batch in self._batches()[:1]]
         return {each["__name__"] for one in selectors for each in self._api.label_sets(one, start, end)}
 
     def samples(
@@ -137,9 +138,11 @@ class ScrapedServers:
         batch: Sequence[TargetLabels],
         steps: range,
         step_s: float,
-        into: dict[int, dict[TargetLabels, Reading]],
+        into: dict[int, dict[TargetLabels, ServerScrape]],
     ) -> None:
-        def ask(query: str) -> Iterator[tuple[TargetLabels, dict[str, str], list[tuple[Reading, float]]]]:
+        def ask(
+            query: str,
+        ) -> Iterator[tuple[TargetLabels, dict[str, str], list[tuple[ServerScrape, float]]]]:
             for result in self._api.range(query, steps[0] * step_s, steps[-1] * step_s, step_s):
                 if (target := self._target_of(result.metric)) is not None and target in batch:
                     points = ((round(time / step_s), value) for time, value in result.values)
@@ -156,14 +159,14 @@ class ScrapedServers:
             for reading, up in points:
                 reading.up = up > 0
         for target, labels, points in ask(_select(self._names, batch)):
-            name, text = labels.get("__name__", "")[len("sglang:") :], _as_exported(labels, target)
+            name, text = without_prefix(labels.get("__name__", "")), _as_exported(labels, target)
             for reading, value in points:
                 reading.series.append((name, text, value))
 
     def _new_series(self, start: float, end: float) -> list[dict[str, str]]:
         """A node with only later pipeline stages holds nothing but copies, and so is no server."""
-        found = self._api.label_sets(self._api.select(*ANCHORS), start, end)
-        return [each for each in found if each.get("pp_rank", "0") == "0" and self._target_of(each) is None]
+        found = self._api.label_sets(self._api.select(*SERVER_MARKERS), start, end)
+        return [each for each in found if is_first_stage(each) and self._target_of(each) is None]
 
     def _batches(self) -> list[list[TargetLabels]]:
         return _batched(list(self.names))
@@ -173,9 +176,9 @@ class ScrapedServers:
         if found := next((target for target in targets if target in self.names), None):
             return found
         # With honorLabels, SGLang's own `endpoint` takes the place of the Prometheus Operator's.
-        if labels.get("endpoint", "").startswith("/"):
+        if labels.get(PATH_LABEL, "").startswith("/"):
             return next(
-                filter(None, (self._target_of({**labels, "endpoint": each}) for each in self._ports)), None
+                filter(None, (self._target_of({**labels, PATH_LABEL: each}) for each in self._ports)), None
             )
         return None
 
@@ -230,7 +233,7 @@ def _any_of(label: str, values: Collection[str | None]) -> str:
 
 
 def _scrape_times(batch: Sequence[TargetLabels]) -> str:
-    return f"timestamp({_select('up', batch)}) or timestamp({_select(_ANCHOR, batch)})"
+    return f"timestamp({_select('up', batch)}) or timestamp({_select(_MARKER, batch)})"
 
 
 def _as_exported(labels: Mapping[str, str], target: TargetLabels) -> bytes:

@@ -116,7 +116,7 @@ class RecordedHistory(History):
         return Series(metrics, steps.edges[:-1], parts[0].keys, values)
 
     def raw_start(self, target: str, group: Group) -> float:
-        """Goes by the names of the files, and so by the whole fleet, since a live page cannot wait."""
+        """This reads only file names, to be quick, so it gives the earliest sample of any target."""
         starts = (part.start for part in self._folder().parts(SampleTable(group).name))
         return min(self._store.raw_start(target, group), min(starts, default=inf))
 

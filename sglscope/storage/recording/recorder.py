@@ -232,7 +232,7 @@ class Recorder:
             runs, behind = [], False
             for info in store.targets():
                 start = tables.just_after(self._written_until.get((layout, info.name), -inf))
-                if len(times := layout.outline(store, info.name, start).times):
+                if len(times := layout.times_and_keys(store, info.name, start).times):
                     behind |= len(times) > _BACKLOG_ROWS
                     end = tables.just_after(times[:_BACKLOG_ROWS][-1])
                     runs += [(info.name, run) for run in layout.runs(store, info.name, start, end)]

@@ -56,7 +56,7 @@ class Restorer:
         """Each series ends in a gap, so that no chart draws a line across the time between the runs."""
         store, now = self._store, self._began
         for layout in sample_tables(store.catalog):
-            names = {name for name in self._awaited if not layout.outline(store, name)}
+            names = {name for name in self._awaited if not layout.times_and_keys(store, name)}
             start, restored = oldest_kept(store, layout), set()
             for name, run in self._reader.runs(layout, start, now):
                 if name in names and len(run := tables.between(run, start, now)):

@@ -20,8 +20,8 @@ from sglscope.storage.tables import SampleTable
 _BITS = 10  # A rounded value keeps this many bits, and so is off by at most 0.1%.
 _STATE_EVERY_S = 300
 _REQUESTS_PER_HOUR, _FEWEST_REQUESTS = 2000, 100
-_OUTLINES = {formats.named_table(name): ("target", *row.OUTLINE) for name, row in TABLES.items()}
-_OUTLINES[formats.TARGETS_TABLE] = ("name", *TargetInfo.OUTLINE)
+_TRACKED_FIELDS = {formats.named_table(name): ("target", *row.TRACKED_FIELDS) for name, row in TABLES.items()}
+_TRACKED_FIELDS[formats.TARGETS_TABLE] = ("name", *TargetInfo.TRACKED_FIELDS)
 _NEVER_THINNED = (
     formats.EVENTS_TABLE,
     *(formats.named_table(name) for name, row in TABLES.items() if row is Finding),
@@ -47,8 +47,8 @@ class Thinner:
     def thin(self, table: str, part: Part, rows: pa.Table) -> pa.Table:
         """Minutes and counts lose no row. Their means and rates keep three digits, at a third of the size."""
         kind, _, name = table.partition("/")
-        if table in _OUTLINES:
-            return rows.filter(self._notable_states(rows, _OUTLINES[table]))
+        if table in _TRACKED_FIELDS:
+            return rows.filter(self._notable_states(rows, _TRACKED_FIELDS[table]))
         if table == formats.REQUESTS_TABLE:
             return self._fewer_requests(part, rows)
         if table == formats.FAMILIES_TABLE:
@@ -87,14 +87,14 @@ class Thinner:
                     lacks[wanted] &= ~np.isin(times[wanted], summed[places])
         return lacks
 
-    def _notable_states(self, rows: pa.Table, outline: tuple[str, ...]) -> NDArray[np.bool_]:
+    def _notable_states(self, rows: pa.Table, tracked: tuple[str, ...]) -> NDArray[np.bool_]:
         """Keep each state in which a tracked field changed, and one more every few minutes."""
         times, states = np.unique(times_in(rows), return_inverse=True)
-        columns = rows.select([name for name in dict.fromkeys(outline) if name in rows.column_names])
-        outlines = np.zeros(len(times), np.uint64)
-        np.add.at(outlines, states, pd.util.hash_pandas_object(columns.to_pandas(), index=False).to_numpy())
+        columns = rows.select([name for name in dict.fromkeys(tracked) if name in rows.column_names])
+        hashes = np.zeros(len(times), np.uint64)
+        np.add.at(hashes, states, pd.util.hash_pandas_object(columns.to_pandas(), index=False).to_numpy())
         kept, steps = self._detail.holds(times), times // _STATE_EVERY_S
-        kept[1:] |= (outlines[1:] != outlines[:-1]) | (steps[1:] != steps[:-1])
+        kept[1:] |= (hashes[1:] != hashes[:-1]) | (steps[1:] != steps[:-1])
         kept[:1] = True
         return np.asarray(kept[states])
 

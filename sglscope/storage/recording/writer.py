@@ -122,7 +122,7 @@ class FolderWriter:
     def _oldest_first(self, now: float) -> list[tuple[float, str, Part]]:
         """The files that may be thinned or deleted, each with its end and its table.
 
-        A table's last state is not among them, nor is the one that holds now if that one is from the future.
+        A table's last state is never listed. If that is dated in the future, nor is the current state.
         """
         files = []
         for table, sizes in self._sizes.items():

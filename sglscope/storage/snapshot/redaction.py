@@ -16,6 +16,7 @@ from sglscope.model.catalog import Group
 from sglscope.model.families import CustomChart, Labels
 from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo, Visibility
 from sglscope.model.requests import Requests
+from sglscope.sglang.series import FIXED_LABELS
 from sglscope.storage.family_tables import FamilyRow
 from sglscope.storage.formats import Manifest
 from sglscope.storage.history import History
@@ -28,11 +29,6 @@ _OUR_TERMS = frozenset(
     {"kind", "rule", "severity", "state", "seen_in", "role", "route", "routes", "source", "replacement"}
     | {"migration", "needs", "code", "stage", "fields", "what", "harm", "limit", "ending", "measure"}
     | {"unit", "quantile", "flags", "possible_flags", "category", "incident"}
-)
-# The labels in /metrics whose values SGLang chooses. Operators and clients choose those of the others.
-_SGLANG_LABELS = frozenset(
-    {"dp_rank", "le", "gt", "mode", "stage", "phase", "kind", "category", "component", "priority", "method"}
-    | {"status_code", "engine_type", "is_streaming", "cache_type", "cache_source", "rank_state", "quantile"}
 )
 _UNCODED_LOG_DETAIL = "The reason is left out, because it may name a file."
 _RECENT_S = 120
@@ -202,7 +198,7 @@ class Redactor:
     def _label(self, name: str, value: str) -> str:
         if name == "endpoint":  # It is the path that a client asked for, if no route has it.
             return self.text(value)
-        if name in _SGLANG_LABELS or not value:
+        if name in FIXED_LABELS or not value:
             return value
         if value not in self._models:
             self._alias("label", value)
