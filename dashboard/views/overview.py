@@ -19,7 +19,7 @@ from sglscope.dashboard.views.latency import precision_in
 from sglscope.dashboard.views.moved import Moved, what_moved
 from sglscope.dashboard.views.pipeline import PD_CHARTS, Side, sides_of
 from sglscope.dashboard.views.timeline import Entry, timeline
-from sglscope.dashboard.views.totals import ServerGroup, Totals, groups_of
+from sglscope.dashboard.views.totals import LoadTotals, ServerGroup, groups_of
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.insights.capacity import WINDOW_S, Capacity, capacity
@@ -80,14 +80,14 @@ class Overview(View):
         if len(self.scope.ranks) > MOST_LINES:
             charts.append(_HEAT_MAPS.get(self.scope.selection.heat, _HEAT_MAPS["token_usage"]))
         scope = self.scope
-        own = [
+        custom = [
             self.cached(each, partial(chart_or_reason, each, scope)) for each in scope.history.origin.charts
         ]
-        return charts + (PD_CHARTS if self.sides else []) + own
+        return charts + (PD_CHARTS if self.sides else []) + custom
 
     @cached_property
-    def totals(self) -> Totals:
-        return Totals.of(self.scope.latest(), self.scope.history.origin.silent_s)
+    def totals(self) -> LoadTotals:
+        return LoadTotals.of(self.scope.latest(), self.scope.history.origin.silent_s)
 
     @cached_property
     def sides(self) -> list[Side]:
@@ -134,7 +134,7 @@ class Overview(View):
 
     @property
     def headroom(self) -> Capacity | None:
-        """That of the server with the least to spare, of the few that are busiest."""
+        """The capacity of the server that has the least to spare, among the few busiest."""
 
         def tightest() -> Capacity | None:
             scope = self.scope

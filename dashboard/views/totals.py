@@ -12,7 +12,7 @@ from sglscope.model.samples import Floats, Sample
 
 
 @dataclass(frozen=True)
-class Totals:
+class LoadTotals:
     """The load of a set of ranks, added up. NaN is unknown."""
 
     ranks: int
@@ -66,7 +66,7 @@ class ServerGroup(NamedTuple):
 
     value: str
     servers: int
-    totals: Totals
+    totals: LoadTotals
     finding: Finding | None
 
 
@@ -84,7 +84,7 @@ def groups_of(scope: Scope, facet: str) -> list[ServerGroup]:
         )
         finding = next((found for found in serious if found.target in names), None)
         groups.append(
-            ServerGroup(value, len(names), Totals.of(group_loads, scope.history.origin.silent_s), finding)
+            ServerGroup(value, len(names), LoadTotals.of(group_loads, scope.history.origin.silent_s), finding)
         )
     return sorted(groups, key=_trouble)
 

@@ -42,7 +42,7 @@ def print_audit(
     _print_flags(flags)
     print_callers(listed["legacy"], zone)
     if by_sglscope := sum(row["calls"] for row in listed["own_calls"]):
-        print(f"\nSet apart: {by_sglscope:,} of sglscope's by_sglscope calls.")
+        print(f"\nSet apart: {by_sglscope:,} of sglscope's own calls.")
 
 
 def _print_evidence(audit: "CallerAudit", seen_s: float) -> None:

@@ -88,8 +88,8 @@ def demo(
       slots-full, backlog, imbalance, pd-stuck, kv-leak, cache-cold,
       cache-thrash, kv-events-unreliable, legacy-caller, paused, starting,
       long-step, cuda-graphs, slow-steps, prefill-starves-decode,
-      speculation-wasted, slow-transfer, mamba-full, adapters-full,
-      pd-waiting, front-end-busy, requests-fail, clients-give-up,
+      speculation-wasted, slow-transfer, pd-waiting, front-end-busy,
+      mamba-full, adapters-full, requests-fail, clients-give-up,
       unexplained, orphaned-work.
 
     The last one always speaks as SGLang 1.0.1 or later.

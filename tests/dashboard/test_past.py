@@ -123,6 +123,7 @@ def test_what_moved_is_listed_for_a_finding_and_for_a_dragged_range(browser, ser
         expect(card).to_contain_text("too little data before")
 
 
+@pytest.mark.slow
 def test_a_live_range_follows_the_present_only_if_it_reaches_it(incident):
     assert opening_selection(incident, Range("-2h")) == Selection(window=7200)
     assert "updated" in words(page_of(incident, "from=-1m&to=now"), "pulse")

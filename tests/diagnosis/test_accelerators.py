@@ -78,6 +78,7 @@ def test_a_decode_servers_queue_has_a_wait_without_metrics():
     assert store.table(Service)[0].wait_s == pytest.approx(30, abs=1)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_is_out_of_cpu():
     cpu = 'process_cpu_seconds_total{component="tokenizer"}'
     busy = Second(ttft_s=7, in_flight=500, counts={cpu: 1})
@@ -91,6 +92,7 @@ def test_a_tokenizer_that_is_out_of_cpu():
     assert found.remedy.startswith("Raise --tokenizer-worker-num (now 1)")
 
 
+@pytest.mark.slow
 def test_a_cache_that_stays_cold_stays_a_finding():
     store = incident({"counts": {}}, 1000, healthy=Second(counts={"cached_tokens_total": 3000}))
     assert (only(store).rule, only(store).until) == ("cache-cold", None)
@@ -103,6 +105,7 @@ def test_without_metrics_first_tokens_are_estimated_from_the_queue():
 
 
 @pytest.mark.parametrize(("status", "rule"), [(503, "paused"), (200, "rank-silent")])
+@pytest.mark.slow
 def test_without_metrics_ready_tells_a_pause_from_a_hang(collect, enter, status, rule):
     stops_at = time.time() + 1
 
