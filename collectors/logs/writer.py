@@ -291,7 +291,7 @@ class LogWriter:
             self._store.update_target(
                 self._target,
                 state="unreachable",
-                detail=failure_message(run.failure),
+                detail=failure_message(run.failure).followed_by(self._remark),
                 failed_polls=1,
                 last_reply=run.failure.time,
                 aggregate={},

@@ -299,6 +299,8 @@ class Report:
         details += [row.detail for _, rows in self._services for row in rows if row.state == "ok"]
         yield from dict.fromkeys(str(detail) for detail in details if detail)
         if self._has_never_served:
+            remarks = (info.detail.then for info in self._targets if isinstance(info.detail, Message))
+            yield from dict.fromkeys(str(each) for each in remarks if each and each not in details)
             yield from history.origin.problems
             return
         rules = defaultdict(set)

@@ -236,6 +236,7 @@ def test_a_bare_traceback_is_a_servers_log_and_is_dated_by_its_file(tmp_path):
     assert "while loading the weights" in found["message"]
     assert "no such dtype" in found["message"]
     assert report["starts"][0]["ready"] is False
+    assert "the log is dated by its file" in str(sglscope.read(path).report())
 
 
 def test_an_unknown_error_of_a_start_is_quoted_and_its_flags_are_the_remedy(tmp_path):

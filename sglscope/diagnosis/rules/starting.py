@@ -47,7 +47,7 @@ class Starting(Rule, frozen=True):
         doing = DOING.get(facts.get("stage") or "")
         return (
             f"{subject(found.target, found.dp_ranks, 'is', 'are')} starting, for "
-            f"{duration(facts['age_s'])} so far." + (f" It is {doing}." if doing else ""),
+            f"{duration(facts['age_s'])} so far." + (f" It has got as far as {doing}." if doing else ""),
             "Loading a model and compiling kernels can take many minutes. The server's log shows "
             "the progress.",
         )

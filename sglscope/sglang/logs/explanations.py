@@ -35,8 +35,8 @@ _STANDING = {
 }
 _GET_STACKS = (
     "To get each rank's stack next time, install py-spy on the server's PATH, give its container the "
-    "SYS_PTRACE capability, and launch with --soft-watchdog-timeout 60. While it hangs, run `py-spy dump "
-    "--nonblocking --pid PID` for each sglang::scheduler process."
+    "SYS_PTRACE capability, and launch with --soft-watchdog-timeout 60. While it hangs, run “py-spy dump "
+    "--nonblocking --pid PID” for each sglang::scheduler process."
 )
 _MOST_STANDINGS = 4
 

@@ -43,12 +43,12 @@ _ISOLATE = (
     "another --attention-backend or release. --crash-dump-folder saves the requests for a replay."
 )
 _PRECOMPILE = (
-    "Compile DeepGEMM's kernels beforehand: run `python -m sglang.compile_deep_gemm` with the server's "
+    "Compile DeepGEMM's kernels beforehand: run “python -m sglang.compile_deep_gemm” with the server's "
     "flags, and keep ~/.cache on a volume."
 )
 _FIND_RANK = "Check the GPUs and links of every rank, since the one that logs this may only have waited."
 _HOST_MEMORY = (
-    "Look for the kill with `dmesg -T`, or for OOMKilled in `kubectl describe pod`. If it is there, raise "
+    "Look for the kill with “dmesg -T”, or for OOMKilled in “kubectl describe pod”. If it is there, raise "
     "the memory limit of the container or host."
 )
 # What to look at when a start stops in a stage without an error.
@@ -80,13 +80,13 @@ KNOWN = (
         "removed-setting",
         r"was removed in SGLang \d{1,2}\.\d{1,2}",
         "The launch uses a flag or a variable that this release has removed.",
-        "Replace it as the message says. `sglscope scan` finds all such uses in a launch script.",
+        "Replace it as the message says. “sglscope scan” finds all such uses in a launch script.",
     ),
     Known(
         "unknown-flag",
         r"unrecognized arguments|ambiguous option",
         "The launch has an argument that this release does not know.",
-        "Correct or remove it. If an earlier release took it, `sglscope scan` names its replacement.",
+        "Correct or remove it. If an earlier release took it, “sglscope scan” names its replacement.",
     ),
     Known(
         "missing-flag",
@@ -98,7 +98,7 @@ KNOWN = (
         "bad-value",
         r"argument(?= --?[a-z][^ ]*: )",
         "A flag has a value that it does not take.",
-        "Give it one of the values that the message or `sglang serve --help` lists.",
+        "Give it one of the values that the message or “sglang serve --help” lists.",
     ),
     Known(
         "context-too-long",
@@ -216,14 +216,14 @@ KNOWN = (
         "too-many-files",
         r"Too many open files",
         "The server reached its limit of open files.",
-        "Raise it with `ulimit -n 65535`, or with LimitNOFILE or --ulimit nofile where it is launched.",
+        "Raise it with “ulimit -n 65535”, or with LimitNOFILE or --ulimit nofile where it is launched.",
         stands_alone=True,
     ),
     Known(
         "port-in-use",
         r"attempting to bind on address(?= \('[^']*', (?P<port>\d{1,5})[^)]*\): (?:\[\w+ 98\] )?address al)",
         "Port {port} is already in use.",
-        "Choose another --port, or end the process that has it: `ss -ltnp 'sport = {port}'` names it.",
+        "Choose another --port, or end the process that has it: “ss -ltnp” names it.",
         stands_alone=True,
     ),
     Known(
@@ -283,7 +283,7 @@ KNOWN = (
         r"are not supported for now|has no SG[Ll]ang implementation|Cannot find model module"
         r"|does not recognize this architecture|failed to be inspected",
         "This release of SGLang or of Transformers does not know the model's architecture.",
-        "Upgrade SGLang and Transformers, or check `architectures` in config.json. An earlier line that "
+        "Upgrade SGLang and Transformers, or check “architectures” in config.json. An earlier line that "
         "begins with 'Ignore import error' may name a package that the model needs.",
     ),
     Known(
@@ -298,7 +298,7 @@ KNOWN = (
         r"Error while deserializing header|SafetensorError|PytorchStreamReader failed|invalid load key"
         r"|UnpicklingError",
         "A weight file is damaged or cut short.",
-        "Download the weights again. After a git clone, run `git lfs pull`.",
+        "Download the weights again. After a git clone, run “git lfs pull”.",
     ),
     Known(
         "bad-tokenizer",
@@ -416,7 +416,7 @@ KNOWN = (
         "hardware-fault",
         r"uncorrectable (?:ECC|NVLink) error|fallen off the bus|GPU is lost|GPU Hang",
         "A GPU or a link between GPUs has a hardware fault.",
-        "Take the node out of service. `dmesg -T | grep -i xid` and `nvidia-smi -q` name the GPU.",
+        "Take the node out of service. “dmesg -T | grep -i xid” and “nvidia-smi -q” name the GPU.",
         stands_alone=True,
     ),
     Known(
@@ -458,7 +458,7 @@ KNOWN = (
             "status": "An operator or a task failed on an Ascend NPU, with error code {status}.",
             "": "An operator or a task failed on an Ascend NPU.",
         },
-        "Read the device's own log in ~/ascend/log, and check it with `npu-smi info`. To find the operator, "
+        "Read the device's own log in ~/ascend/log, and check it with “npu-smi info”. To find the operator, "
         "run it again with ASCEND_LAUNCH_BLOCKING=1. Check that CANN and torch_npu fit each other.",
         stands_alone=True,
     ),
@@ -569,7 +569,7 @@ KNOWN = (
         r"Segmentation fault|(?:exit code:?|terminated with) -11\b",
         "A process crashed in native code, with a segmentation fault.",
         "Check that PyTorch, SGLang's kernels and the driver fit each other, and try another "
-        "--attention-backend. `ulimit -c unlimited` keeps a core file for a bug report.",
+        "--attention-backend. “ulimit -c unlimited” keeps a core file for a bug report.",
         Weight.INDIRECT,
         stands_alone=True,
     ),
