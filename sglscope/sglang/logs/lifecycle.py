@@ -6,15 +6,14 @@ is evaluated.
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from math import nan
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from sglscope.model.runs import Failure, LogPlace
-from sglscope.sglang.logs.reader import Extractor, Line, writer_of
+from sglscope.sglang.logs.reader import MAX_PREFIX_CHARS, Extractor, Line, writer_of
 from sglscope.sglang.logs.stacks import Stack
 from sglscope.sglang.request_records import RECORD_START, RequestRecord, decode_record
 from sglscope.sglang.server_info import ServerInfo, decode_server_info
@@ -31,7 +30,7 @@ _RETRACTION = re.compile(
 )
 _TENSOR_RANK = re.compile(r"\[[^\]]* TP(\d{1,4})\b")
 _LATER_STAGE = re.compile(r"\[[^\]]* PP[1-9]")
-_SECRET_FIELD = re.compile(r"(?:key|password|secret|_token)$")
+_SECRET_FIELDS = ("api_key", "admin_api_key", "ssl_keyfile_password")
 # For each kind of mark, a word that finds its lines quickly, and the message itself.
 _MARKS = (
     ("process-group", b"Init ", r"Init (?:torch distributed|parallel) begin"),
@@ -138,32 +137,35 @@ def extract_start(line: Line) -> Start | None:
         return None
     fields: dict[str, object] = {}
     for quoted, bare, text in _SETTING.findall(line.text, found.end()):
-        if not text or (name := quoted or bare) in fields:
-            continue
-        if text in _CONSTANTS:
-            fields[name] = _CONSTANTS[text]
-        elif text[0] in "'\"":
-            fields[name] = text[1:-1]
-        else:
-            with suppress(msgspec.DecodeError):
-                fields[name] = msgspec.json.decode(text)
+        if text and (name := quoted or bare) not in fields and (value := _value_of(text)) is not UNSET:
+            fields[name] = value
     if unlogged := _UNLOGGED.search(line.text):
         fields[unlogged[1]] = re.findall("'([^']+)'", unlogged[2])
     steps = fields.get("decode_log_interval")
     info = decode_server_info(msgspec.json.encode(fields))
-    secrets = tuple(
-        each for name, each in fields.items() if isinstance(each, str) and each and _is_secret(name)
-    )
+    secrets = tuple(each for each in map(fields.get, _SECRET_FIELDS) if isinstance(each, str) and each)
     return Start(
-        *(line.time, writer_of(line.text), None),
-        *(info, steps if isinstance(steps, int) else 40, line.place),
-        *(fields.get("port"), fields.get("node_rank"), secrets),
+        line.time,
+        writer_of(line.text[:MAX_PREFIX_CHARS]),
+        None,
+        info,
+        steps if isinstance(steps, int) else 40,
+        line.place,
+        port=fields.get("port"),
+        node=fields.get("node_rank"),
+        secrets=secrets,
     )
 
 
-@lru_cache(2048)
-def _is_secret(name: str) -> bool:
-    return _SECRET_FIELD.search(name) is not None
+def _value_of(text: str) -> object:
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
+    if text[0] in "'\"":
+        return text[1:-1]
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        return UNSET
 
 
 def _limits(line: Line) -> Limits | None:
@@ -206,7 +208,7 @@ def _request(line: Line) -> RequestLine | None:
 
 
 EXTRACTORS = (
-    Extractor(rb"server_args=", extract_start),
+    Extractor(rb"server_args=", extract_start, is_long=True),
     Extractor(rb"max_total_num_tokens=", _limits),
     Extractor(rb"#retracted_reqs", _retraction),
     *(Extractor(word, _request) for word in (rb'"request(?:\.[rf]|_param)', b": obj=")),

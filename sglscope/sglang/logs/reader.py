@@ -212,6 +212,8 @@ class Extractor(NamedTuple):
     extract: Callable[[Line], object | None]
     ends_only: bool = False
     """Whether the first and the last such line of each block are enough, which saves parsing the rest."""
+    is_long: bool = False
+    """Whether its message is so long that it pays to search for no other pattern in it."""
 
 
 _Extract = Callable[[Line], object]
@@ -247,7 +249,8 @@ class LogReader:
         """Times without a zone are in `zone`, by default the local one. With `file`, lines are numbered."""
         self.buffer = LineBuffer()
         self._zone, self._on_block, self._passages, self._file = zone, on_block, passages, file
-        self._extractors = [each for each in extractors if each.ends_only]
+        self._end_extractors = [each for each in extractors if each.ends_only]
+        self._long = b"|".join(each.pattern for each in extractors if each.is_long)
         self._by_pattern = defaultdict[bytes, list[_Extract]](list)
         for each in (each for each in extractors if not each.ends_only):
             self._by_pattern[each.pattern].append(each.extract)
@@ -274,17 +277,19 @@ class LogReader:
         if self._on_block:
             self._on_block(block)
         selected = defaultdict[tuple[int, int], dict[_Extract, None]](dict)
+        edges = [0, *(at for found in self._long_messages(block) for at in found.span(1)), len(block)]
+        stretches = list(zip(edges[::2], edges[1::2], strict=True))
         for pattern, extracts in self._by_pattern.items():
-            for span in _lines_with(pattern, block):
+            for span in _lines_with(pattern, block, stretches):
                 selected[span] |= dict.fromkeys(extracts)  # Once, though several patterns may lead to it.
-        for extractor in self._extractors:
+        for extractor in self._end_extractors:
             for span in self._ends(extractor, block):
                 selected[span][extractor.extract] = None
         records: list[object] = []
         position, self._counted_to = 0, 0
         for start, end in [*sorted(selected), (len(block), len(block))]:
             while self._passages and self._passages.is_open and position < start:
-                stop = block.find(b"\n", position) % (len(block) + 1)  # Without one, that is the block's end.
+                stop = _end_of_line(block, position)
                 records += self._read(block, position, stop, {_in_passage: None})
                 position = stop + 1
             if start < end:
@@ -295,6 +300,9 @@ class LogReader:
             self._last_time = last_time_in(block, len(block), self._zone) or self._last_time
             records += self._passages.pause()
         return records
+
+    def _long_messages(self, block: bytes) -> Iterable[re.Match[bytes]]:
+        return re.finditer(rb"(?:%b)([^\r\n]*)" % self._long, block) if self._long else ()
 
     def _read(self, block: bytes, start: int, end: int, extracts: dict[_Extract, None]) -> Iterator[object]:
         passages = self._passages
@@ -339,18 +347,28 @@ def last_time_in(block: bytes, end: int, zone: tzinfo | None) -> float | None:
     for _ in range(_MOST_LOOKALIKES):
         if (end := block.rfind(b"[20", 0, end)) < 0:
             break
-        start, stop = block.rfind(b"\n", 0, end) + 1, block.find(b"\n", end)
-        lines = unwrap(block[start : stop if stop >= 0 else None], zone)
+        start = block.rfind(b"\n", 0, end) + 1
+        lines = unwrap(block[start : _end_of_line(block, end)], zone)
         if time := max((line.time for line in lines if line.time), default=None):
             return time
         end = start
     return None
 
 
-def _lines_with(pattern: bytes, block: bytes) -> Iterator[tuple[int, int]]:
-    """The start and end of each line in which `pattern` is found."""
-    for found in re.finditer(b"(?:%b).*" % pattern, block):
-        yield block.rfind(b"\n", 0, found.start()) + 1, found.end()
+def _end_of_line(block: bytes, position: int) -> int:
+    end = block.find(b"\n", position)
+    return end if end >= 0 else len(block)
+
+
+def _lines_with(
+    pattern: bytes, block: bytes, stretches: Iterable[tuple[int, int]] | None = None
+) -> Iterator[tuple[int, int]]:
+    """The start and end of each line in which `pattern` is found, within these stretches of the block."""
+    search = re.compile(pattern).search
+    for position, end in stretches or [(0, len(block))]:
+        while found := search(block, position, end):
+            position = _end_of_line(block, found.end())
+            yield block.rfind(b"\n", 0, found.start()) + 1, position
 
 
 def _lines_from_end(pattern: bytes, block: bytes) -> Iterator[tuple[int, int]]:
