@@ -8,21 +8,16 @@ from msgspec.structs import replace
 
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule
-from sglscope.model.records import Finding, Run, Severity
+from sglscope.model.records import Finding, Severity
 from sglscope.model.runs import Failure, LogPlace
 from sglscope.sglang.logs import explanations
 
 _DYING_S = 60  # A server can go on answering for a while after a crash.
 
 
-def run_of(server: Observation) -> Run | None:
-    """None unless the server has a log."""
-    return next(iter(server.history.table(Run, server.name)), None)
-
-
 def failure_of(server: Observation) -> Failure | None:
     """The failure in its log, unless the server has answered since."""
-    run, info = run_of(server) if server.info.failed_polls else None, server.info
+    run, info = server.run if server.info.failed_polls else None, server.info
     return run.failure if run and (run.updated or 0) >= (info.last_reply or -inf) - _DYING_S else None
 
 

@@ -22,6 +22,7 @@ from sglscope.model.records import (
     METRICS_SOURCE,
     Finding,
     KvStream,
+    Run,
     Setting,
     TargetInfo,
 )
@@ -96,6 +97,7 @@ class Observation:
         self.pool_facts: dict[object, float] = {}  # What a rule has worked out about all of the peers.
         self.partners: Sequence[Observation] = ()  # The servers on the other side of its PD pair.
         self.scraped = history.latest(info.name, SERVER, now)
+        self.run = next(iter(history.table(Run, info.name)), None)  # Only a server with a log has one.
         # The judge of the service fills these in.
         self.harms: list[Harm] = []  # Those that no finding explains yet, worst first.
         self.usual = _NOTHING_USUAL

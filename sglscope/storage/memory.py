@@ -190,6 +190,8 @@ class Store(History):
 
     def set_problem(self, subject: str, problem: str | None) -> bool:
         """Show a problem of sglscope itself on the page, or take it down. Returns whether it changed."""
+        if problem is None and subject not in self._problems:  # Every rule asks at every evaluation.
+            return False
         with self._lock:
             before = self._problems.pop(subject, None)
             if problem is not None:

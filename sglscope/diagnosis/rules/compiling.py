@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sglscope.diagnosis.failures import LogRule, failure_in, firing_for, run_of
+from sglscope.diagnosis.failures import LogRule, failure_in, firing_for
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Verdict
@@ -24,10 +24,10 @@ class Compiling(LogRule, frozen=True):
     explains = KINDS
 
     def judge(self, server: Observation) -> Verdict:
-        return super().judge(server) if run_of(server) else None
+        return super().judge(server) if server.run else None
 
     def detect(self, server: Observation) -> Verdict:
-        run = run_of(server)
+        run = server.run
         if not (run and run.compiling and run.compiled) or run.compiling.is_of_start:
             return None
         # A server that has fallen idle since also logs no batch.

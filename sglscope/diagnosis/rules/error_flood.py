@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import convert, to_builtins
 
 from sglscope.common.words import duration
-from sglscope.diagnosis.failures import LogRule, run_of
+from sglscope.diagnosis.failures import LogRule
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Count, Firing, Verdict
 from sglscope.model.records import Finding
@@ -27,7 +27,7 @@ class ErrorFlood(LogRule, frozen=True):
     flood_errors: Count = 20
 
     def detect(self, server: Observation) -> Verdict:
-        run = run_of(server)
+        run = server.run
         most = max(run.errors, key=lambda each: each.recent, default=None) if run else None
         if most is None or most.recent < self.flood_errors:
             return None

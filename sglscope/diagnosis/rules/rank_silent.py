@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import counted, duration, subject
-from sglscope.diagnosis.failures import LogRule, evidence_of, failure_in, run_of
+from sglscope.diagnosis.failures import LogRule, evidence_of, failure_in
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (
@@ -65,7 +65,7 @@ class RankSilent(LogRule, frozen=True):
             return Needs("a scrape of /metrics, to tell a pause from a hang")
         together = np.ptp(ages[columns]) <= max(_TOGETHER_S, server.history.origin.interval_s)
         facts: dict[str, Any] = {"flags": server.flags("soft_watchdog_timeout")}
-        if (run := run_of(server)) and run.stall:
+        if (run := server.run) and run.stall:
             facts = evidence_of(server, run.stall)
         return Firing(
             "critical" if age >= self.silent_critical_s else "warning",

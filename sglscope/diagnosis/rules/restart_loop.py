@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import convert, to_builtins
 
 from sglscope.common.words import duration
-from sglscope.diagnosis.failures import LogRule, run_of
+from sglscope.diagnosis.failures import LogRule
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Count, Firing, Verdict
 from sglscope.model.records import Finding
@@ -32,7 +32,7 @@ class RestartLoop(LogRule, frozen=True):
     loop_restarts: Count = 2
 
     def detect(self, server: Observation) -> Verdict:
-        if not (run := run_of(server)) or len(run.breaks) < self.loop_restarts or run.is_stopped:
+        if not (run := server.run) or len(run.breaks) < self.loop_restarts or run.is_stopped:
             return None
         every_s = median([later - earlier for earlier, later in pairwise(run.breaks)] or [0])
         if server.now - run.began.get("arguments", run.breaks[-1]) > max(2 * every_s, _SHORTEST_S):

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from sglscope.common.words import duration, subject
-from sglscope.diagnosis.failures import run_of
 from sglscope.diagnosis.observation import Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
 from sglscope.diagnosis.signals import HEARTBEAT
@@ -40,7 +39,7 @@ class Starting(Rule, frozen=True):
         age_s = max(age_s, np.fmax.reduce(server.sample["heartbeat_age_s"], initial=0))
         if not self.silent_s / 2 <= age_s < self.starting_s:
             return None
-        run = run_of(server)
+        run = server.run
         return Firing("info", ranks, float(server.now - age_s), age_s=age_s, stage=run and run.stage)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import convert, to_builtins
 
 from sglscope.common.words import counted, duration
-from sglscope.diagnosis.failures import LogRule, described, failure_of, firing_for, run_of
+from sglscope.diagnosis.failures import LogRule, described, failure_of, firing_for
 from sglscope.diagnosis.harm import KINDS
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import (
@@ -55,7 +55,7 @@ class Unreachable(LogRule, frozen=True):
         )
         facts = {"state": info.state, "cause": to_builtins(info.detail), "hung": hung}
         facts |= {"down_s": info.last_reply and server.now - since, "polls": info.failed_polls}
-        if (run := run_of(server)) and run.stage in DOING and not (run.is_stopped or run.failure):
+        if (run := server.run) and run.stage in DOING and not (run.is_stopped or run.failure):
             facts |= {"stage": run.stage, "stage_s": server.now - run.began.get(run.stage, server.now)}
         return Firing("critical", (), since, flags=server.flags("soft_watchdog_timeout"), **facts)
 
