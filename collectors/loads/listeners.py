@@ -29,21 +29,21 @@ class Layout:
 
 def plan_layout(target: Target, node: Node, is_listed: Callable[[str], bool]) -> Layout:
     """Only the target's own host is used, whatever addresses the server advertises."""
-    url, own = urlsplit(target.url), node.own
-    alone = {own.rank: target.url}
-    if url.path or (url.port or (443 if url.scheme == "https" else 80)) != own.port:
-        remark = message("one-listener", rank=own.rank, ranks=node.server_ranks)
-        return Layout(alone, None if own.offset else target.url, remark if node.server_ranks > 1 else None)
+    url, asked = urlsplit(target.url), node.asked
+    alone = {asked.rank: target.url}
+    if url.path or (url.port or (443 if url.scheme == "https" else 80)) != asked.port:
+        remark = message("one-listener", rank=asked.rank, ranks=node.server_ranks)
+        return Layout(alone, None if asked.offset else target.url, remark if node.server_ranks > 1 else None)
 
     urls = {
-        each.rank: f"{url.scheme}://{target.host}:{own.port - own.offset + each.offset}"
+        each.rank: f"{url.scheme}://{target.host}:{asked.port - asked.offset + each.offset}"
         for each in node.listeners
     } | alone
     first = urls[node.listeners[0].rank]
     listed = [each for each in urls.values() if each == target.url or is_listed(each)]
     if len(listed) > 1:
         # Every target and every shard comes to the same choice, so nothing is read twice.
-        remark = message("listeners-apart", rank=own.rank)
+        remark = message("listeners-apart", rank=asked.rank)
         return (
             Layout(alone, first, remark)
             if listed[0] == target.url
@@ -61,7 +61,7 @@ class ListenerReader:
         self._polls: dict[str, asyncio.Task[Loads | PollError]] = {}
         self._errors: dict[str, PollError] = {}
 
-    async def read(self, layout: Layout, own_url: str) -> Loads:
+    async def read(self, layout: Layout, target_url: str) -> Loads:
         """Raises a PollError only if no listener answers."""
         urls = layout.urls.values()
         for url in urls:
@@ -80,12 +80,12 @@ class ListenerReader:
                 elif len(outcome.ranks) <= 1:
                     self._errors.pop(url, None)
                     replies[rank] = outcome
-                elif url == own_url:  # The server has come back with the Python front end.
+                elif url == target_url:  # The server has come back with the Python front end.
                     return replace(outcome, served=served)
                 else:
                     self._errors[url] = unreadable(LOADS_ROUTE, DecodeError("the ranks of another server"))
         if not replies:
-            raise self._errors[own_url]
+            raise self._errors[target_url]
         failures = (
             message("listener-failed", rank=rank, url=url).followed_by(self._errors[url].detail)
             for rank, url in layout.urls.items()

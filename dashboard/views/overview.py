@@ -29,6 +29,7 @@ from sglscope.measurement.precision import Precision
 from sglscope.measurement.recent import MINUTE_S, Rates
 from sglscope.model.catalog import SERVER
 from sglscope.model.incidents import Incident, urgency
+from sglscope.model.pairs import answering
 from sglscope.model.records import LOG_SOURCE, CannotTell, Silence
 from sglscope.notify.silences import silence_of
 
@@ -103,7 +104,8 @@ class Overview(View):
     def users(self) -> Rates:
         scope = self.scope
         if not any(info.source == LOG_SOURCE or info.lacks_metrics for info in scope.targets):
-            return Rates.of_services(scope.assessment.services)
+            counting = set(answering(scope.targets))
+            return Rates.of_services([row for row in scope.assessment.services if row.target in counting])
         # Such servers may be counted by their request records, which the recorded states leave out.
         span = Span(scope.lately(MINUTE_S), scope.end)
         return self.cached(

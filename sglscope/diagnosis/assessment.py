@@ -21,7 +21,7 @@ from sglscope.storage.history import History
 # Several servers have the first of these states that any of them has.
 WORST_FIRST: tuple[ServiceState, ...] = ("failing", "degraded", "unknown", "ok", "idle", "paused", "starting")
 
-_MOMENTS = 48  # A range is looked at so many times, for what was known while nothing was found.
+_MOMENTS = 48  # A range is sampled this often, to learn the state of a server that has no finding.
 _NOW: dict[ServiceState, str] = {
     "failing": "Users of {} are not served well.",
     "degraded": "Users of {} are not served well.",

@@ -7,7 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 COMPUTE_BOUND = 0.75  # From this `step_growth` on, a larger batch makes hardly more tokens in a second.
-_READINGS = 360  # Of each figure, which is an hour of scrapes.
+_READINGS = 360  # This many are kept of each figure, which is an hour of scrapes.
 _PROBATION_S = 25  # A reading counts only if no harm is found this soon after it.
 _BATCH_RATIO = 1.3  # Batches that differ by less are taken to be of one size.
 _FEWEST_STEPS = 5

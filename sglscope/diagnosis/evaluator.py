@@ -45,7 +45,7 @@ _OTHER_SIDE = {"prefill": "decode", "decode": "prefill"}
 class _OpenFinding:
     finding: Finding
     worst: Finding  # As it was at its worst moment, which is how it is remembered.
-    eased_at: float | None = None  # Since when the rule has said less than the finding does.
+    eased_at: float | None = None  # Since when the rule has reported something milder.
     cleared_at: float | None = None  # Since when the rule has not fired at all.
     harmed_at: float = 0  # The last time after that at which its harm went on.
     was_clear: bool = False  # Whether the rule last said "clear", before any "cannot tell".
@@ -128,7 +128,7 @@ class Evaluator:
         self._report_errors()
 
     def _is_steady(self, server: Observation) -> bool:
-        """Whether each harm has its cause, no finding is about to ease or end, and none is of a pause."""
+        """Whether nothing is about to change: every harm is explained, and no finding is ending."""
         findings = self._open[server.name]
         return not (
             server.harms
@@ -232,7 +232,7 @@ class Evaluator:
     def _follow(
         self, server: Observation, rule: Rule, verdict: Finding | Needs | None, is_down: bool
     ) -> Finding | None:
-        """Returns it if it has ended. It gets worse at once, but eases or ends only after a hold."""
+        """Updates an open finding, and returns it if it has ended. It eases or ends only after a hold."""
         current = self._open[server.name][rule.id]
         now, before = server.now, current.finding
         hold_s = rule.recovered_s if rule.recovers and verdict is None else rule.clear_s

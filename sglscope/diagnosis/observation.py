@@ -106,7 +106,7 @@ class Observation:
         self.slow_ranks: dict[int, Pace] = {}
         self.waits: dict[int, float] = {}  # By rank, for those with a queue.
         self.queued_s = 0.0  # For how long the oldest queue has stood.
-        self.may_be_imbalance = False  # Whether it is too early to say that a queue is not one.
+        self.may_be_imbalance = False  # Whether it is too early to rule out an imbalance.
         self._explained: set[Kind] = set()
         self._hidden: set[int] = set()
         self._mostly: dict[tuple[Condition, float, float], list[int]] = {}
@@ -247,7 +247,7 @@ class Observation:
         return Needs("KV events" if self.info.settings or not self.is_polled else "a reply from /server_info")
 
     def no_step_since(self, then: RankLoads) -> Bools:
-        """Prefill's share of busy time is known only after a recent step, which spares reading a window."""
+        """For each rank. Prefill's share of busy time is unknown exactly when no step was taken lately."""
         now = self.latest
         same: Bools = (then.steps == now.steps) & (then.prefilled == now.prefilled)
         return same & np.isnan(now.prefill_share) & ~np.isnan(now.prefill_us)
@@ -269,7 +269,7 @@ class Observation:
     def lasting(
         self, condition: Condition, seconds: float, share: float = 1.0, from_start: bool = True
     ) -> Sustained | Needs | None:
-        """The ranks, hidden ones aside, on which it holds now and held in `share` of the last `seconds`."""
+        """The unexplained ranks on which a condition holds now, and held for `share` of the time."""
         suspects = [
             column
             for column in condition(self.latest).nonzero()[0].tolist()

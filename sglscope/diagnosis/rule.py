@@ -73,9 +73,9 @@ class Rule(SharedThresholds, frozen=True):
     needs: ClassVar[Literal["nothing", "a reply", "a live rank"]] = "a live rank"
     window: ClassVar[str | None] = None  # The threshold that says how long it must watch to say "clear".
     hides: ClassVar[bool] = False  # Whether it explains its ranks, so that later rules pass them by.
-    recovers: ClassVar[bool] = False  # Whether "clear" means that something is back, which is soon proven.
+    recovers: ClassVar[bool] = False  # Whether it ends after the shorter hold, `recovered_s`.
     explains: ClassVar[tuple[Kind, ...]] = ()  # The harms of which it can be the cause.
-    needs_harm: ClassVar[bool] = False  # Whether it is mere information while users are known to be fine.
+    needs_harm: ClassVar[bool] = False  # Whether it is only info while users are known to be fine.
     state: ClassVar[ServiceState | None] = None  # The state of a server that it finds stopped on purpose.
     rests_on: ClassVar[Signal | None] = None  # Without it, /metrics alone cannot show that all is clear.
     shows_in_logs: ClassVar[bool] = True
@@ -149,7 +149,7 @@ class QueueRule(Rule, frozen=True):
         share: float = 1,
         from_start: bool = True,
     ) -> Sustained | Needs | None:
-        """As the server's, without the ranks that took no step, of which an earlier rule will tell."""
+        """Leaves out the ranks that took no step, since an earlier rule reports those."""
         if server.may_be_imbalance:
             return None
         ranks = server.lasting(condition, seconds, share, from_start)

@@ -33,7 +33,7 @@ class Scrapes:
     """The scrapes of the last minute, newest first, without those of requests from before `after`."""
 
     def __init__(self, server: Observation, time: float, after: float = 0) -> None:
-        # However seldom a Prometheus scrapes, the scrape before the latest has to be among them.
+        # Two scrapes are always read, however seldom a Prometheus makes them.
         apart_s = server.history.origin.interval_s if server.info.source == METRICS_SOURCE else 0
         series = server.recent(_NAMES, server.now - time + max(WINDOW_S - 0.5, 1.5 * apart_s))
         rows = [

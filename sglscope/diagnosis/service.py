@@ -159,10 +159,11 @@ class ServiceJudge:
             self._stuck = None
             return
         since, first_missed = self._stuck = self._stuck or (server.now, missed)
-        # A stream that was cut off stays open for a moment, so some requests are missed wherever many end.
-        has_lasted = server.now - since >= RECENT_S and (
-            not ended > 0 or missed >= 2 * first_missed + 5 * ended
-        )
+        # A stream stays open for a moment after its end, so a busy server always has some unheld.
+        is_growing = missed >= 2 * first_missed + 5 * ended
+        # The /metrics of a server's first node count all of its open requests, but only that node's ranks.
+        is_whole = server.info.source != METRICS_SOURCE
+        has_lasted = server.now - since >= RECENT_S and (not ended > 0 or (is_growing and is_whole))
         if has_frozen_rank or has_lasted:
             yield Harm("stuck", since, True, missed, {"stuck_requests": missed})
 

@@ -1,4 +1,4 @@
-"""Names what a rule rests on that /metrics may lack, so that its silence is not taken for "clear"."""
+"""Names the inputs that /metrics may lack. A rule without its input must not say "clear"."""
 
 from collections.abc import Callable
 from typing import NamedTuple

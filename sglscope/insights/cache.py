@@ -104,7 +104,7 @@ def sizing(
 
 
 def _first(history: History, target: str, start: float, end: float) -> Sample | None:
-    """It is one that lies in the range, so that a snapshot of the range has it too."""
+    """The sample has to lie in the range, so that a snapshot of the range gives the same figure."""
     start = min(max(start, history.detail_start(target, KV)), end)
     for until in (start + 60, end + 1e-6):
         if len(times := history.series(target, KV.names[:1], start, until).times):

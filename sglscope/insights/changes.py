@@ -18,7 +18,7 @@ Measure = Literal["median", "p80", "p20"]
 _LEAST_BEFORE_S, _USUAL_BEFORE_S = 10, 300
 _LEAST_STEPS, _USUAL_STEPS = 3, 120
 _LEAST_SHARE = 0.25  # A move is at least this share of the larger of its two levels.
-_LEAST_SPREADS = 3  # It is also so many times the spread of the time before.
+_LEAST_SPREADS = 3  # A move is also this many times the noise before the range.
 _SAME_WIGGLE = 0.95
 _CACHE_WEIGHT = 0.7
 # The outer quantiles catch a move that fills only a part of the range, and count for less.
@@ -30,7 +30,7 @@ _UNCHARTED = {"max_running_requests", "recent_cache_hit_rate", "queues_grammar",
 _UNCHARTED |= {"mamba_usage", "is_cuda_graph", "paused", "up"}
 _LEFT_OUT = {"kv_available_tokens", "kv_evictable_tokens"}  # They only mirror the used tokens.
 _LEFT_OUT |= {f"{prefix}_p99" for prefix, _ in LATENCIES.values()}  # One request can move these.
-# The metrics of a family tell one story. The first that moved about as much as any stands for them all.
+# Related metrics move together, so only the first of each family that moved strongly is shown.
 _FAMILIES: tuple[tuple[str, ...], ...] = (
     ("token_usage", "num_used_tokens", "kv_used_tokens"),
     ("num_waiting_reqs", "num_total_tokens", "in_flight_reqs"),
@@ -138,10 +138,10 @@ def _moves(metric: Metric, columns: list[_Column], values: Floats, split: int) -
     with np.errstate(invalid="ignore", divide="ignore"):
         scores = weights * np.minimum(size / (level + smallest), 1) * size / (size + spread)
     for direction in (during > before, during < before):
-        own = np.where(is_move & direction, scores, 0)
-        if own.any():
-            measure, place = np.unravel_index(own.argmax(), own.shape)
-            alike = (own > 0) & (size >= size[measure, place] / 2)
+        moved = np.where(is_move & direction, scores, 0)
+        if moved.any():
+            measure, place = np.unravel_index(moved.argmax(), moved.shape)
+            alike = (moved > 0) & (size >= size[measure, place] / 2)
             target, dp_rank = columns[usable[place]]
             yield Change(
                 metric.name,
@@ -151,7 +151,7 @@ def _moves(metric: Metric, columns: list[_Column], values: Floats, split: int) -
                 during=float(during[measure, place]),
                 unit=metric.unit,
                 measure=list(_MEASURES)[measure],
-                score=round(float(own.max()), 3),
+                score=round(float(moved.max()), 3),
                 others=int(alike.any(axis=0).sum()) - 1,
                 values=tuple(values[:, usable[place]].tolist()),
             )
@@ -187,7 +187,7 @@ def _distinct(moved: list[Change], split: int) -> list[Change]:
 
 
 def _are_twins(one: Change, other: Change, split: int) -> bool:
-    """Whether two series wiggle alike on both sides. Over the whole time, any two steps would correlate."""
+    """Whether two series correlate before and in the range. Across its start, any two jumps would."""
     pair = np.array([one.values, other.values])
     for side in (pair[:, :split], pair[:, split:]):
         known = side[:, np.isfinite(side).all(axis=0)]

@@ -39,7 +39,7 @@ _BLOCK_S, _FEWEST_BLOCKS, _MOST_BLOCKS, _RARELY = 5, 4, 12, 0.05
 _T = dict(enumerate((5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11), _FEWEST_BLOCKS))
 _LEAST_CHANGE, _MANY_FAILURES = 0.1, 0.05
 _RATES, _RATE_MARGIN, _ASSUMED_REQUESTS = ("/s", "tokens/s"), 0.4, 30
-_WIDEST_MARGIN = log(4)  # No run is so noisy that a larger factor means nothing.
+_WIDEST_MARGIN = log(4)  # A difference of this factor counts, however noisy the runs are.
 _ALIKE_FACTOR = 1.5  # Medians that are further apart are not alike, even if the runs are too short to tell.
 _LEAST_DIFFERENCE: dict[Unit, float] = {"s": 0.002, "ratio": 0.01, "number": 0.5}
 
@@ -119,7 +119,7 @@ class Comparison:
         figures = list(self._figures(_OUTCOMES))
         if any(each.unit == "s" for each in figures):  # The queue only stands in for latencies.
             figures = [each for each in figures if each.name != "waiting_mean"]
-        # A server with room to spare answers as many as are sent, which is no merit.
+        # Below its limit, a server's throughput only reflects the load that was sent.
         bound = [run.limit[0] for run in self.runs.values()]
         counts_rates = all(bound) or (any(bound) and not self.load_differs)
         return [each._replace(better=_better(each, counts_rates)) for each in figures]
@@ -214,7 +214,7 @@ class Comparison:
 
     @cached_property
     def _widest_rate_margin(self) -> float:
-        """A rate that varies within a run, as in a burst, is no less known for that."""
+        """A rate that varies within a run, as in a burst, is still measured exactly."""
         counts = (np.nan_to_num(run.total("answered")) for run in self.runs.values())
         return max(_RATE_MARGIN, 3 * sqrt(sum(1 / (count or _ASSUMED_REQUESTS) for count in counts)))
 
@@ -276,8 +276,8 @@ def _settings(run: Run) -> dict[str, Setting]:
         for name, value in (flags | known).items():
             values.setdefault(name, {})[value] = None
     found = {
-        name: next(iter(own)) if len(own) == 1 else " or ".join(sorted(map(_shown, own)))
-        for name, own in values.items()
+        name: next(iter(seen)) if len(seen) == 1 else " or ".join(sorted(map(_shown, seen)))
+        for name, seen in values.items()
     }
     return found | {"servers": len(infos)}
 

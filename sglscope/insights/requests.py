@@ -50,7 +50,7 @@ class Totals(NamedTuple):
         served = requests.where(requests["outcome"] == "ok")
         figures: list[Any] = [
             *map(requests.total, AMOUNTS),
-            *(round(requests["requests"][own].sum()) for own in outcomes),
+            *(round(requests["requests"][chosen].sum()) for chosen in outcomes),
             *(served.percentile(field, each) for field in ("ttft_s", "e2e_s") for each in (50, 90)),
         ]
         return cls(*figures)
@@ -151,8 +151,8 @@ class Explanation(NamedTuple):
 def explain(history: History, request: Request) -> Explanation:
     end = request.time + (0 if isnan(request.e2e_s) else request.e2e_s)
     around = history.requests(request.time - _AROUND_S, request.time + _AROUND_S).of_targets([request.target])
-    own = {name: float(values[0]) for name, values in _phases(Requests.of([request])).items()}
-    phases = {name: value for name, value in own.items() if not isnan(value)}
+    spent = {name: float(values[0]) for name, values in _phases(Requests.of([request])).items()}
+    phases = {name: value for name, value in spent.items() if not isnan(value)}
     if "queue" in phases:
         del phases["first token"]
     served = around.where(around["outcome"] == "ok")

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from sglscope.common.times import Span
 from sglscope.model.catalog import HISTOGRAMS, SERVER
+from sglscope.model.pairs import answering, prefilling
 from sglscope.model.rates import increase
-from sglscope.model.records import LOG_SOURCE
+from sglscope.model.records import LOG_SOURCE, TargetInfo
 from sglscope.model.requests import LONGEST_REQUEST_S, Requests
 from sglscope.model.samples import Floats, Series
 from sglscope.storage.history import History, validity_s
@@ -44,6 +45,18 @@ class Traffic:
         return self._records.where((ends >= self.span.start) & (ends <= self.span.end))
 
     @cached_property
+    def infos(self) -> list[TargetInfo]:
+        return [self.history.target_at(name, self.span.end) or TargetInfo(name, "") for name in self.targets]
+
+    @cached_property
+    def answering(self) -> Sequence[str]:
+        return answering(self.infos) if len(self.targets) > 1 else self.targets
+
+    @cached_property
+    def prefilling(self) -> Sequence[str]:
+        return prefilling(self.infos) if len(self.targets) > 1 else self.targets
+
+    @cached_property
     def logged(self) -> frozenset[str]:
         """The servers that are known from their logs alone."""
         names = {info.name for info in self.history.targets() if info.source == LOG_SOURCE}
@@ -58,12 +71,12 @@ class Traffic:
 
     @cached_property
     def _records(self) -> Requests:
-        """Without a server's records if they are of only a few of its requests, such as the slow ones."""
+        """A server's records are left out if they cover only a few of its requests, such as slow ones."""
         start, end = self.span
         found = self.history.requests(start - LONGEST_REQUEST_S, nextafter(end, inf))
         names, places = found.numbered("target")
         totals = np.bincount(places, found["requests"] * (found.ends >= start), len(names))
-        wanted = set(self.targets)
+        wanted = set(self.answering)
         pairs = zip(names, totals, strict=True)
         return found.of_targets(
             [name for name, total in pairs if name in wanted and not total < self._counted(name) / 2]
@@ -79,7 +92,7 @@ class Traffic:
     def estimated_first_tokens(self) -> Requests:
         """A row for the requests that a rank admitted in one step, with their mean time to a first token."""
         parts = []
-        for name in self.targets:
+        for name in self.answering:
             series = self.samples(name, ("est_ttft_s", "est_admitted_reqs")).series
             ttft_s, admitted = series.values[0], np.diff(series.values[1], axis=0, prepend=nan).clip(min=0)
             times = np.broadcast_to(series.times[:, None], ttft_s.shape)
@@ -108,7 +121,7 @@ class Traffic:
 
 
 class Samples(NamedTuple):
-    """A series in which each sample tells of the time from its start to its own time."""
+    """A series in which each sample covers the time from its entry in `starts` until it was taken."""
 
     series: Series
     starts: Floats
@@ -160,7 +173,10 @@ class Blocks:
     def _count(self, name: Count) -> Floats:
         """Each server is counted once, in the best way that it allows."""
         traffic = self.traffic
-        scraped = [each for each in traffic.targets if each not in traffic.recorded]
+        # A decode server's request records have the prompts' lengths too.
+        is_of_prompts = name in ("prompt_tokens", "cached_tokens") and not traffic.recorded
+        counting = traffic.prefilling if is_of_prompts else traffic.answering
+        scraped = [each for each in counting if each not in traffic.recorded]
         if name == "answered":
             failed = np.nan_to_num(self._scraped("new_failures", targets=scraped))
             from_samples = self._scraped("new_requests", targets=scraped) - failed
@@ -200,7 +216,8 @@ class Blocks:
             (values,) = samples.series.values
             return np.append(nan, _sum(increase(values[:-1], values[1:]).T))
 
-        return self.seconds * nan if self.traffic.logged else self._added((counter,), growth)
+        targets = self.traffic.answering if counter.endswith("_reqs") else None
+        return self.seconds * nan if self.traffic.logged else self._added((counter,), growth, targets)
 
     def _scraped(self, *factors: str, targets: Sequence[str] | None = None) -> Floats:
         """The sum of a count of each scrape, or of a count times a mean."""
@@ -209,7 +226,7 @@ class Blocks:
             count, *means = samples.series.values[:, :, 0]
             return np.asarray(count * np.nan_to_num(means).prod(axis=0) * samples.weights)
 
-        return self._added(factors, amounts, targets)
+        return self._added(factors, amounts, self.traffic.answering if targets is None else targets)
 
     def _level(self, gauge: str) -> Floats:
         """A gauge of the ranks, times the seconds for which it held."""
@@ -219,7 +236,7 @@ class Blocks:
 
     def _buckets(self, histogram: str) -> tuple[Floats, Floats]:
         """The bounds of a histogram's buckets, and their counts as a bucket × block array."""
-        each = [self.traffic.samples(name, (histogram,)).series for name in self.traffic.targets]
+        each = [self.traffic.samples(name, (histogram,)).series for name in self.traffic.answering]
         bounds = sorted({bound for series in each for bound in series.keys})
 
         def up_to(bound: float) -> Floats:
@@ -227,7 +244,7 @@ class Blocks:
                 within = samples.series.values[0][:, np.array(samples.series.keys) <= bound]
                 return np.asarray(np.fmax.reduce(within, 1, initial=nan) * samples.weights)
 
-            return self._added((histogram,), counts)
+            return self._added((histogram,), counts, self.traffic.answering)
 
         return np.array(bounds), np.reshape(list(map(up_to, bounds)), (len(bounds), len(self.seconds)))
 
@@ -237,7 +254,7 @@ class Blocks:
         amounts_of: Callable[[Samples], Floats],
         targets: Sequence[str] | None = None,
     ) -> Floats:
-        """The amount of each sample is spread evenly over the time that the sample tells of."""
+        """The amount of each sample is spread evenly over the time that it covers."""
         (start, end), over = self.traffic.span, self._over
         parts = [self.seconds * nan]
         for name in self.traffic.targets if targets is None else targets:
@@ -247,7 +264,7 @@ class Blocks:
             times = np.column_stack([samples.starts, samples.series.times]).ravel()
             sums = np.repeat(np.nancumsum([0, *amounts]), 2)[1:-1]
             at_edges = np.interp(self.edges, self._clipped(times), sums)
-            if start <= self.traffic.history.start():  # The first sample tells of the time before it.
+            if start <= self.traffic.history.start():  # The first sample covers some earlier time.
                 at_edges[0] = 0
             elif over.start > start:
                 at_edges[0] = np.interp(start, times, sums)

@@ -84,8 +84,7 @@ def _itl_mean(blocks: Blocks) -> Iterator[Way]:
     )
     yield _ratio(blocks.scraped("new_later_tokens", "itl_mean_s"), blocks.scraped("new_later_tokens"))
     # Under pipeline parallelism, a rank reports only the requests of one micro-batch as running.
-    infos = (info for info in blocks.traffic.history.targets() if info.name in blocks.traffic.targets)
-    stages = max((pipeline_stages(info.settings) for info in infos), default=1)
+    stages = max((pipeline_stages(info.settings) for info in blocks.traffic.infos), default=1)
     yield _ratio(stages * blocks.level("num_running_reqs"), blocks.grown("decode_generated_tokens"))
 
 

@@ -14,7 +14,6 @@ from sglscope.measurement.limits import Limit, LimitClassifier
 from sglscope.measurement.loads import Bools, Window, read_range
 from sglscope.model.catalog import POOL
 from sglscope.model.messages import Message
-from sglscope.model.records import TargetInfo
 from sglscope.model.samples import Floats
 
 Basis = Literal["server", "records", "queues"]
@@ -171,8 +170,7 @@ class Measurement(Traffic):
         return self.span.start, self.span.end + 1e-6  # Stored times are rounded to microseconds.
 
     def _window(self, target: str) -> Window:
-        info = self.history.target_at(target, self.span.end) or TargetInfo(target, "")
-        return read_range(self.history, info, *self._bounds)
+        return read_range(self.history, self.infos[self.targets.index(target)], *self._bounds)
 
     def _within(self, times: Floats) -> Bools:
         return (times >= self._bounds[0]) & (times < self._bounds[1])

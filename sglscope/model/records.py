@@ -316,7 +316,7 @@ class Visibility(Row, frozen=True):
 class Run(Row, frozen=True):
     """What a server's log shows of its latest launch."""
 
-    OUTLINE = ("stage", "is_stopped", "failure", "compiling", "breaks")
+    TRACKED_FIELDS = ("stage", "is_stopped", "failure", "compiling", "breaks")
 
     stage: Stage | None = None  # None if the log does not show it.
     began: dict[str, float] = {}  # When each stage began.

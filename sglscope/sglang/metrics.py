@@ -13,6 +13,7 @@ from sglscope.common import limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.catalog import LATENCIES, POOL, SERVER
 from sglscope.model.families import Labels
+from sglscope.sglang.series import WORKER_LABEL
 
 FIRST_TOKEN, LATER_TOKEN = "time_to_first_token_seconds", "inter_token_latency_seconds"
 PROCESS_CPU = "sglang:process_cpu_seconds_total"
@@ -68,7 +69,7 @@ _LOADS = frozenset(
     | {"per_stage_req_latency_seconds_sum", "per_stage_req_latency_seconds_count"}
 )
 _COPY_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
-_LARGEST = 2.0**63
+_LARGEST, _HEAD_BYTES = 2.0**63, 8192
 _RESPONSES, _ACTIVE = "http_responses_total", "http_requests_active"
 _PASSES = "cuda_graph_passes_total"
 _NAMES = (_PASSES, *_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES, _ACTIVE)
@@ -137,6 +138,8 @@ def decode_metrics(body: bytes, routes: Collection[str], with_loads: bool = Fals
     """Read a scrape. Only `routes` are counted by name, since scanners create any number of others."""
     if body.strip() and not _ANY_SERIES.search(body):
         raise DecodeError("an HTML page" if body.lstrip().startswith(b"<") else "no SGLang series")
+    if f'{WORKER_LABEL}="'.encode() in body[:_HEAD_BYTES]:
+        raise DecodeError("the series of all the workers of a router; give the router's own address instead")
     scrape = decode_series(_lines(body, _LINE_WITH_LOADS if with_loads else _WANTED_LINE), routes)
     if scrape.routes is None and b"http_requests_total{" in body:  # no reply has been counted yet
         scrape.routes = {}

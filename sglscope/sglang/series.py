@@ -11,6 +11,8 @@ PREFIXES = ("sglang:", "sglang_")  # Some collectors replace the colon with an u
 # Every release has this series, and no router does.
 SERVER_MARKERS = tuple(f"{prefix}num_running_reqs" for prefix in PREFIXES)
 RANK_LABEL, PATH_LABEL = "dp_rank", "endpoint"
+# A router's /engine_metrics has the series of all its workers, which this label tells apart.
+WORKER_LABEL = "worker_addr"
 # SGLang chooses the values of these labels. Operators and clients choose those of all others.
 FIXED_LABELS = frozenset(
     {"dp_rank", "le", "gt", "mode", "stage", "phase", "kind", "category", "component", "priority", "method"}

@@ -58,7 +58,7 @@ class Node:
     """The Rust listeners on one machine, in the order of their ports."""
 
     listeners: tuple[RankListener, ...]
-    own: RankListener  # This is the one that answered.
+    asked: RankListener  # This is the one that answered.
     server_ranks: int  # It counts the ranks on other nodes too.
 
 
@@ -118,10 +118,10 @@ def _node(deployment: dict[str, Any]) -> Node | None:
     listeners.sort()
     by_rank = {each.rank: each for each in listeners if 0 <= each.rank < limits.RANKS_PER_TARGET}
     in_a_row = all((each.offset, each.port) == (n, listeners[0].port + n) for n, each in enumerate(listeners))
-    own = next((each for each in listeners if each.rank == deployment.get("dp_rank")), None)
-    if own is None or not in_a_row or len(by_rank) != len(listeners):
+    asked = next((each for each in listeners if each.rank == deployment.get("dp_rank")), None)
+    if asked is None or not in_a_row or len(by_rank) != len(listeners):
         return None
-    return Node(tuple(listeners), own, max(len(listeners), _whole(deployment.get("dp_size")) or 1))
+    return Node(tuple(listeners), asked, max(len(listeners), _whole(deployment.get("dp_size")) or 1))
 
 
 def _publisher(advertised: dict[str, Any], config: dict[str, Any], version: str | None) -> KvPublisher | None:

@@ -5,10 +5,13 @@ import time
 
 import pytest
 
+from sglscope.common.errors import DecodeError
 from sglscope.diagnosis.rules import Thresholds
 from sglscope.model.records import Finding, Service
+from sglscope.sglang.metrics import decode_metrics
 from tests.diagnosis.scripts import START, ever, only, rank, script, stages, watch
 from tests.diagnosis.traffic import Second, incident, service, the_finding, traffic
+from tests.support.scraped import warnings, watched
 from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_for
 
@@ -117,3 +120,30 @@ def test_without_metrics_ready_tells_a_pause_from_a_hang(collect, enter, status,
     routes = {"/v1/loads": reply(loads), "/server_info": reply(info), "/ready": reply(b"", status)}
     store = collect(enter(ScriptedServer(routes)).url, thresholds=Thresholds(silent_s=5)).store
     assert wait_for(lambda: store.table(Finding))[0].rule == rule
+
+
+def test_the_metrics_of_one_node_of_four_do_not_make_requests_stuck():
+    def second(t):
+        running = 16 + 2 * min(t, 80)
+        return Second(requests=8, running=running, in_flight=4 * running)
+
+    gauges = "sglang:num_running_reqs {}\nsglang:num_queue_reqs 0\nsglang:max_total_num_tokens 100000\n"
+    bodies = [
+        (each.time, each.body + gauges.format(second(max(0, each.time - START - 60)).running).encode())
+        for each in traffic(second, 120, second(0), healthy_s=60)
+        if each.kind == "metrics"
+    ]
+    assert warnings(watched(bodies)) == set()
+
+
+def test_the_joined_metrics_of_a_router_are_not_taken_for_one_server():
+    body = b"".join(b'sglang_token_usage{worker_addr="http://w%d:1"} 0.3\n' % number for number in range(4))
+    with pytest.raises(DecodeError, match="router's own address"):
+        decode_metrics(body, ())
+
+
+def test_an_imbalance_between_servers_names_the_limit_of_the_busy_one():
+    busy, roomy = script(lambda t: [rank(t, 32, 9)], 30), script(lambda t: [rank(t, 2)], 30, name="b")
+    found = only(watch(busy, roomy))
+    assert found.rule == "imbalance"
+    assert found.message.endswith("a itself is limited by request slots.")

@@ -13,6 +13,7 @@ from sglscope.diagnosis.rule import (
     Verdict,
     advise,
 )
+from sglscope.measurement.limits import LIMITS
 from sglscope.measurement.loads import Bools, RankLoads
 from sglscope.model.records import Finding
 from sglscope.sglang.releases import best_balance_method
@@ -61,6 +62,8 @@ class Imbalance(QueueRule, frozen=True):
                 facts = {"other_target": other.name, "other_rank": other.sample.keys[column]}
                 facts["other_running"] = other.latest.running[column]
                 facts["pinned"] = other is server and _is_pinned(server, ranks, column)
+                limits = self.classifier.limits(ranks.window)
+                facts["limit"] = limits[max(ranks.columns, key=server.latest.queue.tolist().__getitem__)]
                 facts["best_method"] = best_balance_method(server.info.version)
                 return self.firing(server, ranks, "load_balance_method", **facts)
         return None
@@ -106,6 +109,8 @@ class Imbalance(QueueRule, frozen=True):
         elif switch := advise(found, "Use", "load_balance_method", to=best):
             remedy = f"{switch}. {remedy}"
         why = f"while {where} has room, with {facts['other_running']:.0f} running and no queue."
+        if facts["other_target"] != found.target and (limit := LIMITS.get(facts.get("limit") or "")):
+            why += f" {found.target} itself is limited by {limit}."
         return self.queueing(found, why), remedy
 
 

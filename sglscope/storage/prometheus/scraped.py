@@ -12,13 +12,20 @@ from typing import TypeVar
 import msgspec
 
 from sglscope.common import limits
-from sglscope.sglang.series import PATH_LABEL, SERVER_MARKERS, is_first_stage, name_pattern, without_prefix
+from sglscope.sglang.series import (
+    PATH_LABEL,
+    SERVER_MARKERS,
+    WORKER_LABEL,
+    is_first_stage,
+    name_pattern,
+    without_prefix,
+)
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S
 
 _MARKER = "|".join(SERVER_MARKERS)
 # Without an `up` series, these labels tell servers apart. The first of them makes the best name.
-_IDENTIFYING_LABELS = ("pod", "instance", "job", "namespace", "cluster")
+_IDENTIFYING_LABELS = (WORKER_LABEL, "pod", "instance", "job", "namespace", "cluster")
 _SERVERS_PER_QUERY, _NAMING_SERVERS = 32, 4
 _MOST_EARLIER_RANKS = 8192
 _SERIES_PER_RANK, _POINTS_PER_QUERY = 300, 300_000
@@ -61,7 +68,8 @@ class ScrapedServers:
 
         def scraped_as(labels: dict[str, str]) -> TargetLabels | None:
             fitting = (target for target in by_instance[labels.get("instance")] if target <= labels.items())
-            return max(fitting, key=len, default=None)
+            target = max(fitting, key=len, default=None)
+            return target and target | {pair for pair in labels.items() if pair[0] == WORKER_LABEL}
 
         ranks = Counter(scraped_as(labels) or _guessed_target(labels) for labels in working)
         ranks |= Counter(filter(None, map(scraped_as, earlier)))

@@ -83,6 +83,7 @@ def slowing():
 def series():
     steps = np.arange(FIRST, LAST, 5).tolist()
     dying, twin = {"job": "dying", "instance": "b.x:1"}, {"job": "twins", "instance": "c:1"}
+    router = {"job": "router", "instance": "r:1"}
     return [
         *PAST.series,
         *(each for recording in SERVERS for each in recorded(recording)),
@@ -90,6 +91,8 @@ def series():
         *PAST.relabelled(in_kubernetes).series,
         *PAST.relabelled(honoured).series,
         gauges(steps[:5], **dying),
+        up(((at, 1) for at in steps), **router),
+        *(gauges(steps, **router, worker_addr=f"http://w{number}:1") for number in (1, 2)),
         up(((at, int(at < steps[5])) for at in steps), **dying),
         up(((at, 0) for at in steps), job="dying", instance="not-sglang:1"),
         gauges(steps, **twin, cluster="eu"),
@@ -155,6 +158,12 @@ def test_late_first_tokens_are_found_with_a_scrape_a_minute(url):
     assert history.origin.interval_s == 60
     (found,) = history.table(Finding)
     assert "wait 20 s for a first token" in found.impact
+
+
+def test_each_worker_in_the_joined_metrics_of_a_router_is_a_server(url):
+    history = read(url, {"job": "router"})
+    assert names(history) == ["http://w1:1", "http://w2:1"]
+    assert {info.state for info in history.targets(LAST - 10)} == {"up"}
 
 
 def test_serve_takes_labels(url):
