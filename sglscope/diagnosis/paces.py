@@ -78,7 +78,7 @@ class PaceJudge:
             waited_s = (load.prefill_s - load_before.prefill_s) / steps
             waits_for_prefill = waited_s > 0 and waited_s >= (pace.step_s - usual_s) / 2
             if is_logged or not waited_s:  # Where prefills cannot be timed, their number has to tell.
-                waits_for_prefill |= prefill_per_step > 2 * np.nan_to_num(usual["prefill_per_step"])
+                waits_for_prefill |= prefill_per_step > 2 * max(0, usual["prefill_per_step"])
             since = min(before.time, last.slow_since if last else inf) if is_slow else inf
             self.paces[rank] = pace._replace(
                 usual_s=usual_s, slow_since=since, waits_for_prefill=bool(waits_for_prefill)

@@ -105,7 +105,7 @@ class WaitJudge:
         latest, now = server.latest, server.sample.time
         finished_per_s = server.scraped["requests_per_s"].item() if server.scraped else nan
         # A rank's figures are those of its last report, so the wait in them does not grow until the next.
-        reported = now - np.nan_to_num(server.sample["heartbeat_age_s"])
+        reported = now - np.fmax(server.sample["heartbeat_age_s"], 0)
         columns = (reported, latest.waiting, latest.admitted, latest.uncached, latest.prefilled)
         # A decode server prefills nothing, and a log counts requests more exactly than tokens.
         counts_tokens = server.info.role != "decode" and server.info.source != LOG_SOURCE

@@ -1,7 +1,7 @@
 """Divides a range of time into blocks, and adds up what some servers did in each."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from math import inf, isnan, nan, nextafter
 from typing import Literal, NamedTuple
 
@@ -30,8 +30,7 @@ class Traffic:
     ) -> None:
         """`reads_beyond` says whether a sample just after the range may be used for its last part."""
         self.history, self.span, self.targets, self.reads_beyond = history, span, targets, reads_beyond
-        self._after_s = _MARGIN_S + history.origin.interval_s if reads_beyond else 1e-6
-        self.samples = cache(self._samples)
+        self.samples = cache(partial(read_samples, history, span=span, reads_beyond=reads_beyond))
 
     @cached_property
     def requests(self) -> Requests:
@@ -103,22 +102,6 @@ class Traffic:
         columns = np.concatenate([np.empty((3, 0)), *parts], axis=1)
         return Requests(dict(zip(("time", "ttft_s", "weight"), columns, strict=True)))
 
-    def _samples(self, target: str, metrics: tuple[str, ...]) -> "Samples":
-        history, (start, end) = self.history, self.span
-        group = history.catalog.group_of[metrics[0]]
-        edges = start - _MARGIN_S - history.origin.interval_s, end + self._after_s
-        series = history.series(target, metrics, *edges)
-        times = series.times
-        starts, weights = np.append(times[:1], times[:-1]), np.ones(len(times))
-        if group in (SERVER, HISTOGRAMS) and len(spans := history.series(target, ("scrape_span_s",), *edges)):
-            spans_s = spans.values[0, spans.times.searchsorted(times).clip(max=len(spans) - 1), 0]
-            if history.repeats_scrapes:  # Each sample then stands for the time since the one before.
-                starts = np.maximum(starts, times - validity_s(history, group))
-                weights = (times - starts) / spans_s
-            else:
-                starts = np.fmax(np.append(-inf, times[:-1]), times - np.nan_to_num(spans_s))
-        return Samples(series, starts, weights)
-
 
 class Samples(NamedTuple):
     """A series in which each sample covers the time from its entry in `starts` until it was taken."""
@@ -126,6 +109,39 @@ class Samples(NamedTuple):
     series: Series
     starts: Floats
     weights: Floats  # What the counts of each sample are multiplied by.
+
+    def within(self, span: Span, from_first: bool) -> tuple[float, list[float]]:
+        """The seconds of the span that a server's samples cover, and each metric's share of their counts."""
+        times, counts = self.series.times, self.series.values.reshape(len(self.series.metrics), -1)
+        lengths = times - self.starts
+        seconds = np.minimum(times, span.end) - np.maximum(self.starts, -inf if from_first else span.start)
+        is_in = (seconds > 0) & (counts[0] >= 0)
+        if not is_in.any():
+            return nan, [nan] * len(counts)
+        shares = seconds[is_in] / lengths[is_in] * self.weights[is_in]
+        return float(seconds[is_in].sum()), _sum((counts[:, is_in] * shares).T).tolist()
+
+
+def read_samples(
+    history: History, target: str, metrics: tuple[str, ...], span: Span, reads_beyond: bool
+) -> Samples:
+    margin_s, group = _MARGIN_S + history.origin.interval_s, history.catalog.group_of[metrics[0]]
+    edges = span.start - margin_s, span.end + (margin_s if reads_beyond else 1e-6)
+    series = history.series(target, metrics, *edges)
+    times = series.times
+    starts, weights = np.concatenate([times[:1], times[:-1]]), np.ones(len(times))
+    if group not in (SERVER, HISTOGRAMS):
+        return Samples(series, starts, weights)
+    spans = series if metrics[0] == "scrape_span_s" else history.series(target, ("scrape_span_s",), *edges)
+    if len(spans) and len(times):
+        spans_s = spans.values[0, np.minimum(spans.times.searchsorted(times), len(spans) - 1), 0]
+        if history.repeats_scrapes:  # Each sample then stands for the time since the one before.
+            starts = np.maximum(starts, times - validity_s(history, group))
+            weights = (times - starts) / spans_s
+        else:
+            starts[0] = -inf
+            starts = np.maximum(starts, times - np.fmax(spans_s, 0))
+    return Samples(series, starts, weights)
 
 
 class Blocks:
@@ -284,4 +300,5 @@ class Blocks:
 
 def _sum(parts: Sequence[Floats] | Floats) -> Floats:
     """The sum of the parts that are known, which is unknown only where all of them are."""
-    return np.where(np.isnan(parts).all(axis=0), nan, np.nansum(parts, axis=0))
+    is_unknown = np.isnan(parts)
+    return np.where(is_unknown.all(axis=0), nan, np.where(is_unknown, 0, parts).sum(axis=0))

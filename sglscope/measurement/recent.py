@@ -5,31 +5,27 @@ from math import nan
 from typing import NamedTuple, Self
 
 from sglscope.common.times import Span
-from sglscope.measurement.blocks import Blocks, Traffic
+from sglscope.measurement.blocks import read_samples
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.records import Service
 from sglscope.storage.history import History
 
 MINUTE_S = 60
-
-
-class _Scrapes(Traffic):
-    """Without the request records, which take too long to search at every scrape."""
-
-    logged = recorded = frozenset[str]()
+_COUNTS = ("scrape_span_s", "new_requests", "new_failures", "new_first_tokens", "new_output_tokens")
 
 
 def last_minute(history: History, target: str, scraped_at: float) -> dict[str, float]:
-    """The counts of a Service."""
+    """The counts of a Service. This runs at every scrape, so it reads the server's counters only once."""
     span = Span(scraped_at - MINUTE_S, scraped_at)
-    blocks = Blocks(_Scrapes(history, span, [target], reads_beyond=False), span, 1)
-    window_s = blocks.watched.item()
+    samples = read_samples(history, target, _COUNTS, span, reads_beyond=False)
+    seconds, counts = samples.within(span, from_first=span.start <= history.start())
+    _, requests, failed, first_tokens, output_tokens = counts
     return {
-        "window_s": window_s,
-        "requests": blocks.scraped("new_requests").item(),
-        "failed": blocks.count("failed").item(),
-        "first_tokens": blocks.scraped("new_first_tokens").item(),
-        "output_tokens_per_s": blocks.count("output_tokens").item() / window_s,
+        "window_s": seconds,
+        "requests": requests,
+        "failed": failed,
+        "first_tokens": first_tokens,
+        "output_tokens_per_s": output_tokens / seconds if seconds else nan,
     }
 
 

@@ -1,12 +1,13 @@
 """Estimates how long requests wait in a rank's queue, from its length and from how much has left it."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from math import inf, isnan, nan
 from typing import NamedTuple
 
 import numpy as np
 
+from sglscope.model.catalog import LOADS
 from sglscope.model.samples import Sample
 
 _LONGEST_S = 3600
@@ -82,11 +83,14 @@ class _Rank(NamedTuple):
     est_step_time_ms: float
 
 
+_ROWS = np.array([LOADS.rows[name] for name in _Rank._fields])
+
+
 class FirstTokens:
     """Estimates the time to a first token from a server's loads: the wait in the queue, and then prefill."""
 
     def __init__(self) -> None:
-        self._queues: dict[int, Queue] = {}
+        self._queues = defaultdict[int, Queue](Queue)
         self._last: dict[int, _Rank] = {}
         self._admitted: dict[int, float] = {}
         self._carried_s: dict[int, float] = {}
@@ -94,12 +98,12 @@ class FirstTokens:
 
     def fill(self, sample: Sample, hints: Mapping[int, Hints] | None = None) -> None:
         """Sets `est_ttft_s`, and also `est_admitted_reqs` where the server does not count its requests."""
-        rows = np.array([sample[name] for name in _Rank._fields]).T.tolist()
+        rows = sample.values[_ROWS].T.tolist()
         estimates = [
             self._follow(sample.time, number, _Rank._make(row), (hints or {}).get(number))
             for number, row in zip(sample.keys, rows, strict=True)
         ]
-        sample["est_ttft_s"] = np.round(estimates, 4)
+        sample["est_ttft_s"] = [round(each, 4) for each in estimates]
         sample["est_admitted_reqs"] = [self._admitted.get(number, nan) for number in sample.keys]
 
     def _follow(self, now: float, number: int, rank: _Rank, hints: Hints | None) -> float:
@@ -107,7 +111,7 @@ class FirstTokens:
         if not counts_requests and isnan(rank.total_prefill_steps + rank.num_waiting_uncached_tokens):
             return nan
         before, self._last[number] = self._last.get(number, rank), rank
-        queue = self._queues.setdefault(number, Queue())
+        queue = self._queues[number]
         steps = rank.total_prefill_steps - before.total_prefill_steps
         if counts_requests:
             waiting = 0 if isnan(rank.num_waiting_reqs) else rank.num_waiting_reqs

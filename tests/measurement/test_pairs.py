@@ -28,6 +28,6 @@ def test_the_logs_of_a_pair_count_each_request_once(tmp_path):
     }
     for name, lines in sides.items():
         (tmp_path / name).write_text("".join(lines))
-    report = summary(sglscope.read(*(tmp_path / name for name in sides), tz="UTC"))
+    report = summary(sglscope.read(tmp_path / "*.log", tz="UTC"))
     assert (report["totals"]["requests"], report["totals"]["prompt_tokens"]) == (60, 60 * 120)
     assert report["service"]["requests_per_s"] == pytest.approx(1, rel=0.05)

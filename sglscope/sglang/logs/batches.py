@@ -75,13 +75,14 @@ class BatchReader:
     def _follow(self, line: Columns) -> Columns:
         scheduler = self._schedulers.setdefault(line["process"][0], _Scheduler())
         before = {
-            name: np.append(scheduler.last.get(name, nan), values[:-1]) for name, values in line.items()
+            name: np.concatenate([scheduler.last.get(name, [nan]), values[:-1]])
+            for name, values in line.items()
         }
         scheduler.last = {name: values[-1:] for name, values in line.items()}
-        gap_s = np.nan_to_num(line["time"] - before["time"]).clip(min=0)
+        gap_s = _known(line["time"] - before["time"])
         is_prefill, was_prefill = line["new_requests"] >= 0, before["new_requests"] >= 0
         # A prefill line counts the requests that ran before its batch joined them.
-        ran = np.nan_to_num(before["running"] + np.nan_to_num(before["new_requests"]))
+        ran = _known(before["running"] + _known(before["new_requests"]))
         # A prompt that is cut into chunks is counted as a new request in each of them.
         continues = (
             is_prefill
@@ -90,7 +91,7 @@ class BatchReader:
             & (line["running"] < ran)
             & (before["queue"] - line["queue"] < line["new_requests"])
         )
-        admitted = np.nan_to_num(line["new_requests"]) - continues
+        admitted = _known(line["new_requests"]) - continues
         # With more to prefill and no request leaving, SGLang runs one prefill step right after another.
         is_back_to_back = (
             is_prefill
@@ -102,9 +103,9 @@ class BatchReader:
         generated, step_s, has_idled = self._decoding(scheduler, line, before, was_idle)
         prefill_s = self._prefill_s(scheduler, line, before, gap_s, is_back_to_back, step_s)
         # New requests run from their prefill line on, or from the end of its step if that is yet to come.
-        joined_s = (gap_s - np.nan_to_num(_previous(prefill_s)) * ~(before["follows_step"] > 0)).clip(min=0)
-        joined_s *= np.nan_to_num(before["new_requests"]) - continues
-        running_s = np.nan_to_num(gap_s * (before["running"] + line["running"]) + joined_s) / 2 * ~was_idle
+        joined_s = _known(gap_s - _known(_previous(prefill_s)) * ~(before["follows_step"] > 0))
+        joined_s *= _known(before["new_requests"]) - continues
+        running_s = _known(gap_s * (before["running"] + line["running"]) + joined_s) / 2 * ~was_idle
         # The log does not tell when the last request left before an idle time, so the steps are counted.
         least_s = generated * step_s / np.fmax(line["accept_length"], 1)
         return {
@@ -153,7 +154,7 @@ class BatchReader:
         is_after = line["follows_step"] > 0
         tokens = np.where(is_after, line["new_tokens"], before["new_tokens"])
         exact_s = tokens / np.where(line["input_throughput"] > 0, line["input_throughput"], nan)
-        fixed_s = np.nan_to_num(step_s)
+        fixed_s = _known(step_s)
         scheduler.timed_s += (np.where(exact_s > 0, exact_s, gap_s) - fixed_s)[is_timed].sum()
         scheduler.timed_tokens += tokens[is_timed].sum()
         token_s = max(0, scheduler.timed_s / scheduler.timed_tokens) if scheduler.timed_tokens else nan
@@ -172,14 +173,19 @@ class BatchReader:
         most = (
             max(steps, USUAL_STEPS_PER_LINE)
             * accepted
-            * np.nanmax(line["running"] + np.nan_to_num(line["new_requests"]))
+            * np.nanmax(line["running"] + _known(line["new_requests"]))
         )
         made = np.where(gap_s >= _LONG_GAP_S, np.minimum(made, most), made)
         return np.where(gap_s >= 0, made, steps * per_step)
 
 
+def _known(amounts: Floats) -> Floats:
+    """An amount that is unknown counts as 0, and none can be negative."""
+    return np.fmax(amounts, 0)
+
+
 def _previous(values: Floats) -> Floats:
-    return np.append(values[:1], values[:-1])
+    return np.concatenate([values[:1], values[:-1]])
 
 
 def _between(rows: NDArray[np.intp], amounts: Floats | _Bools, carried: float = 0) -> tuple[Floats, float]:
@@ -209,8 +215,8 @@ def _first_token_s(
     """
     is_after = line["follows_step"] > 0
     ahead_s = np.where(np.isnan(_previous(prefill_s)), prefill_s, _previous(prefill_s))
-    ahead_s = np.where(is_back_to_back, ahead_s, np.nan_to_num(step_s) * (line["running"] > 0))
+    ahead_s = np.where(is_back_to_back, ahead_s, _known(step_s) * (line["running"] > 0))
     # Where the line follows its step, a request that was seen in the queue was counted there until the end.
-    unseen = (line["new_requests"] - np.nan_to_num(before["queue"])).clip(min=0)
+    unseen = _known(line["new_requests"] - _known(before["queue"]))
     requests = np.where(is_after, np.fmax(unseen, continues), line["new_requests"])
     return np.asarray(requests * prefill_s + (requests - continues) * ahead_s)

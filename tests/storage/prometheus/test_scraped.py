@@ -216,7 +216,7 @@ def test_read_chooses_it_and_says_how_far_back_it_goes(url):
     with sglscope.read(url, labels=REAL) as fleet:
         assert len(fleet.frame()) > 0
     with open_prometheus(url) as history:
-        assert len(names(history)) == 8
+        assert len(names(history)) == 10
         assert history.origin.live
         assert "No start was given" in history.origin.note
 
