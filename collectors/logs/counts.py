@@ -1,20 +1,19 @@
 """Counts a logged server's answers and tokens, as the samples that scrapes of /metrics would have given."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from math import nan
 from typing import NamedTuple
 
-import numpy as np
-
 from sglscope.collectors.logs.summary import Step
 from sglscope.model.catalog import SERVER
-from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.sglang.logs.forms import ERROR_LINE, ROUTES
 from sglscope.sglang.metrics import GENERATION_ROUTES
 from sglscope.sglang.outcomes import Pauses, outcomes_by_status
 from sglscope.sglang.releases import pipeline_stages
+
+_HIT_RATE_S = 60
 
 
 class Held(NamedTuple):
@@ -58,7 +57,7 @@ class Counts:
     def __init__(self, has_answers: bool) -> None:
         self._has_answers = has_answers
         self.pauses, self.miss_rate = Pauses(), 1.0
-        self._hits, self._hit_totals = TrailingWindow(60), np.zeros(2)
+        self._prompted: deque[tuple[float, float, float]] = deque()  # Times, cached tokens and all tokens.
         self._running_s = 0.0  # It adds up until tokens are logged, as through a long run of prefills.
         self._unadmitted = 0  # It is negative while requests run whose access line is yet to come.
         self._was_full = False
@@ -84,8 +83,10 @@ class Counts:
     def _prompts(self, now: float, span_s: float, period: Period) -> dict[str, float]:
         cached = period.work["cached_tokens"]
         prompt = period.work["new_tokens"] + cached
-        self._hit_totals += (cached, prompt)
-        (hits, prompts), _ = self._hits.add(now, self._hit_totals)
+        self._prompted.append((now, cached, prompt))
+        while self._prompted[0][0] <= now - _HIT_RATE_S:
+            self._prompted.popleft()
+        _, hits, prompts = map(sum, zip(*self._prompted, strict=True))
         self.miss_rate = 1 - hits / prompts if prompts > 0 else self.miss_rate
         return {
             "new_prompt_tokens": prompt,

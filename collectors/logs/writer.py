@@ -1,6 +1,6 @@
 """Writes what a server's log says to the store, as the samples and events that polling would have given."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from math import inf, nan
 from typing import cast
@@ -12,7 +12,6 @@ from sglscope.collectors.logs.summary import Step
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import Message, message
 from sglscope.model.queues import FirstTokens, Hints
-from sglscope.model.rates import TrailingWindow
 from sglscope.model.records import Event, Run, changed_settings
 from sglscope.model.samples import Sample, aggregate
 from sglscope.model.sink import Sink
@@ -46,6 +45,9 @@ _WRITTEN += ["num_used_tokens", "num_total_tokens", "num_waiting_uncached_tokens
 _WRITTEN += ["total_prefill_uncached_tokens", "decode_steps", "decode_batch_sum", "decode_busy_us"]
 _WRITTEN += ["decode_generated_tokens", "est_admitted_reqs", "total_prefill_busy_us", "est_prefill_share"]
 _WRITTEN_ROWS = np.array([LOADS.rows[name] for name in _WRITTEN])
+_UNKNOWN = dict.fromkeys(_WRITTEN, nan)
+_POOLED = ("num_retracted_requests_total", "retractions_per_s", "mamba_usage", "is_cuda_graph")
+_POOL_ROWS = np.array([POOL.rows[name] for name in _POOLED])
 _WAITING = ("queue", "bootstrap", "prealloc", "transfer", "retracted")
 _SHORTEST_HOLD_S, _LONGEST_IDLE_HOLD_S, _LONGEST_HOLD_S = 2, 10, 60
 _LIGHT_PREFILL_TOKENS = 128  # For each decode step. With more, a step's time cannot be told from prefill's.
@@ -64,7 +66,7 @@ class _Rank:
     since_decode: Counter[str] = field(default_factory=Counter)
     admitted: float = 0
     hints: Hints | None = None
-    prefill_s: TrailingWindow = field(default_factory=lambda: TrailingWindow(_SHARE_WINDOW_S))
+    prefilled: deque[tuple[float, float]] = field(default_factory=deque)  # Recent times and busy counters.
 
     def add(self, step: Step, interval_s: float, steps_per_line: int) -> None:
         counters, since = self.counters, self.since_decode
@@ -95,9 +97,8 @@ class _Rank:
                 counters["decode_busy_us"] += round(busy_s * 1e6)
                 counters["decode_generated_tokens"] += round(batch_sum * step.get("accept_length", 1))
             since.clear()
-            since["wakes"] = round(
-                step.get("wakes", 0)
-            )  # It may have come after the step's last decode line.
+            # A wake may have come after the step's last decode line.
+            since["wakes"] = round(step.get("wakes", 0))
         is_busy = self.last.get("running", 0) > 0 and not step.get("wakes")
         unseen_s = min(step["time"] - self.last["time"], _LONGEST_IDLE_HOLD_S) if is_busy else 0
         self.hints = Hints(step.get("first_token_s", nan), max(0, unseen_s - interval_s) / 2)
@@ -135,12 +136,11 @@ class _Rank:
             **self.counters,
         }
         if "total_prefill_busy_us" in self.counters and not is_due:
-            (busy_us,), seconds = self.prefill_s.add(now, [self.counters["total_prefill_busy_us"]])
-            figures["est_prefill_share"] = round(min(1, busy_us / 1e6 / seconds), 2) if seconds > 0 else 0
+            figures["est_prefill_share"] = self._prefill_share(now)
         if is_due and not last["queue"] and stalled_at is None:
             return figures
         figures |= {metric: last[name] for metric, name in _AS_LOGGED.items() if name in last}
-        figures["num_waiting_reqs"] = sum(last.get(name, 0) for name in _WAITING)
+        figures["num_waiting_reqs"] = sum([last[name] for name in _WAITING if name in last])
         figures["num_used_tokens"] = used = last.get("used", last.get("usage", nan) * capacity // 1)
         pending = last["queue"] and last["queue"] * last.get("tokens_per_waiting", nan) // 1
         # The log counts whole prompts, cached or not.
@@ -148,6 +148,14 @@ class _Rank:
             "num_waiting_uncached_tokens": pending * miss_rate // 1,
             "num_total_tokens": used + pending,
         }
+
+    def _prefill_share(self, now: float) -> float:
+        recent = self.prefilled
+        recent.append((now, self.counters["total_prefill_busy_us"]))
+        while len(recent) > 2 and recent[1][0] <= now - _SHARE_WINDOW_S:
+            recent.popleft()
+        (then, before_us), (_, busy_us) = recent[0], recent[-1]
+        return round(min(1, (busy_us - before_us) / 1e6 / (now - then)), 2) if now > then else 0
 
     def line_s(self, steps_per_line: int) -> float:
         """How long it takes from one decode line to the next, at the latest pace."""
@@ -304,20 +312,19 @@ class LogWriter:
             if self._is_starting
             else {"max_total_num_tokens": capacity, "max_running_requests": slots}
         )
-        columns, stalled_at = [], run.stall.since if run.stall else None
+        columns, stalled_at = list[float](), run.stall.since if run.stall else None
         for rank in map(self._ranks.__getitem__, sample.keys):
             if run.is_stopped and rank.last and now - rank.last["time"] > self._interval_s:
                 rank.last["queue"] = 0  # Its queue went with it.
             figures = rank.figures(
                 now, self._interval_s, capacity, self._steps_per_line, stalled_at, miss_rate
             )
-            figures |= limits
-            columns.append([figures.get(name, nan) for name in _WRITTEN])
-        sample.values[_WRITTEN_ROWS] = np.reshape(columns, (-1, len(_WRITTEN))).T
+            columns += (_UNKNOWN | figures | limits).values()
+        sample.values[_WRITTEN_ROWS] = np.array(columns, float).reshape(-1, len(_WRITTEN)).T
         stages = pipeline_stages(self._store.target(self._target).settings)
         hints = {number: rank.take_hints(stages) for number, rank in self._ranks.items()}
         self._first_tokens.fill(sample, hints)
-        self._held = Held(*(self._scale * float(np.nansum(sample[name])) for name in _HELD))
+        self._held = Held(*(self._scale * sum(n for n in sample[name].tolist() if n > 0) for name in _HELD))
         self._store.append(self._target, sample)
         state, remark = "starting" if self._is_starting else "up", self._remark
         if others := self._tracker.other_servers:
@@ -336,11 +343,12 @@ class LogWriter:
         new, self._new_retracted = self._new_retracted, Counter()
         self._retracted += new
         pool = Sample.unknown(POOL, now, sorted({*self._ranks, *self._retracted}))
-        pool["num_retracted_requests_total"] = [self._retracted[rank] for rank in pool.keys]
-        pool["retractions_per_s"] = [round(new[rank] / span_s, 3) for rank in pool.keys]
-        lasts = [self._ranks[rank].last if rank in self._ranks else {} for rank in pool.keys]
-        pool["mamba_usage"] = [last.get("mamba_usage", nan) for last in lasts]
-        pool["is_cuda_graph"] = [last.get("cuda_graph", nan) for last in lasts]
+        columns = []
+        for rank in pool.keys:
+            last = self._ranks[rank].last if rank in self._ranks else {}
+            retractions = self._retracted[rank], round(new[rank] / span_s, 3)
+            columns.append((*retractions, last.get("mamba_usage", nan), last.get("cuda_graph", nan)))
+        pool.values[_POOL_ROWS] = np.array(columns, float).reshape(-1, len(_POOL_ROWS)).T
         self._store.append(self._target, pool)
         if new:
             what = message("retracted", requests=new.total())

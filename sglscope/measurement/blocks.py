@@ -139,8 +139,7 @@ def read_samples(
             starts = np.maximum(starts, times - validity_s(history, group))
             weights = (times - starts) / spans_s
         else:
-            starts[0] = -inf
-            starts = np.maximum(starts, times - np.fmax(spans_s, 0))
+            starts = np.maximum(np.concatenate([[-inf], times[:-1]]), times - np.fmax(spans_s, 0))
     return Samples(series, starts, weights)
 
 

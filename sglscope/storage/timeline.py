@@ -224,9 +224,10 @@ class Timeline:
             return
         if not len(series := self.raw.read(charted, minute, minute + 60)):
             return
-        counts = np.count_nonzero(~np.isnan(series.values), axis=1)
-        means = np.nansum(series.values, axis=1) / np.where(counts, counts, np.nan)
+        is_known = series.values == series.values
+        counts = is_known.sum(axis=1)
+        means = np.where(is_known, series.values, 0).sum(axis=1) / np.where(counts, counts, np.nan)
         lowest, highest = np.fmin.reduce(series.values, axis=1), np.fmax.reduce(series.values, axis=1)
         # A mean needs no more digits than float32 has, and then packs to half the size.
-        means = np.clip(means.astype(np.float32), lowest, highest)
+        means = np.minimum(np.maximum(means.astype(np.float32), lowest), highest)
         self.minutes.append(minute, series.keys, np.concatenate([lowest, means, highest]))

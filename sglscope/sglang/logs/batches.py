@@ -74,10 +74,8 @@ class BatchReader:
 
     def _follow(self, line: Columns) -> Columns:
         scheduler = self._schedulers.setdefault(line["process"][0], _Scheduler())
-        before = {
-            name: np.concatenate([scheduler.last.get(name, [nan]), values[:-1]])
-            for name, values in line.items()
-        }
+        last = scheduler.last
+        before = {name: np.concatenate([last.get(name, [nan]), each[:-1]]) for name, each in line.items()}
         scheduler.last = {name: values[-1:] for name, values in line.items()}
         gap_s = _known(line["time"] - before["time"])
         is_prefill, was_prefill = line["new_requests"] >= 0, before["new_requests"] >= 0
