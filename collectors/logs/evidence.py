@@ -44,7 +44,7 @@ class LogEvidence:
 
     @property
     def start(self) -> Start | None:
-        """The latest. Only that line is parsed, since a server that keeps crashing writes thousands."""
+        """The latest start. Only its line is parsed, since a server that keeps crashing writes thousands."""
         line, (parsed_line, start) = self._start_line, self._parsed
         if line is not None and line is not parsed_line:
             self._parsed = (line, start := extract_start(line))
@@ -147,7 +147,7 @@ class EvidenceReader:
                 self._misses.setdefault((request.caller, route), deque()).append(request.time)
 
     def _note_times(self, block: bytes, first: _AccessLine, last: _AccessLine) -> None:
-        """The lines between two are parsed only where a silence could lie, by halving the distance."""
+        """Find the silences between two access lines by bisection, so that most lines need no parsing."""
         if first.time is None or last.time is None or abs(last.time - first.time) <= LONGEST_SILENCE_S:
             self._evidence.saw_access_lines(first.time, last.time)
             return

@@ -22,7 +22,7 @@ Progress = Callable[[int], None]  # It is given the number of bytes that were re
 
 _ROTATION = re.compile(r"([-_.]\d[\d_-]*)?(\.(gz|xz|bz2|zst))?$")
 _EXPORT_NAME = "sglang-request-metrics-"
-# Those of --export-metrics-to-file-dir, and those of --log-requests-target.
+# The files that SGLang writes to --export-metrics-to-file-dir and to --log-requests-target.
 _RECORD_FILE = re.compile(rf"(?:{_EXPORT_NAME}[\d_]+\.log|.+_0\.log(?:\.[\d_-]+)?)(?:\.(?:gz|xz|bz2|zst))?")
 
 
@@ -45,7 +45,7 @@ def record_files(folder: str) -> list[str]:
 def by_server(arguments: Sequence[str]) -> dict[str, list[str]]:
     """Group the files by server. A log without `NAME=` is a server of its own, with its rotations.
 
-    So is a folder of request records, unless it comes with just one log.
+    A folder of request records is a server too, unless it is given with just one log, which it then joins.
     """
     files: dict[str, tuple[str | None, str]] = {}
     folders: dict[str, str] = {}  # Of each file of request records.

@@ -21,7 +21,7 @@ from sglscope.model.samples import Sample
 from sglscope.sglang.logs.extractors import Call
 from sglscope.watching.replay import Replay
 
-_MOST_ROWS = 20_000  # In all past states of the table together. With many callers, the states are fewer.
+_MOST_ROWS = 20_000  # For all past states of the table together, so many callers mean fewer states.
 _MOST_RATES = 20_000
 
 
@@ -60,7 +60,7 @@ class PastCalls:
     def _write_callers(
         self, replay: Replay, server: str, release: str | None, start: float, end: float
     ) -> list[Caller]:
-        """Calls that share a state are known from the first of them, so that no range misses a call."""
+        """Calls that are written together are dated by the first of them, so that no range misses one."""
         counter = CallCounter(server, self._settings.routes, AddressBook(self._settings.caller_names), end)
         kinds, order = list(self._kinds), np.argsort(self._times, kind="stable")
         times = np.clip(np.asarray(self._times)[order], start, end)

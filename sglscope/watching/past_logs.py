@@ -73,7 +73,7 @@ def open_logs(
     servers = {name: _servers_in(name, log) for name, log in logs.items()}
     if (count := sum(len(set(each.values())) for each in servers.values())) > limits.TARGETS:
         raise InputError(f"The logs have {count:,} servers, which is over the limit of {limits.TARGETS:,}.")
-    for _ in range(2):  # The second round brings all logs to the longest interval of the first.
+    for _ in range(2):  # The first round finds each log's interval, and the second applies the longest.
         interval_s = max(log.summary.interval_s for log in logs.values())
         for log in logs.values():
             log.summary.merge(most_moments(count), interval_s)

@@ -71,7 +71,7 @@ def signalled(number):
 
 
 def kill_while_loading(server):
-    logged(server, "Init parallel begin")
+    logged(server, "Init parallel begin")  # It then takes a second or more to reach the weights.
     signalled(signal.SIGKILL)(server)
 
 
@@ -152,7 +152,7 @@ BREAKS = [
     Break(
         "stuck-start", "process-group", "never became ready", "other ranks", TWO_NODES, act=give_up_waiting
     ),
-    Break("killed-start", "process-group|weights", "SIGKILL", "memory limit", act=kill_while_loading),
+    Break("killed-start", "process-group", "SIGKILL", "memory limit", act=kill_while_loading),
     Break(
         *("no-weights", "weights", "weight files are missing", "--load-format"),
         "--load-format auto",
@@ -221,7 +221,7 @@ def judge(broken, path):
     checks = {
         "the cause": re.search(broken.cause, found["message"]),
         "the remedy": remedy,
-        "the stage": re.fullmatch(broken.stage, "serving" if start["ready"] else start["stages"][-1]["name"]),
+        "the stage": broken.stage == ("serving" if start["ready"] else start["stages"][-1]["name"]),
         "the line": found["log"] or broken.name == "frozen",
         "a secret": not re.search(f"{PROMPT}|{KEY}", json.dumps(report)),
     }

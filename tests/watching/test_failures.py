@@ -8,6 +8,9 @@ import re
 import pytest
 
 import sglscope
+from sglscope.config.settings import Settings
+from sglscope.diagnosis.assessment import assess
+from sglscope.notify.formatting import NotificationFormatter
 from sglscope.sglang import facts
 from sglscope.sglang.logs.errors import masked
 from sglscope.sglang.logs.failures import KNOWN
@@ -148,7 +151,7 @@ CAUSES = {
         SERVING
         + crash(30, "RuntimeError: Connection reset by peer")
         + line(31, "Subprocess scheduler_1 (pid=77) crashed with exit code -9. Triggering SIGQUIT"),
-        *("killed by SIGKILL", "exit code -9"),
+        *("Subprocess scheduler_1 (pid=77) crashed with exit code -9", "exit code -9"),
     ),
     "killed by the shell's word": (
         SERVING + "run.sh: line 3: 812 Killed    python -m sglang.launch_server\n",
@@ -186,6 +189,10 @@ CAUSES = {
         SERVING + "Fatal Python error: Segmentation fault\n\nCurrent thread 0x7f (most recent call first):\n"
         '  File "/opt/sglang/srt/layers/norm.py", line 5 in rms\n\n',
         *("in rms (norm.py:5)", "Segmentation fault"),
+    ),
+    "words of a start, while serving": (
+        SERVING + crash(30, "json.decoder.JSONDecodeError: Expecting value"),
+        *("serving. Rank TP0 raised JSONDecodeError", "JSONDecodeError"),
     ),
     "cut off": (SERVING + crash(30, "")[:100], *("Rank TP0 logged an error", "hit an exception")),
     "no reason": (SERVING + line(30, SIGQUIT), *("logged no reason", "sigquit")),
@@ -274,6 +281,13 @@ def test_errors_that_a_start_survives_are_no_failure(tmp_path):
     noise += traceback("ImportError: no", "load_plugins")
     report = summary(read(tmp_path, SERVING.replace(line(3, "Load")[:-1], noise + line(3, "Load")[:-1])))
     assert (serious(report), report["errors"], report["verdict"]["state"]) == ([], [], "ok")
+
+
+def test_a_prefill_server_is_ready_without_the_line_that_says_so_once_it_keeps_working(tmp_path):
+    warming_up = start(0, until=16)
+    assert finding(tmp_path, warming_up + logs.prefill(17))["rule"] == "start-failed"
+    report = summary(read(tmp_path, warming_up + "".join(map(logs.prefill, range(17, 40)))))
+    assert (serious(report), report["starts"][0]["ready"]) == ([], True)
 
 
 def test_what_follows_a_stop_is_no_crash(tmp_path):
@@ -441,6 +455,15 @@ def test_a_snapshot_keeps_the_finding_and_redaction_takes_its_paths(tmp_path):
         False,
         False,
     )
+
+
+def test_a_message_has_the_cause_its_line_and_the_remedy(tmp_path):
+    (path := tmp_path / "a.log").write_text(SERVING + crash(30, OUT_OF_MEMORY))
+    store = past_logs.open_logs([str(path)], Settings())
+    (incident,) = assess(store).incidents
+    lines = NotificationFormatter(store)._causes(incident)
+    assert [each.partition(" ")[0] for each in lines] == ["Users", "Cause:", "Remedy:"]
+    assert ("out of memory" in lines[1], f"line 44 of {path}" in lines[1]) == (True, True)
 
 
 def test_a_sign_matches_only_fixed_words_and_numbers():

@@ -74,6 +74,8 @@ _HARMLESS = re.compile(
 )
 _LOGGER_PLACE = re.compile(r"(?:ERROR|CRITICAL)\W+(\w{1,60}\.py:\d{1,6})")
 _MAIN_FILE = re.compile(r"sglang/(?:launch_server|cli/serve|cli/main)\.py$")
+_SGLANG_FILE = re.compile(r"\bsglang/(?:srt|cli|\w*kernels?|launch_server)\b")
+_SERVER_FUNCTIONS = {"launch_server", "run_until_complete", "run_forever"}
 _START_FUNCTIONS = {"_launch_subprocesses", "init_model_worker", "_setup_and_run_http_server"}
 
 _SECRET_NAME = r"[\w-]*(?:key|token|secret|passw[a-z]*|credentials?|signature|authorization)|--a[\w-]*"
@@ -191,19 +193,17 @@ class _Error:
     def record(self, writer: str) -> LoggedError | None:
         functions = {frame.function for frame in self.frames}
         is_fatal = self.is_fatal or self._ends_main or "run_scheduler_process" in functions
-        said = " ".join(self.message) or self.source
+        said = " ".join(self.message)[: 2 * _TEXT_CHARS] or self.source
         if not is_fatal and _HARMLESS.search(f"{self.raised} {said[:300]}".lstrip()):
             return None
-        # Some signs also ask where the error was raised.
-        text = f"{self.raised}: {said}\n{self.earlier}\n{self.heading}\n" + "in load_weights" * (
-            "load_weights" in functions
-        )
+        context = "in load_weights" if "load_weights" in functions else ""  # Some signs ask for it.
+        text = f"{self.raised}: {said}\n{self.earlier}\n{self.heading}\n{context}"
         known, phrase, numbers = recognise(text, is_alone=not (is_fatal or self.is_traceback))
         stage = "arguments" if self.is_of_arguments else stage_of(self.frames)
-        if stage is None and self._ends_main and "launch_server" not in functions:
+        if stage is None and self._ends_main and functions.isdisjoint(_SERVER_FUNCTIONS):
             stage = "arguments"  # It failed in an import.
-        own = [frame for frame in self.frames if "sglang/" in frame.path]
-        where = str((own or self.frames)[-1]) if own or (self.frames and is_fatal) else ""
+        in_sglang = [frame for frame in self.frames if _SGLANG_FILE.search(frame.path)]
+        where = str((in_sglang or self.frames)[-1]) if in_sglang or (self.frames and is_fatal) else ""
         if not where and (found := _LOGGER_PLACE.match(self.heading)):
             where = found[1]
         failure = Failure(known.code, self.time, self.place, phrase=phrase, numbers=numbers)

@@ -65,8 +65,10 @@ def cause(failure: Failure) -> str:
 
 def details(failure: Failure) -> str:
     """What the log shows of it, and where."""
+    # The watchdog's line says no more than its cause does, and the rank that logs it need not be at fault.
+    has_words = failure.code not in ("unknown", "watchdog") and (failure.quote or failure.phrase)
     parts = [
-        _error(failure) if failure.code != "unknown" and (failure.quote or failure.phrase) else None,
+        _error(failure) if has_words else None,
         "It was compiling kernels." if failure.was_compiling else None,
         *_stacks(failure),
         f"The requests are saved in {failure.dump}, which holds prompts." if failure.dump else None,

@@ -30,10 +30,13 @@ class Known(NamedTuple):
     remedy: str | dict[str, str]
     weight: Weight = Weight.SPECIFIC
     stands_alone: bool = False  # Whether the sign also counts in a line that belongs to no traceback.
+    only_at_start: bool = False  # While a server serves, the same words are about something else.
     is_hang: bool = False
 
 
 _SIZE = r"\d{1,9}(?:\.\d{1,3})? [KMG]iB"
+_PROCESS = r"Subprocess (?:scheduler|detokenizer)(?:_\d{1,4})? \(pid=\d{1,9}\) crashed with "
+_ENDED = rf"(?:(?:{_PROCESS})?exit code:?|terminated with)"
 _NETWORK = (
     "Start every node with the same --nnodes and --dist-init-addr and its own --node-rank, and check that "
     "they reach that address. Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the interface between them."
@@ -75,30 +78,35 @@ KNOWN = (
         r"No module named '?sglang(?=\.launch_server|'|$)|sglang: (?:command )?not found",
         "SGLang is not installed in this environment.",
         "Activate the environment that has SGLang, or install it there.",
+        only_at_start=True,
     ),
     Known(
         "removed-setting",
         r"was removed in SGLang \d{1,2}\.\d{1,2}",
         "The launch uses a flag or a variable that this release has removed.",
         "Replace it as the message says. “sglscope scan” finds all such uses in a launch script.",
+        only_at_start=True,
     ),
     Known(
         "unknown-flag",
         r"unrecognized arguments|ambiguous option",
         "The launch has an argument that this release does not know.",
         "Correct or remove it. If an earlier release took it, “sglscope scan” names its replacement.",
+        only_at_start=True,
     ),
     Known(
         "missing-flag",
         r"the following arguments are required",
         "The launch lacks a required flag.",
         "Add the flag that the message names. In a script, look for an empty variable or a lost backslash.",
+        only_at_start=True,
     ),
     Known(
         "bad-value",
         r"argument(?= --?[a-z][^ ]*: )",
         "A flag has a value that it does not take.",
         "Give it one of the values that the message or “sglang serve --help” lists.",
+        only_at_start=True,
     ),
     Known(
         "context-too-long",
@@ -106,6 +114,7 @@ KNOWN = (
         "The context length is longer than the model's own, which is {most} tokens.",
         "Set --context-length to {most} or less. If the model's RoPE scaling is set up for more, set "
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1.",
+        only_at_start=True,
     ),
     # Memory.
     Known(
@@ -232,6 +241,7 @@ KNOWN = (
         "A port that the server needs is already in use.",
         "End what is left of an earlier server. Two servers on one host need different values of --port, "
         "--nccl-port, --dist-init-addr, --disaggregation-bootstrap-port and the KV events' endpoints.",
+        only_at_start=True,
     ),
     Known(
         "bad-address",
@@ -241,6 +251,7 @@ KNOWN = (
         "The server cannot listen on the address that it was given.",
         "Set --host to an address of this machine, such as 0.0.0.0, and --port to a free one from 1024 to "
         "65535. Check any --dist-init-addr too.",
+        only_at_start=True,
     ),
     # The model's files.
     Known(
@@ -248,6 +259,7 @@ KNOWN = (
         r"GatedRepoError|gated repo|40[13] Client Error",
         "The model's repository is gated or private, or does not exist.",
         "Check the name in --model-path, accept the model's terms, and set HF_TOKEN for the server.",
+        only_at_start=True,
     ),
     Known(
         "hub-unreachable",
@@ -256,6 +268,7 @@ KNOWN = (
         "The model is neither a local folder nor in the cache, and it could not be downloaded.",
         "Check the spelling of --model-path. Give the server access to the hub, with HF_HUB_OFFLINE unset, "
         "or download the model and give its folder.",
+        only_at_start=True,
     ),
     Known(
         "model-not-found",
@@ -264,12 +277,14 @@ KNOWN = (
         "There is no model at that path or of that name.",
         "Correct --model-path, or any other path that the message names. In a container, check that the "
         "folder is mounted.",
+        only_at_start=True,
     ),
     Known(
         "needs-remote-code",
         r"trust_remote_code=True|--trust-remote-code|contains custom code",
         "The model comes with code of its own, which SGLang may not run.",
         "If you trust the model's publisher, add --trust-remote-code.",
+        only_at_start=True,
     ),
     Known(
         "bad-model-config",
@@ -277,6 +292,7 @@ KNOWN = (
         r"|does not appear to have a file named config\.json",
         "The model's config.json is missing or damaged.",
         "Point --model-path at the folder that holds config.json, or download that file again.",
+        only_at_start=True,
     ),
     Known(
         "unsupported-model",
@@ -285,6 +301,7 @@ KNOWN = (
         "This release of SGLang or of Transformers does not know the model's architecture.",
         "Upgrade SGLang and Transformers, or check “architectures” in config.json. An earlier line that "
         "begins with 'Ignore import error' may name a package that the model needs.",
+        only_at_start=True,
     ),
     Known(
         "weights-missing",
@@ -292,6 +309,7 @@ KNOWN = (
         r"|Could not find checkpoint files|No such file or directory(?=.*\.safetensors)",
         "Some or all of the model's weight files are missing.",
         "Finish the download into the folder of --model-path, and check that --load-format fits the files.",
+        only_at_start=True,
     ),
     Known(
         "weights-damaged",
@@ -299,6 +317,7 @@ KNOWN = (
         r"|UnpicklingError",
         "A weight file is damaged or cut short.",
         "Download the weights again. After a git clone, run “git lfs pull”.",
+        only_at_start=True,
     ),
     Known(
         "bad-tokenizer",
@@ -306,12 +325,14 @@ KNOWN = (
         r"|did not match any variant of untagged enum",
         "The tokenizer's files are missing or cannot be read.",
         "Download them again, or name a folder that has them with --tokenizer-path.",
+        only_at_start=True,
     ),
     Known(
         "bad-template",
         r"is not a built-in template name|unrecognized format of (?:chat|completion) template",
         "The template is neither a built-in one nor a file that SGLang can read.",
         "Correct --chat-template or --completion-template, or leave it out to use the model's own.",
+        only_at_start=True,
     ),
     Known(
         "quantization-misaligned",
@@ -326,6 +347,7 @@ KNOWN = (
         "The quantization that was asked for does not fit this checkpoint or this device.",
         "Leave out --quantization and --dtype, so that SGLang takes them from the checkpoint, or use a "
         "checkpoint in a format that the device supports.",
+        only_at_start=True,
     ),
     Known(
         "uneven-split",
@@ -333,6 +355,7 @@ KNOWN = (
         r"|tp_size must be divisible by number of nodes",
         "The model's heads or layers cannot be divided evenly among the ranks, or the ranks among the nodes.",
         "Choose a --tp-size that divides the number of attention heads, and is a multiple of --nnodes.",
+        only_at_start=True,
     ),
     Known(
         "weights-mismatch",
@@ -341,6 +364,7 @@ KNOWN = (
         "The checkpoint's tensors do not match the model that its config describes.",
         "Check that config.json belongs to these weights, and remove any --json-model-override-args or "
         "--quantization. A new kind of checkpoint may need a newer SGLang.",
+        only_at_start=True,
     ),
     # Drivers and packages.
     Known(
@@ -477,6 +501,7 @@ KNOWN = (
         "Check the quoting of flags such as --json-model-override-args and --kv-events-config, and the "
         "model's JSON files.",
         Weight.UNKNOWN,
+        only_at_start=True,
     ),
     # Ranks that wait for each other.
     Known(
@@ -486,6 +511,7 @@ KNOWN = (
         "The ranks could not all reach each other to form their process group.",
         f"{_NETWORK} If a node is only slow to start, raise --dist-timeout.",
         Weight.INDIRECT,
+        only_at_start=True,
     ),
     Known(
         "rank-still-loading",
@@ -550,15 +576,24 @@ KNOWN = (
     # How a process ended.
     Known(
         "killed",
-        r"(?:exit code:?|terminated with) -9\b|\bKilled(?= *$| +\S*(?:python|sglang))",
+        rf"{_ENDED} -9\b|\bKilled(?= *$| +\S*(?:python|sglang))",
         "A process was killed by SIGKILL, as the kernel does when the host runs out of memory.",
         _HOST_MEMORY,
         Weight.INDIRECT,
         stands_alone=True,
     ),
     Known(
+        "signalled",
+        rf"{_ENDED} -(?:1|2|15)\b",
+        "One of the server's processes was told to end by a signal from outside, and the others were not.",
+        "Find what sent it, such as a script, a closed terminal or earlyoom. To stop SGLang, send SIGTERM "
+        "only to its main process.",
+        Weight.INDIRECT,
+        stands_alone=True,
+    ),
+    Known(
         "illegal-instruction",
-        r"Illegal instruction|(?:exit code:?|terminated with) -4\b",
+        rf"Illegal instruction|{_ENDED} -4\b",
         "A library uses an instruction that this CPU lacks.",
         "Install builds for this CPU, or run it on one with AVX-512 or AMX.",
         Weight.INDIRECT,
@@ -566,7 +601,7 @@ KNOWN = (
     ),
     Known(
         "segfault",
-        r"Segmentation fault|(?:exit code:?|terminated with) -11\b",
+        rf"Segmentation fault|{_ENDED} -11\b",
         "A process crashed in native code, with a segmentation fault.",
         "Check that PyTorch, SGLang's kernels and the driver fit each other, and try another "
         "--attention-backend. “ulimit -c unlimited” keeps a core file for a bug report.",

@@ -34,6 +34,7 @@ _DYING_S = 10  # After a crash, other ranks may go on for this long, and may sti
 _DRAINING_S = 600  # After it is told to stop, a server finishes the requests that it has.
 _RELATED_S = 60  # An error that was survived can be the cause of a crash within this time.
 _UNANSWERED_S = 30
+_MOST_WARM_UP_STEPS = 10
 _LOOP_S, _MOST_BREAKS = 6 * 3600, 100
 _MOST_PLACES, _SHOWN_PLACES, _MOST_RECENT = 200, 8, 1000
 
@@ -49,6 +50,7 @@ class _Run:
     place: LogPlace = NO_PLACE
     worked: float | None = None
     loading_ranks: int = 0
+    warm_up_steps: int = 0
     suspect: LoggedError | None = None  # The heaviest error that the server has survived for now.
     failure: Failure | None = None
     weight: int = -1  # That of the failure.
@@ -127,8 +129,11 @@ class RunTracker:
             run.stopped = None
         elif run.has_ended or time <= run.began.get("arguments", -inf):
             return
-        elif run.stage != "serving" and (is_decode or run.stage != "warm-up"):  # The warm-up has a prefill.
-            self._advance("serving", time, run.place)
+        elif run.stage != "serving":
+            # The warm-up has prefills too. Any other batch shows a server whose line of readiness is missing.
+            run.warm_up_steps += time != run.worked
+            if is_decode or run.stage != "warm-up" or run.warm_up_steps > _MOST_WARM_UP_STEPS:
+                self._advance("serving", time, run.place)
         elif not (run.stall or run.compiling or run.stacks or run.unanswered):
             run.worked = run.updated = time
             return
@@ -268,6 +273,9 @@ class RunTracker:
             run = self._run
         if run.stopped is not None:
             return
+        if BY_CODE[failure.code].only_at_start and "serving" in (run.stage, failure.stage):
+            unknown = replace(failure, code="unknown", phrase="", numbers={})
+            error = replace(error, failure=unknown, weight=min(error.weight, Weight.UNKNOWN))
         if run.failure:
             self._reconsider(error)
         elif failure.raised == "KeyboardInterrupt":
