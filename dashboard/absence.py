@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from sglscope.common import words
 from sglscope.dashboard.scope import Scope
 from sglscope.diagnosis.assessment import was_watched
-from sglscope.model.messages import Text
+from sglscope.model.messages import Text, code_of
 from sglscope.model.records import TargetInfo
 
 
@@ -52,6 +52,8 @@ def why_down(target: TargetInfo) -> Text | None:
     """Why nothing at all can be read from a server, if that is so."""
     # A server that sends bad replies is still running, and its other routes may work.
     is_down = target.state not in ("up", "bad-reply") or (target.state == "bad-reply" and not target.settings)
+    if code_of(target.detail) == "failure":  # Its cause is too long to repeat in every chart.
+        return "Its log shows that it is down, and the finding says why."
     return (target.detail or f"It is {target.state}.") if is_down else None
 
 
