@@ -153,8 +153,7 @@ class FullServerLog(ServerLog):
                 else:
                     self.future_time = written
             records = reader.records(rest)
-            for limits in (each for each in records if isinstance(each, lifecycle.Limits)):
-                self.summary.batches.chunk_tokens = limits.chunk_tokens
+            self.summary.batches.configure(records)
             self._check_order(rows, last_batches)
             self.summary.add([each.within(*self._span) for each in rows])
             self._take_calls(evidence, block, records)

@@ -19,7 +19,6 @@ from sglscope.sglang.logs.forms import ERROR_LINE
 from sglscope.sglang.logs.lifecycle import Limits, Mark, Record, Retraction, Start
 from sglscope.sglang.logs.runs import RunTracker, failure_message
 from sglscope.sglang.outcomes import Pauses
-from sglscope.sglang.releases import pipeline_stages
 
 _AS_LOGGED = {
     "num_running_reqs": "running",
@@ -101,14 +100,14 @@ class _Rank:
             since["wakes"] = round(step.get("wakes", 0))
         is_busy = self.last.get("running", 0) > 0 and not step.get("wakes")
         unseen_s = min(step["time"] - self.last["time"], _LONGEST_IDLE_HOLD_S) if is_busy else 0
-        self.hints = Hints(step.get("first_token_s", nan), max(0, unseen_s - interval_s) / 2)
+        lines = step.get("prefills", 0) + step.get("decodes", 0)
+        self.hints = Hints(step.get("first_token_s", nan), unseen_s / lines / 2)
         self.last.pop("used", None)
         self.last |= step
 
-    def take_hints(self, stages: int) -> Hints:
-        """About half of the time after the queue is a request's own step, which every pipeline stage runs."""
-        (after_queue_s, late_s), self.hints = self.hints or Hints(nan, 0), None
-        return Hints(after_queue_s * (1 + stages) / 2, late_s)
+    def take_hints(self) -> Hints:
+        hints, self.hints = self.hints, None
+        return hints or Hints(nan, 0)
 
     def figures(
         self,
@@ -321,8 +320,7 @@ class LogWriter:
             )
             columns += (_UNKNOWN | figures | limits).values()
         sample.values[_WRITTEN_ROWS] = np.array(columns, float).reshape(-1, len(_WRITTEN)).T
-        stages = pipeline_stages(self._store.target(self._target).settings)
-        hints = {number: rank.take_hints(stages) for number, rank in self._ranks.items()}
+        hints = {number: rank.take_hints() for number, rank in self._ranks.items()}
         self._first_tokens.fill(sample, hints)
         self._held = Held(*(self._scale * sum(n for n in sample[name].tolist() if n > 0) for name in _HELD))
         self._store.append(self._target, sample)

@@ -93,6 +93,11 @@ def test_a_stream_counts_when_it_is_admitted_and_not_when_it_arrives(opened):
     assert summary(fleet)["totals"]["requests"] == 120
 
 
+def test_a_prompt_that_nearly_fills_its_chunk_is_not_taken_to_go_on(opened):
+    lines = [prefill(t, 0, tokens=8150, more="#pending-token: 0") for t in range(5, 65, 5)]
+    assert opened(launch() + lines).frame().est_admitted_reqs.max() == 12
+
+
 def test_waves_that_each_drain_are_one_finding_on_prefill(report):
     waves = [each for start in range(10, 300, 70) for each in wave(start, 60, 4, 1, start + 65)]
     found = the_finding(report(launch() + waves), "backlog")

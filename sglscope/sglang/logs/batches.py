@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from sglscope.model.samples import Floats
 from sglscope.sglang.logs.forms import Columns, Rows
+from sglscope.sglang.logs.lifecycle import Limits, Start
+from sglscope.sglang.releases import pipeline_stages
 
 _Bools = NDArray[np.bool_]
 
@@ -20,7 +22,7 @@ AMOUNTS = ("admitted", "generated", "running_s", "prefill_s", "first_token_s")
 USUAL_STEPS_PER_LINE, USUAL_CHUNK_TOKENS = 40, 8192  # These are SGLang's defaults.
 
 _READ = ["time", "place", "process", "running", "queue", "new_requests", "new_tokens"]
-_READ += ["throughput", "input_throughput", "accept_length", "follows_step"]
+_READ += ["throughput", "input_throughput", "accept_length", "follows_step", "pending_tokens"]
 _PAGE_TOKENS = 128  # A chunk can fall short of its size by up to a page.
 _LONG_GAP_S = 10
 _TIMED_S = 8  # A time stamp has whole seconds, so steps are timed over this long.
@@ -43,7 +45,8 @@ class BatchReader:
     """Takes the blocks of a log in order."""
 
     def __init__(self) -> None:
-        self.chunk_tokens = USUAL_CHUNK_TOKENS  # Below 1, prompts are not cut into chunks.
+        self._chunk_tokens = USUAL_CHUNK_TOKENS  # Below 1, prompts are not cut into chunks.
+        self._stages = 1  # With several pipeline stages, each line is of another micro-batch.
         self._schedulers: dict[float, _Scheduler] = {}
         self._steady = np.zeros(2)  # The tokens that were made, and the tokens of one step, of steady lines.
 
@@ -53,6 +56,14 @@ class BatchReader:
         made, per_step = self._steady.tolist()
         seen = made / per_step if made > 100 * USUAL_STEPS_PER_LINE else USUAL_STEPS_PER_LINE
         return USUAL_STEPS_PER_LINE if 0.7 < seen / USUAL_STEPS_PER_LINE < 1.4 else max(1, round(seen))
+
+    def configure(self, records: Iterable[object]) -> None:
+        """Take the settings of any launch among these records."""
+        for record in records:
+            if isinstance(record, Limits):
+                self._chunk_tokens = record.chunk_tokens
+            elif isinstance(record, Start):
+                self._stages = pipeline_stages(record.info.settings)
 
     def amounts(self, block: Iterable[Rows]) -> Columns:
         """The time, place and process of each batch line, with its AMOUNTS."""
@@ -84,8 +95,9 @@ class BatchReader:
         # A prompt that is cut into chunks is counted as a new request in each of them.
         continues = (
             is_prefill
-            & (self.chunk_tokens > 0)
-            & (before["new_tokens"] + before["running"] > self.chunk_tokens - _PAGE_TOKENS)
+            & (self._chunk_tokens > 0)
+            & (before["new_tokens"] + before["running"] > self._chunk_tokens - _PAGE_TOKENS)
+            & (before["pending_tokens"] != 0)
             & (line["running"] < ran)
             & (before["queue"] - line["queue"] < line["new_requests"])
         )
@@ -94,7 +106,7 @@ class BatchReader:
         is_back_to_back = (
             is_prefill
             & was_prefill
-            & ((before["queue"] > 0) | continues)
+            & ((before["queue"] > 0) & (self._stages == 1) | continues)
             & (line["running"] >= ran - continues)
         )
         was_idle = is_prefill & (line["running"] == 0) & ~(before["queue"] > 0)
@@ -106,12 +118,14 @@ class BatchReader:
         running_s = _known(gap_s * (before["running"] + line["running"]) + joined_s) / 2 * ~was_idle
         # The log does not tell when the last request left before an idle time, so the steps are counted.
         least_s = generated * step_s / np.fmax(line["accept_length"], 1)
+        ahead_s = _ahead_s(line, prefill_s, is_back_to_back, step_s)
+        first_token_s = _first_token_s(line, before, prefill_s * self._stages, ahead_s, continues)
         return {
             "admitted": admitted,
             "generated": generated,
             "running_s": running_s + _shortfall(running_s, least_s, line["throughput"] >= 0) * has_idled,
             "prefill_s": prefill_s,
-            "first_token_s": _first_token_s(line, before, prefill_s, is_back_to_back, step_s, continues),
+            "first_token_s": first_token_s,
         }
 
     def _decoding(
@@ -199,22 +213,17 @@ def _shortfall(amounts: Floats, least: Floats, is_end: _Bools) -> Floats:
     return lacking
 
 
-def _first_token_s(
-    line: Columns,
-    before: Columns,
-    prefill_s: Floats,
-    is_back_to_back: _Bools,
-    step_s: Floats,
-    continues: _Bools,
-) -> Floats:
-    """The time to a first token that the queue does not show, summed over a batch's requests.
+def _ahead_s(line: Columns, prefill_s: Floats, is_back_to_back: _Bools, step_s: Floats) -> Floats:
+    """The step ahead of each prefill. The scheduler prepares a batch while the step before it still runs."""
+    earlier_s = np.where(np.isnan(_previous(prefill_s)), prefill_s, _previous(prefill_s))
+    return np.where(is_back_to_back, earlier_s, _known(step_s) * (line["running"] > 0))
 
-    A request waits for its own step. The scheduler also prepares a batch while the step before still runs.
-    """
-    is_after = line["follows_step"] > 0
-    ahead_s = np.where(np.isnan(_previous(prefill_s)), prefill_s, _previous(prefill_s))
-    ahead_s = np.where(is_back_to_back, ahead_s, _known(step_s) * (line["running"] > 0))
+
+def _first_token_s(
+    line: Columns, before: Columns, step_s: Floats, ahead_s: Floats, continues: _Bools
+) -> Floats:
+    """The time to a first token that the queue does not show, summed over a batch's requests."""
     # Where the line follows its step, a request that was seen in the queue was counted there until the end.
     unseen = _known(line["new_requests"] - _known(before["queue"]))
-    requests = np.where(is_after, np.fmax(unseen, continues), line["new_requests"])
-    return np.asarray(requests * prefill_s + (requests - continues) * ahead_s)
+    requests = np.where(line["follows_step"] > 0, np.fmax(unseen, continues), line["new_requests"])
+    return np.asarray(requests * step_s + (requests - continues) * ahead_s)
