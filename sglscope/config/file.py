@@ -76,6 +76,7 @@ class RuleEntry(SeriesEntry, frozen=True, kw_only=True, rename={"lasting": "for"
     below: float | None = None
     lasting: Duration = 0
     severity: str = "warning"
+    category: str = "risk"
     remedy: str = ""
     quantile: str = "p90"
 

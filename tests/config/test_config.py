@@ -177,3 +177,9 @@ def test_collect_keeps_little_unless_the_config_says_how_much(tmp_path, config, 
     (path := tmp_path / "sglscope.toml").write_text(config)
     settings = WatchFlags(config=path).settings(["a:1"], lean=True)
     assert (settings.retention_s, settings.minute_retention_s) == kept_s
+
+
+def test_a_rule_in_the_config_can_decide_the_verdict(load):
+    rule = '[[rules]]\nname = "mine"\nseries = "num_waiting_reqs"\nabove = 5\n'
+    categories = [load(rule + more, "a:1").custom.rules[0].category for more in ("", 'category = "harm"')]
+    assert categories == ["risk", "harm"]

@@ -3,7 +3,11 @@ import re
 import pytest
 
 from sglscope.config.settings import Settings
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Selection
+from sglscope.dashboard.views.part import PagePart, PartView, part_named
 from sglscope.dashboard.views.tabs import TABS
+from sglscope.dashboard.views.view import Session
 from sglscope.diagnosis.rules import Thresholds
 from sglscope.model.catalog import LOADS
 from sglscope.model.targets import Target
@@ -242,3 +246,14 @@ def test_in_a_large_fleet_charts_and_text_take_turns_unless_ticks_are_rare(pause
         charted = lines(page, "Waiting requests")["median"][-1] == waiting
         shown.append((charted, f"longest queue {waiting}" in words(page, "lead")))
     assert shown == turns
+
+
+def test_each_chart_is_a_part_by_itself(incident):
+    scope, session = Scope(incident, Selection()), Session("notebook")
+    for tab, view in TABS.items():
+        whole = view(scope, session)
+        for chart in whole.charts():
+            part = PagePart(tab, chart=chart.identity)
+            assert [each.title for each in PartView(whole, part).charts()] == [chart.title]
+    by_title = part_named("Waiting requests", scope)
+    assert by_title == part_named("num_waiting_reqs", scope) != part_named("Running requests", scope)

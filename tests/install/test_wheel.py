@@ -24,8 +24,10 @@ def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     subprocess.run([sys.executable, "-m", "build", "--outdir", folder, CHECKOUT], check=True, cwd=folder)
     (wheel,) = folder.glob("*.whl")
-    venv.create(folder / "env", with_pip=True)
-    subprocess.run([folder / "env/bin/python", "-m", "pip", "install", "--quiet", wheel], check=True)
+    venv.create(folder / "env")
+    # Compiling every module of every dependency would take longer than the rest of the installation.
+    pip = [sys.executable, "-m", "pip", "--python", folder / "env/bin/python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", wheel], check=True)
     return folder / "env/bin"
 
 
