@@ -160,7 +160,8 @@ def test_servers_named_by_words_of_a_finding_get_aliases_only_where_they_are_mea
     queued = script(lambda t: [rank(t, waiting=9)], 25, name="room")
     store = watch(queued, script(lambda t: [rank(t)], 25, name="queue"))
     assert only(repacked(store, redact=True)).message == (
-        "server-1 rank 0 has 9 requests waiting while server-2 rank 0 has room, with 4 running and no queue."
+        "server-1 rank 0 has 9 requests waiting while server-2 rank 0 has room, with 4 running and no queue. "
+        "server-1 itself is limited by compute."
     )
 
 
