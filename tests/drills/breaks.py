@@ -71,7 +71,7 @@ def signalled(number):
 
 
 def kill_while_loading(server):
-    logged(server, "Init parallel begin")  # It then takes a second or more to reach the weights.
+    logged(server, "Init parallel ends")  # It then takes a second or more to load the weights.
     signalled(signal.SIGKILL)(server)
 
 
@@ -152,7 +152,7 @@ BREAKS = [
     Break(
         "stuck-start", "process-group", "never became ready", "other ranks", TWO_NODES, act=give_up_waiting
     ),
-    Break("killed-start", "process-group", "SIGKILL", "memory limit", act=kill_while_loading),
+    Break("killed-start", "weights", "SIGKILL", "memory limit", act=kill_while_loading),
     Break(
         *("no-weights", "weights", "weight files are missing", "--load-format"),
         "--load-format auto",

@@ -246,6 +246,12 @@ def test_a_bare_traceback_is_a_servers_log_and_is_dated_by_its_file(tmp_path):
     assert "the log is dated by its file" in str(sglscope.read(path).report())
 
 
+def test_an_error_of_the_launcher_is_a_failed_start_even_before_it_logs_its_arguments(tmp_path):
+    log = line(0, "A warning") + traceback("Exception: no good", "launch_server", "_launch_subprocesses")
+    found = finding(tmp_path, log)
+    assert (found["rule"], "no good" in found["message"]) == ("start-failed", True)
+
+
 def test_an_unknown_error_of_a_start_is_quoted_and_its_flags_are_the_remedy(tmp_path):
     error = "AssertionError: chunked_prefill_size does not go with --enable-mixed-chunk"
     found = finding(tmp_path, start(0, until=0) + traceback(error, "_launch_subprocesses"))

@@ -38,8 +38,8 @@ _SIZE = r"\d{1,9}(?:\.\d{1,3})? [KMG]iB"
 _PROCESS = r"Subprocess (?:scheduler|detokenizer)(?:_\d{1,4})? \(pid=\d{1,9}\) crashed with "
 _ENDED = rf"(?:(?:{_PROCESS})?exit code:?|terminated with)"
 _NETWORK = (
-    "Start every node with the same --nnodes and --dist-init-addr and its own --node-rank, and check that "
-    "they reach that address. Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the interface between them."
+    "On several nodes, start each with the same --nnodes and --dist-init-addr and its own --node-rank, check "
+    "that they reach that address, and set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the right interface."
 )
 _ISOLATE = (
     "To find the kernel, run it again with CUDA_LAUNCH_BLOCKING=1 and --disable-decode-cuda-graph. Then try "
@@ -255,6 +255,14 @@ KNOWN = (
     ),
     # The model's files.
     Known(
+        "bad-adapter",
+        r"Failed to load LoRA adapter",
+        "A LoRA adapter could not be loaded.",
+        "Check that each of --lora-paths is a folder or a repository with an adapter for this model, and "
+        "that --max-lora-rank and --lora-target-modules allow for it.",
+        only_at_start=True,
+    ),
+    Known(
         "model-gated",
         r"GatedRepoError|gated repo|40[13] Client Error",
         "The model's repository is gated or private, or does not exist.",
@@ -370,10 +378,12 @@ KNOWN = (
     Known(
         "no-device",
         r"No (?:CUDA|HIP) GPUs are available|Found no NVIDIA driver|no CUDA-capable device is detected"
-        r"|Torch not compiled with CUDA enabled|No accelerator|libcuda\.so\.1: cannot open",
-        "PyTorch finds no GPU.",
+        r"|Torch not compiled with CUDA enabled|No accelerator|libcuda\.so\.1: cannot open"
+        r"|has no attribute '_(?:cuda|xpu)_(?:setDevice|getDeviceCount)'",
+        "PyTorch finds no GPU, or was built without support for it.",
         "Check that nvidia-smi works where the server runs, that the container is given GPUs, and "
-        "CUDA_VISIBLE_DEVICES. Check that PyTorch is a build for this --device.",
+        "CUDA_VISIBLE_DEVICES. Check that PyTorch is a build for this --device. Without a GPU, drop any "
+        "flag that needs one, such as --enable-hierarchical-cache.",
     ),
     Known(
         "too-few-devices",
@@ -417,7 +427,7 @@ KNOWN = (
     ),
     Known(
         "package-mismatch",
-        r"undefined symbol|cannot open shared object file|less than the minimum required version"
+        r"undefined symbol|cannot open shared object file|minimum required version"
         r"|cannot import name|GLIBC(?:XX)?_[\d.]{1,9}' not found|Could not load any common_ops library",
         "The installed packages or libraries do not fit each other.",
         "Install SGLang into a new environment with the versions that it pins, or use its image. Install "
@@ -642,7 +652,7 @@ KNOWN = (
         "",
         {
             "arguments": "Correct the flag or the file that the message is about.",
-            "process-group": f"Check the devices and the parallel sizes. {_NETWORK}",
+            "process-group": f"Check that this --device is there and works. {_NETWORK}",
             "weights": "Check that the checkpoint is complete, and that this release supports its "
             "architecture and quantization on this device.",
             "kv-pool": "Check --kv-cache-dtype, --page-size and --attention-backend against the model.",

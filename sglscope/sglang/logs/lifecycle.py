@@ -34,6 +34,7 @@ _SECRET_FIELDS = ("api_key", "admin_api_key", "ssl_keyfile_password")
 # For each kind of mark, a word that finds its lines quickly, and the message itself.
 _MARKS = (
     ("process-group", b"Init ", r"Init (?:torch distributed|parallel) begin"),
+    ("connected", b"Init ", r"Init (?:torch distributed|parallel) ends"),
     ("weights", b"Load weight", r"Load weight begin"),
     ("weights-loaded", b"Load weight", r"Load weight end"),
     ("graphs", b"Memory pool end", r"Memory pool end"),

@@ -208,7 +208,9 @@ class RunTracker:
         run, kind = self._run, mark.kind
         if kind == "process-group" and run.has_ended and mark.time > run.updated + _DYING_S:
             self._begin(mark.time, mark.place)  # Its line of arguments is missing.
-        if kind in ("weights", "weights-loaded"):
+        if kind == "connected":
+            self._advance("weights", mark.time, mark.place)
+        elif kind in ("weights", "weights-loaded"):
             run.loading_ranks += 1 if kind == "weights" else -1
             self._advance("weights" if run.loading_ranks > 0 else "kv-pool", mark.time, mark.place)
         elif stage := next((each for each in STAGES if each == kind), None):
@@ -316,7 +318,7 @@ class RunTracker:
 
     def _fail(self, error: LoggedError) -> None:
         run, failure = self._run, error.failure
-        stage, shown = run.stage, failure.stage
+        stage, shown = run.stage or ("arguments" if error.is_of_start else None), failure.stage
         # The frames know better where the ranks are in different stages, or where the log has gaps.
         is_loading = stage in STAGES[: STAGES.index("graphs")]
         if shown and (is_loading or stage is None or (stage != "warm-up" and shown in STAGES[-2:])):

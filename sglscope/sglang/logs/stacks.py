@@ -25,7 +25,7 @@ _STAGE_FUNCTIONS: dict[Stage, str] = {
     "weights": r"load_model|load_weights",
     "process-group": r"init_torch_distributed|init_parallel_runtime|init_process_group",
     "listening": r"lifespan|create_ssl_context",
-    "arguments": r"prepare_server_args|from_cli_args|resolve_once|check_server_args",
+    "arguments": r"prepare_server_args|from_cli_args|resolve_once|check_server_args|_set_envs_and_config",
 }
 _STAGES = {stage: re.compile(f"^(?:{names})$", re.MULTILINE) for stage, names in _STAGE_FUNCTIONS.items()}
 _KINDS: dict[Literal["collective", "device", "compiler", "idle"], re.Pattern[str]] = {
