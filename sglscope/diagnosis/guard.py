@@ -16,6 +16,9 @@ from sglscope.storage.names import UnknownSeriesError
 
 T = TypeVar("T")
 PATIENCE_S = 1.0  # For all servers of one evaluation.
+_MOST_SAVED_S = (
+    5.0  # A rule saves the time that it does not use, so that one stall of the machine is forgiven.
+)
 _REST_S = 60
 
 
@@ -29,11 +32,11 @@ class Guard:
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
         self._thread: threading.Thread | None = None
-        self._evaluation, self._left_s, self._rests_until = 0.0, PATIENCE_S, 0.0
+        self._evaluation, self._left_s, self._rests_until = 0.0, _MOST_SAVED_S, 0.0
 
     def judge(self, server: Observation) -> Verdict:
         if server.now != self._evaluation:
-            self._evaluation, self._left_s = server.now, PATIENCE_S
+            self._evaluation, self._left_s = server.now, min(max(0, self._left_s) + PATIENCE_S, _MOST_SAVED_S)
         try:
             verdict = self._call(lambda: self._rule.judge(server))
         except UnknownSeriesError as error:

@@ -114,6 +114,22 @@ def test_rules_that_raise_hang_or_give_nonsense_harm_no_other(worker, monkeypatc
     assert sorted(each.split()[2] for each in status["problems"]) == sorted(bad)
 
 
+def test_one_stall_does_not_get_a_rule_left_out(worker):
+    stalls = [threading.Event()]
+
+    class Stalling(sglscope.Rule, frozen=True):
+        id = "stalling"
+
+        def detect(self, server):
+            if stalls:
+                stalls.pop().wait(1.5)
+            return sglscope.Firing("warning")
+
+    with sglscope.watch(worker().url, interval=0.1, own=[Stalling()]) as fleet:
+        wait_for(lambda: "stalling" in [each["rule"] for each in fleet.status()["findings"]])
+        assert fleet.status()["problems"] == []
+
+
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     path = tmp_path_factory.mktemp("own") / "mine.py"

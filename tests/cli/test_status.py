@@ -95,6 +95,7 @@ def test_json_has_the_documented_shape(cli, fleet):
         "impact",
         "category",
         "incident",
+        "log",
         "evidence",
     }
     assert report["cannot_tell"][0].keys() == {"rule", "target", "needs"}

@@ -13,12 +13,13 @@ pytestmark = pytest.mark.slow
 LEARNING = ("cuda-graphs", "slow-steps", "prefill-starves-decode", "slow-transfer", "front-end-busy")
 ONSETS_S = {"cache-cold": 300} | dict.fromkeys((*LEARNING, "unexplained"), 90)
 DURATIONS_S = {"cache-cold": 140, "cache-thrash": 140, "long-step": 170, "orphaned-work": 110}
+# The simulator writes no errors and no request records, so these rules are tested on logs instead.
+NEED_A_LOG = ("start-failed", "restart-loop", "compiling", "error-flood", "runaway-answers")
 # These date a finding from the start of the window that they judge.
 WINDOWS_S = {"requests-fail": 20, "clients-give-up": 20, "speculation-wasted": 5}
 
 
-# The simulator writes no request records.
-@pytest.mark.parametrize("rule", [rule for rule in RULE_IDS if rule != "runaway-answers"])
+@pytest.mark.parametrize("rule", [rule for rule in RULE_IDS if rule not in NEED_A_LOG])
 def test_each_scenario_raises_its_own_finding_and_no_other(rule):
     onset_s = ONSETS_S.get(rule, 30)
     kv_events = rule in ("cache-thrash", "kv-events-unreliable")
