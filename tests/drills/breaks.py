@@ -103,6 +103,8 @@ def freeze(server):
 
 
 TWO_NODES = "--tp-size 2 --nnodes 2 --node-rank 0 --dist-init-addr 127.0.0.1:{spare}"
+# On a CPU, SGLang measures the host's free memory, which varies by more than the tiny model's size.
+LARGER_MODEL = '--json-model-override-args {"intermediate_size":600000}'
 CRASH_AFTER = "SGLANG_TEST_CRASH_AFTER_STREAM_OUTPUTS"
 BREAKS = [
     Break(
@@ -171,8 +173,8 @@ BREAKS = [
     ),
     Break(
         *("no-pool", "kv-pool", "No memory was left", r"(--mem-fraction-static) above ([\d.]+\d)"),
-        "--mem-fraction-static 0.0001",
-        mend=lambda found: f"{found[1]} {float(found[2]) + 0.05:.3f}",
+        f"--mem-fraction-static 0.0001 {LARGER_MODEL.replace('{', '{{').replace('}', '}}')}",
+        mend=lambda found: f"{found[1]} {float(found[2]) + 0.05:.3f} {LARGER_MODEL}",
     ),
     Break("port-taken", "listening", r"Port \d+ is already in use", "another --port", act=take_the_port),
     Break(
