@@ -21,7 +21,8 @@ _THREADS_END_WITHIN_S = 0.3
 
 app = typer.Typer(
     help="See what every data-parallel rank of an SGLang fleet is doing, and what is wrong.",
-    epilog="Exit status: 0 fine, 1 something critical or breaking was found, 2 bad usage or input.",
+    epilog="Exit status: 2 for bad usage or input. status, callers and scan also exit 1 if something is "
+    "critical or breaking, and 2 if they cannot tell.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

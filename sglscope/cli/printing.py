@@ -157,7 +157,8 @@ def _service_figures(service: dict[str, Any]) -> Text:
     parts += [f"{service['failed']:,} failed"] if service["failed"] is not None else []
     if service["ttft_p90_s"] is not None:
         parts.append(
-            f"first token p90 {words.duration(service['ttft_p90_s'])} of {service['first_tokens']:,}"
+            f"first token p90 {words.duration(service['ttft_p90_s'])} "
+            f"({words.counted(service['first_tokens'], 'request')})"
         )
     return plain(", ".join([*parts, f"{words.number(service['output_tokens_per_s'])} tokens/s"]), "dim")
 

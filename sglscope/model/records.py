@@ -316,7 +316,7 @@ class Visibility(Row, frozen=True):
 class Run(Row, frozen=True):
     """What a server's log shows of its latest launch."""
 
-    TRACKED_FIELDS = ("stage", "is_stopped", "failure", "compiling", "breaks")
+    TRACKED_FIELDS = ("stage", "is_stopped", "failure", "no_output", "compiling", "breaks")
 
     stage: Stage | None = None  # None if the log does not show it.
     began: dict[str, float] = {}  # When each stage began.
@@ -324,6 +324,7 @@ class Run(Row, frozen=True):
     is_stopped: bool = False
     failure: Failure | None = None
     stall: Failure | None = None  # A sign that it hangs, with no batch after it.
+    no_output: Failure | None = None  # A sign that its detokenizer hangs.
     compiling: Failure | None = None  # The first line about compiling kernels, with no batch after it.
     compiled: float | None = None  # The time of the last such line.
     # When the logs of earlier launches with the same settings broke off, and the launch after the last.

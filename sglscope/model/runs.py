@@ -51,6 +51,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     phrase: str = ""  # The words by which the failure was recognised.
     quote: str = ""  # The whole message, if the server could not yet have taken a request.
     numbers: dict[str, str] = {}  # Those that the phrase names, as they were written.
+    feature: str = ""  # The optional feature in whose code it was raised.
     was_compiling: bool = False
     dump: str = ""  # The path of a crash dump.
     stacks: tuple[RankStack, ...] = ()

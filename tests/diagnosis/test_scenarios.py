@@ -14,7 +14,7 @@ LEARNING = ("cuda-graphs", "slow-steps", "prefill-starves-decode", "slow-transfe
 ONSETS_S = {"cache-cold": 300} | dict.fromkeys((*LEARNING, "unexplained"), 90)
 DURATIONS_S = {"cache-cold": 140, "cache-thrash": 140, "long-step": 170, "orphaned-work": 110}
 # The simulator writes no errors and no request records, so these rules are tested on logs instead.
-NEED_A_LOG = ("start-failed", "restart-loop", "compiling", "error-flood", "runaway-answers")
+NEED_A_LOG = ("start-failed", "restart-loop", "compiling", "error-flood", "no-output", "runaway-answers")
 # These date a finding from the start of the window that they judge.
 WINDOWS_S = {"requests-fail": 20, "clients-give-up": 20, "speculation-wasted": 5}
 

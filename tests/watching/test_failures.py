@@ -486,3 +486,41 @@ def test_every_flag_in_a_remedy_is_one_of_sglangs():
     named = {flag for known in KNOWN for flag in re.findall(r"--[a-z][a-z0-9-]*", str(known.remedy))}
     working = {flag for flag, found in facts.present("flags", NEWEST).items() if found.works}
     assert named - working == {"--help", "--ipc", "--shm-size", "--ulimit"} - working
+
+
+def failed_check(t, heartbeat="10:00:30"):
+    return line(t, f"{UNHEALTHY} tic start time: 10:00:31. last_heartbeat time: {heartbeat}")
+
+
+def test_checks_that_fail_while_the_scheduler_works_point_to_the_detokenizer(tmp_path):
+    log = SERVING + failed_check(51) + logs.prefill(51, 0) + failed_check(71)
+    found = finding(tmp_path, log)
+    assert (found["rule"], "detokenizer" in found["remedy"]) == ("no-output", True)
+    assert found["line"].startswith("[2026-01-05 10:00:51] Health check failed")
+    (ended,) = serious(summary(read(tmp_path, log + busy(80, 200))))
+    assert ended["until"]
+
+
+def test_a_log_that_ends_with_a_failed_check_is_not_fine(tmp_path):
+    assert finding(tmp_path, SERVING + failed_check(51))["rule"] == "rank-silent"
+
+
+@pytest.mark.parametrize(
+    ("file", "last_line", "remedy"),
+    [
+        ("lora/lora_manager.py", "TypeError: odd", "--lora-paths"),
+        ("speculative/eagle_worker.py", "TypeError: odd", "--speculative-algorithm"),
+        ("disaggregation/kv_events.py", "ZMQError: Address already in use", "Give --kv-events-config"),
+        ("distributed/state.py", "RuntimeError: Unable to find address for: ib9", "unset GLOO_SOCKET_IFNAME"),
+        ("layers/embedding.py", "IndexError: index out of range in self", "--tokenizer-path"),
+        (
+            "utils/common.py",
+            "Exception: x with minimum required version 2 is missing",
+            "choose another",
+        ),
+    ],
+)
+def test_the_remedy_follows_the_feature_and_the_error(file, last_line, remedy, tmp_path):
+    frames = f'  File "/home/lora/jinja/sglang/srt/{file}", line 9, in __init__\n    x()\n'
+    error = line(5, "Scheduler hit an exception: Traceback (most recent call last):") + frames + last_line
+    assert remedy in finding(tmp_path, logs.launch(0).splitlines(True)[0] + error + "\n")["remedy"]

@@ -16,6 +16,7 @@ RULE_IDS = (
     "paused",
     "compiling",
     "starting",
+    "no-output",
     "long-step",
     "rank-silent",
     "pd-stuck",

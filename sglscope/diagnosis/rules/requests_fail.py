@@ -44,7 +44,7 @@ class RequestsFail(Rule, frozen=True):
             )
         return (
             f"{found.target} rejects what its clients send.",
-            "Look at the error that they get: a prompt over the context length, an unknown model or "
-            "adapter, a "
-            "wrong key, or a parameter that this server lacks.",
+            "Look at the error that they get: a prompt over the context length, an unknown model or adapter, "
+            "a wrong key, or a parameter that this server lacks. If every chat request fails, the fault is "
+            "probably the server's: check its --chat-template.",
         )

@@ -14,7 +14,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from sglscope.model.runs import Failure, LogPlace
-from sglscope.sglang.logs.failures import Weight, recognise
+from sglscope.sglang.logs.failures import Weight, feature_in, recognise
 from sglscope.sglang.logs.lifecycle import LoggedError, LoggedStack, Record
 from sglscope.sglang.logs.reader import MAX_PREFIX_CHARS, STAMP, Line, writer_of
 from sglscope.sglang.logs.stacks import Frame, StackReader, stage_of
@@ -73,6 +73,7 @@ _HARMLESS = re.compile(
     r"|server_args=|obj=|\{\"timestamp|Abort(?:ed)? request|nanobind|CancelledError"
 )
 _LOGGER_PLACE = re.compile(r"(?:ERROR|CRITICAL)\W+(\w{1,60}\.py:\d{1,6})")
+_PACKAGE = re.compile(r".*/(?:(?:site|dist)-packages|python[\d.]*|sglang)/")
 _MAIN_FILE = re.compile(r"sglang/(?:launch_server|cli/serve|cli/main)\.py$")
 _SGLANG_FILE = re.compile(r"\bsglang/(?:srt|cli|\w*kernels?|launch_server)\b")
 _SERVER_FUNCTIONS = {"launch_server", "run_until_complete", "run_forever"}
@@ -206,7 +207,10 @@ class _Error:
         where = str((in_sglang or self.frames)[-1]) if in_sglang or (self.frames and is_fatal) else ""
         if not where and (found := _LOGGER_PLACE.match(self.heading)):
             where = found[1]
-        failure = Failure(known.code, self.time, self.place, phrase=phrase, numbers=numbers)
+        # Only the part of a path below its package counts, since a folder above it can have any name.
+        places = (f"{_PACKAGE.sub('/', frame.path)} {frame.function}" for frame in self.frames)
+        feature = feature_in(places) or ""
+        failure = Failure(known.code, self.time, self.place, phrase=phrase, numbers=numbers, feature=feature)
         if self.follows == "a request's traceback":
             where, is_fatal = "", _unquoted(_LAST_WORDS, self.heading) is not None
         else:

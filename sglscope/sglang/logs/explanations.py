@@ -87,6 +87,8 @@ def remedy(failure: Failure, flags: Mapping[str, Setting]) -> str:
     text = _chosen(known.remedy, failure)
     if failure.code == "unknown" and (named := _flags_in(failure.quote)):
         text = f"Change {listed(named, 'or')} as the message says."
+    elif failure.code == "file-missing" and failure.feature:
+        text = f"{_chosen(BY_CODE['unknown'].remedy, failure)} {text}"
     elif failure.code == "unknown-flag":
         text = " ".join([*_guesses(failure.quote), text])
     elif known.is_hang and not failure.was_compiling:
@@ -117,7 +119,13 @@ def _with_values(text: str, flags: Mapping[str, Setting]) -> str:
 
 def _chosen(versions: str | dict[str, str], failure: Failure) -> str:
     if isinstance(versions, dict):
-        keys = (*["compiling"] * failure.was_compiling, *failure.numbers, failure.stage, "")
+        keys = (
+            *["compiling"] * failure.was_compiling,
+            *failure.numbers,
+            failure.feature or None,
+            failure.stage,
+            "",
+        )
         versions = next(versions[key] for key in keys if key in versions)
     after = duration(round(failure.time - failure.since))
     return versions.format_map(defaultdict(lambda: "?", failure.numbers, after=after))

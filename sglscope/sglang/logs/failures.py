@@ -5,6 +5,7 @@ a prompt. Any other context belongs in a lookahead. The first row whose sign is 
 """
 
 import re
+from collections.abc import Iterable
 from enum import IntEnum
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -70,6 +71,51 @@ _STUCK = {
     "warm-up": "Its first request got no answer. Unset HTTP_PROXY or add the server's host to NO_PROXY, "
     "and read the logs of the other nodes.",
 }
+# The optional features, by the files and functions of their code, with the flags that turn them on.
+_FEATURES = {
+    "kv-events": (r"kv_events", "It failed in the KV events. Check the JSON of --kv-events-config."),
+    "lora": (r"/lora/", "It failed in the code for LoRA. Check --lora-paths and the other LoRA flags."),
+    "speculation": (
+        r"speculative",
+        "It failed in speculative decoding. Check --speculative-algorithm and its draft model, or launch "
+        "without them.",
+    ),
+    "host-cache": (
+        r"hicache|hiradix|pool_host",
+        "It failed in the hierarchical cache. Check its flags, or drop --enable-hierarchical-cache.",
+    ),
+    "grammar": (r"/constrained/", "It failed in constrained decoding. Try another --grammar-backend."),
+    "template": (
+        r"template_manager|jinja",
+        "It failed in a template. Correct --chat-template, or leave it out to use the model's own.",
+    ),
+    "tokenizer": (
+        r"get_tokenizer|tokenization_",
+        "It failed in the tokenizer. Check its files, --tokenizer-path and --tokenizer-mode.",
+    ),
+    "tls": (r"ssl", "It failed to set up TLS. Check --ssl-certfile, --ssl-keyfile and the key's password."),
+    "logging": (
+        r"logging/config|configure_logger",
+        "It failed to set up logging. Check --log-level and the file of SGLANG_LOGGING_CONFIG_PATH.",
+    ),
+    "metrics": (
+        r"prometheus_client",
+        "It failed in the metrics. Check that PROMETHEUS_MULTIPROC_DIR is a writable folder, and the flags "
+        "that go with --enable-metrics.",
+    ),
+    "quantization": (
+        r"/quantization/(?!unquant)",
+        "It failed in the code for quantization. Check that --quantization and --kv-cache-dtype fit the "
+        "checkpoint and this device, or leave them out.",
+    ),
+    "attention": (
+        r"/attention/(?!torch_native)|attention_backend|attention_registry",
+        "It failed in the attention backend. Choose an --attention-backend that this device supports.",
+    ),
+    "torch-compile": (r"_dynamo|_inductor", "It failed in torch.compile. Leave out --enable-torch-compile."),
+    "environment": (r"/environ\.py", "Correct the SGLANG_ environment variable that the message is about."),
+}
+_FEATURE_SIGNS = {name: re.compile(sign) for name, (sign, _) in _FEATURES.items()}
 
 KNOWN = (
     # The command line.
@@ -239,8 +285,11 @@ KNOWN = (
         "inner-port-in-use",
         r"[Aa]ddress already in use|EADDRINUSE|is already in use|is not available(?= in \d+ seconds)",
         "A port that the server needs is already in use.",
-        "End what is left of an earlier server. Two servers on one host need different values of --port, "
-        "--nccl-port, --dist-init-addr, --disaggregation-bootstrap-port and the KV events' endpoints.",
+        {
+            "kv-events": "Give --kv-events-config other endpoints, or end the process that has the port.",
+            "": "End what is left of an earlier server. Two servers on one host need different values of "
+            "--port, --nccl-port, --dist-init-addr and --disaggregation-bootstrap-port.",
+        },
         only_at_start=True,
     ),
     Known(
@@ -295,8 +344,16 @@ KNOWN = (
         only_at_start=True,
     ),
     Known(
+        "model-config-not-json",
+        r"is not a valid JSON file",
+        "One of the model's files is not valid JSON.",
+        "Correct the file that the message names; “python -m json.tool FILE” shows where. If nobody edited "
+        "it, download it again.",
+        only_at_start=True,
+    ),
+    Known(
         "bad-model-config",
-        r"is not a valid JSON file|Should have a `model_type` key|Unrecognized model in"
+        r"Should have a `model_type` key|Unrecognized model in"
         r"|does not appear to have a file named config\.json",
         "The model's config.json is missing or damaged.",
         "Point --model-path at the folder that holds config.json, or download that file again.",
@@ -426,8 +483,15 @@ KNOWN = (
         "CUDA_HOME. Then empty the kernel caches in ~/.cache.",
     ),
     Known(
+        "package-too-old",
+        r"minimum required version|is less than the minimum",
+        "A package that this launch needs is missing or too old.",
+        "Install the version that the message names. If it is only needed for a backend that you chose, as "
+        "flashinfer is for --attention-backend, choose another.",
+    ),
+    Known(
         "package-mismatch",
-        r"undefined symbol|cannot open shared object file|minimum required version"
+        r"undefined symbol|cannot open shared object file"
         r"|cannot import name|GLIBC(?:XX)?_[\d.]{1,9}' not found|Could not load any common_ops library",
         "The installed packages or libraries do not fit each other.",
         "Install SGLang into a new environment with the versions that it pins, or use its image. Install "
@@ -513,11 +577,33 @@ KNOWN = (
         Weight.UNKNOWN,
         only_at_start=True,
     ),
+    Known(
+        "token-out-of-range",
+        r"(?<=IndexError: )index out of range in self",
+        "The model was given a token id that its vocabulary does not have.",
+        "Check that the tokenizer belongs to this model: leave out --tokenizer-path, and compare vocab_size "
+        "in config.json with the tokenizer's. Then check any token ids that clients send.",
+    ),
+    Known(
+        "file-missing",
+        r"\[Errno (?:2\] No such file or directory|20\] Not a directory|21\] Is a directory)",
+        "A file or folder that the launch needs is not there.",
+        "Correct the path in the flag or variable that names it. In a container, check that it is mounted.",
+        Weight.UNKNOWN,
+        only_at_start=True,
+    ),
     # Ranks that wait for each other.
+    Known(
+        "bad-interface",
+        r"Unable to find (?:address|interface) for|Bootstrap ?: no socket interface found",
+        "This machine has no network interface of the name that the ranks were told to use.",
+        "Correct or unset GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. “ip -brief address” lists the names.",
+        stands_alone=True,
+    ),
     Known(
         "rendezvous-failed",
         r"waiting for clients|client socket has (?:timed out|failed to connect)|connectFullMesh failed"
-        r"|DistStoreError|Unable to find (?:address|interface) for",
+        r"|DistStoreError",
         "The ranks could not all reach each other to form their process group.",
         f"{_NETWORK} If a node is only slow to start, raise --dist-timeout.",
         Weight.INDIRECT,
@@ -651,6 +737,7 @@ KNOWN = (
         None,
         "",
         {
+            **{name: advice for name, (_, advice) in _FEATURES.items()},
             "arguments": "Correct the flag or the file that the message is about.",
             "process-group": f"Check that this --device is there and works. {_NETWORK}",
             "weights": "Check that the checkpoint is complete, and that this release supports its "
@@ -673,6 +760,13 @@ KNOWN = (
     Known("start-stopped", None, "It was told to stop {after} later, by a person or a failed probe.", _STUCK),
     Known("soft-watchdog", None, "The soft watchdog found no step for {waited_s} s.", "", is_hang=True),
     Known("health-check-failed", None, "Its own health check got no answer.", "", is_hang=True),
+    Known(
+        "no-output",
+        None,
+        "Its scheduler runs batches, but its health checks fail because nothing comes from the detokenizer.",
+        "Take the stack of the sglang::detokenizer process with py-spy, then restart the server. "
+        "If the log shows chunk after chunk of one long prompt instead, that prompt is the cause.",
+    ),
     Known("no-batch", None, "{requests} requests arrived, and no batch followed them.", "", is_hang=True),
     Known(
         "compiling", None, "It is compiling kernels, and is not hung.", f"Do not restart it. {_PRECOMPILE}"
@@ -702,3 +796,9 @@ def recognise(text: str, is_alone: bool = False) -> Recognised:
                 known, found[0], {name: each for name, each in found.groupdict().items() if each}
             )
     return Recognised(BY_CODE["unknown"], "", {})
+
+
+def feature_in(places: Iterable[str]) -> str | None:
+    """The first optional feature whose code a traceback enters. Give each frame's file and function."""
+    found = (name for place in places for name, sign in _FEATURE_SIGNS.items() if sign.search(place))
+    return next(found, None)

@@ -44,7 +44,7 @@ _MARKS = (
     ("serving", b"Dummy health", r"Dummy health check server (?:started|scheduled)"),
     ("compiling", b"JIT", r"(?:Entering|Try) DeepGEMM JIT|DeepGEMM JIT Compiling|(?:Loading|Building) JIT"),
     ("soft-watchdog", b"atchdog ", r"(?:Scheduler|DetokenizerManager) watchdog timeout \D+(\d{1,9}).*=True"),
-    ("health-check-failed", b"ailed", r"Health check failed\. Server couldn.t get a response"),
+    ("health-check-failed", b"ailed", r"Health check failed\. Server couldn.t get a(?:.*time: ([\d:]{8}))?"),
     ("stop", b"SIGTERM", r"SIGTERM received"),
     ("stop", b"Shutting down", r"INFO: +Shutting down"),
     ("clear", b"Cache flushed", r"Cache flushed successfully"),

@@ -34,6 +34,7 @@ _DYING_S = 10  # After a crash, other ranks may go on for this long, and may sti
 _DRAINING_S = 600  # After it is told to stop, a server finishes the requests that it has.
 _RELATED_S = 60  # An error that was survived can be the cause of a crash within this time.
 _UNANSWERED_S = 30
+_HEALTH_CHECK_S, _NEXT_CHECK_S = 20, 90  # How long a check waits, and by when the next would have failed.
 _MOST_WARM_UP_STEPS = 10
 _LOOP_S, _MOST_BREAKS = 6 * 3600, 100
 _MOST_PLACES, _SHOWN_PLACES, _MOST_RECENT = 200, 8, 1000
@@ -58,6 +59,8 @@ class _Run:
     is_reported: bool = False  # Whether the failure has its event.
     stopped: float | None = None
     stall: Failure | None = None
+    failed_check: Mark | None = None
+    no_output: Failure | None = None
     compiling: tuple[Mark, float] | None = None  # Its first line, and the time of its last.
     stacks: dict[str, RankStack] = field(default_factory=dict)
     unanswered: float = 0
@@ -156,6 +159,8 @@ class RunTracker:
         run, self._unseen = self._unseen or self._run, None
         if run.failure and (run.weight >= Weight.UNKNOWN or now > run.failure.time + _DYING_S):
             self._report(run)
+        if run.no_output and run.failed_check and (run.worked or 0) > run.failed_check.time + _NEXT_CHECK_S:
+            run.no_output, self._has_changed = None, True
         if run.is_unanswered_enough and now - run.unanswered_since >= _UNANSWERED_S:
             numbers = {"requests": f"{run.unanswered:,.0f}"}
             self._stall(Failure("no-batch", run.unanswered_since, NO_PLACE, numbers=numbers))
@@ -171,6 +176,7 @@ class RunTracker:
                     is_stopped=run.stopped is not None,
                     failure=run.failure and self._with_stacks(run, run.failure),
                     stall=run.stall and self._with_stacks(run, run.stall),
+                    no_output=None if run.has_ended else run.no_output,
                     compiling=Failure("compiling", first.time, first.place, run.stage) if first else None,
                     compiled=compiled,
                     breaks=tuple(self._breaks),
@@ -227,8 +233,21 @@ class RunTracker:
             run.compiling, run.updated = (run.compiling[0] if run.compiling else mark, mark.time), mark.time
         elif kind == "stop":
             self._stop(mark.time)
-        elif kind in ("soft-watchdog", "health-check-failed"):
+        elif kind == "soft-watchdog":
             self._stall(Failure(kind, mark.time, mark.place, numbers={"waited_s": mark.value or "0"}))
+        elif kind == "health-check-failed":
+            self._fail_check(mark)
+
+    def _fail_check(self, check: Mark) -> None:
+        """A failed check gives the time of the last output. If batches ran since, the scheduler lives."""
+        run = self._run
+        last, run.failed_check = run.failed_check, check
+        is_same = last is not None and bool(check.value) and check.value == last.value
+        if last and is_same and (run.worked or -inf) >= last.time and run.stage == "serving":
+            waited = {"waited_s": str(_HEALTH_CHECK_S)}
+            run.no_output = run.no_output or Failure("no-output", last.time, last.place, numbers=waited)
+        waited_s = min(_HEALTH_CHECK_S, check.time - (run.worked or -inf))
+        self._stall(Failure(check.kind, check.time, check.place, numbers={"waited_s": f"{waited_s:.0f}"}))
 
     def _end_of_log(self, time: float) -> None:
         run = self._run
