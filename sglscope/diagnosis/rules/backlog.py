@@ -32,17 +32,17 @@ _STEADY_QUEUE = 0.9  # A queue that is still this share of what it was has not b
 
 
 class Backlog(QueueRule, frozen=True):
-    """For `backlog_s` seconds there has been a queue whose wait is harm, or a long one that does not drain
-    and has a wait over `backlog_wait_s`. It also fires when the queue has mostly been at its limit for
-    `queue_full_s`, and when long waits keep coming back although each burst drains. The finding names what
-    holds the queue:
+    """For `backlog_s` seconds, either the wait in a queue has counted as harm, or a long queue has not
+    drained and its wait is over `backlog_wait_s` seconds. It also fires when the queue has mostly been at its
+    limit for `queue_full_s`, and when long waits keep coming back although each burst drains. The finding
+    names what holds the queue:
 
     | Limit | Sign | Remedy |
     |---|---|---|
     | Prefill | Prefill steps take most of the time | Add replicas, or spread the bursts |
     | Decode | A step takes time in proportion to its batch | Add replicas |
     | One long prompt | Chunks are prefilled, and no request is admitted | Send long prompts elsewhere |
-    | Admission | It decodes beside a queue, with room to spare | Lower `--schedule-conservativeness` |
+    | Admission | It has room, but does not admit those that wait | Lower `--schedule-conservativeness` |
     """
 
     id = "backlog"

@@ -12,8 +12,8 @@ from sglscope.sglang.logs import explanations
 
 class Compiling(LogRule, frozen=True):
     """**Warning**, or worse if requests are stuck. A serving rank has stopped, and its log says that it
-    compiles kernels. `starting_s` seconds after the last such line, the other rules take it for hung. Needs
-    the log.
+    compiles kernels. If it is still stopped `starting_s` seconds after the last such line, it is treated as
+    hung. Needs the log.
 
     Do not restart it. Compile the kernels beforehand, and keep their cache from one launch to the next.
     """

@@ -17,8 +17,8 @@ _LOOK_BACK_S = 900
 
 
 class CudaGraphs(Rule, frozen=True):
-    """A rank's decode steps are slow, as for `slow-steps`, and no longer run in a CUDA graph, which they did
-    in the last 15 minutes. Needs `--enable-metrics`.
+    """A rank's decode steps are slow (see `slow-steps`). They ran in a CUDA graph within the last 15 minutes,
+    and no longer do. Needs `--enable-metrics`.
 
     Raise `--cuda-graph-max-bs-decode` (`--cuda-graph-max-bs` in older releases) to cover the batch.
     """

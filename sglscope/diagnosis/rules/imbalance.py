@@ -27,9 +27,9 @@ class Imbalance(QueueRule, frozen=True):
     room if it has no queue, and its KV usage and its slots are both under `room_share`. It can be on the same
     server, or on another with the same model and PD role. In a log, a rank that writes nothing has room.
 
-    The rule stays quiet if the whole fleet is short of capacity, and a later rule then says so. That is the
-    case if the ranks with room could not take half of what the queues grow by, or number fewer than a fifth
-    of the ranks with a queue.
+    The rule stays quiet if the whole fleet is short of capacity, and a later rule then says so. The fleet is
+    short if the ranks with room could not absorb half of the queues' growth. It is also short if more than
+    five ranks have a queue for each rank with room.
 
     Within a server, use `--load-balance-method total_tokens` (`shortest_queue` before 0.5.8), unless a router
     or a client pins requests to a rank. Between servers, check the router's policy and sticky sessions.

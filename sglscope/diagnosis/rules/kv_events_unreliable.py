@@ -14,7 +14,8 @@ from sglscope.storage.history import validity_s
 
 class KvEventsUnreliable(Rule, frozen=True):
     """**Warning.** KV event batches were lost, or could not be read, in the last `kv_loss_s` seconds. Serving
-    is not affected, but the cache figures may be off. Joining late is no loss.
+    is not affected, but the cache figures may be off. Events from before sglscope connected do not count as
+    lost.
 
     For lost batches, give `--kv-events-config` a `replay_endpoint`. For unreadable ones, check the port and
     update sglscope.

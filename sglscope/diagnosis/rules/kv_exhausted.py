@@ -23,7 +23,7 @@ from sglscope.model.records import Finding
 class KvExhausted(QueueRule, frozen=True):
     """Requests wait although request slots are free, because KV memory is short. Memory is short if the usage
     is at `kv_full_usage`, or if the free tokens would not hold `kv_free_reqs` average queued requests. That
-    must be so now, and for a share of `kv_exhausted_share` of the last `kv_exhausted_s` seconds. High usage
+    must be so now, and for at least `kv_exhausted_share` of the last `kv_exhausted_s` seconds. High usage
     without a queue is healthy, and PD prefill servers are not checked.
 
     The finding is also critical if there were `retractions` retractions in `retractions_s` seconds, which

@@ -22,9 +22,9 @@ class LegacyCaller(Rule, frozen=True):
     is **info** until one client has made `legacy_calls` calls. It then becomes a **warning**, or **critical**
     if the route is gone and the calls get 404.
 
-    It stays info for a client that only falls back to the route, and for calls that were made before sglscope
-    began to watch. Older calls remain in the list of callers. Needs `--enable-metrics`, or the access log
-    (`--log`), which also shows who calls.
+    It stays info for a client that calls the route only after its replacement gave 404, and for calls that
+    were made before sglscope began to watch. Older calls remain in the list of callers. Needs
+    `--enable-metrics`, or the access log (`--log`), which also shows who calls.
 
     Move the client to the replacement route that the remedy names.
     """

@@ -15,7 +15,8 @@ class OrphanedWork(Rule, frozen=True):
     `--enable-metrics`.
 
     Background requests of `/v1/responses` and sessions of `/v1/realtime` look the same, and need nothing.
-    Otherwise call `/abort_request`, and check that a proxy passes on when a client leaves.
+    Otherwise call `/abort_request`, and check that your proxy closes its connection to SGLang when a client
+    disconnects.
     """
 
     id = "orphaned-work"

@@ -16,8 +16,8 @@ from sglscope.model.records import Finding
 class Paused(Rule, frozen=True):
     """**Info.** `/pause_generation` was called and every rank stands still, or `/release_memory_occupation`
     was called and not yet undone. Reinforcement-learning jobs do that at each weight update. Without
-    `--enable-metrics`, sglscope asks `/ready` when it sees all ranks stop. A release that lacks that route,
-    or a pause that began before sglscope did, then looks like `rank-silent`.
+    `--enable-metrics`, sglscope asks `/ready` when it sees all ranks stop. If the release has no `/ready`, or
+    the pause began before sglscope started, it is reported as `rank-silent` instead.
 
     Call `/continue_generation` or `/resume_memory_occupation` if nothing else is going to.
     """

@@ -31,9 +31,9 @@ _LAST_FIRST = ("transfer", "in-flight", "prealloc", "retracted", "bootstrap")
 
 class PdStuck(Rule, frozen=True):
     """**Critical.** A PD stage holds requests and the rank has run no step for `pd_stuck_s` seconds. Before
-    0.5.17, unchanged used tokens and running requests stand in for the step counters. A decode server that
-    waits for prefill gets `pd_wait_s` seconds, unless the prefill servers are watched too and compute
-    nothing.
+    0.5.17, unchanged used tokens and running requests stand in for the step counters. For a decode server
+    that waits for prefill, the limit is `pd_wait_s` seconds instead. The shorter limit still applies if
+    sglscope also watches the prefill servers and sees them idle.
 
     | Stage named | Check |
     |---|---|

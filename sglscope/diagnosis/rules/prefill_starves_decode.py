@@ -12,8 +12,8 @@ from sglscope.model.records import Finding
 
 class PrefillStarvesDecode(Rule, frozen=True):
     """Tokens come slowly, and prefill has mostly taken `starving_share` of a rank's busy time for `harm_s`
-    seconds while requests were running. Needs 0.5.17. Under DP attention all ranks step together, so it is
-    enough that the prefills of any rank account for the slow steps of the others.
+    seconds while requests were running. Needs 0.5.17. Under DP attention all ranks step together, so the rule
+    also fires when one rank's prefills slow the others.
 
     Use `--enable-mixed-chunk`, lower `--chunked-prefill-size`, or move prefill to servers of its own.
     """

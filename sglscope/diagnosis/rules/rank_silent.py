@@ -28,7 +28,7 @@ class RankSilent(LogRule, frozen=True):
 
     Drain and restart the server. `--soft-watchdog-timeout` makes SGLang log where a scheduler is stuck. Ranks
     that freeze together, as under DP attention, are one finding with no culprit. An idle server that balances
-    by load may stop reporting, and is not called silent. These do look like a hang:
+    by load may stop reporting, and is not called silent. These are not hangs, but are reported as one:
 
     - a [pause](#paused) that cannot be seen, and the first two very long prefill steps;
     - up to 0.5.18, a rank with queued work and no batch to run.

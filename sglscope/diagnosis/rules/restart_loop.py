@@ -19,9 +19,10 @@ _SHORTEST_S = 900
 
 
 class RestartLoop(LogRule, frozen=True):
-    """**Warning.** The server's log has broken off `loop_restarts` times or more, with no error and no
-    shutdown, and each time it was launched again with the same settings within six hours of the last. The
-    finding ends once the server has lived for twice as long as it usually did. Needs the log.
+    """**Warning.** At least `loop_restarts` times, the server's log stopped with no error and no shutdown,
+    and the server was then launched again with the same settings. Stops that are over six hours apart are not
+    counted together. The finding ends once the server has lived for twice as long as it usually did. Needs
+    the log.
 
     Something kills the whole server. Look for the kernel's out-of-memory killer, then for a liveness probe.
     """

@@ -14,7 +14,7 @@ _RARELY = 0.3  # Load tests and some clients always run to their limit, which is
 
 
 class RunawayAnswers(Rule, frozen=True):
-    """**Warning.** A share of `runaway_share` of the last minute's answers ran to their token limit, where
+    """**Warning.** At least `runaway_share` of the last minute's answers ran to their token limit, where
     fewer than a third of the earlier ones did. A model that has fallen into repeating itself looks like this.
     Needs request records in the server's log, and at least `runaway_reqs` answers.
 

@@ -27,7 +27,7 @@ _MAMBA_FLAGS = ("mamba_full_memory_ratio", "max_mamba_cache_size")
 class SlotsFull(QueueRule, frozen=True):
     """Requests have mostly been waiting for `slots_full_s` seconds, and the running requests are at
     `slots_full_share` of their cap. If the queue is growing and its wait is already harm, `harm_s` seconds
-    are enough. Short requests leave too often to keep the slots that full, so for them it is enough that
+    are enough. Short requests finish too quickly to keep the slots that full. For them, the rule fires when
     decode batches average 70% of the cap. Under pipeline parallelism the cap is that of one micro-batch.
 
     Raise `--max-running-requests` if KV memory has room. Otherwise add replicas. A hybrid model's Mamba state

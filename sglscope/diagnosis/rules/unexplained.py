@@ -13,8 +13,8 @@ _CHANGES = {"requests_per_s": "traffic", "prompt_tokens": "the length of prompts
 
 
 class Unexplained(Rule, frozen=True):
-    """Users suffer, and no other rule knows why. The finding says what changed at that time: a restart, a
-    cleared cache, or the traffic or the length of prompts by half or more.
+    """Users suffer, and no other rule knows why. The finding lists what changed then: a restart, a cleared
+    cache, or a change of 50% or more in traffic or prompt length.
 
     Start from what changed, and take a snapshot.
     """

@@ -23,8 +23,8 @@ _FAILING = {"unauthorized": "has refused our requests", "bad-reply": "has sent n
 
 
 class Unreachable(LogRule, frozen=True):
-    """**Critical.** `failed_polls` polls in a row have failed, or one, if the target has never answered or
-    its log tells of a crash. The finding then has [the crash's cause](failures.md).
+    """**Critical.** `failed_polls` polls in a row have failed. One is enough if the target has never answered
+    or its log shows a crash. After a crash, the finding gives [its cause](failures.md).
 
     Check the process, the address or the key; the remedy says which. Up to SGLang 0.5.12 a poll waits for
     every scheduler, so timeouts on an open port suggest a hang. Treat that as `rank-silent`.
