@@ -13,7 +13,7 @@ from sglscope.common.words import counted, some_of
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS
 from sglscope.model.incidents import Incident, incidents_of
-from sglscope.model.messages import Text, message
+from sglscope.model.messages import Message, Text, message
 from sglscope.model.records import HARMED_STATES, LOG_SOURCE, Finding, Service, ServiceState, TargetInfo
 from sglscope.storage.findings import active_findings, worst_findings
 from sglscope.storage.history import History
@@ -22,6 +22,7 @@ from sglscope.storage.history import History
 WORST_FIRST: tuple[ServiceState, ...] = ("failing", "degraded", "unknown", "ok", "idle", "paused", "starting")
 
 _MOMENTS = 48  # A range is sampled this often, to learn the state of a server that has no finding.
+_LEAST_FAILED = 3
 _NOW: dict[ServiceState, str] = {
     "failing": "Users of {} are not served well.",
     "degraded": "Users of {} are not served well.",
@@ -170,6 +171,8 @@ def assess_range(history: History, span: Span) -> Assessment:
         states = [*harms[name], last and last.state]
         if harmed := next((state for state in HARMED_STATES.values() if state in states), None):
             services.append(Service(name, harmed))
+        elif doubt := _mostly_failed(Measurement(history, span, [name])):
+            services.append(Service(name, "unknown", doubt))
         elif fine := [row for row in seen[name] if row.state in ("ok", "idle")]:
             services.append(min(fine, key=lambda row: WORST_FIRST.index(row.state)))
         elif Measurement(history, span, [name]).total("answered") > 0 and not _was_unwell(name, findings):
@@ -177,6 +180,14 @@ def assess_range(history: History, span: Span) -> Assessment:
         elif last or seen[name]:  # One that had left before the range has no part in its verdict.
             services.append(Service(name, "unknown", (last or seen[name][-1]).detail))
     return Assessment(services, findings, is_of_range=True)
+
+
+def _mostly_failed(measured: Measurement) -> Message | None:
+    """A server is not fine if most of its requests failed, even if they were too few for a rule to fire."""
+    failed = measured.total("failed")
+    if failed >= _LEAST_FAILED and failed > (answered := np.nan_to_num(measured.total("answered"))):
+        return message("mostly-failed", failed=round(failed), requests=round(failed + answered))
+    return None
 
 
 def _was_unwell(target: str, findings: Iterable[Finding]) -> bool:

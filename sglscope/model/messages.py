@@ -87,6 +87,7 @@ WORDS = {
     "no-collector": "Prometheus gets nothing from the collector of this server, so its state is unknown.",
     # The limits of a verdict on what users get.
     "not-judged": "No verdict was recorded for this time.",
+    "mostly-failed": "{failed:,} of its {requests:,} requests failed, but they were too few to judge.",
     "not-watched": "sglscope was not watching at this time.",
     "no-figures": "There are no fresh figures from this server.",
     "too-early": "It has not been watched for long enough to tell.",

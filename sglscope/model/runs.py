@@ -79,6 +79,12 @@ class ErrorCount(Struct, frozen=True):
     last: float
     recent: int  # The most that one process has logged in the last few minutes.
     recent_since: float
+    limit: str | None = None  # The limit that the last of them named, if they refuse requests.
+
+    @property
+    def failure(self) -> Failure:
+        numbers = {"most": self.limit} if self.limit else {}
+        return Failure(self.code, self.last, self.log, "serving", numbers=numbers)
 
 
 def stage_seconds(began: Mapping[str, float], end: float) -> dict[str, float]:

@@ -210,7 +210,7 @@ class Report:
         rows = (
             [
                 words.whole(error.count),
-                f"{target}: {' in '.join(filter(None, [error.raised, error.where])) or 'an error line'}",
+                f"{target}: {_error_in_words(error)}",
                 f"{error.log.file}:{error.log.line}",
             ]
             for target, error in self._errors[:_MOST_STARTS]
@@ -297,6 +297,7 @@ class Report:
             info.detail for at, _ in self._services for info in history.targets(at) if _is_remark(info)
         ]
         details += [row.detail for _, rows in self._services for row in rows if row.state == "ok"]
+        details += [row.detail for row in self._assessment.services if code_of(row.detail) == "mostly-failed"]
         yield from dict.fromkeys(str(detail) for detail in details if detail)
         if self._has_never_served:
             remarks = (info.detail.then for info in self._targets if isinstance(info.detail, Message))
@@ -348,6 +349,12 @@ def _target_record(info: TargetInfo) -> dict[str, Any]:
 def _start_record(start: _Start) -> dict[str, Any]:
     stages = [{"name": name, "seconds": seconds} for name, seconds in start.stages.items()]
     return {"target": start.target, "time": words.iso(start.time), "ready": start.is_ready, "stages": stages}
+
+
+def _error_in_words(error: ErrorCount) -> str:
+    if error.limit:
+        return f"refused a request of more than {error.limit} tokens"
+    return " in ".join(filter(None, [error.raised, error.where])) or "an error line"
 
 
 def _error_record(target: str, error: ErrorCount) -> dict[str, Any]:

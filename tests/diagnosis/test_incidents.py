@@ -149,7 +149,10 @@ def test_a_step_that_outlasts_the_earlier_ones_by_far_is_a_hang():
 def test_a_quarter_of_an_hour_of_compiling_is_starting(beats):
     unused = {"decode_moments": None, "total_prefill_uncached_tokens": 0, "total_prefill_busy_us": 0}
     store = watch(script(lambda t: [rank(t * beats, 0, 1, 0, **unused)], 900, every_s=5), interval_s=5)
-    assert (only(store).severity, only(store).message) == ("info", "a rank 0 is starting, for 15 min so far.")
+    assert (only(store).severity, only(store).message) == (
+        "info",
+        "a rank 0 is starting. After 15 min, the start was not over.",
+    )
     assert service(store).state == "starting"
 
 

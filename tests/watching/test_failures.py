@@ -383,6 +383,51 @@ def test_unknown_errors_are_counted_by_their_place_and_a_flood_is_a_finding(tmp_
     assert "40 times within 5 min: KeyError in f (llama.py:77)" in found["message"]
 
 
+TOO_LONG = [
+    "Input length (900 tokens) exceeds the maximum allowed length (250 tokens). Use a shorter input.",
+    "The input (900 tokens) is longer than the model's context length (250 tokens).",
+    "Requested token count exceeds the model's maximum context length of 250 tokens. You requested 900.",
+]
+
+
+def refusal(t, text=TOO_LONG[0]):
+    return line(t, f"[http_server] Error: {text}") + answer(t, 400)
+
+
+@pytest.mark.parametrize("text", TOO_LONG)
+def test_requests_that_are_refused_for_their_length_name_the_limit(text, tmp_path):
+    found = finding(tmp_path, start(0) + "".join(2 * refusal(t, text) for t in range(20, 80)))
+    assert (found["rule"], found["report"]["totals"]["failed"]) == ("requests-fail", 120)
+    assert ("at most 250 tokens" in found["message"], text in found["line"]) == (True, True)
+    assert "--context-length" in found["remedy"]
+
+
+def test_a_few_long_prompts_among_many_are_neither_a_flood_nor_the_cause_of_a_crash(tmp_path):
+    log = start(0) + "".join(busy(t, t + 1) + refusal(t) * (t % 10 == 0) for t in range(21, 280))
+    assert serious(summary(read(tmp_path, log))) == []
+    assert "logged no reason" in finding(tmp_path, log + line(280, SIGQUIT))["message"]
+
+
+def test_a_range_in_which_most_of_a_few_requests_failed_is_not_called_fine(tmp_path):
+    report = summary(
+        read(tmp_path, start(0) + busy(20, 21) + "".join(map(refusal, (21, 21, 400, 800, 1200))))
+    )
+    assert (report["verdict"]["state"], report["errors"][0]["count"]) == ("unknown", 5)
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (f"AssertionError: {TOO_LONG[0]}", "Raise --context-length"),
+        ("OSError: AF_UNIX path too long", "Set TMPDIR"),
+        ("OSError: [Errno 30] Read-only file system: '/root/.cache'", "writable volume"),
+    ],
+)
+def test_a_start_that_its_limits_or_its_host_stopped(error, remedy, tmp_path):
+    log = start(0).partition("\n")[0] + "\n" + crash(1, error, functions=("__init__", "f"))
+    assert remedy in finding(tmp_path, log)["remedy"]
+
+
 def test_one_error_on_many_ranks_is_no_flood(tmp_path):
     def error(t):
         return "".join(line(t, f"Failed to write page {rank}", f"TP{rank}") for rank in range(32))

@@ -11,6 +11,7 @@ from sglscope.diagnosis.rule import Count, Firing, Verdict
 from sglscope.model.records import Finding
 from sglscope.model.runs import Failure, LogPlace
 from sglscope.sglang.logs import explanations
+from sglscope.sglang.logs.failures import BY_CODE
 from sglscope.sglang.logs.runs import RECENT_ERRORS_S
 
 
@@ -27,8 +28,10 @@ class ErrorFlood(LogRule, frozen=True):
     flood_errors: Count = 20
 
     def detect(self, server: Observation) -> Verdict:
-        run = server.run
-        most = max(run.errors, key=lambda each: each.recent, default=None) if run else None
+        errors = (
+            [each for each in server.run.errors if not BY_CODE[each.code].is_refusal] if server.run else []
+        )
+        most = max(errors, key=lambda each: each.recent, default=None)
         if most is None or most.recent < self.flood_errors:
             return None
         facts = {"errors": most.recent, "code": most.code, "raised": most.raised, "where": most.where}

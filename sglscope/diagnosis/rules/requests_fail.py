@@ -2,17 +2,24 @@
 
 from typing import Any
 
+from msgspec import convert, to_builtins
+
+from sglscope.diagnosis.failures import LogRule
 from sglscope.diagnosis.observation import Observation
-from sglscope.diagnosis.rule import Firing, Rule, Verdict, flag
+from sglscope.diagnosis.rule import Firing, Verdict, flag
 from sglscope.diagnosis.signals import RESPONSES
 from sglscope.model.records import Finding
+from sglscope.model.runs import Failure
+from sglscope.sglang.logs import explanations
+from sglscope.sglang.logs.failures import BY_CODE
 
 
-class RequestsFail(Rule, frozen=True):
+class RequestsFail(LogRule, frozen=True):
     """Enough requests fail or are refused to [count as harm](#what-counts-as-harm), and no earlier rule
     explains why. Needs `--enable-metrics`, or a log with access lines.
 
-    For a 5xx status, read the server's log. For a 4xx status, look at what the clients send.
+    For a 5xx status, read the server's log. For a 4xx status, look at what the clients send. If the log shows
+    that requests are refused for their length, the finding gives the limit.
     """
 
     id = "requests-fail"
@@ -26,9 +33,17 @@ class RequestsFail(Rule, frozen=True):
         harm = server.worst_harm(self.explains)
         if not harm or (harm.kind == "refused" and server.may_soon_be_explained(harm)):
             return None
+        for each in server.run.errors if server.run else ():
+            if BY_CODE[each.code].is_refusal and each.last >= harm.since:
+                refusal, flags = to_builtins(each.failure), server.flags(*explanations.REMEDY_SETTINGS)
+                return Firing("warning", (), harm.since, refusal=refusal, log=refusal["log"], flags=flags)
         return Firing("warning", (), harm.since, flags=server.flags("max_queued_requests"))
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
+        if "refusal" in facts and (facts["status"] or 400) < 500:
+            refusal = convert(facts["refusal"], Failure)
+            message = f"{explanations.cause(refusal)} {explanations.pointer(refusal.log)}"
+            return message, explanations.remedy(refusal, facts["flags"])
         if facts["harm"] == "refused":
             limit = facts["flags"].get("max_queued_requests") and flag(found, "max_queued_requests")
             remedy = "Look at the error that clients get, such as for a prompt over the context length."

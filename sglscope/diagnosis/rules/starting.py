@@ -44,9 +44,10 @@ class Starting(Rule, frozen=True):
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         doing = DOING.get(facts.get("stage") or "")
+        progress = f"the start had got as far as {doing}" if doing else "the start was not over"
         return (
-            f"{subject(found.target, found.dp_ranks, 'is', 'are')} starting, for "
-            f"{duration(facts['age_s'])} so far." + (f" It has got as far as {doing}." if doing else ""),
+            f"{subject(found.target, found.dp_ranks, 'is', 'are')} starting. "
+            f"After {duration(facts['age_s'])}, {progress}.",
             "Loading a model and compiling kernels can take many minutes. The server's log shows "
             "the progress.",
         )

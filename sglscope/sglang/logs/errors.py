@@ -69,7 +69,8 @@ _SOUNDS_WRONG = re.compile(r"(?i)\b(?:\w*error|exception|failed)\b")
 # Healthy servers log these, and other rules count the requests that fail or are given up.
 _HARMLESS = re.compile(
     r"^(?:WARNING|INFO|DEBUG|Warning)\b|Ignore import error|Failed to import|Custom allreduce failed"
-    r"|can be ignored|Health check failed|[Pp]yspy |\[http_server\] Error|disconnected from the client"
+    r"|can be ignored|Health check failed|[Pp]yspy |disconnected from the client"
+    r"|\[http_server\] Error(?!: (?:Input length|The input \(|Requested token count))"
     r"|server_args=|obj=|\{\"timestamp|Abort(?:ed)? request|nanobind|CancelledError"
 )
 _LOGGER_PLACE = re.compile(r"(?:ERROR|CRITICAL)\W+(\w{1,60}\.py:\d{1,6})")

@@ -33,6 +33,7 @@ class Known(NamedTuple):
     stands_alone: bool = False  # Whether the sign also counts in a line that belongs to no traceback.
     only_at_start: bool = False  # While a server serves, the same words are about something else.
     is_hang: bool = False
+    is_refusal: bool = False  # The server turns one request away, and is none the worse for it.
 
 
 _SIZE = r"\d{1,9}(?:\.\d{1,3})? [KMG]iB"
@@ -162,6 +163,17 @@ KNOWN = (
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1.",
         only_at_start=True,
     ),
+    Known(
+        "request-too-long",
+        r"(?:exceeds the maximum allowed length \(|is longer than the model's context length \("
+        r"|maximum context length (?:is|of) )(?P<most>\d{1,9}) tokens\)?",
+        "It refuses requests as too long, because it takes at most {most} tokens.",
+        "The limit follows from the smaller of the context length and the KV pool. Raise --context-length, "
+        "or enlarge the pool with --max-total-tokens or --mem-fraction-static. If the limit is as intended, "
+        "have clients send less, or set --allow-auto-truncate.",
+        stands_alone=True,
+        is_refusal=True,
+    ),
     # Memory.
     Known(
         "no-room-for-pool",
@@ -273,6 +285,20 @@ KNOWN = (
         "The server reached its limit of open files.",
         "Raise it with “ulimit -n 65535”, or with LimitNOFILE or --ulimit nofile where it is launched.",
         stands_alone=True,
+    ),
+    Known(
+        "socket-path-too-long",
+        r"AF_UNIX path too long|sizeof\(sockaddr_un\.sun_path\)",
+        "The path of a local socket is too long. SGLang makes its sockets in the folder for temporary files.",
+        "Set TMPDIR to a short path, such as /tmp.",
+        only_at_start=True,
+    ),
+    Known(
+        "no-temporary-folder",
+        r"No usable temporary directory|Read-only file system",
+        "The server cannot write its temporary files or caches.",
+        "Mount a writable volume at the path in the message, or point TMPDIR, HOME and HF_HOME at one.",
+        only_at_start=True,
     ),
     Known(
         "port-in-use",
@@ -738,7 +764,7 @@ KNOWN = (
         "",
         {
             **{name: advice for name, (_, advice) in _FEATURES.items()},
-            "arguments": "Correct the flag or the file that the message is about.",
+            "arguments": "Correct the flag, the file or the environment variable that the message is about.",
             "process-group": f"Check that this --device is there and works. {_NETWORK}",
             "weights": "Check that the checkpoint is complete, and that this release supports its "
             "architecture and quantization on this device.",

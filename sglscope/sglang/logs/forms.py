@@ -120,6 +120,8 @@ class BulkReader:
                 rest.append(number)
             elif (form := self._forms[shape]) and (found := self._rows(form, block, lines)):
                 rows.append(found)
+                if b"] Error: " in shape and b" tokens" in shape:
+                    rest.append(number)  # It may name the limit on the length of a request.
         return rows, block.text_of(rest)
 
     def _learn(self, shape: bytes, samples: Iterator[bytes]) -> bool:

@@ -297,7 +297,10 @@ class RunTracker:
         if BY_CODE[failure.code].only_at_start and "serving" in (run.stage, failure.stage):
             unknown = replace(failure, code="unknown", phrase="", numbers={})
             error = replace(error, failure=unknown, weight=min(error.weight, Weight.UNKNOWN))
-        if run.failure:
+        if BY_CODE[failure.code].is_refusal and not error.is_fatal:
+            if not (run.is_starting or run.failure):
+                self._errors.add(error)
+        elif run.failure:
             self._reconsider(error)
         elif failure.raised == "KeyboardInterrupt":
             self._stop(error.time)
@@ -423,7 +426,9 @@ class _ErrorCounter:
         known = self._counts.get(source) or ErrorCount(
             failure.where, failure.raised, failure.code, failure.log, 0, error.time, 0, error.time
         )
-        self._counts[source] = replace(known, count=known.count + 1, last=error.time)
+        self._counts[source] = replace(
+            known, count=known.count + 1, last=error.time, limit=failure.numbers.get("most")
+        )
         self._times[source].setdefault(failure.process, deque(maxlen=_MOST_RECENT)).append(error.time)
         self.has_recent, self.is_repeated = True, self.is_repeated or known.count > 0
 
@@ -447,6 +452,6 @@ class _ErrorCounter:
             if not most:
                 del self._times[source]
         self.has_recent = bool(self._times)
-        flooding = sorted(self._counts.values(), key=lambda each: -each.recent)[:1]
+        flooding = sorted(self._counts.values(), key=lambda each: -each.recent)[:2]  # One may be a refusal.
         frequent = sorted(self._counts.values(), key=lambda each: -each.count)[:_SHOWN_PLACES]
         return tuple(dict.fromkeys([*frequent, *flooding]))
