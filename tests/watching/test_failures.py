@@ -428,6 +428,13 @@ def test_a_start_that_its_limits_or_its_host_stopped(error, remedy, tmp_path):
     assert remedy in finding(tmp_path, log)["remedy"]
 
 
+def test_a_failure_to_set_up_tls_is_not_one_of_the_warm_up_although_the_address_was_logged(tmp_path):
+    listening = start(0).rsplit("\n", 2)[0] + "\n"
+    found = finding(tmp_path, listening + crash(17, "ssl.SSLError: PEM lib", "", ("create_ssl_context",)))
+    assert found["report"]["starts"][0]["stages"][-1]["name"] == "listening"
+    assert "while getting ready to listen" in found["message"]
+
+
 def test_one_error_on_many_ranks_is_no_flood(tmp_path):
     def error(t):
         return "".join(line(t, f"Failed to write page {rank}", f"TP{rank}") for rank in range(32))

@@ -69,8 +69,8 @@ _STUCK = {
     "graphs": f"Lower --cuda-graph-max-bs-decode to capture fewer graphs, or try "
     f"--disable-custom-all-reduce if it stands still. {_PRECOMPILE}",
     "listening": "Check --host and --port, and that the host has the memory for any hierarchical cache.",
-    "warm-up": "Its first request got no answer. Unset HTTP_PROXY or add the server's host to NO_PROXY, "
-    "and read the logs of the other nodes.",
+    "warm-up": "It waits for the answer to its own first request. Unset HTTP_PROXY and http_proxy, or add "
+    "the server's host to NO_PROXY. On several nodes, read the logs of the others.",
 }
 # The optional features, by the files and functions of their code, with the flags that turn them on.
 _FEATURES = {
@@ -100,7 +100,7 @@ _FEATURES = {
         "It failed to set up logging. Check --log-level and the file of SGLANG_LOGGING_CONFIG_PATH.",
     ),
     "metrics": (
-        r"prometheus_client",
+        r"prometheus_(?:client|multiproc)",
         "It failed in the metrics. Check that PROMETHEUS_MULTIPROC_DIR is a writable folder, and the flags "
         "that go with --enable-metrics.",
     ),
@@ -734,8 +734,9 @@ KNOWN = (
         "warm-up-failed",
         r"Initialization failed\. warmup error",
         "The server's own warm-up request failed, so it ended itself.",
-        "If the request timed out or never arrived, unset HTTP_PROXY or add the server's host to NO_PROXY, "
-        "and raise SGLANG_WARMUP_TIMEOUT. With --skip-server-warmup it stays up for you to try a request.",
+        "If the request timed out or never arrived, unset HTTP_PROXY and http_proxy or add the server's host "
+        "to NO_PROXY, and raise SGLANG_WARMUP_TIMEOUT. With --skip-server-warmup it stays up for you to try "
+        "a request.",
         Weight.INDIRECT,
         stands_alone=True,
     ),

@@ -340,6 +340,10 @@ class RunTracker:
 
     def _fail(self, error: LoggedError) -> None:
         run, failure = self._run, error.failure
+        if (run.stage, failure.stage) == ("warm-up", "listening") and "listening" in run.began:
+            # SGLang 1.0 logs its address before it has set up TLS and its application.
+            run.stage = "listening"
+            del run.began["warm-up"]
         stage, shown = run.stage or ("arguments" if error.is_of_start else None), failure.stage
         # The frames know better where the ranks are in different stages, or where the log has gaps.
         is_loading = stage in STAGES[: STAGES.index("graphs")]
