@@ -200,7 +200,8 @@ class Observation:
         # A queue at its limit is short, and a poll can miss it.
         overflows = harm.kind == "refused" and (self.recent(("num_waiting_reqs",), 3).values > 0).any()
         slowing = any(pace.slow_since < inf for pace in self.paces.values())
-        return self.queued_s >= 3 or bool(overflows) or slowing or self.has_frozen_rank
+        is_queued = self.queued_s >= 3 or (harm.kind == "waiting" and self.queued_s > 0)
+        return is_queued or bool(overflows) or slowing or self.has_frozen_rank
 
     def unhidden(self, ranks: Iterable[int]) -> tuple[int, ...]:
         return tuple(rank for rank in ranks if rank not in self._hidden)
