@@ -420,7 +420,7 @@ def test_a_range_in_which_most_of_a_few_requests_failed_is_not_called_fine(tmp_p
     [
         (f"AssertionError: {TOO_LONG[0]}", "Raise --context-length"),
         ("OSError: AF_UNIX path too long", "Set TMPDIR"),
-        ("OSError: [Errno 30] Read-only file system: '/root/.cache'", "writable volume"),
+        ("OSError: [Errno 30] Read-only file system: '/srv/cache'", "writable volume"),
     ],
 )
 def test_a_start_that_its_limits_or_its_host_stopped(error, remedy, tmp_path):
