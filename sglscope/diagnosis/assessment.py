@@ -168,14 +168,14 @@ def assess_range(history: History, span: Span) -> Assessment:
     services = []
     for info in history.targets(span.end):
         name, last = info.name, at_end.get(info.name)
-        states = [*harms[name], last and last.state]
+        states, measured = [*harms[name], last and last.state], Measurement(history, span, [name])
         if harmed := next((state for state in HARMED_STATES.values() if state in states), None):
             services.append(Service(name, harmed))
-        elif doubt := _mostly_failed(Measurement(history, span, [name])):
+        elif doubt := _mostly_failed(measured):
             services.append(Service(name, "unknown", doubt))
         elif fine := [row for row in seen[name] if row.state in ("ok", "idle")]:
             services.append(min(fine, key=lambda row: WORST_FIRST.index(row.state)))
-        elif Measurement(history, span, [name]).total("answered") > 0 and not _was_unwell(name, findings):
+        elif measured.total("answered") > 0 and not _was_unwell(name, findings):
             services.append(Service(name, "ok"))  # Its traffic fell between the moments that were looked at.
         elif last or seen[name]:  # One that had left before the range has no part in its verdict.
             services.append(Service(name, "unknown", (last or seen[name][-1]).detail))
