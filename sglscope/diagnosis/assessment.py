@@ -10,6 +10,7 @@ import numpy as np
 
 from sglscope.common.times import Span
 from sglscope.common.words import counted, some_of
+from sglscope.diagnosis.scrapes import FEWEST
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS
 from sglscope.model.incidents import Incident, incidents_of
@@ -22,7 +23,6 @@ from sglscope.storage.history import History
 WORST_FIRST: tuple[ServiceState, ...] = ("failing", "degraded", "unknown", "ok", "idle", "paused", "starting")
 
 _MOMENTS = 48  # A range is sampled this often, to learn the state of a server that has no finding.
-_LEAST_FAILED = 3
 _NOW: dict[ServiceState, str] = {
     "failing": "Users of {} are not served well.",
     "degraded": "Users of {} are not served well.",
@@ -185,7 +185,7 @@ def assess_range(history: History, span: Span) -> Assessment:
 def _mostly_failed(measured: Measurement) -> Message | None:
     """A server is not fine if most of its requests failed, even if they were too few for a rule to fire."""
     failed = measured.total("failed")
-    if failed >= _LEAST_FAILED and failed > (answered := np.nan_to_num(measured.total("answered"))):
+    if failed >= FEWEST and failed > (answered := np.nan_to_num(measured.total("answered"))):
         return message("mostly-failed", failed=round(failed), requests=round(failed + answered))
     return None
 
