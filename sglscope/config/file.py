@@ -39,6 +39,7 @@ class TargetOptions(Struct, frozen=True):
     kv_events: bool | None = None
     kv_replay: bool | None = None
     kv_bind: bool | None = None
+    exporters: list[str] | str | None = None
 
 
 class TargetEntry(TargetOptions, frozen=True, kw_only=True):

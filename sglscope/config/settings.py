@@ -31,6 +31,7 @@ from sglscope.deprecations.table import ROUTES, Legacy
 from sglscope.diagnosis.harm import Objective
 from sglscope.diagnosis.rules import Thresholds
 from sglscope.diagnosis.rules.cache_cold import CacheCold
+from sglscope.model.exporters import exporters_of
 from sglscope.model.targets import (
     PollSettings,
     Target,
@@ -233,7 +234,20 @@ def _with_options(target: Target, layers: Sequence[TargetOptions]) -> Target:
         kv_events=said("kv_events", True),
         kv_replay_on_join=said("kv_replay", True),
         kv_bind=said("kv_bind", False),
+        exporters=_exporters(said("exporters", [])),
     )
+
+
+def _exporters(given: Sequence[str] | str) -> tuple[str, ...]:
+    """They are checked here, since the servers that they are for may be found only later."""
+    exporters = tuple(_as_list(given))
+    try:
+        if len(exporters) > limits.EXPORTERS_PER_TARGET:
+            raise InputError(f"A server can have at most {limits.EXPORTERS_PER_TARGET}.")
+        exporters_of(replace(parse_target("HOST"), exporters=exporters))
+    except InputError as error:
+        raise InputError(f"exporters: {error}") from None
+    return exporters
 
 
 def _key(layers: Sequence[TargetOptions], option: str, what: str) -> str | None:

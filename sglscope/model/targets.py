@@ -47,6 +47,7 @@ class Target:
     kv_endpoints: Mapping[int, KvEndpoint] = field(default_factory=dict)
     metrics_url: str | None = field(default=None, repr=False)  # by default `url`, or for gRPC the next port
     router_key: str | None = field(default=None, repr=False)  # It opens a router's list of workers.
+    exporters: tuple[str, ...] = field(default=(), repr=False)  # URLs, which can hold `{host}` and `{port}`
 
     @property
     def is_dns(self) -> bool:

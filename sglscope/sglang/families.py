@@ -14,10 +14,11 @@ from sglscope.common.errors import DecodeError
 from sglscope.model.families import BOUND, Family, Labels
 from sglscope.sglang import facts
 from sglscope.sglang.metrics import labels_and_bound, without_copies
-from sglscope.sglang.series import METRICS_ROUTE, PATH_LABEL
+from sglscope.sglang.series import METRICS_ROUTE, PATH_LABEL, PREFIXES
 
 _COMMENT = re.compile(rb"^# (HELP|TYPE) ([\w:]{1,200}) ([^\r\n]*)", re.MULTILINE)
 _LINE = re.compile(rb"\n([\w:]{1,200})(\{[^\n]{0,4096}\})? +(\S+)")
+_SAMPLE_NAME = re.compile(rb"^([a-zA-Z_][\w:]{0,199})(?:\{[^\n]{0,4096}\})? +[-+]?[\d.]", re.MULTILINE)
 _KINDS: dict[bytes, Any] = {b"counter": "counter", b"histogram": "histogram"}
 _HELP_CHARS = 400
 OTHER_PATHS = "(other paths)"
@@ -36,7 +37,17 @@ def declared_families(body: bytes) -> dict[str, Family]:
     return {line_name(each): each for each, _ in zip(families, range(limits.FAMILIES), strict=False)}
 
 
-@lru_cache(maxsize=limits.FAMILIES)
+def exported_families(body: bytes) -> dict[str, Family]:
+    """The families of another exporter, which need not declare them. SGLang's are left to the servers."""
+    families = declared_families(body)
+    parts = {f"{each.name}_{part}" for each in families.values() for part in ("sum", "count", "created")}
+    for name in dict.fromkeys(_SAMPLE_NAME.findall(body)):
+        if (line := name.decode()) not in parts and len(families) < limits.FAMILIES:
+            families.setdefault(line, _family(name, b"counter" if line.endswith("_total") else b"", b""))
+    return {line: each for line, each in families.items() if not line.startswith(PREFIXES)}
+
+
+@lru_cache(maxsize=2 * limits.FAMILIES)
 def _family(name: bytes, kind: bytes, help: bytes) -> Family:
     text = shorten(help[: 2 * _HELP_CHARS].decode(errors="replace"), _HELP_CHARS, placeholder="…")
     return Family(name.decode(), _KINDS.get(kind, "gauge"), text)

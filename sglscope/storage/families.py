@@ -7,6 +7,7 @@ from math import inf, nextafter
 import numpy as np
 
 from sglscope.model.families import VALUE, Family, Labels
+from sglscope.model.hardware import SENSORS
 from sglscope.model.samples import Series
 from sglscope.storage.timeline import ChunkedSeries
 
@@ -45,6 +46,7 @@ class FamilyStore(Families):
 
     def __init__(self) -> None:
         self.keeps_all = True
+        self.exported: set[str] = set()  # The families of other exporters, which have their own limit.
         self._lock = threading.Lock()
         self._declared: dict[str, Family] = {}
         self._series: dict[tuple[str, str], ChunkedSeries] = {}
@@ -56,7 +58,7 @@ class FamilyStore(Families):
         self._declared = self._declared | {each.name: each for each in families}
 
     def is_wanted(self, name: str) -> bool:
-        return self.keeps_all or name in self._asked
+        return self.keeps_all or name in self._asked or name in SENSORS
 
     @property
     def asked(self) -> list[str]:
@@ -109,7 +111,7 @@ class FamilyStore(Families):
             )
 
     def kept_since(self, name: str) -> float | None:
-        return None if self.keeps_all else self._asked.get(name) or inf
+        return None if self.keeps_all or name in SENSORS else self._asked.get(name) or inf
 
     def cut_at(self, name: str) -> int | None:
         return self._cut.get(name)

@@ -9,6 +9,7 @@ import numpy as np
 from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.model.catalog import PERCENTILES, SERVER
+from sglscope.model.exporters import is_exported
 from sglscope.model.families import BOUND, VALUE, Labels, Query
 from sglscope.model.rates import histogram_quantile, increase, ratio
 from sglscope.model.samples import Floats, Series, with_keys
@@ -161,7 +162,7 @@ def _lines(
             continue
         values = with_keys(series, keys)[0]
         if not is_gauge:
-            values = _growth(series.times, values, kind, _valid_s(history))
+            values = _growth(series.times, values, kind, _valid_s(history), is_exported(keys))
         by = query.by if query.by is not None else (RANK_LABEL, *_varying(keys) * is_gauge)
         kept = {*by, *[BOUND] * (kind.family.kind == "histogram")}
         groups = [tuple(pair for pair in key if pair[0] in kept) for key in keys]
@@ -182,9 +183,10 @@ def _varying(keys: tuple[Labels, ...]) -> list[str]:
     return [label for label, _ in set().union(*keys) - set(keys[0]).intersection(*keys)]
 
 
-def _growth(times: Floats, values: Floats, kind: KnownSeries, valid_s: float) -> Floats:
+def _growth(times: Floats, values: Floats, kind: KnownSeries, valid_s: float, is_exported: bool) -> Floats:
     # A Prometheus client exports a series only from its first event on, so until then it stood at 0.
-    before = values[:-1] if kind.is_built_in else np.nan_to_num(values[:-1])
+    # An exporter's series is also missing while that exporter fails.
+    before = values[:-1] if kind.is_built_in or is_exported else np.nan_to_num(values[:-1])
     seconds = np.diff(times)[:, None]
     grown = increase(before, values[1:]) / (seconds if kind.family.kind == "counter" else 1)
     return np.vstack([values[:1] * nan, np.where(seconds <= valid_s, grown, nan)])

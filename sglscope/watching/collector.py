@@ -20,6 +20,7 @@ from sglscope.model.messages import message
 from sglscope.model.targets import Target, metrics_source, tls_context
 from sglscope.storage.history import History, Origin
 from sglscope.storage.memory import Store
+from sglscope.watching.exporters import Machines
 from sglscope.watching.replay import evaluator_for
 from sglscope.watching.target_writer import TargetWriter
 
@@ -122,10 +123,11 @@ class Collector:
             writer.close()
 
     def _keep_polling(self) -> None:
-        discovery = self._discovery
+        discovery, machines = self._discovery, Machines(self.store, self.settings.metrics_interval_s)
         run_together(
             keep_polling(self._current_writers, self._poll, self.workers, self._on_left),
             keep_polling(lambda: discovery.jobs, lambda key, job, _: discovery.run(key, job), self.workers),
+            keep_polling(lambda: machines.of(self.writers), machines.scrape, self.workers),
         )
 
     def _current_writers(self) -> Mapping[str, TargetWriter]:
