@@ -41,7 +41,7 @@ class Viewer:
     async def read(self) -> None:
         while (frame := await self._socket.read_message()) is not None:
             if isinstance(frame, str) and (
-                query := re.search(r'"attr":\s*"query",\s*"new":\s*"(.*?)"', frame)
+                query := re.search(r'"attr":\s*"address",\s*"new":\s*"{\\"query\\": \\"(.*?)\\"', frame)
             ):
                 self.query = query[1]
 

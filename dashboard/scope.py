@@ -17,9 +17,10 @@ from sglscope.model.records import WHOLE_FLEET, Event, Finding, RowT, Severity, 
 from sglscope.model.requests import Requests
 from sglscope.model.samples import NO_KEY, Sample
 from sglscope.storage.findings import Moment, active_findings, findings_between, worst_moment
-from sglscope.storage.history import History
+from sglscope.storage.history import MOST_STEPS, History, Steps
 
 _MOST_DEPARTED = 256
+_SPECK_STEPS = 24
 
 
 def facets_of(target: TargetInfo) -> dict[str, str]:
@@ -38,6 +39,7 @@ class Scope:
         self.end = self.now if selection.end is None else selection.end
         self.start = self.end - selection.window
         self.zone = selection.zone
+        self.dp_rank = selection.rank.dp_rank if selection.rank else None
         self.ranks_of = cache(self._ranks_of)
         self._latest: dict[Group, Sample] = {}
 
@@ -48,7 +50,9 @@ class Scope:
     @cached_property
     def worst(self) -> Moment | None:
         """The window's worst moment. A live window has none, since finding it at every update is too slow."""
-        return None if self.moving else worst_moment(self.history, self.start, self.end, self.names)
+        if self.moving:
+            return None
+        return worst_moment(self.history, self.start, self.end, self.names, self.dp_rank)
 
     @property
     def was_worse(self) -> bool:
@@ -62,6 +66,28 @@ class Scope:
         time = self.worst.time
         return Scope(
             self.history, replace(self.selection, end=time, window=clipped_window(time - self.start), at="")
+        )
+
+    @cached_property
+    def busy_period(self) -> "Scope | None":
+        """The unbroken data around the worst moment, if it would be a mere speck in an idle window."""
+        if not self.worse:
+            return None
+        step_s = Steps.covering(self.start, self.end, self.history.origin.interval_s).seconds
+        middle = int(self.worse.end // step_s)
+        near = Steps(step_s, middle - _SPECK_STEPS, middle + _SPECK_STEPS, self.end)
+        running = self.history.fleet_series(("num_running_reqs",), near, self.ranks_by_target).values[0]
+        idle = np.flatnonzero(np.isnan(running).all(axis=1))
+        before, after = idle[idle < _SPECK_STEPS], idle[idle > _SPECK_STEPS]
+        if not (len(before) and len(after)) or after[0] - before[-1] > _SPECK_STEPS:
+            return None
+        start = max(float(near.edges[before[-1] + 1]), self.start, self.history.start())
+        end = min(float(near.edges[after[0]]), self.end)
+        # A young live page shows no time before its data anyway.
+        if end - start > (self.end - max(self.start, self.history.start())) * _SPECK_STEPS / MOST_STEPS:
+            return None
+        return Scope(
+            self.history, replace(self.selection, end=end, window=clipped_window(end - start), at="")
         )
 
     @cached_property

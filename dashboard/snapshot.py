@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
+from typing import Any
 
 from bokeh.document import Document
 from bokeh.embed import components
@@ -21,6 +22,7 @@ from sglscope.dashboard import markup
 from sglscope.dashboard.absence import absence_of
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import Selection, clipped_window, opening_selection
+from sglscope.dashboard.views.compared import Compared, compared
 from sglscope.dashboard.views.tabs import TABS, view_of
 from sglscope.dashboard.views.view import Session
 from sglscope.diagnosis.rules import describe
@@ -32,6 +34,7 @@ from sglscope.storage.snapshot.unpacking import unpack
 
 # Drawing makes the polls of a larger fleet late. For a smaller one, a new process is not worth its second.
 MOST_TARGETS_IN_PROCESS = 32
+_AROUND_COMPARISON_S = 120  # The totals of a range rest on the scrapes and requests on either side of it.
 
 
 def snapshot_html(
@@ -43,7 +46,10 @@ def snapshot_html(
     redact: bool = False,
     look: Selection | None = None,
 ) -> str:
-    """Build a snapshot. It takes its zone, grouping, release and charts from the selection `look`."""
+    """Build a snapshot. It takes its zone, grouping, release and charts from the selection `look`.
+
+    If that compares two ranges, the snapshot reaches over both.
+    """
     is_busy = history.origin.live and len(history.targets()) > MOST_TARGETS_IN_PROCESS
     draw = report_html_apart if is_busy else report_html
     redactor = Redactor(history, describe) if redact else None
@@ -51,6 +57,9 @@ def snapshot_html(
     chosen = replace(look, end=None if end >= history.now() else end, window=clipped_window(end - start))
     if (absence := absence_of(Scope(history, chosen))) and absence.is_total:
         raise InputError(f"There is nothing to take a snapshot of. {absence.text}")
+    if look.baseline and look.end is not None:
+        start = min(start, look.baseline.start) - _AROUND_COMPARISON_S
+        end = max(end, look.baseline.end) + _AROUND_COMPARISON_S
     data = pack(history, start, end, targets, note, redactor, look.rank and look.rank.dp_rank)
     return draw(data, look)
 
@@ -85,10 +94,12 @@ def report_html(data: bytes, look: Selection) -> str:
         for plot in plots.values():
             document.add_root(plot)
     script, holders = components(plots)
+    ranges: dict[str, Any] = {"baseline": look.baseline, "end": look.end, "window": look.window}
     ours = ";\n".join(map(markup.static, ("compat.js", "charts.js", "report.js")))
     return markup.render(
         "snapshot.html",
         scope=scope,
+        compared=compared(Scope(excerpt, replace(scope.selection, **ranges))) if look.end else Compared(),
         sections=[(view, groups[view.key].cards) for view in views],
         holders={name: Markup(holder) for name, holder in holders.items()},
         style=Markup("".join(map(markup.static, ("page.css", "phone.css", "report.css")))),

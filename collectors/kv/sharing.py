@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sglscope.collectors.kv.cache import sample_array
 from sglscope.collectors.kv.writer import RankMeter
 from sglscope.model.messages import message
-from sglscope.model.records import Accuracy, KvOverlap, KvSharing, TargetInfo
+from sglscope.model.records import WASTEFUL_COPIES, Accuracy, KvOverlap, KvSharing, TargetInfo
 from sglscope.model.sink import Sink
 from sglscope.sglang.kv_events import hashes_collide
 
@@ -21,6 +21,8 @@ _USUAL_PAUSE_S = 5.0
 # The pause after a comparison also grows with its cost, so a large fleet takes no more of a core.
 _BLOCKS_PER_SECOND_OF_PAUSE = 20_000
 _RANK_COSTS_BLOCKS = 200
+# The share of copies wanders by several points, so the advice changes back only well below its threshold.
+_THRIFTY_COPIES = WASTEFUL_COPIES - 0.05
 
 
 class Sharing:
@@ -31,6 +33,7 @@ class Sharing:
         self._asked_at: float | None = None
         self._due = self._changed_at = 0.0
         self._states: list[object] = []
+        self._wasteful: set[object] = set()  # The groups of peers that were last found so.
 
     def refresh(self, now: float) -> None:
         """Compare the caches if that is due, or if the ranks or their states have changed."""
@@ -65,9 +68,11 @@ class Sharing:
             else:
                 why = message("kv-hashes-collide" if connected else "kv-not-connected")
                 self._put(info.name, [KvSharing(info.name, detail=why)] if meters else [], [])
-        cost = 0
-        for meters in groups.values():
-            peers = _Peers(meters)
+        cost, was_wasteful, self._wasteful = 0, self._wasteful, set()
+        for group, meters in groups.items():
+            peers = _Peers(meters, _THRIFTY_COPIES if group in was_wasteful else WASTEFUL_COPIES)
+            if peers.is_wasteful:
+                self._wasteful.add(group)
             overlaps = peers.overlaps()
             for target in peers.places:
                 whole = all(not meter.why_disconnected for meter in self._meters[target].values())
@@ -85,7 +90,7 @@ class Sharing:
 class _Peers:
     """Ranks of one model and role, all cut down to the thinnest sample among them."""
 
-    def __init__(self, meters: Sequence[RankMeter]) -> None:
+    def __init__(self, meters: Sequence[RankMeter], wasteful_from: float) -> None:
         self._meters = meters
         self._one_in = max(meter.stream.cache.one_in for meter in meters)
         self._accuracy = self._accuracy_of(meters)
@@ -97,10 +102,13 @@ class _Peers:
         self._distinct, self._copied = _count_copies(self._hashes)
         self._shared_hashes = [hashes[_within(hashes, self._copied)] for hashes in self._hashes]
         self.shared = np.array([len(hashes) for hashes in self._shared_hashes])
+        total = int(self.held.sum())
+        self._copies = _share(total - self._distinct, total) if len(meters) > 1 else None
+        self.is_wasteful = None if self._copies is None else self._copies >= wasteful_from
 
     def sharing(self, target: str, whole: bool) -> KvSharing:
         """The row of one target. `whole` says that all of its ranks are among the peers."""
-        places, total = self.places[target], int(self.held.sum())
+        places = self.places[target]
         held, alone = int(self.held[places].sum()), len(self._meters) == 1
         distinct, _ = _count_copies([self._hashes[place] for place in places])
         return KvSharing(
@@ -110,9 +118,10 @@ class _Peers:
             kv_duplicate_ratio=_share(held - distinct, held),
             duplicate_accuracy=self._accuracy_of(self._meters[p] for p in places) if whole else "partial",
             shared_share=None if alone else _share(int(self.shared[places].sum()), held),
-            peer_duplicate_ratio=None if alone else _share(total - self._distinct, total),
+            peer_duplicate_ratio=self._copies,
             peer_ranks=len(self._meters),
             peer_targets=len(self.places),
+            is_wasteful=self.is_wasteful,
         )
 
     def overlaps(self) -> list[KvOverlap]:

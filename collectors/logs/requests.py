@@ -143,6 +143,7 @@ class RequestReader:
             figures.completion_tokens,
             figures.retractions,
             figures.hit_limit,
+            figures.requeued_s(queue_s),
         )
         self._ended.append(
             Request(

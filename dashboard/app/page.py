@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from math import ceil
 from typing import Any, ClassVar, Literal
 from urllib.parse import parse_qsl
 from weakref import WeakSet
@@ -22,10 +23,12 @@ from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import Rank, Selection, opening_selection
 from sglscope.dashboard.views.part import PagePart, PartView
 from sglscope.dashboard.views.tabs import Bar, view_of
-from sglscope.dashboard.views.view import Session, View, worst_first
+from sglscope.dashboard.views.view import Done, Session, View, worst_first
+from sglscope.model.notes import NOTE, note_id
+from sglscope.model.records import WHOLE_FLEET
 from sglscope.notify.silences import add_silence, end_silence
 from sglscope.storage.history import History
-from sglscope.storage.notes import add_note
+from sglscope.storage.notes import add_note, remove_note
 
 _SHARE_OF_A_CORE = 0.12
 _LONGEST_WAIT_S = 5.0
@@ -33,6 +36,7 @@ _MOST_UNSEEN_BEATS = 12
 _MOST_RANKS_AT_ONCE = 256
 _SLOW_PARTS_S = 2.0
 _SWAP_EVERY_S = 5.0
+_AROUND_NOTE_S = 60
 
 
 def is_served() -> bool:
@@ -49,7 +53,7 @@ class Content(param.Parameterized):
     cards = param.String()
     tables = param.String()
     details = param.String()
-    query = param.String()
+    address = param.String()  # As JSON: the query, and what page.js needs to keep the browser's history.
     beat = param.Integer()
     answer = param.String()
 
@@ -113,6 +117,7 @@ class Page:
         self._selection = self._with(query, self._session.opening)
         self._group: Plots | None = None
         self._ranks: list[Rank] = []
+        self._navigation, self._is_chosen = 0, False
         self._tickets: set[int] = set()  # The forms that have been answered.
         # Nothing is sent until the browser's first message, since earlier updates break a notebook's page.
         self._seen_beat = -_MOST_UNSEEN_BEATS
@@ -145,7 +150,12 @@ class Page:
     def change(self, query: str) -> None:
         self._choose(self._with(query, self._selection))
 
-    def _choose(self, selection: Selection) -> None:
+    def _choose(self, selection: Selection, navigation: int | None = None) -> None:
+        """`navigation` counts the browser's moves through its history, if this selection comes from one."""
+        if navigation is not None:
+            self._navigation, self._is_chosen = navigation, False
+        elif selection != self._selection:
+            self._is_chosen = True
         # A part has no other tab to go to.
         self._selection = replace(selection, tab=self._session.opening.tab) if self._part else selection
         with pn.io.hold(freeze=True):
@@ -154,7 +164,7 @@ class Page:
 
     def _with(self, query: str, selection: Selection) -> Selection:
         """Apply a query to a selection. If it is refused, the reason is shown until the next action."""
-        self._session.refusal, self._session.typed = "", {}
+        self._session.refusal, self._session.typed, self._session.done = "", {}, None
         try:
             return selection.chosen(query, self._history)
         except InputError as error:
@@ -162,26 +172,40 @@ class Page:
             self._session.typed = dict(parse_qsl(query, keep_blank_values=True))
         return selection.changed(query, self._history.now())
 
-    def _add_note(self, fields: dict[str, str]) -> None:
-        at = time_within(fields.get("time", "now"), self._history, self._selection.zone)
-        add_note(self._history, fields.get("text", ""), at, fields.get("target"))
-
-    def _silence(self, fields: dict[str, str]) -> None:
+    def _note(self, fields: dict[str, str]) -> Done:
         if "id" in fields:
-            end_silence(self._history, fields["id"])
-        else:
-            add_silence(
-                self._history, *(fields.get(name, "") for name in ("for", "reason", "target", "rule"))
-            )
+            return Done(f"Removed the note: {remove_note(self._history, fields['id']).message}")
+        at = time_within(fields.get("time", "now"), self._history, self._selection.zone)
+        note = add_note(self._history, fields.get("text", ""), at, fields.get("target"))
+        scope = Scope(self._history, self._selection)
+        said = f"Added the note at {scope.clock_and_zone(at)}."
+        if note_id(note) in (note_id(event) for event in scope.events if event.kind == NOTE):
+            return Done(said)
+        # The window grows to take in the note, and follows the present again if the note is that new.
+        start, end = min(scope.start, at - _AROUND_NOTE_S), max(scope.end, at + _AROUND_NOTE_S)
+        window = f"end=&window={ceil(scope.now - start)}" if end >= scope.now else f"start={start}&end={end}"
+        everyone = "&only=&rank=" * (note.target not in (WHOLE_FLEET, *scope.names))
+        return Done(f"{said} It is outside this view.", f"tab=&{window}{everyone}")
 
-    def _answer(self, ticket: int, save: Callable[[dict[str, str]], None], fields: str) -> None:
+    def _silence(self, fields: dict[str, str]) -> Done:
+        if "id" in fields:
+            silence, said = end_silence(self._history, fields["id"]), "Ended the silence of {}."
+        else:
+            given = (fields.get(name, "") for name in ("for", "reason", "target", "rule"))
+            silence = add_silence(self._history, *given)
+            said = (
+                f"Silenced {{}} until {Scope(self._history, self._selection).clock_and_zone(silence.until)}."
+            )
+        return Done(said.format(f"{silence.rule or 'any finding'} on {silence.target or 'any server'}"))
+
+    def _answer(self, ticket: int, save: Callable[[dict[str, str]], Done], fields: str) -> None:
         """The browser keeps a form until it hears the outcome. A form that is sent again counts once."""
         if ticket in self._tickets:
             return
         self._tickets.add(ticket)
         refusal = ""
         try:
-            save(dict(parse_qsl(fields)))
+            self._session.done = save(dict(parse_qsl(fields)))
         except InputError as error:
             refusal = str(error)
         self._content.answer = json.dumps({"ticket": ticket, "refusal": refusal})
@@ -193,10 +217,12 @@ class Page:
                 self._seen_beat = beat
             case {"change": str(query)}:
                 self.change(query)
+            case {"query": str(query), "navigation": int(navigation)}:
+                self._choose(self._with(query, self._session.opening), navigation)
             case {"query": str(query)}:
                 self._choose(self._with(query, self._session.opening))
             case {"note": str(fields), "ticket": int(ticket)}:
-                self._answer(ticket, self._add_note, fields)
+                self._answer(ticket, self._note, fields)
             case {"silence": str(fields), "ticket": int(ticket)}:
                 self._answer(ticket, self._silence, fields)
 
@@ -224,7 +250,8 @@ class Page:
             parts |= {"lead": view.html("lead"), "tables": view.html("tables")}
         if slow:
             self._slow_parts_at, query = scope.now, scope.selection.query_beside(self._session.opening)
-            parts |= {"details": view.html("details"), "query": query}
+            address = {"query": query, "navigation": self._navigation, "isChosen": self._is_chosen}
+            parts |= {"details": view.html("details"), "address": json.dumps(address)}
             parts["bar"] = (
                 markup.render_macro("bar.html", "way_back", query) if self._part else bar.html("bar")
             )

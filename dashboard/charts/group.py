@@ -133,7 +133,7 @@ class ChartGroup:
     def load(self, scope: Scope) -> None:
         """Show the scope's whole window."""
         self._oldest = scope.history.start()
-        self._steps = steps = window_steps(scope, self._oldest)
+        self._steps = steps = window_steps(scope.busy_period or scope, self._oldest)
         self._filled = set()
         self._note_slots(scope)
         values = self._read(scope, steps)

@@ -7,8 +7,8 @@ from bokeh.core.property.vectorization import Field
 
 from sglscope.dashboard.charts.palette import NEUTRAL, SEVERITY_COLOURS
 from sglscope.dashboard.scope import Scope
+from sglscope.model.notes import NOTE
 from sglscope.model.records import Finding
-from sglscope.storage.notes import NOTE
 
 NOTE_COLOUR, MOMENT_COLOUR = "#a566e8", "#d6336c"  # page.css has them too.
 

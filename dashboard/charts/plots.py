@@ -46,6 +46,7 @@ _RAMP = np.array(
     ]
 )
 _LONG_QUEUE = 100
+_SLIP_PX = 5
 
 
 class PlotFactory:
@@ -74,10 +75,16 @@ class PlotFactory:
         y_range: models.Range,
         y_axis: models.LinearAxis,
         tooltip: models.CustomJS,
-        drag: models.Tool | None = None,
+        drags_boxes: bool = False,
     ) -> models.Plot:
-        """By default, a drag zooms in on a range of time."""
-        zoom = drag or models.BoxZoomTool(dimensions="width")
+        """A drag zooms in on a range of time. With `drags_boxes`, the caller handles what a drag selects."""
+        dimensions: Any = "both" if drags_boxes else "width"
+        # On a live page Python does the zooming. After a zoom of Bokeh's, the y-axis would follow no data.
+        zoom = (
+            models.BoxSelectTool(renderers=[], dimensions=dimensions)
+            if self._on_change
+            else models.BoxZoomTool(dimensions=dimensions)
+        )
         zoom.overlay.update(fill_color=COLOURS[0], fill_alpha=0.15, line_color=None)
         toolbar = models.Toolbar(
             tools=[zoom, models.CrosshairTool(overlay=self._crosshair)], active_drag=zoom, logo=None
@@ -105,21 +112,26 @@ class PlotFactory:
         )
         plot.js_on_event(events.MouseMove, tooltip)
         plot.js_on_event(events.MouseLeave, self._hide_tooltip)
-        if self._on_change:
-            plot.on_event(events.RangesUpdate, self._zoomed)
-        else:
+        if not self._on_change:
             plot.js_on_event(events.DoubleTap, self._reset)
+        elif not drags_boxes:
+            plot.on_event(events.SelectionGeometry, self._dragged)
         return plot
 
     def show(self, start: float, end: float) -> None:
         self.times.update(start=start * 1000, end=end * 1000)
 
-    def _zoomed(self, event: Any) -> None:
-        if self._on_change:
-            self._on_change(zoom_query(event.x0, event.x1))
+    def _dragged(self, event: Any) -> None:
+        if self._on_change and (query := zoom_query(event)):
+            self._on_change(query)
 
 
-def zoom_query(start_ms: float, end_ms: float) -> str:
+def zoom_query(drag: Any) -> str | None:
+    """The query of the range of time that a drag has selected. A click that slipped selects none."""
+    box = drag.geometry
+    if not drag.final or abs(box["sx1"] - box["sx0"]) <= _SLIP_PX:
+        return None
+    start_ms, end_ms = sorted((box["x0"], box["x1"]))
     return f"end={end_ms / 1000}&start={start_ms / 1000}&moved=1"
 
 

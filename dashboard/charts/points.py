@@ -74,9 +74,7 @@ class PointGroup:
             args={"source": self._source, "field": field},
             code="sglscope.pointTooltip(cb_obj, {source, field})",
         )
-        # A zoom would be reported by both plots, since they share their times.
-        drag = models.BoxSelectTool(renderers=[]) if self._on_change else models.BoxZoomTool()
-        plot = self._factory.plot(models.Range1d(1, 10), latency_axis(), tooltip, drag)
+        plot = self._factory.plot(models.Range1d(1, 10), latency_axis(), tooltip, drags_boxes=True)
         colour = Field(
             "colour", models.LinearColorMapper(palette=_PALETTE, low=-0.5, high=len(_PALETTE) - 0.5)
         )
@@ -119,11 +117,11 @@ class PointGroup:
 
     def _brushed(self, plot: models.Plot, field: str, event: Any) -> None:
         box = event.geometry
-        if self._on_change and event.final and box["x0"] != box["x1"]:
+        if self._on_change and (query := zoom_query(event)):
             low, high = sorted((box["y0"], box["y1"]))
             is_flat = np.log(high / low) < _FLAT * np.log(plot.y_range.end / plot.y_range.start)
             band = "" if is_flat else f"&band={Band(field, low, high)}"
-            self._on_change(zoom_query(*sorted((box["x0"], box["x1"]))) + band)
+            self._on_change(query + band)
 
     def _tapped(self, plot: models.Plot, field: str, event: Any) -> None:
         times, latencies, points = plot.x_range, plot.y_range, self._source.data

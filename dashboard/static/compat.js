@@ -21,3 +21,22 @@ function gesturesIn(holder) {
   // Bokeh takes 300 ms at rest for a long press, and then ignores the drag that follows.
   return gestures && { area: gestures.hit_area, forgetPress: () => gestures._cancel_timeout() }
 }
+
+// Bokeh draws nothing of a line's point that has a gap on both sides, such as a short burst in a long window.
+function drawLonePoints() {
+  const line = Bokeh.Models.get("Line").prototype.default_view.prototype
+  const paint = line._paint
+  if (paint.drawsLonePoints) return
+  line._paint = function (context, indices, data) {
+    paint.call(this, context, indices, data)
+    const { sx, sy } = this
+    if (data || !this.parent.plot_view.model.x_range.tags[0]?.zone) return // It is not one of the page's plots.
+    const isKnown = (index) => Number.isFinite(sy[index])
+    context.beginPath()
+    for (const index of indices) {
+      if (isKnown(index) && !isKnown(index - 1) && !isKnown(index + 1)) context.rect(sx[index] - 0.75, sy[index] - 0.75, 1.5, 1.5)
+    }
+    this.visuals.line.apply(context)
+  }
+  line._paint.drawsLonePoints = true
+}

@@ -4,6 +4,7 @@ const ACKNOWLEDGE_EVERY = 4
 const STALE_AFTER_MS = 4000
 const ANSWER_WITHIN_MS = 1500
 const TYPING_MS = 200
+const RESULT_PEEK_PX = 100
 const pages = new WeakMap()
 
 class Page {
@@ -15,11 +16,12 @@ class Page {
     this.app.className = this.ownsWindow ? "app whole-page" : model.is_part ? "app part" : "app"
     this.isLeftOver = !this.ownsWindow && wasShownBeforeReload(model.content.id)
     this.app.innerHTML = `<div class="head"><div data-region="bar"></div><p class="banner" role="alert" hidden></p></div>
-      <main tabindex="-1">${REGIONS.slice(2).map((name) => `<div data-region="${name}"></div>`).join("")}</main>`
+      <main tabindex="-1">${REGIONS.slice(2).map((name) => `<div data-region="${name}"></div>`).join("")}</main>
+      <button class="out-of-sight" data-show="[data-result]" hidden></button>`
     this.alert = this.app.querySelector("[role=alert]")
     this.heardAt = Date.now()
     this.isCutOff = false
-    this.tickets = 0
+    this.tickets = this.navigations = 0
     this.unanswered = new Map()
     sglscope.offerThemes(this.app)
     sglscope.followPointer(this.app)
@@ -45,8 +47,9 @@ class Page {
       this.reveal = reveal
       if (event.target.closest("[data-reset]")) this.send({ query: "" })
       if (change !== undefined) this.send({ change })
-      const id = event.target.dataset.unsilence
-      if (id) this.submit(event.target.form, `id=${id}`)
+      const { remove, ask, show } = event.target.dataset
+      if (remove && (!ask || confirm(ask))) this.submit(event.target.form, `id=${remove}`)
+      if (show) app.querySelector(show)?.scrollIntoView({ block: "center" })
       for (const menu of app.querySelectorAll(".menu[open]")) {
         if (!menu.contains(event.target) || change) close(menu)
       }
@@ -89,7 +92,12 @@ class Page {
       this.heardAt = Date.now()
       if (!document.hidden) this.acknowledge()
     })
-    if (this.ownsWindow) addEventListener("popstate", () => this.send({ query: location.search.slice(1) }))
+    if (!this.ownsWindow) return
+    const navigate = () => this.send({ query: location.search.slice(1), navigation: ++this.navigations })
+    addEventListener("popstate", navigate)
+    // Back may have been pressed again while the page was loading.
+    if (new URL(performance.getEntriesByType("navigation")[0].name).search !== location.search) navigate()
+    addEventListener("scroll", () => this.pointAtResult())
   }
 
   // A failure is told in the form, which keeps what was typed.
@@ -99,7 +107,7 @@ class Page {
     this.isDownloading = true
     outcome.textContent = "Building it…"
     try {
-      const reply = await fetch(`${form.dataset.download}?${this.content.query}`, { method: "POST", body })
+      const reply = await fetch(`${form.dataset.download}?${JSON.parse(this.content.address).query}`, { method: "POST", body })
       if (!reply.ok) return void (outcome.textContent = (await reply.json()).error)
       const [, name] = reply.headers.get("Content-Disposition").match(/"(.*)"/)
       const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(await reply.blob()), download: name })
@@ -127,7 +135,7 @@ class Page {
     const { form, fields } = this.unanswered.get(ticket) ?? {}
     // Answers come in order, but Panel may send only the last of several.
     for (const each of this.unanswered.keys()) if (each <= ticket) this.unanswered.delete(each)
-    if (!form) return
+    if (!form?.closest(".menu")) return
     tell(form, refusal)
     if (refusal) return void (form.closest(".menu").open = true)
     if (fields === textOf(form)) clearForm(form)
@@ -156,7 +164,7 @@ class Page {
       this.paint(region)
       watch(region, () => this.paint(region))
     }
-    watch("query", () => this.showQuery())
+    watch("address", () => this.showAddress(JSON.parse(content.address)))
     watch("answer", () => this.onAnswer(JSON.parse(content.answer)))
     watch("beat", () => {
       this.heardAt = Date.now()
@@ -190,15 +198,28 @@ class Page {
       revealed.scrollIntoView({ block: "center" })
     }
     if (region === "bar") this.paint("pulse")
+    if (this.ownsWindow && ["lead", "tables"].includes(region)) requestAnimationFrame(() => this.pointAtResult())
     this.restoreFocus()
   }
 
-  showQuery() {
-    const { query } = this.content
-    if (this.ownsWindow && query !== location.search.slice(1)) {
-      if (viewOf(query) !== viewOf(location.search) && !this.reveal) scrollTo(0, 0)
-      history.pushState(null, "", query ? `?${query}` : location.pathname)
-    }
+  // Only a choice on the page adds to the history. An answer to Back does not, nor one that Back has overtaken.
+  showAddress({ query, navigation, isChosen }) {
+    if (!this.ownsWindow || !isChosen || navigation !== this.navigations || query === location.search.slice(1)) return
+    if (viewOf(query) !== viewOf(location.search) && !this.reveal) scrollTo(0, 0)
+    history.pushState(null, "", query ? `?${query}` : location.pathname)
+    this.hasSeenResult = false
+    requestAnimationFrame(() => this.pointAtResult())
+  }
+
+  // A drag's result may be far from the chart. A button points to it until it has been on the screen.
+  pointAtResult() {
+    const [button, result] = [".out-of-sight", "[data-result]"].map((each) => this.app.querySelector(each))
+    const box = result?.getBoundingClientRect()
+    const isBelow = box?.top > innerHeight - RESULT_PEEK_PX
+    const isAbove = box?.bottom < RESULT_PEEK_PX + Math.max(0, this.alert.parentNode.getBoundingClientRect().bottom)
+    if (result?.isConnected && !isBelow && !isAbove) this.hasSeenResult = true
+    button.hidden = !result || this.hasSeenResult !== false
+    if (!button.hidden) button.textContent = `${result.dataset.result} ${isBelow ? "↓" : "↑"}`
   }
 
   onCutOff() {
@@ -265,6 +286,7 @@ function offerBrowserZone(zones) {
 export function render({ model, el, view }) {
   if (!pages.has(view)) {
     dropNotebookEchoes(view.model.document)
+    drawLonePoints()
     const page = new Page(model, el)
     pages.set(view, page)
     if (page.ownsWindow) view.model.document.on_event("connection_lost", () => page.onCutOff())

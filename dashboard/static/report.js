@@ -1,4 +1,5 @@
 // What a snapshot adds to charts.js.
+drawLonePoints()
 sglscope.offerThemes(document.querySelector(".app"))
 sglscope.followPointer(document.querySelector(".app"))
 

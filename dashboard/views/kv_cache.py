@@ -117,9 +117,9 @@ class KvCache(View):
 
     @property
     def sizing(self) -> Sizing | None:
-        scope, rank = self.scope, self.scope.selection.rank
+        scope = self.scope
         return self.cached(
-            "sizing", lambda: sizing(scope.history, scope.names, scope.start, scope.at, rank and rank.dp_rank)
+            "sizing", lambda: sizing(scope.history, scope.names, scope.start, scope.at, scope.dp_rank)
         )
 
     @property

@@ -40,7 +40,7 @@ def what_moved(scope: Scope) -> Moved | None:
         span = Span(finding.since, min(finding.until or scope.end, scope.end))
     elif not selection.moved and not (selection.at == WORST and scope.start > history.start()):
         return None
-    found = changes(history, *span, scope.names)
+    found = changes(history, *span, scope.names, scope.dp_rank)
     rows = [
         MovedRow(change, history.catalog.metrics[change.metric].help, spark(np.array(change.values)))
         for change in found.rows

@@ -1,5 +1,6 @@
 """Shows the first tab, for the fleet or for one rank: findings, load, charts and the worst ranks."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property, partial
 from math import ceil
@@ -113,8 +114,12 @@ class Overview(View):
         )
 
     def silence(self, incident: Incident) -> Silence | None:
-        """The silence that holds back the messages about it, if all of it is covered."""
-        silences = [silence_of(self.scope.history, found, self.scope.end) for found in incident.findings]
+        """The silence that covers all of it. Messages are sent now, so a paused page shows today's too."""
+        history, scope = self.scope.history, self.scope
+        silences = [
+            silence_of(history, found, scope.now) or silence_of(history, found, scope.end)
+            for found in incident.findings
+        ]
         return silences[0] if all(silences) else None
 
     @property
@@ -126,7 +131,7 @@ class Overview(View):
             if np.isnan(waits).all():
                 minute = Span(scope.lately(60), scope.end)
                 recorded = set(scope.history.requests(*minute)["target"]) & set(scope.names)
-                names = {*recorded, *self._busiest}
+                names = {*recorded, *self._busiest()}
                 p90s = [Measurement(scope.history, minute, [name]).figure("ttft_p90_s") for name in names]
                 return float(np.fmax.reduce([np.nan, *p90s])), None
             name, wait_s = scope.names[int(np.nanargmax(waits))], float(np.nanmax(waits))
@@ -136,20 +141,23 @@ class Overview(View):
 
     @property
     def headroom(self) -> Capacity | None:
-        """The capacity of the server that has the least to spare, among the few busiest."""
+        """The capacity of the server that has the least to spare, among the few busiest that still run."""
+        scope = self.scope
+        stopped = frozenset(
+            [target.name for target in scope.targets if why_down(target)]
+            + [found.target for found in scope.findings if found.category == "outage"]
+        )
 
         def tightest() -> Capacity | None:
-            scope = self.scope
             span = Span(scope.lately(WINDOW_S), scope.end)
-            found = (capacity(scope.history, name, span, as_live=True) for name in self._busiest)
+            found = (capacity(scope.history, name, span, as_live=True) for name in self._busiest(stopped))
             return max(found, key=lambda each: (each.load or 0, not each.needs), default=None)
 
-        return self.cached("headroom", tightest, _HEADROOM_CACHE_S)
+        return self.cached(("headroom", stopped), tightest, _HEADROOM_CACHE_S)
 
-    @property
-    def _busiest(self) -> list[str]:
+    def _busiest(self, without: Collection[str] = ()) -> list[str]:
         names = dict.fromkeys(self.scope.ranks[place].target for place in self.worst)
-        return list(names)[:_HEADROOM_SERVERS]
+        return [name for name in names if name not in without][:_HEADROOM_SERVERS]
 
     @property
     def is_latency_estimated(self) -> bool:

@@ -1,20 +1,22 @@
 """Lists the incidents and events of a window, for the Overview's timeline."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import tzinfo
 from typing import NamedTuple
 
 from sglscope.common.words import counted, duration, some_of
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import WORST
 from sglscope.model.incidents import Incident, incidents_of
+from sglscope.model.messages import Message, Text
+from sglscope.model.notes import NOTE, note_id
 from sglscope.model.records import Event
-from sglscope.notify.silences import SILENCE
-from sglscope.storage.notes import NOTE
+from sglscope.notify.silences import SILENCE, in_zone
 
 _FLAP_S = 120  # Outages that follow each other this closely share a row.
 _MANY = 3
-_FOLDED = (("gap", "recovery"), ("restart",), ("start",), ("ready",), ("stop",), ("stall",), ("clear",))
+_FOLDED = ("gap", "recovery", "restart", "start", "ready", "stop", "stall", "clear")
 _ENDINGS = {
     "cleared": "cleared after",
     "replaced": "replaced after",
@@ -33,12 +35,18 @@ class Entry(NamedTuple):
     more: str = ""
     outcome: str = ""
     query: str = ""  # What a viewer chooses to see what moved in it.
+    note_id: str = ""  # Set for a note, which can be removed.
 
 
 def timeline(scope: Scope) -> list[Entry]:
-    """Newest first."""
-    entries = [*map(_entry, incidents_of(scope.past_findings)), *_event_entries(scope.events)]
-    return sorted(entries, key=lambda entry: -entry.time)
+    """Trouble that goes on comes first, so that nothing pushes it out of sight. The rest is newest first."""
+    ongoing, others = [], [*_event_entries(scope.events, scope.zone)]
+    for incident in incidents_of(scope.past_findings):
+        if incident.until is None and incident.worst.is_trouble:
+            ongoing.append(_entry(incident))
+        else:
+            others.append(_entry(incident))
+    return ongoing + sorted(others, key=lambda entry: -entry.time)
 
 
 def _entry(incident: Incident) -> Entry:
@@ -54,36 +62,54 @@ def _entry(incident: Incident) -> Entry:
     return Entry(incident.since, found.severity, found.rule, incident.summary, " ".join(more), outcome, query)
 
 
-def _event_entries(events: list[Event]) -> Iterator[Entry]:
-    """A connection that flaps is one row, and so is what happens to many servers at once."""
+def _event_entries(events: list[Event], zone: tzinfo) -> Iterator[Entry]:
     for event in events:
+        about = f"{event.target}: " if event.target else ""
         if event.kind in ("crash", "settings"):  # Each has words of its own, which folding would lose.
             tone = "critical" if event.kind == "crash" else "neutral"
-            yield Entry(event.time, tone, event.kind, f"{event.target}: {event.message}")
-        elif event.kind in (NOTE, SILENCE):
-            about = f"{event.target}: " if event.target else ""
-            yield Entry(event.time, "noted", event.kind, f"{about}{event.message}")
-    for run in (run for kinds in _FOLDED for run in _runs([e for e in events if e.kind in kinds])):
-        first, targets = run[0], list(dict.fromkeys(event.target for event in run))
-        times = Counter(event.target for event in run if event.kind != "recovery")
-        if len(targets) < _MANY and max(times.values(), default=0) < _MANY:
-            yield from (
-                Entry(event.time, "neutral", event.kind, f"{event.target}: {event.message}") for event in run
-            )
-            continue
-        last = {event.target: event.kind for event in run}
-        outcome = (
-            "ongoing" if "gap" in last.values() else f"over {duration(round(run[-1].time - first.time))}"
-        )
-        first = next((event for event in run if event.kind != "recovery"), first)
-        yield Entry(
-            run[0].time,
-            "neutral",
-            first.kind,
-            f"{some_of(targets)}: {first.message}",
-            f"{counted(times.total() or len(run), 'time')} in all.",
-            outcome,
-        )
+            yield Entry(event.time, tone, event.kind, f"{about}{event.message}")
+        elif event.kind == NOTE:
+            yield Entry(event.time, "noted", NOTE, f"{about}{event.message}", note_id=note_id(event))
+        elif event.kind == SILENCE:
+            yield Entry(event.time, "noted", SILENCE, f"{about}{in_zone(event.message, zone)}")
+    for alike in _by_cause(events):
+        for run in _runs(alike):
+            yield from _folded(run)
+
+
+def _by_cause(events: list[Event]) -> Iterable[list[Event]]:
+    """Only events of one kind and cause can share a row. A recovery goes with the gap that it ends."""
+    groups, gaps = defaultdict(list), {}
+    for event in events:
+        if event.kind in _FOLDED:
+            cause = event.kind, _codes(event.message)
+            if event.kind == "gap":
+                gaps[event.target] = cause
+            groups[gaps.pop(event.target, cause) if event.kind == "recovery" else cause].append(event)
+    return groups.values()
+
+
+def _codes(text: Text | None) -> tuple[str | None, ...]:
+    return (text.code, *_codes(text.then)) if isinstance(text, Message) else (text,)
+
+
+def _folded(run: list[Event]) -> Iterator[Entry]:
+    """A connection that flaps is one row, and so is what happens to many servers at once."""
+    onsets = [event for event in run if event.kind != "recovery"] or run
+    first, times = onsets[0], Counter(event.target for event in onsets)
+    if len(times) < _MANY and max(times.values()) < _MANY:
+        yield from (Entry(each.time, "neutral", each.kind, f"{each.target}: {each.message}") for each in run)
+        return
+    last = {event.target: event.kind for event in run}
+    outcome = "ongoing" if "gap" in last.values() else f"over {duration(round(run[-1].time - run[0].time))}"
+    # The words of one server, with its own figures, are not said of another.
+    same = {event.target for event in onsets if event.message == first.message}
+    others = sorted(times.keys() - same)
+    more = [f"Likewise {some_of(others)}."] if others else []
+    more += [f"{counted(len(onsets), 'time')} in all."] * (len(onsets) > len(times))
+    text = f"{some_of(sorted(same))}: {first.message}"
+    text += "." * (bool(more) and not text.endswith("."))
+    yield Entry(run[0].time, "neutral", first.kind, text, " ".join(more), outcome)
 
 
 def _runs(events: list[Event]) -> list[list[Event]]:

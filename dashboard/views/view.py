@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from markupsafe import Markup
@@ -28,6 +28,13 @@ _MOST_ROWS_IN_SNAPSHOT = 16
 _CACHE_S = 10
 
 
+class Done(NamedTuple):
+    """What a form did, and the query that shows it if the view does not."""
+
+    text: str
+    query: str = ""
+
+
 @dataclass
 class Session:
     """One viewer's state that is kept between updates."""
@@ -38,6 +45,7 @@ class Session:
     live_window: float | None = None  # The window that last followed the present, to which Resume returns.
     refusal: str = ""  # Why the viewer's last form was not accepted.
     typed: Mapping[str, str] = field(default_factory=dict)  # That form's fields, so that they can be mended.
+    done: Done | None = None
     palette: Palette = field(default_factory=Palette)
     client_colours: dict[str, str] = field(default_factory=dict)
     cache: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)

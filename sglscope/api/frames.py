@@ -143,6 +143,7 @@ def request_frame(requests: Requests) -> pd.DataFrame:
         "e2e_s",
         *AMOUNTS[1:],
         "outcome",
+        "requeued_s",
     )
     frame = pd.DataFrame({name: requests[name] for name in (*names, "weight")})
     frame = frame.astype(dict.fromkeys(TEXTS, "string") | dict.fromkeys(("dp_rank", *AMOUNTS[1:]), "Int64"))

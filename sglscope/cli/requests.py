@@ -101,7 +101,7 @@ def _print_one(history: "History", request: "Request", zone: tzinfo) -> None:
     say(*why.sentences)
     if why.phases_s:
         rows = [
-            (name, *map(words.duration, (seconds, why.usual_s[name])))
+            (name, *map(words.duration, (seconds, why.usual_s.get(name))))
             for name, seconds in why.phases_s.items()
         ]
         print()

@@ -13,7 +13,7 @@ from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.diagnosis.clients import DURING_S, client_evidence
 from sglscope.diagnosis.guard import PATIENCE_S, Guard, TooSlowError
-from sglscope.diagnosis.harm import KINDS, Objective
+from sglscope.diagnosis.harm import HARM_FACTS, KINDS, Objective
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, SharedThresholds, plain
 from sglscope.diagnosis.service import ServiceJudge
@@ -184,7 +184,7 @@ class Evaluator:
             found = replace(found, since=server.now)
         found = self._incidents.assign(found, server.now)
         worst = replace(worst, until=None, ending=None, incident=found.incident) if worst else found
-        self._open[server.name][rule.id] = _OpenFinding(found, max(found, worst, key=_gravity))
+        self._open[server.name][rule.id] = _OpenFinding(found, _at_worst(found, worst))
         if found.evidence.get("harm") == "waiting":
             self._judges[server.name].waits.blame(rule.id)
         return found
@@ -269,7 +269,7 @@ class Evaluator:
                 return None
         finding = self._incidents.update(finding, before, now)
         current.finding, current.eased_at = finding, None
-        current.worst = max(finding, current.worst, key=_gravity)
+        current.worst = _at_worst(finding, current.worst)
         if (finding.severity, finding.dp_ranks) != (before.severity, before.dp_ranks):
             self._store.add_event(Event.about(finding, now))
         return None
@@ -316,6 +316,24 @@ def _outline(server: Observation) -> object:
 
 def _facts(finding: Finding) -> tuple[object, ...]:
     return finding.severity, finding.dp_ranks, finding.evidence
+
+
+def _at_worst(latest: Finding, earlier: Finding) -> Finding:
+    """The gravest harm, with the cause as it was at the longest queue. Waits peak after their queue does."""
+    gravest = max(latest, earlier, key=_gravity)
+    other = earlier if gravest is latest else latest
+    if not _queue(other) > _queue(gravest) > 0:
+        return gravest
+    cause = {name: value for name, value in other.evidence.items() if name not in HARM_FACTS}
+    harm = {name: value for name, value in gravest.evidence.items() if name in HARM_FACTS}
+    return replace(
+        gravest, message=other.message, remedy=other.remedy, dp_ranks=other.dp_ranks, evidence=cause | harm
+    )
+
+
+def _queue(finding: Finding) -> float:
+    waiting = finding.evidence.get("waiting")
+    return waiting if isinstance(waiting, int | float) else 0
 
 
 def _gravity(finding: Finding) -> tuple[float, ...]:

@@ -9,6 +9,12 @@ from sglscope.common.words import counted, duration, parse_duration
 Kind = Literal["errors", "refused", "stuck", "gave-up", "waiting", "late-start", "slow-tokens", "late-end"]
 KINDS: tuple[Kind, ...] = get_args(Kind)  # The worst comes first.
 
+# The evidence that describes a harm, and not its cause.
+HARM_FACTS = frozenset(
+    {"harm", "harm_size", "latency_s", "usual_s", "objective_s", "percentile", "estimated", "every_s"}
+    | {"queued", "most_queued", "stuck_requests", "failed", "requests", "failed_share", "span_s", "status"}
+)
+
 _LATENCY_OBJECTIVE = re.compile(r"(ttft|itl|e2e)_p(\d{1,2}(?:\.\d{1,3})?)")
 _PERCENTAGE = re.compile(r"(\d{1,3}(?:\.\d{1,6})?|\.\d{1,6})\s*(%?)")
 

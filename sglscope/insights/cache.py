@@ -7,13 +7,12 @@ import numpy as np
 
 from sglscope.model.catalog import KV, SAVINGS
 from sglscope.model.rates import increase
-from sglscope.model.records import Accuracy, KvSharing, KvStream
+from sglscope.model.records import WASTEFUL_COPIES, Accuracy, KvSharing, KvStream
 from sglscope.model.samples import Floats, Sample, Series, with_keys
 from sglscope.storage.history import History
 
 _WORTH_HAVING = 0.05  # a smaller share of the computed tokens is no reason to buy memory
 _MOST_OF_THE_GAIN = 0.8
-_WASTEFUL = 0.2  # below this, the copies are about what a few common system prompts explain
 # The load metrics that a Series must hold.
 KV_METRICS_INPUTS = (
     "num_running_reqs",
@@ -127,7 +126,7 @@ def sharing_advice(sharing: KvSharing) -> str:
         return str(sharing.detail or "")
     servers = f" on {sharing.peer_targets} servers" if sharing.peer_targets > 1 else ""
     copies = f"Across {sharing.peer_ranks} ranks{servers}, {ratio:.0%} of the cached tokens are extra copies"
-    if ratio < _WASTEFUL:
+    if not (ratio >= WASTEFUL_COPIES if sharing.is_wasteful is None else sharing.is_wasteful):
         return f"{copies}. Cache-aware routing would free little."
     return (
         f"{copies}: requests with the same prefix reach different ranks. Cache-aware routing could free up "

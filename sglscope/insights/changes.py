@@ -70,8 +70,17 @@ class Changes(NamedTuple):
     split: int = 0  # How many of each row's values are of the time before.
 
 
-def changes(history: History, start: float, end: float, targets: Collection[str] | None = None) -> Changes:
-    """The time before is as long as the range, and at least five minutes, as far as there is data."""
+def changes(
+    history: History,
+    start: float,
+    end: float,
+    targets: Collection[str] | None = None,
+    dp_rank: int | None = None,
+) -> Changes:
+    """The time before is as long as the range, and at least five minutes, as far as there is data.
+
+    With `dp_rank`, the series of other ranks are left out, and those of the whole server stay.
+    """
     interval_s, end = history.origin.interval_s, min(end, history.now())
     before = Span(max(history.start(), start - max(end - start, _USUAL_BEFORE_S)), start)
     if start - before.start < max(_LEAST_BEFORE_S, _LEAST_STEPS * interval_s):
@@ -83,7 +92,7 @@ def changes(history: History, start: float, end: float, targets: Collection[str]
     names = [info.name for info in history.targets(end) if targets is None or info.name in targets]
     moved: list[Change] = []
     is_comparable = False
-    for metric, columns, values in _read(history, names, steps):
+    for metric, columns, values in _read(history, names, dp_rank, steps):
         is_comparable |= bool((_known(values[:split]) >= _LEAST_STEPS).any())
         moved += _moves(metric, columns, values, split)
     return Changes(before, _distinct(moved, split), split) if is_comparable else Changes(None, [])
@@ -92,12 +101,16 @@ def changes(history: History, start: float, end: float, targets: Collection[str]
 _Column = tuple[str, int | None]
 
 
-def _read(history: History, names: list[str], steps: Steps) -> Iterator[tuple[Metric, list[_Column], Floats]]:
+def _read(
+    history: History, names: list[str], dp_rank: int | None, steps: Steps
+) -> Iterator[tuple[Metric, list[_Column], Floats]]:
     start, end = float(steps.edges[0]), min(float(steps.edges[-1]), history.now())
     for group in history.catalog.groups.values():
         if group.key not in (None, "dp_rank"):
             continue
         keys = {name: history.keys(name, group, start, end) if group.key else NO_KEY for name in names}
+        if group.key and dp_rank is not None:
+            keys = {name: (dp_rank,) for name, ranks in keys.items() if dp_rank in ranks}
         # Charted metrics are read apart, since only they can come from the minutes' summaries.
         for charted in (True, False):
             metrics = [

@@ -24,7 +24,10 @@ _PLACES = {
     "prefill": "prefill",
     "first token": "the queue and prefill",
     "decode": "decode",
+    "queue again": "the queue again, after a retraction",
+    "decode or queue": "decode or in the queue again, which its record does not tell apart",
 }
+_AFTER_RETRACTION = {"queue again", "decode or queue"}
 _AROUND_S = 900
 
 
@@ -106,7 +109,7 @@ class Explanation(NamedTuple):
 
     request: Request
     phases_s: dict[str, float]  # Only those that are known.
-    usual_s: dict[str, float]
+    usual_s: dict[str, float]  # Without the phases that only a retracted request has.
     rank: RankThen | None
     findings: list[Finding]
 
@@ -162,17 +165,21 @@ def explain(history: History, request: Request) -> Explanation:
         for found in findings_between(history, request.time, end)
         if found.target == request.target and found.severity != "info"
     ]
-    usual = {name: served.percentile(name, 50) for name in phases}
+    usual = {name: served.percentile(name, 50) for name in phases.keys() - _AFTER_RETRACTION}
     return Explanation(request, phases, usual, _rank_then(history, request, end), findings)
 
 
 def _phases(requests: Requests) -> dict[str, Any]:
     queue_s, ttft_s, e2e_s = (requests[name] for name in ("queue_s", "ttft_s", "e2e_s"))
+    is_retracted, later_s = requests["retractions"] > 0, (e2e_s - ttft_s).clip(0)
+    again_s = np.where(is_retracted, np.minimum(requests["requeued_s"], later_s), nan)
     return {
         "queue": queue_s,
         "prefill": ttft_s - queue_s,
         "first token": ttft_s,
-        "decode": (e2e_s - ttft_s).clip(0),
+        "decode": later_s - np.where(is_retracted, again_s, 0),
+        "queue again": again_s,
+        "decode or queue": np.where(is_retracted & np.isnan(again_s), later_s, nan),
     }
 
 

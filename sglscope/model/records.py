@@ -31,6 +31,8 @@ LOG_SOURCE, METRICS_SOURCE = INDIRECT_SOURCES = ("log", "/metrics")
 WHOLE_FLEET = ""  # The target of a note that is about no one server.
 OVERFLOW = "other addresses"  # The caller that stands for those past the limit.
 
+# Below this share of a cache, the copies are about what a few common system prompts explain.
+WASTEFUL_COPIES = 0.2
 EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
 
 
@@ -257,7 +259,7 @@ class KvSharing(Row, frozen=True):
     A ratio is None where there is nothing to compare, and `detail` then says why.
     """
 
-    TRACKED_FIELDS = ("accuracy", "detail")
+    TRACKED_FIELDS = ("accuracy", "detail", "is_wasteful")
 
     accuracy: Accuracy | None = None  # of the figures that take in the peers
     detail: Text | None = None
@@ -267,6 +269,7 @@ class KvSharing(Row, frozen=True):
     peer_duplicate_ratio: float | None = None  # as kv_duplicate_ratio, over all the peers
     peer_ranks: int = 0  # this target's included
     peer_targets: int = 0
+    is_wasteful: bool | None = None  # Whether routing has lately made many copies. Older files do not say.
 
 
 class KvOverlap(Row, frozen=True):

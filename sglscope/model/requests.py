@@ -32,6 +32,7 @@ class Request(NamedTuple):
     output_tokens: float = nan
     retractions: float = nan
     hit_limit: float = nan  # 1 if the answer ran to its token limit, and 0 if it ended by itself.
+    requeued_s: float = nan  # How long it waited in the queue again, after its retractions.
     requests: float = 1  # How many requests the row adds to a total.
     weight: float = 1  # How many it stands for in a percentile; 0 if it is not part of the fair sample.
 

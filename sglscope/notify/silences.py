@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable
-from datetime import date, datetime, tzinfo
+from datetime import UTC, date, datetime, tzinfo
 from hashlib import sha256
 from secrets import token_hex
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.config.file import SilenceEntry
-from sglscope.model.messages import Message, message
+from sglscope.model.messages import Message, Text, message
 from sglscope.model.records import WHOLE_FLEET, Event, Finding, Silence
 from sglscope.storage.history import History
 from sglscope.storage.memory import Store
@@ -63,9 +63,17 @@ def end_silence(history: History, silence_id: str) -> Silence:
 
 
 def record(store: Store, silence: Silence) -> None:
-    until = f"{words.clock(silence.until)} UTC"
-    said = message("silenced", rule=silence.rule or "any finding", until=until, reason=silence.reason)
-    _add_event(store, silence, said)
+    said = message("silenced", rule=silence.rule or "any finding", reason=silence.reason, ends=silence.until)
+    _add_event(store, silence, in_zone(said, UTC))
+
+
+def in_zone(said: Text, zone: tzinfo) -> Text:
+    """An event's words, with the end of its silence as that zone's clocks show it."""
+    if not (isinstance(said, Message) and said.code == "silenced" and "ends" in said.values):
+        return said
+    ends = float(said.values["ends"])
+    until = f"{words.clock(ends, None, zone)} {words.zone_at(ends, zone)}"
+    return replace(said, values=said.values | {"until": until})
 
 
 def configured(history: History, entries: Iterable[SilenceEntry], zone: tzinfo) -> list[Silence]:
@@ -121,5 +129,5 @@ def _live(history: History) -> Store:
     return store
 
 
-def _add_event(store: Store, silence: Silence, said: Message) -> None:
+def _add_event(store: Store, silence: Silence, said: Text) -> None:
     store.add_event(Event(store.now(), silence.target or WHOLE_FLEET, SILENCE, said))

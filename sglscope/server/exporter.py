@@ -15,10 +15,10 @@ from prometheus_client.samples import Sample as Point
 
 from sglscope.model.catalog import HEALTH, LOADS, Group
 from sglscope.model.messages import in_words
+from sglscope.model.notes import NOTE
 from sglscope.model.records import Event, Finding, KvStream, TargetInfo
 from sglscope.model.samples import Floats, Sample, with_keys
 from sglscope.storage.history import History
-from sglscope.storage.notes import NOTE
 from sglscope.storage.prometheus import schema
 from sglscope.storage.prometheus.history import PrometheusHistory
 from sglscope.storage.prometheus.schema import Fields, MetricSeries, RecordSeries, exported

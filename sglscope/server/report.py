@@ -19,6 +19,7 @@ from sglscope.model.incidents import Incident, urgency
 from sglscope.model.messages import Message, code_of
 from sglscope.model.records import CannotTell, Event, Run, Service, TargetInfo
 from sglscope.model.runs import STAGE_NAMES, START_STAGES, ErrorCount, stage_seconds
+from sglscope.notify.silences import in_zone
 from sglscope.server.status import finding_record, verdict_record
 from sglscope.storage.history import History
 
@@ -259,7 +260,7 @@ class Report:
             (
                 event.kind not in ("crash", "note"),
                 event.time,
-                f"{event.target or 'Note'}: {event.message}",
+                f"{event.target or 'Note'}: {in_zone(event.message, self._zone)}",
                 "",
             )
             for event in self._events

@@ -55,6 +55,7 @@ class MetaInfo(Struct, gc=False):
     forward_entry_time: _Amount = None
     prefill_finished_time: _Amount = None
     prefill_finished_ts: _Amount = None
+    queue_time: float | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -73,11 +74,20 @@ class MetaInfo(Struct, gc=False):
         received = self.request_received_ts or nan
         prefilled = self.prefill_finished_time or self.prefill_finished_ts or nan
         queue_s, e2e_s = (self.forward_entry_time or nan) - received, self.e2e_latency or nan
-        # `queue_time` is not used, since it is wrong before 1.0.
         ttft_s = self.first_token_latency or prefilled - received
         if self.has_failed and not self.completion_tokens:
             ttft_s = nan  # What came first was the refusal.
         return (queue_s if 0 <= queue_s <= ttft_s else nan), (ttft_s if ttft_s >= 0 else nan), e2e_s
+
+    def requeued_s(self, first_wait_s: float) -> float:
+        """How long it waited after its retractions. `queue_time` is the sum of all its waits only from 1.0,
+        which is also the first release to give `first_token_latency`.
+        """
+        if self.retractions == 0:
+            return 0
+        if not (self.retractions and self.first_token_latency and self.queue_time and first_wait_s >= 0):
+            return nan
+        return max(0, self.queue_time - first_wait_s) if self.queue_time <= (self.e2e_latency or 0) else nan
 
 
 class _Input(Struct, gc=False):

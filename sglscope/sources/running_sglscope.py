@@ -151,7 +151,7 @@ class _Copy:
                         store.append(
                             info.name, Sample(group, float(run.times[row]), run.keys, run.values[:, row])
                         )
-        for event in update.events():
+        for event in update.events() + update.note_removals():
             if event not in store.events(event.time - 1e-3, event.time + 1e-3):
                 store.add_event(event)
         store.families.declare(update.families.declared().values())

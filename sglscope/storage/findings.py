@@ -76,7 +76,11 @@ class Moment(NamedTuple):
 
 
 def worst_moment(
-    history: History, start: float, end: float, targets: Collection[str] | None = None
+    history: History,
+    start: float,
+    end: float,
+    targets: Collection[str] | None = None,
+    dp_rank: int | None = None,
 ) -> Moment | None:
     """When the worst finding of a range was at its worst. None if nothing troubled the servers in it.
 
@@ -88,7 +92,7 @@ def worst_moment(
         (max(first, start), min(last, end), found)
         for first, last, found in _spells(history, start, end)
         if first <= end and last > start and (targets is None or found.target in targets)
-        if found.is_trouble
+        if found.is_trouble and (dp_rank is None or not found.dp_ranks or dp_rank in found.dp_ranks)
     ]
     if not spells:
         return None

@@ -154,6 +154,10 @@ class History(ABC):
         """The requests that were received in a range, in order of time. They come only from logs."""
         return Requests.of()
 
+    def note_removals(self, start: float = -inf, end: float = inf) -> list[Event]:
+        """The events that remove notes. `events` has neither them nor their notes."""
+        return []
+
     def targets(self, at: float | None = None) -> list[TargetInfo]:
         if at is None or at >= self.now():
             return self._stored_targets(None)

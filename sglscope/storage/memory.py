@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from sglscope.common import clock, limits
 from sglscope.model.catalog import BUILT_IN, LOADS, SERVER, Catalog, Group
+from sglscope.model.notes import NOTE, NOTE_REMOVED, removal_of, without_removed
 from sglscope.model.records import Event, Row, RowT, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import Sample, Series, join
@@ -98,6 +99,7 @@ class Store(History):
         self._targets: dict[str, TargetInfo] = {}
         self._timelines: dict[tuple[str, str], Timeline] = {}
         self._events: list[Event] = []
+        self._note_removals: dict[Event, None] = {}  # The oldest comes first.
         self._tables: dict[type[Row | TargetInfo], dict[str, _States]] = {}
         self._families = FamilyStore()
         self.request_log = RequestLog()
@@ -147,8 +149,15 @@ class Store(History):
         self.timeline(target, sample.group).append(sample)
 
     def add_event(self, event: Event) -> None:
+        event = replace(event, time=round(event.time, 6))
         with self._lock:
-            insort(self._events, replace(event, time=round(event.time, 6)), key=_time_of)
+            if event.kind == NOTE_REMOVED:
+                self._note_removals = dict.fromkeys([*self._note_removals, event][-limits.EVENTS :])
+                self._events = without_removed(self._events, [event])
+                return
+            if event.kind == NOTE and removal_of(event) in self._note_removals:
+                return
+            insort(self._events, event, key=_time_of)
             if self._origin.live and event.time < self.now() - self.minutes_s:
                 self._expires_from = self.now() + 60  # Give the recorder time to see a backdated note.
             newest = min(event.time, self.now())
@@ -271,6 +280,9 @@ class Store(History):
         with self._lock:
             first, last = (bisect_left(self._events, edge, key=_time_of) for edge in (start, end))
             return self._events[first:last]
+
+    def note_removals(self, start: float = -inf, end: float = inf) -> list[Event]:
+        return [each for each in self._note_removals if start <= each.time < end]
 
     def requests(self, start: float = -inf, end: float = inf) -> Requests:
         return self.request_log.read(max(start, self.now() - self.minutes_s), end)

@@ -36,8 +36,10 @@ def upgrade_samples(table: pa.Table) -> pa.Table:
 
 
 def upgrade_requests(table: pa.Table) -> pa.Table:
-    is_whole = "hit_limit" in table.column_names
-    return table if is_whole else table.append_column("hit_limit", pa.nulls(len(table), pa.float64()))
+    for name in ("hit_limit", "requeued_s"):
+        if name not in table.column_names:
+            table = table.append_column(name, pa.nulls(len(table), pa.float64()))
+    return table
 
 
 def upgrade_record(record_type: type, fields: dict[str, Any]) -> dict[str, Any]:

@@ -231,4 +231,4 @@ def test_only_compat_uses_private_names(private_names):
 def test_only_compat_js_uses_private_names():
     paths = [*ROOT.glob("dashboard/static/*.js"), *ROOT.glob("dashboard/templates/*")]
     used = {(path.name, name) for path in paths for name in re.findall(r"\.(_\w+)", path.read_text())}
-    assert used == {("compat.js", "_document_changed"), ("compat.js", "_cancel_timeout")}
+    assert used == {("compat.js", name) for name in ("_document_changed", "_cancel_timeout", "_paint")}

@@ -1,7 +1,9 @@
 """Ranges, zones, the worst moment, notes and what moved, in Chromium and on a recording of real SGLang."""
 
+import re
 from datetime import datetime
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -10,7 +12,8 @@ from sglscope.dashboard.charts.zones import offsets_around
 from sglscope.dashboard.selection import Selection, opening_selection
 from sglscope.dashboard.snapshot import snapshot_html
 from tests.dashboard.hostile import MARKUP
-from tests.dashboard.pages import drag, page_of, words
+from tests.dashboard.pages import drag, drawn, page_of, words
+from tests.storage.stores import T0, Harness
 from tests.support.browser import visiting
 from tests.support.forked import serving
 from tests.support.playing import played, recorded_exchanges
@@ -107,6 +110,10 @@ def test_a_note_is_text_on_the_timeline_and_on_the_charts(browser, server):
         plot, tooltip = page.locator(".plot").first, page.get_by_role("tooltip")
         middle = {"x": (plot.bounding_box()["width"] + 52 - 26) / 2, "y": 60}
         wait_patiently(lambda: plot.hover(position=middle) or tooltip.filter(has_text=MARKUP).count())
+        page.on("dialog", lambda asked: asked.accept())
+        click(page, "Remove")
+        expect(page.get_by_role("status")).to_contain_text("Removed the note")
+        expect(page.locator(".timeline tr", has_text=MARKUP)).to_have_count(0)
         assert visit.errors == []
 
 
@@ -121,6 +128,66 @@ def test_what_moved_is_listed_for_a_finding_and_for_a_dragged_range(browser, ser
         expect(card).to_have_count(0)
         drag(page.locator(".plot").first, 55, 300)
         expect(card).to_contain_text("too little data before")
+        page.set_viewport_size({"width": 1280, "height": 500})
+        page.evaluate("scrollTo(0, 0)")
+        drag(page.locator(".plot").first, 300, 500)
+        click(page, "What moved ↓")
+        expect(card).to_be_in_viewport()
+        expect(page.get_by_text("What moved ↓")).to_be_hidden()
+
+
+Y_AXIS = """(plot) => {
+  const view = [...Bokeh.index.all_views()].find((view) => view.frame && plot.contains(view.el))
+  return view?.model.y_range.end || 0
+}"""
+
+
+def test_after_a_drag_on_a_calm_range_the_y_axis_still_follows_the_data(browser, server):
+    with visiting(browser, f"{server.url}?from=-8s&to=-1s") as visit:
+        page, plot = visit.page, visit.page.locator(".plot").nth(1)
+        assert wait_patiently(lambda: plot.evaluate(Y_AXIS)) < 3
+        drag(plot, 100, 500)
+        page.wait_for_url(re.compile("moved=1"))
+        click(page, "5m")
+        peak = wait_patiently(lambda: np.nanmax([0, *np.ravel([*drawn(page)["Waiting requests"].values()])]))
+        assert peak >= 5
+        wait_patiently(lambda: plot.evaluate(Y_AXIS) > peak)
+
+
+def test_back_goes_back_however_quickly_it_is_pressed_and_from_any_link(browser, server):
+    with visiting(browser, f"{server.url}?tab=servers") as visit:
+        page, current = visit.page, visit.page.locator("nav [aria-current=true]")
+        page.goto(relative := f"{server.url}?from=-100s&to=-50s")
+        for tab in ("Latency", "KV cache", "Balance"):
+            click(page, tab)
+            expect(current).to_have_text(tab)
+        length = page.evaluate("history.length")
+        page.evaluate("addEventListener('popstate', () => history.back(), { once: true }); history.back()")
+        expect(current).to_have_text("Latency")
+        page.go_back()
+        expect(current).to_have_text("Overview")
+        assert (page.url, page.evaluate("history.length")) == (relative, length)
+        page.go_back()
+        expect(current).to_have_text("Servers")
+        page.go_forward()
+        page.go_forward()
+        expect(current).to_have_text("Latency")
+
+
+HAS_BLUE = """(plot) => {
+  const view = [...Bokeh.index.all_views()].find((view) => view.frame && plot.contains(view.el))
+  const { canvas } = view?.canvas_view.primary ?? {}
+  if (!canvas?.width) return false
+  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height)
+  return data.some((red, at) => at % 4 === 0 && data[at + 2] > red + 120 && data[at + 3] > 128)
+}"""
+
+
+def test_a_point_between_two_gaps_is_drawn(browser, tmp_path):
+    store = Harness().tick(5, ranks=(0,)).tick(1, ranks=(0,), step_s=3 * 86_400 + 1800)
+    (path := tmp_path / "a.html").write_text(snapshot_html(store, T0, T0 + 4 * 86_400), encoding="utf-8")
+    with visiting(browser, path.as_uri()) as visit:
+        wait_patiently(lambda: visit.page.locator(".plot").first.evaluate(HAS_BLUE))
 
 
 @pytest.mark.slow

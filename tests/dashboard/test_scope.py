@@ -1,5 +1,6 @@
 """A view tells whose figures it shows, and an empty one gives the real reason."""
 
+import json
 import re
 
 import pytest
@@ -135,7 +136,7 @@ def test_resume_returns_to_the_window_from_before_the_zoom(incident):
     for seconds in (100, 20):
         page.change(f"start={incident.now() - seconds}&end={incident.now() - 5}")
     page.change(re.search(r'data-set="([^"]*)">Resume', page.component.content.bar)[1].replace("&amp;", "&"))
-    assert page.component.content.query == "window=7200"
+    assert json.loads(page.component.content.address)["query"] == "window=7200"
 
 
 def test_a_rank_of_a_large_fleet_keeps_its_colour_under_a_filter(crowd):

@@ -1,18 +1,22 @@
+from contextlib import closing
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.diagnosis.rules import describe
+from sglscope.model.notes import note_id
 from sglscope.server.exporter import render
 from sglscope.sources.files import open_history
-from sglscope.storage.notes import add_note
+from sglscope.storage.notes import add_note, remove_note
 from sglscope.storage.prometheus.api import Result, RowDecoder
 from sglscope.storage.prometheus.present import EventLog
-from sglscope.storage.snapshot.archive import pack
+from sglscope.storage.recording.history import RecordedHistory
+from sglscope.storage.snapshot.archive import pack, pack_update
 from sglscope.storage.snapshot.redaction import Redactor
 from sglscope.storage.snapshot.unpacking import unpack
-from tests.storage.stores import T0, Harness, record
+from tests.storage.stores import T0, Harness, record, recorder_of
 
 
 @pytest.fixture
@@ -71,4 +75,39 @@ def test_their_number_is_limited_and_a_repeat_is_not_a_new_one(store, monkeypatc
     add_note(store, "Cap 64", T0 + 5, "gpu-a")
     with pytest.raises(InputError, match="2 notes already"):
         add_note(store, "One more", T0)
+    assert notes(store.events()) == NOTES
+
+
+def remove(history, text):
+    remove_note(history, next(note_id(each) for each in history.events() if each.message == text))
+
+
+def test_a_removed_note_stays_removed_in_the_recording_and_after_a_restart(store, tmp_path):
+    with closing(recorder_of(store, tmp_path)) as recorder:
+        recorder.flush()
+        remove(store, "Cap 64")
+    for history in (store, open_history(tmp_path), record(Harness(["gpu-a"], at=1000), tmp_path, flushes=1)):
+        assert [(each.target, each.message) for each in history.events() if "note" in each.kind] == NOTES[:1]
+    assert notes(unpack(pack(open_history(tmp_path), T0, store.now()), "").events()) == NOTES[:1]
+
+
+def test_a_note_that_only_the_recording_still_has_can_be_removed(store, tmp_path):
+    record(store, tmp_path, flushes=1)
+    later = Harness(["gpu-a"], at=5000, minutes_s=600)
+    remove(history := RecordedHistory(later, tmp_path), "Cap 64")
+    assert notes(history.events()) == NOTES[:1]
+    record(later, tmp_path, flushes=1)
+    assert notes(RecordedHistory(Harness(["gpu-a"], at=9000), tmp_path).events()) == NOTES[:1]
+
+
+def test_a_reader_that_follows_hears_of_a_removal_and_the_note_can_be_added_again(store):
+    follower = unpack(pack_update(store, None), "")
+    remove(store, "Cap 64")
+    (removal,) = unpack(pack_update(store, store.now() - 1), "").note_removals()
+    follower.add_event(removal)
+    assert notes(follower.events()) == NOTES[:1]
+    with pytest.raises(InputError, match="removed already"):
+        remove_note(store, removal.message)
+    for _ in range(2):
+        add_note(store, "Cap 64", T0 + 5, "gpu-a")
     assert notes(store.events()) == NOTES

@@ -12,6 +12,7 @@ import pytest
 import sglscope
 from sglscope.common import clock
 from sglscope.config.settings import Settings
+from sglscope.insights.requests import explain
 from sglscope.model.targets import Target
 from sglscope.storage.findings import findings_between
 from sglscope.storage.recording.recorder import Recorder
@@ -201,3 +202,28 @@ def test_a_step_of_the_system_clock_moves_no_followed_request(tmp_path, monkeypa
     collector.store.clock = lambda: sent + 5
     with collector:
         assert wait_for(collector.store.requests)["time"].tolist() == [pytest.approx(sent, abs=0.05)]
+
+
+# The figures of two retracted requests on real servers. 1.0.1 adds up their waits, and 0.5.20 cannot.
+RETRACTED = {
+    "1.0.1": (5.8172, 5.8465, 24.7779, {"queue_time": 20.927, "first_token_latency": 5.8465}),
+    "0.5.20": (5.6537, 5.7412, 14.2667, {"queue_time": -2.3281}),
+}
+
+
+@pytest.mark.parametrize(
+    ("release", "said"),
+    [
+        ("1.0.1", "It spent 15 s, or 61% of its time, in the queue again, after a retraction."),
+        ("0.5.20", "in decode or in the queue again, which its record does not tell apart."),
+    ],
+)
+def test_the_wait_of_a_retracted_request_is_not_called_decode(tmp_path, release, said):
+    entered_s, prefilled_s, e2e_s, figures = RETRACTED[release]
+    received = REAL.requests[0].sent
+    figures |= {"id": "r", "num_retractions": 1, "e2e_latency": e2e_s, "request_received_ts": received}
+    figures |= {"forward_entry_time": received + entered_s, "prefill_finished_time": received + prefilled_s}
+    history = opened(tmp_path, [json.dumps({"request_parameters": "{}", **figures}) + "\n"])
+    why = explain(history, history.requests().rows()[0])
+    assert said in " ".join(why.sentences)
+    assert sum(why.phases_s.values()) == pytest.approx(e2e_s)

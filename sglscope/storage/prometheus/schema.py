@@ -190,7 +190,7 @@ TABLES: dict[type[Row], RecordSeries] = {
             "peer_duplicate_ratio": _gauge("kv_peer_duplicate_ratio", "Share of copies among all its peers"),
         },
         _gauge("kv_sharing_info", "The peers, in this collector, that a server's cache is compared with"),
-        ("accuracy", "duplicate_accuracy", "detail", "peer_ranks", "peer_targets"),
+        ("accuracy", "duplicate_accuracy", "detail", "peer_ranks", "peer_targets", "is_wasteful"),
         _codes("kv_sharing"),
     ),
     Caller: RecordSeries(

@@ -13,6 +13,7 @@ import numpy as np
 
 from sglscope.common import clock
 from sglscope.model.catalog import Catalog, Group
+from sglscope.model.notes import NOTE_REMOVED, without_removed
 from sglscope.model.records import TABLES, Event, RowT, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import Sample, Series, join, with_keys
@@ -129,7 +130,12 @@ class RecordedHistory(History):
         older = [
             each for each in recorded if start <= each.time < min(end, edge) and each.identity not in known
         ]
+        older = without_removed(older, recorded + self._store.note_removals())
         return sorted(older + recent, key=attrgetter("time"))
+
+    def note_removals(self, start: float = -inf, end: float = inf) -> list[Event]:
+        recorded = (each for each in self._folder().events(start) if each.kind == NOTE_REMOVED)
+        return [each for each in recorded if start <= each.time < end] + self._store.note_removals(start, end)
 
     def requests(self, start: float = -inf, end: float = inf) -> Requests:
         if start >= (edge := self._memory_start(self._store.minutes_s)):

@@ -245,7 +245,8 @@ class Recorder:
 
     def _write_events(self, writer: FolderWriter) -> None:
         # Events are recognised by content and not by time, since threads add them a little out of order.
-        known = {event.identity: event for event in self._endings + self._store.events()}
+        events = self._endings + self._store.events() + self._store.note_removals()
+        known = {event.identity: event for event in events}
         if new := [event for key, event in known.items() if key not in self._written_events]:
             times = [event.time for event in new]
             writer.append(formats.EVENTS_TABLE, tables.records_to_table(Event, new), min(times), max(times))

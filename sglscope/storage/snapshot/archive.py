@@ -16,6 +16,7 @@ from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.common.times import Span
 from sglscope.model.messages import in_words
+from sglscope.model.notes import NOTE
 from sglscope.model.records import TABLES, Event, TargetInfo
 from sglscope.model.requests import LONGEST_REQUEST_S
 from sglscope.model.samples import Series, with_keys
@@ -24,7 +25,6 @@ from sglscope.storage.detail import KEPT_WHOLE, merged
 from sglscope.storage.family_tables import FamilyRow, families_to_table
 from sglscope.storage.formats import Manifest
 from sglscope.storage.history import History
-from sglscope.storage.notes import NOTE
 from sglscope.storage.requests import thinned
 from sglscope.storage.snapshot.excerpt import Excerpt, PastState, past_states
 from sglscope.storage.snapshot.redaction import Redactor
@@ -66,6 +66,7 @@ def pack_update(history: History, since: float | None) -> bytes:
         return _pack(history, excerpt, most_requests=limits.REQUESTS)
     # Notes can be put in the past, and a request bears the time of its arrival but is logged at its end.
     events = [each for each in history.events() if each.time >= since - _LATE_S or each.kind == NOTE]
+    events += history.store.note_removals() if history.store else []
     lately = history.requests(since - LONGEST_REQUEST_S).single()
     requests = lately.where((lately.ends >= since - _LATE_S) | np.isnan(lately["e2e_s"]))
     return _pack(history, dataclasses.replace(excerpt, events=events, requests=requests), is_update=True)

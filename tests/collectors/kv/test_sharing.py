@@ -24,8 +24,8 @@ def fill(harness, **caches):
 
 def test_duplication_is_measured_within_a_server_and_across_servers(harness):
     fill(harness.add("b"), a=[[1, 2, 3, 4], [1, 5]], b=[[1, 2, 6, 7]])
-    assert harness.sharing("a") == KvSharing("a", "exact", None, 0.1667, "exact", 0.5, 0.3, 3, 2)
-    assert harness.sharing("b") == KvSharing("b", "exact", None, 0, "exact", 0.5, 0.3, 3, 2)
+    assert harness.sharing("a") == KvSharing("a", "exact", None, 0.1667, "exact", 0.5, 0.3, 3, 2, True)
+    assert harness.sharing("b") == KvSharing("b", "exact", None, 0, "exact", 0.5, 0.3, 3, 2, True)
     overlaps = {
         (o.dp_rank, o.other_target, o.other_dp_rank): o.share for o in harness.store.table(KvOverlap, "a")
     }
@@ -150,3 +150,14 @@ def test_what_is_remembered_stays_within_the_budget():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < budget
+
+
+def test_the_advice_holds_while_the_share_of_copies_wanders_around_its_threshold(harness):
+    fill(harness, a=[[*range(100)], [*range(1000, 1100)]])
+    advised = []
+    for copies in (38, 42, 38, 42, 34, 20, 38):
+        harness.send(CLEARED, stored([*range(copies), *range(1000 + copies, 1100)]), rank=1)
+        harness.write(after_s=10)
+        assert harness.sharing().peer_duplicate_ratio == copies / 200
+        advised.append("could free up" in sharing_advice(harness.sharing()))
+    assert advised == [False, True, True, True, True, False, False]
