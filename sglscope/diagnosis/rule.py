@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from sglscope.common.words import counted, listed, number, sentence, subject
 from sglscope.diagnosis.clients import client_sentence
+from sglscope.diagnosis.hardware import SETTLED_S, hardware_evidence, hardware_sentence
 from sglscope.diagnosis.harm import Kind, impact
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
+from sglscope.diagnosis.restarts import RESTART_FACTS, restart_evidence, restart_sentence
 from sglscope.diagnosis.signals import Signal
 from sglscope.measurement.limits import LimitClassifier
 from sglscope.measurement.loads import Bools, Condition, RankLoads
@@ -80,6 +82,7 @@ class Rule(SharedThresholds, frozen=True):
     rests_on: ClassVar[Signal | None] = None  # Without it, /metrics alone cannot show that all is clear.
     shows_in_logs: ClassVar[bool] = True
     follows_load: ClassVar[bool] = False  # Whether one client's traffic can be behind it.
+    suspects_hardware: ClassVar[bool] = False  # Whether it shows what moved on the server's machine.
 
     def detect(self, server: Observation) -> Verdict:
         raise NotImplementedError
@@ -99,7 +102,8 @@ class Rule(SharedThresholds, frozen=True):
 
     def in_words(self, found: Finding) -> Finding:
         message, remedy = self.describe(found, found.evidence)
-        message += client_sentence(found.evidence)
+        for sentence_on in (client_sentence, restart_sentence, hardware_sentence):
+            message += sentence_on(found.evidence)
         harm, category = impact(found.target, found.evidence), self.category_of(found.evidence)
         return replace(found, message=message, remedy=remedy, impact=harm, category=category)
 
@@ -121,7 +125,23 @@ class Rule(SharedThresholds, frozen=True):
             return signal.needs
         if verdict is None and self.window and server.watched_s < getattr(self, self.window):
             return Needs.samples(getattr(self, self.window))
+        if isinstance(verdict, Firing) and (self.category == "harm" or self.suspects_hardware):
+            verdict.evidence |= self._circumstances(server, verdict)
         return verdict
+
+    def _circumstances(self, server: Observation, firing: Firing) -> dict[str, Any]:
+        """What else happened at a finding's onset. Once that is settled, the open finding has it."""
+        earlier = server.open_finding(self.id)
+        since = earlier.since if earlier else min(firing.since, server.now)
+        known = earlier.evidence if earlier else {}
+        facts = {name: known[name] for name in (*RESTART_FACTS, "hardware") if name in known}
+        if not earlier and self.category == "harm":
+            restart = restart_evidence(server, since)
+            # A new image can be slower under the same flags, but it does not explain a queue or an error.
+            facts |= restart if restart.get("restart_changes") or self.suspects_hardware else {}
+        if self.suspects_hardware and (not earlier or server.now - since < SETTLED_S):
+            facts |= hardware_evidence(server, since, is_working=self.category == "harm")
+        return facts
 
 
 class QueueRule(Rule, frozen=True):

@@ -12,7 +12,7 @@ class Sensor(NamedTuple):
 
     what: str
     kind: Literal["level", "count", "code"]
-    unit: str = ""
+    unit: str = ""  # A count has one only if it is not a count of events.
     least: float = 0  # It is negative if a fall is the bad sign.
     scale: float = 1  # From the exporter's unit to `unit`.
 
@@ -27,8 +27,8 @@ SENSORS = {
     "DCGM_FI_DEV_MEM_CLOCK": Sensor("memory clock", "level", "MHz", -150),
     "DCGM_FI_DEV_GPU_TEMP": Sensor("temperature", "level", "°C", 10),
     "DCGM_FI_DEV_MEMORY_TEMP": Sensor("memory temperature", "level", "°C", 10),
-    "DCGM_FI_DEV_THERMAL_VIOLATION": Sensor("thermal throttling", "count"),
-    "DCGM_FI_DEV_POWER_VIOLATION": Sensor("power throttling", "count"),
+    "DCGM_FI_DEV_THERMAL_VIOLATION": Sensor("thermal throttling", "count", "µs"),
+    "DCGM_FI_DEV_POWER_VIOLATION": Sensor("power throttling", "count", "µs"),
     "DCGM_FI_DEV_PCIE_REPLAY_COUNTER": Sensor("PCIe retries", "count"),
     "DCGM_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL": Sensor("NVLink flow-control CRC errors", "count"),
     "DCGM_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL": Sensor("NVLink data CRC errors", "count"),
@@ -43,5 +43,5 @@ SENSORS = {
     "node_hwmon_temp_celsius": Sensor("temperature", "level", "°C", 15),
     "node_load1": Sensor("load average", "level", "", 4),
 }
-# These labels tell which part of a machine a series is about. Their values name no host and no user.
+# These labels tell which part of a machine a series is about.
 PART_LABELS = ("gpu", "cpu", "package", "chip", "sensor", "controller", "device", "port")

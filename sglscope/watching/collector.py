@@ -20,6 +20,7 @@ from sglscope.model.messages import message
 from sglscope.model.targets import Target, metrics_source, tls_context
 from sglscope.storage.history import History, Origin
 from sglscope.storage.memory import Store
+from sglscope.watching.deploys import DeployJudge
 from sglscope.watching.exporters import Machines
 from sglscope.watching.replay import evaluator_for
 from sglscope.watching.target_writer import TargetWriter
@@ -45,6 +46,7 @@ class Collector:
         self.workers = Workers(self.store.set_problem)
         self.writers: Mapping[str, TargetWriter] = {}  # Replaced whole, so that any thread can read it.
         self._evaluator = evaluator_for(self.store, settings)
+        self._deploys = DeployJudge(self.store)
         self._evaluating = threading.Lock()  # also held while targets join and leave
         self._discovery = Discovery(settings, self.store.set_problem)
         self._departed: dict[str, float] = {}  # when each left, in that order
@@ -114,6 +116,7 @@ class Collector:
                     writer.run.write(now)
                 writer.families.write()
             self._evaluator.evaluate(now)
+            self._deploys.evaluate(now, final)
             self._drop_departed(now)
 
     def close(self) -> None:

@@ -7,9 +7,11 @@ from sglscope.diagnosis.evaluator import Evaluator
 from sglscope.diagnosis.rules import RULES
 from sglscope.diagnosis.scrapes import FEWEST
 from sglscope.model.catalog import LOADS, SERVER
+from sglscope.model.deploys import DEPLOY
 from sglscope.model.records import Finding
 from sglscope.storage.history import Origin
 from sglscope.storage.memory import Store
+from sglscope.watching.deploys import DeployJudge
 
 MOST_MOMENTS = 6000  # For all servers together.
 INTERVALS_S = (1, 5, 15, 30, 60, 300, 900, 3600)  # Each divides the next, so that steps can be merged.
@@ -45,6 +47,7 @@ class Replay:
         self.now, self._skipped = 0.0, _STEADY_STEPS
         self.store = Store(origin, inf, inf, clock=lambda: self.now)
         self._evaluator = evaluator_for(self.store, settings)
+        self._deploys = DeployJudge(self.store)
 
     def judge(self, is_last: bool = False) -> None:
         """A long past is judged at every step only where a finding may begin or end, to save time."""
@@ -53,11 +56,12 @@ class Replay:
         if is_last or not is_long or self._skipped >= _STEADY_STEPS or self._may_change():
             self._skipped = 0
             self._evaluator.evaluate(self.now)
+        self._deploys.evaluate(self.now, final=is_last)
 
     def _may_change(self) -> bool:
         store = self.store
         if any(
-            each.kind != "retraction" and not each.finding
+            each.kind not in ("retraction", DEPLOY) and not each.finding
             for each in store.events(self.now - 3 * store.origin.interval_s)
         ):
             return True

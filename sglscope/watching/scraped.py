@@ -111,6 +111,8 @@ class ScrapedFleet:
         self._next_step = ceil(first / self._step_s)
         # The last scrape of a closed range shows only at the step after it.
         self._advance(last if end is None else min(last + self._step_s, until))
+        if end is not None:
+            self._replay.judge(is_last=True)
         note = self._note(scrape_s, past_s if start is None else None)
         self.store.update_origin(note=note + self._follower.note * (end is None), live=end is None)
         self.store.set_problem("Prometheus", api.warning)

@@ -24,6 +24,7 @@ class NoProgress(Rule, frozen=True):
 
     id = "no-progress"
     category = "outage"
+    suspects_hardware = True
     shows_in_logs = False
     rests_on = STEP_TIMES
     window, hides, explains = "no_progress_s", True, KINDS

@@ -36,6 +36,7 @@ class RankSilent(LogRule, frozen=True):
 
     id = "rank-silent"
     category = "outage"
+    suspects_hardware = True
     rests_on = HEARTBEAT
     needs, hides, recovers = "a reply", True, True
     explains = KINDS

@@ -17,11 +17,14 @@ class SlowSteps(Rule, frozen=True):
     size, and its work cannot explain that. Needs 0.5.17, and a minute of healthy traffic first. Under DP
     attention all ranks step together, so the finding cannot say which of them is the slow one.
 
-    Look at the hardware of the ranks that are named: clocks, temperature, links, and other processes.
+    If it began with a restart, suspect the release or the flags that the finding names, and roll back.
+    Otherwise look at the hardware of the ranks that are named: clocks, temperature, links, and other
+    processes. With [exporters](exporters.md), the finding says which of those moved.
     """
 
     id = "slow-steps"
     category = "harm"
+    suspects_hardware = True
     rests_on = STEP_TIMES
     hides = True
     explains = ("slow-tokens", "waiting", "late-start", "late-end", "gave-up", "refused")
@@ -50,16 +53,24 @@ class SlowSteps(Rule, frozen=True):
         return Firing(severity, ranks, worst.slow_since, others_are_fine=others_are_fine, **facts)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
-        where = (
-            "the GPUs of these ranks, as the others are fine" if facts["others_are_fine"] else "the machine"
-        )
         step, usual = duration(facts["step_s"]), duration(facts["usual_step_s"])
         return (
             f"{subject(found.target, found.dp_ranks, 'makes', 'make')} tokens "
             f"{facts['step_s'] / facts['usual_step_s']:.2g}× slower than usual at this batch size: "
             f"a step for {counted(facts['batch'], 'request')} takes {step}, and not {usual}.",
-            f"Check {where}: clocks, temperature, links, and other processes.",
+            _remedy(facts),
         )
+
+
+def _remedy(facts: dict[str, Any]) -> str:
+    where = "the GPUs of these ranks, as the others are fine" if facts["others_are_fine"] else "the machine"
+    hardware = f"{where}: clocks, temperature, links, and other processes."
+    # A release would slow every rank, and would not move a clock.
+    if "restarted_at" not in facts or facts["others_are_fine"] or facts.get("hardware"):
+        return f"Check {hardware}"
+    if facts["restart_changes"]:
+        return "Roll back what the restart changed. If there were several changes, try them one at a time."
+    return f"Suspect a new image or release, and roll it back. If there was none, check {hardware}"
 
 
 def unexplained_ranks(server: Observation) -> list[int]:

@@ -17,6 +17,7 @@ class SlowTransfer(Rule, frozen=True):
 
     id = "slow-transfer"
     category = "harm"
+    suspects_hardware = True
     shows_in_logs = False
     hides, explains = True, ("late-start", "waiting", "late-end", "gave-up")
     transfer_s: Seconds = 15

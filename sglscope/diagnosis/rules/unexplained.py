@@ -21,6 +21,7 @@ class Unexplained(Rule, frozen=True):
 
     id = "unexplained"
     category = "harm"
+    suspects_hardware = True
     follows_load = True
     needs, explains = "a reply", KINDS
 

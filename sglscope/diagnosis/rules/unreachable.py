@@ -32,6 +32,7 @@ class Unreachable(LogRule, frozen=True):
 
     id = "unreachable"
     category = "outage"
+    suspects_hardware = True
     needs, hides, recovers = "nothing", True, True
     explains = KINDS
     failed_polls: Count = 3
