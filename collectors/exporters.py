@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol
 from sglscope.collectors.failures import PollError
 from sglscope.collectors.http import Connection
 from sglscope.common import limits
-from sglscope.model.exporters import EXPORTER_LABEL, Exporter
+from sglscope.model.exporters import EXPORTER_LABEL, EXPORTER_UP, Exporter
 from sglscope.model.families import Family
 from sglscope.sglang.families import Values, decode_families, exported_families
 
-UP = Family("exporter_up", "gauge", "1 if sglscope's last scrape of this exporter worked, and 0 if not.")
+UP = Family(EXPORTER_UP, "gauge", "1 if sglscope's last scrape of this exporter worked, and 0 if not.")
 
 _TIMEOUT_S = 10.0
 # A PollError's own words give advice about SGLang.

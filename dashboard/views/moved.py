@@ -10,6 +10,7 @@ from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import WORST
 from sglscope.insights.changes import Change, changes
 from sglscope.model.records import Finding
+from sglscope.storage.names import kind_of
 
 
 class MovedRow(NamedTuple):
@@ -42,7 +43,7 @@ def what_moved(scope: Scope) -> Moved | None:
         return None
     found = changes(history, *span, scope.names, scope.dp_rank)
     rows = [
-        MovedRow(change, history.catalog.metrics[change.metric].help, spark(np.array(change.values)))
+        MovedRow(change, kind_of(history, change.metric).family.help, spark(np.array(change.values)))
         for change in found.rows
     ]
     return Moved(span, finding, found.before, rows, found.split)

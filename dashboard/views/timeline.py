@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sglscope.common.words import counted, duration, some_of
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import WORST
+from sglscope.model.deploys import DEPLOY, IN_WORDS, deploys_in
 from sglscope.model.incidents import Incident, incidents_of
 from sglscope.model.messages import Message, Text
 from sglscope.model.notes import NOTE, note_id
@@ -40,7 +41,7 @@ class Entry(NamedTuple):
 
 def timeline(scope: Scope) -> list[Entry]:
     """Trouble that goes on comes first, so that nothing pushes it out of sight. The rest is newest first."""
-    ongoing, others = [], [*_event_entries(scope.events, scope.zone)]
+    ongoing, others = [], [*_event_entries(scope.events, scope.zone), *_deploy_entries(scope.events)]
     for incident in incidents_of(scope.past_findings):
         if incident.until is None and incident.worst.is_trouble:
             ongoing.append(_entry(incident))
@@ -60,6 +61,16 @@ def _entry(incident: Incident) -> Entry:
     # An `info` finding or a deprecation gets no link, since no series would explain it.
     query = f"start={incident.since}&end={until or 'now'}&at={WORST}&moved=1" * found.is_trouble
     return Entry(incident.since, found.severity, found.rule, incident.summary, " ".join(more), outcome, query)
+
+
+def _deploy_entries(events: list[Event]) -> Iterator[Entry]:
+    """A verdict stands just after the restart that it is about, and not at the time when it was reached."""
+    for deploy in (each for each in deploys_in(events) if each.is_notable):
+        tone = {"worse": "warning", "better": "good"}.get(deploy.outcome, "neutral")
+        verdict = f"{some_of(deploy.targets)}: {deploy.message.followed_by(None)}"
+        yield Entry(
+            deploy.time + 0.001, tone, DEPLOY, verdict, str(deploy.message.then), IN_WORDS[deploy.outcome]
+        )
 
 
 def _event_entries(events: list[Event], zone: tzinfo) -> Iterator[Entry]:

@@ -1,15 +1,22 @@
 """Finds the series that moved most in a range of time, against the time before it."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from math import inf, nextafter
 from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from sglscope.common.times import Span
-from sglscope.model.catalog import BUILT_IN, KV, LATENCIES, Group, Metric
-from sglscope.model.samples import NO_KEY, Floats
-from sglscope.storage.history import History, Steps
+from sglscope.model.catalog import BUILT_IN, KV, LATENCIES, SERVER, Group, Metric
+from sglscope.model.exporters import EXPORTER_LABEL, EXPORTER_UP, is_exported
+from sglscope.model.families import Family, Labels
+from sglscope.model.hardware import SENSORS
+from sglscope.model.rates import increase
+from sglscope.model.samples import NO_KEY, Floats, Series
+from sglscope.sglang.series import unit_of
+from sglscope.storage.history import History, Steps, fill, validity_s
 
 MOST_CHANGES = 6
 
@@ -20,7 +27,10 @@ _LEAST_STEPS, _USUAL_STEPS = 3, 120
 _LEAST_SHARE = 0.25  # A move is at least this share of the larger of its two levels.
 _LEAST_SPREADS = 3  # A move is also this many times the noise before the range.
 _SAME_WIGGLE = 0.95
-_CACHE_WEIGHT = 0.7
+_CACHE_WEIGHT, _EXPORTED_WEIGHT = 0.7, 0.5
+_MOST_EXPORTED, _EXPORTED_S = 3, 900
+# With these, an exporter describes its own process and not its machine.
+_OWN_FIGURES = ("go_", "process_", "promhttp_", "python_", "node_scrape_collector_")
 # The outer quantiles catch a move that fills only a part of the range, and count for less.
 _MEASURES: dict[Measure, tuple[float, float]] = {"median": (0.5, 1), "p80": (0.8, 0.7), "p20": (0.2, 0.7)}
 # Any move from zero is large in proportion, so each unit has a size below which a move is of no interest.
@@ -60,6 +70,7 @@ class Change(Struct, frozen=True):
     score: float  # From 0 to 1: the move's share of the larger level, less what noise could explain.
     others: int  # On how many further ranks or servers the metric moved the same way, at least half as far.
     values: tuple[float, ...]  # A value for each step, of the time before and then of the range.
+    labels: str = ""  # For a series of another exporter, the labels that tell it from the rest of its family.
 
 
 class Changes(NamedTuple):
@@ -95,10 +106,52 @@ def changes(
     for metric, columns, values in _read(history, names, dp_rank, steps):
         is_comparable |= bool((_known(values[:split]) >= _LEAST_STEPS).any())
         moved += _moves(metric, columns, values, split)
-    return Changes(before, _distinct(moved, split), split) if is_comparable else Changes(None, [])
+    if not is_comparable:
+        return Changes(None, [])
+    of_machines = _distinct(list(_exported_moves(history, names, steps, split, end)), split)
+    rows = _distinct(moved, split) + of_machines[:_MOST_EXPORTED]
+    return Changes(before, sorted(rows, key=lambda change: -change.score), split)
 
 
-_Column = tuple[str, int | None]
+_Column = tuple[str, int | None, str]  # A target, a rank and labels.
+
+
+def _exported_moves(
+    history: History, names: list[str], steps: Steps, split: int, end: float
+) -> Iterator[Change]:
+    """The moves of other exporters' series. They are many, so only the time near the start is read."""
+    if EXPORTER_UP not in history.families.declared():
+        return
+    edges, valid_s = steps.edges, validity_s(history, SERVER)
+    near_s = max(_EXPORTED_S, 2 * _LEAST_STEPS * steps.seconds)
+    first, last = max(edges[0], edges[split] - near_s), min(end, edges[split] + near_s)
+    found: dict[Family, list[tuple[list[_Column], Floats]]] = defaultdict(list)
+    for target, family, series in history.families.each(names, first - valid_s, nextafter(last, inf)):
+        if family.kind == "histogram" or not is_exported(series.keys) or family.name.startswith(_OWN_FIGURES):
+            continue
+        if family.kind == "counter":
+            rates = increase(series.values[:, :-1], series.values[:, 1:]) / np.diff(series.times)[:, None]
+            series = Series(series.metrics, series.times[1:], series.keys, rates)
+        values = np.full((1, len(steps), len(series.keys)), np.nan)
+        fill(values, series, series.keys, edges, valid_s)
+        found[family].append(([(target, None, each) for each in _told_apart(series.keys)], values[0]))
+    for family, parts in found.items():
+        columns = [column for of_target, _ in parts for column in of_target]
+        metric = Metric(family.name, unit_of(family), family.help)
+        yield from _moves(
+            metric, columns, np.hstack([values for _, values in parts]), split, is_exported=True
+        )
+
+
+def _told_apart(keys: Sequence[Labels]) -> list[str]:
+    """DCGM gives each GPU several labels that all say the same, so `gpu` stands for them."""
+    shared = set(keys[0]).intersection(*keys)
+    own = [{name: value for name, value in key if (name, value) not in shared} for key in keys]
+    own = [
+        {name: each[name] for name in each if name in ("gpu", EXPORTER_LABEL)} if "gpu" in each else each
+        for each in own
+    ]
+    return [", ".join(f"{name}={value}" for name, value in each.items()) for each in own]
 
 
 def _read(
@@ -118,7 +171,7 @@ def _read(
             ]
             if metrics and any(keys.values()):
                 series = history.fleet_series(tuple(each.name for each in metrics), steps, keys)
-                columns = [(name, key if group.key else None) for name, key in series.keys]
+                columns = [(name, key if group.key else None, "") for name, key in series.keys]
                 yield from ((each, columns, part) for each, part in zip(metrics, series.values, strict=True))
 
 
@@ -128,7 +181,9 @@ def _is_compared(metric: Metric, group: Group) -> bool:
     return (metric.charted or metric.name in _UNCHARTED) and metric.name not in _LEFT_OUT
 
 
-def _moves(metric: Metric, columns: list[_Column], values: Floats, split: int) -> Iterator[Change]:
+def _moves(
+    metric: Metric, columns: list[_Column], values: Floats, split: int, is_exported: bool = False
+) -> Iterator[Change]:
     """The column that rose most, and the one that fell most. What is unknown on either side did not move."""
     usable = np.flatnonzero((_known(values[:split]) >= _LEAST_STEPS) & (_known(values[split:]) > 0))
     if not len(usable):
@@ -142,20 +197,26 @@ def _moves(metric: Metric, columns: list[_Column], values: Floats, split: int) -
     spread = np.array([inner if measure == "median" else outer for measure in _MEASURES])
     size, level = np.abs(during - before), np.maximum(np.abs(before), np.abs(during))
     smallest = _SMALLEST_BY_NAME.get(metric.name, _SMALLEST.get(metric.unit, 0))
+    least_share, sensor = _LEAST_SHARE, SENSORS.get(metric.name) if is_exported else None
+    if sensor:  # A temperature matters long before it has moved by a quarter.
+        least_share, smallest = 0, abs(sensor.least) / sensor.scale
     is_move = (
-        (size > 0) & (size >= smallest) & (size >= _LEAST_SHARE * level) & (size >= _LEAST_SPREADS * spread)
+        (size > 0) & (size >= smallest) & (size >= least_share * level) & (size >= _LEAST_SPREADS * spread)
     )
     weights = np.array([[weight] for _, weight in _MEASURES.values()])
     if metric in KV.metrics:  # The cache's figures follow any change of load, and would crowd that out.
         weights = weights * _CACHE_WEIGHT
+    if is_exported and not sensor:  # Among the hundreds of a machine's series, some always move.
+        weights = weights * _EXPORTED_WEIGHT
     with np.errstate(invalid="ignore", divide="ignore"):
-        scores = weights * np.minimum(size / (level + smallest), 1) * size / (size + spread)
+        whole = size + smallest if sensor else level + smallest
+        scores = weights * np.minimum(size / whole, 1) * size / (size + spread)
     for direction in (during > before, during < before):
         moved = np.where(is_move & direction, scores, 0)
         if moved.any():
             measure, place = np.unravel_index(moved.argmax(), moved.shape)
             alike = (moved > 0) & (size >= size[measure, place] / 2)
-            target, dp_rank = columns[usable[place]]
+            target, dp_rank, labels = columns[usable[place]]
             yield Change(
                 metric.name,
                 target,
@@ -167,6 +228,7 @@ def _moves(metric: Metric, columns: list[_Column], values: Floats, split: int) -
                 score=round(float(moved.max()), 3),
                 others=int(alike.any(axis=0).sum()) - 1,
                 values=tuple(values[:, usable[place]].tolist()),
+                labels=labels,
             )
 
 

@@ -17,7 +17,8 @@ from sglscope.measurement.figures import FIGURES, Way
 from sglscope.measurement.limits import LIMITS
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import Unit
-from sglscope.model.records import Setting
+from sglscope.model.records import Setting, TargetInfo
+from sglscope.sglang.setups import differences, setup_of, shown
 from sglscope.storage.history import History
 
 Side = Literal["A", "B"]
@@ -138,8 +139,12 @@ class Comparison:
     @cached_property
     def settings(self) -> dict[str, tuple[Setting, Setting]]:
         """Those that are known of both and differ."""
-        a, b = map(_settings, self.runs.values())
-        return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
+        of_a, of_b = map(_servers, self.runs.values())
+        a, b = _settings(of_a), _settings(of_b)
+        # A flag that only one launch names is known to be unset in the other.
+        named = differences(of_a[0], of_b[0]) if of_a and of_b else {}
+        found = {name: pair for name, pair in named.items() if name not in a or name not in b}
+        return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]} | found
 
     @property
     def verdict(self) -> Literal["A", "B", "alike", "mixed", "unknown"]:
@@ -168,11 +173,13 @@ class Comparison:
 
     @property
     def remarks(self) -> list[str]:
-        changes = [f"{name} {_shown(a)} → {_shown(b)}" for name, (a, b) in self.settings.items()]
+        changes = [f"{name} {shown(a)} → {shown(b)}" for name, (a, b) in self.settings.items()]
         if changes:
             said = [f"From A to B: {', '.join(changes)}."]
         elif unseen := [
-            side for side, run in self.runs.items() if not any(each[:2] == "--" for each in _settings(run))
+            side
+            for side, run in self.runs.items()
+            if not any(each[:2] == "--" for each in _settings(_servers(run)))
         ]:
             said = [f"The settings of {words.listed(unseen, 'and')} were not seen."]
         else:
@@ -259,35 +266,22 @@ def _better(figure: Difference, counts_rates: bool) -> Side | None:
     return "B" if (figure.b > figure.a) == is_rate else "A"
 
 
-def _settings(run: Run) -> dict[str, Setting]:
-    """Where a run's servers disagree, all of their values."""
+def _servers(run: Run) -> list[TargetInfo]:
     busy = run.busy or run.span
-    middle = (busy.start + busy.end) / 2
-    infos = [info for info in run.history.targets(middle) if info.name in run.targets]
+    return [info for info in run.history.targets((busy.start + busy.end) / 2) if info.name in run.targets]
+
+
+def _settings(infos: list[TargetInfo]) -> dict[str, Setting]:
+    """Where a run's servers disagree, all of their values."""
     values: dict[str, dict[Setting, None]] = {}
     for info in infos:
-        # The pool's size is an outcome, which varies with the memory that was free.
-        flags = {
-            f"--{name.replace('_', '-')}": value
-            for name, value in info.settings.items()
-            if name != "max_total_num_tokens"
-        }
-        known = {name: value for name, value in (("release", info.version), ("model", info.model)) if value}
-        for name, value in (flags | known).items():
+        for name, value in setup_of(info).items():
             values.setdefault(name, {})[value] = None
     found = {
-        name: next(iter(seen)) if len(seen) == 1 else " or ".join(sorted(map(_shown, seen)))
+        name: next(iter(seen)) if len(seen) == 1 else " or ".join(sorted(map(shown, seen)))
         for name, seen in values.items()
     }
     return found | {"servers": len(infos)}
-
-
-def _shown(value: Setting) -> str:
-    return (
-        {None: "unset", True: "on", False: "off"}[value]
-        if value is None or isinstance(value, bool)
-        else str(value)
-    )
 
 
 def _bound(run: Run) -> str:

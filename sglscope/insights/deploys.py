@@ -34,8 +34,8 @@ _LEAST_CHANGE_WITHOUT_CAUSE = 1.5
 _MANY_FAILURES, _FEWEST_FAILURES = 0.05, 10
 _LEAST_GROWTH = 0.3
 # These are added to both sides of a ratio, since a difference below them is of no interest.
-_SMALL = {"running": 1, "held": 1024, "prompt": 16, "prompt_rate": 50, "output": 8, "output_rate": 5}
-_SMALL |= {"request_rate": 0.5, "most_running": 0, "most_held": 0}
+_SMALL: dict[str, float] = {"running": 1, "held": 1024, "prompt": 16, "prompt_rate": 50, "output": 8}
+_SMALL |= {"output_rate": 5, "request_rate": 0.5, "most_running": 0, "most_held": 0}
 _SMALL_S = {"itl_mean_s": 0.0005, "ttft_mean_s": 0.01}
 
 

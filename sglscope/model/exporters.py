@@ -9,6 +9,7 @@ from sglscope.model.families import Labels
 from sglscope.model.targets import Target, parse_target
 
 EXPORTER_LABEL = "exporter"  # Every series of an exporter gets this label, with the exporter's name.
+EXPORTER_UP = "exporter_up"  # The family that tells whether each scrape of an exporter worked.
 
 
 @dataclass(frozen=True)

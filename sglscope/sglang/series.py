@@ -22,7 +22,7 @@ FIXED_LABELS = frozenset(
 _PRIORITY_LABEL = "priority"
 _PREFIX = "sglang[:_]"
 _SHARE = re.compile(r"(usage|utilization|_rate|_ratio|occupancy)$")
-_MEAN = re.compile(r"(_length|_ms|_seconds|_gb_s)$")
+_MEAN = re.compile(r"(_length|_ms|_seconds|_gb_s|_celsius|_hertz|_TEMP|_CLOCK|_UTIL|_ACTIVE)$")
 
 
 def without_prefix(name: str) -> str:

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from sglscope.common.times import Span
 from sglscope.model.catalog import SERVER
 from sglscope.model.records import WHOLE_FLEET, Event
-from sglscope.model.samples import Floats
+from sglscope.model.samples import Floats, Series
 
-_AROUND_S = 600
+_AROUND_S = _SUMMED_S = 600
 # These groups are never thinned. They have one short row per scrape, and totals are summed from them.
 KEPT_WHOLE = (SERVER,)
 
@@ -43,6 +43,22 @@ class Detail:
     def holds(self, times: Floats, target: str | None = None) -> NDArray[np.bool_]:
         edges = np.array(self.spans(target), dtype=np.float64).ravel()
         return np.asarray(edges.searchsorted(times, side="right") % 2 == 1)
+
+
+def summed(run: Series, is_detailed: NDArray[np.bool_]) -> Series:
+    """Histograms, with the scrapes that are not kept in detail added up over ten minutes at a time.
+
+    A sum takes the time of its last scrape. So the share of requests within any limit stays known.
+    """
+    if not len(run):
+        return run
+    is_first = np.ones(len(run), bool)
+    is_first[1:] = is_detailed[1:] | is_detailed[:-1] | (np.diff(run.times // _SUMMED_S) > 0)
+    firsts = np.flatnonzero(is_first)
+    sums = np.add.reduceat(np.nan_to_num(run.values), firsts, axis=1)
+    is_known = np.logical_or.reduceat(~np.isnan(run.values), firsts, axis=1)
+    times = run.times[np.append(firsts[1:], len(run)) - 1]
+    return Series(run.metrics, times, run.keys, np.where(is_known, sums, np.nan))
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:

@@ -1,11 +1,14 @@
 """Other Prometheus exporters are read beside a server, and never affect its verdict."""
 
 import math
+import socket
 from itertools import count
 
 import numpy as np
+import psutil
 import pytest
 
+import sglscope
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.config.settings import settings_from
@@ -14,7 +17,7 @@ from sglscope.model.exporters import exporters_of
 from sglscope.model.families import VALUE, Query
 from sglscope.storage.queries import answer
 from tests.support.collectors import problem
-from tests.support.exporters import dcgm_body
+from tests.support.exporters import dcgm_body, node_exporter
 from tests.support.scripted_server import ScriptedServer, reply
 from tests.support.waiting import wait_for
 
@@ -100,3 +103,39 @@ def test_an_address_is_filled_in_for_each_server():
 def test_a_bad_address_is_refused_at_the_start(text):
     with pytest.raises(InputError, match=r"exporters: .*address of an exporter"):
         settings_from(["gpu-a"], exporters=[text])
+
+
+@pytest.mark.outside
+@pytest.mark.usefixtures("data_only")
+def test_the_real_node_exporter_reaches_a_notebook_a_rule_a_recording_and_a_snapshot(enter, worker, tmp_path):
+    (config := tmp_path / "sglscope.toml").write_text(f"""
+        metrics_interval = 0.3
+        record = "recording"
+        [[targets]]
+        url = "a={worker().url}"
+        exporters = ["http://{{host}}:{enter(node_exporter())}/metrics"]
+        [[rules]]
+        name = "has-memory"
+        series = "node_memory_MemTotal_bytes"
+        above = 1
+    """)
+    with sglscope.watch(config=config) as fleet:
+        wait_for(lambda: "has-memory" in set(fleet.findings()["rule"]))
+        wait_for(lambda: fleet.series("node_cpu_seconds_total", by=[])["value"].count() >= 3)
+        assert fleet.status()["problems"] == []
+        assert fleet.series("node_cpu_seconds_total", by=[])["value"].median() == pytest.approx(
+            fleet.series("node_cpu_seconds_total", by="cpu")["cpu"].nunique(), rel=0.5
+        )
+        texts = [str(fleet.report(redact=redact)) for redact in (False, True)]
+        public = fleet.snapshot(tmp_path / "public.html", redact=True)
+    assert texts[1].partition("## What could")[2] == texts[0].partition("## What could")[2]
+    for path in (tmp_path / "recording", public):
+        assert set(sglscope.read(path).series("node_memory_MemTotal_bytes")["value"]) == {
+            psutil.virtual_memory().total
+        }
+    assert socket.gethostname() in set(
+        sglscope.read(tmp_path / "recording").series("node_uname_info", by="nodename")["nodename"]
+    )
+    assert socket.gethostname() not in set(
+        sglscope.read(public).series("node_uname_info", by="nodename")["nodename"]
+    )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from sglscope.collectors.exporters import _decode
+from sglscope.insights.changes import changes
 from sglscope.model.exporters import exporters_of
 from sglscope.model.targets import Target
 from sglscope.storage.findings import findings_between
@@ -56,3 +57,13 @@ def test_a_hang_shows_the_errors_and_not_the_clocks_of_idle_gpus():
     (found,) = findings_between(with_dcgm(lambda _: replace(Second(), frozen=True), body_at))
     assert found.rule == "rank-silent"
     assert found.message.endswith("GPU 1 reported XID error 79 and GPU 1 had PCIe retries (40 more).")
+
+
+def test_what_moved_has_the_machine_beside_the_server():
+    found = changes(with_dcgm({"step_s": 0.1}, throttled), START + ONSET_S, START + ONSET_S + 50).rows
+    of_machine = {(each.metric, each.labels, each.before, each.during) for each in found if each.labels}
+    assert of_machine == {
+        ("DCGM_FI_DEV_SM_CLOCK", "gpu=1", 1980, 510),
+        ("DCGM_FI_DEV_GPU_TEMP", "gpu=1", 58, 91),
+    }
+    assert "est_step_time_ms" in {each.metric for each in found}

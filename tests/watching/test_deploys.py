@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.selection import Selection
+from sglscope.dashboard.views.timeline import timeline
 from sglscope.model.deploys import deploys_in
 from sglscope.model.records import TargetInfo
 from sglscope.sglang.setups import accelerators, changes_in_words, differences
@@ -50,6 +53,18 @@ def test_a_slower_release_is_named_by_the_verdict_and_by_the_finding():
     (found,) = (each for each in findings_between(store) if each.rule == "slow-steps")
     assert f"began with its restart at 2026-01-01 00:02:22 UTC, which changed {changes}." in found.message
     assert found.remedy.startswith("Roll back")
+
+
+def test_the_timeline_has_the_verdict_beside_the_restart_and_none_for_a_restart_that_changed_nothing():
+    def rows(store):
+        entries = timeline(Scope(store, Selection(window=600)))
+        return [(round(each.time), each.text, each.outcome) for each in entries if each.kind == "deploy"]
+
+    assert rows(restarted(replace(USUAL, step_s=0.018), version="1.0.2")) == [
+        (RETURNS, "a: Better after the deploy.", "better")
+    ]
+    assert rows(store := restarted(USUAL)) == []
+    assert the_deploy(store).outcome == "alike"
 
 
 def test_a_slowdown_long_after_a_restart_does_not_name_it():

@@ -11,7 +11,7 @@ from typing import Self, TypeVar, cast
 
 import numpy as np
 
-from sglscope.model.catalog import BUILT_IN, Catalog, Group
+from sglscope.model.catalog import BUILT_IN, SERVER, Catalog, Group
 from sglscope.model.records import Describe, Event, RowT, TargetInfo
 from sglscope.model.samples import Sample, Series, join
 from sglscope.storage.history import History, Origin, Steps
@@ -32,6 +32,8 @@ from sglscope.storage.prometheus.values import Column, PastValues, samples_at
 LOOK_BACK_S = 31 * 86_400
 _RECENT_S = 600.0  # Between once and twice this much is kept in memory.
 T = TypeVar("T")
+_SPAN = "scrape_span_s"
+_OF_ONE_SCRAPE = ("new_", _SPAN)  # How the names of the amounts of one scrape begin.
 _REST_AFTER_FAILURE_S = 10.0  # A page must not wait on a failing Prometheus at every tick.
 
 
@@ -125,7 +127,7 @@ class PrometheusHistory(History):
         return self._fetch(lambda: self._samples_at(group, step).get(target))
 
     def series(self, target: str, metrics: Sequence[str], start: float = -inf, end: float = inf) -> Series:
-        """A range of more than about 500 scrapes comes in longer steps, each with its peak."""
+        """A range of more than about 500 scrapes comes in longer steps, each with its peak or its counts."""
         names, (recent, recent_from) = tuple(metrics), self._recent
         # This edge seldom moves, so that the blocks of the past stay cached.
         recent_from = max(recent_from, floor(self._present.time / _RECENT_S - 1) * _RECENT_S)
@@ -137,8 +139,12 @@ class PrometheusHistory(History):
             )
             return join(names, [past, recent.series(target, names, max(start, recent_from), end)])
         finished = self._finished(step_s)
-        peaks = {name: Column(group, name, "max") for name in names}
-        past = self._read(target, peaks, step_s, self._from_whole_step(start, step_s), min(end, finished))
+        if group is SERVER and names[0].startswith(_OF_ONE_SCRAPE):
+            past = self._counts(target, names, step_s, start, min(end, finished))
+            finished += 1e-3  # The last step's counts bear the time of its end.
+        else:
+            peaks = {name: Column(group, name, "max") for name in names}
+            past = self._read(target, peaks, step_s, self._from_whole_step(start, step_s), min(end, finished))
         return join(names, [past, *([self.series(target, names, finished, end)] if finished < end else [])])
 
     def minutes(
@@ -220,6 +226,18 @@ class PrometheusHistory(History):
         """`start`, or if that is before the oldest data, the start of the step that holds it."""
         oldest = floor(self.start() / step_s) * step_s
         return oldest if start <= self.start() else start
+
+    def _counts(self, target: str, names: tuple[str, ...], step_s: float, start: float, end: float) -> Series:
+        """Each step as if it were one scrape: its counts at its end, and the means of any other metrics."""
+        columns = {name: Column(SERVER, name, "mean") for name in (*names, _SPAN)}
+        columns["scrapes"] = Column(SERVER, _SPAN, "count")
+        means = self._read(target, columns, step_s, floor(start / step_s) * step_s, end)
+        if not len(means):
+            return join(names, [])
+        covered_s = np.minimum(means["scrapes"] * self._step_s, step_s)
+        scale = covered_s / means[_SPAN]
+        values = [means[name] * (scale if name.startswith(_OF_ONE_SCRAPE) else 1) for name in names]
+        return Series(names, means.times + step_s, means.keys, np.array(values))
 
     def _read(
         self, target: str, columns: dict[str, Column], step_s: float, start: float, end: float

@@ -15,7 +15,12 @@ from sglscope.storage.prometheus.api import Api, Result
 from sglscope.storage.prometheus.schema import exported
 
 _BLOCK_STEPS = 60  # One query fetches this many. Prometheus allows up to 11,000.
-_FUNCTIONS = {"min": "min_over_time", "mean": "avg_over_time", "max": "max_over_time"}
+_FUNCTIONS = {
+    "min": "min_over_time",
+    "mean": "avg_over_time",
+    "max": "max_over_time",
+    "count": "count_over_time",
+}
 
 Places = dict[str, tuple[tuple[Key, ...], slice]]  # Each target's keys, and its columns.
 

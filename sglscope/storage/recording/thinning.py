@@ -7,11 +7,11 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sglscope.model.catalog import BUILT_IN, Catalog
+from sglscope.model.catalog import BUILT_IN, HISTOGRAMS, Catalog
 from sglscope.model.records import TABLES, Finding, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.storage import formats, tables
-from sglscope.storage.detail import KEPT_WHOLE, Detail
+from sglscope.storage.detail import KEPT_WHOLE, Detail, summed
 from sglscope.storage.formats import rows_by_value, times_in
 from sglscope.storage.reader import Part, TableReader
 from sglscope.storage.requests import thinned
@@ -57,6 +57,10 @@ class Thinner:
             return rows
         if group in KEPT_WHOLE:
             return _rounded(rows, [column for column in rows.column_names if column != "scrape_span_s"])
+        if group is HISTOGRAMS:
+            runs = tables.samples_from_table(layout := SampleTable(group), rows, formats.SizeLimit())
+            sums = ((name, summed(run, self._detail.holds(run.times, name))) for name, run in runs)
+            return tables.samples_to_table(layout, sums)
         if kind == "minutes":
             return _rounded(rows, [column for column in rows.column_names if column.endswith("_mean")])
         return rows.filter(self._is_detailed(rows) | self._lacks_minute(SampleTable(group, True), part, rows))

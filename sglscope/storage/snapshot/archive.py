@@ -15,13 +15,14 @@ from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.common.limits import MIB
 from sglscope.common.times import Span
+from sglscope.model.catalog import HISTOGRAMS
 from sglscope.model.messages import in_words
 from sglscope.model.notes import NOTE
 from sglscope.model.records import TABLES, Event, TargetInfo
 from sglscope.model.requests import LONGEST_REQUEST_S
 from sglscope.model.samples import Series, with_keys
 from sglscope.storage import formats, tables
-from sglscope.storage.detail import KEPT_WHOLE, merged
+from sglscope.storage.detail import KEPT_WHOLE, merged, summed
 from sglscope.storage.family_tables import FamilyRow, families_to_table
 from sglscope.storage.formats import Manifest
 from sglscope.storage.history import History
@@ -183,6 +184,8 @@ def _slices(
         if excerpt.rank is not None and layout.group.key == "dp_rank":
             keys = (excerpt.rank,)
             runs = (Series(run.metrics, run.times, keys, with_keys(run, keys)) for run in runs)
+        if layout.group is HISTOGRAMS and (detail := excerpt.detail):
+            runs = (summed(run, detail.holds(run.times, name)) for run in runs)
         return tables.samples_to_table(layout, ((shown(name), run) for run in runs))
 
     if layout.per_minute:
@@ -197,7 +200,8 @@ def _slices(
         return
     pieces = []
     for name, raw_start in raw_starts.items():
-        spans = [Span(excerpt.start, excerpt.end)] if layout.group in KEPT_WHOLE else excerpt.spans(name)
+        is_whole = layout.group in KEPT_WHOLE or layout.group is HISTOGRAMS
+        spans = [Span(excerpt.start, excerpt.end)] if is_whole else excerpt.spans(name)
         for start, end in ((max(span.start, raw_start), span.end) for span in spans):
             step_s = _SLICE_S * (layout.group.period_s or 1)
             while start < end:
