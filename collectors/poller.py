@@ -20,7 +20,14 @@ from sglscope.common import clock, limits
 from sglscope.common.errors import DecodeError
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import PollSettings, Target, metrics_source
-from sglscope.sglang.loads import LEGACY_ROUTE, READY_ROUTE, Loads, may_be_one_listener
+from sglscope.sglang.loads import (
+    LEGACY_ROUTE,
+    MODELS_ROUTE,
+    PING_ROUTE,
+    READY_ROUTE,
+    Loads,
+    may_be_one_listener,
+)
 from sglscope.sglang.metrics import Scrape, decode_metrics
 from sglscope.sglang.router import WORKER_LISTS, decode_workers
 from sglscope.sglang.series import METRICS_ROUTE
@@ -59,6 +66,7 @@ class PollListener(Protocol):
     def on_scrape_failure(self, now: float, detail: Message) -> None: ...
     def on_legacy_poll(self, route: str, count: int) -> None: ...
     def on_router(self) -> None: ...
+    def on_follower(self, now: float) -> None: ...
 
 
 class Poller:
@@ -74,7 +82,7 @@ class Poller:
         source = metrics_source(target)
         self._metrics_connection = self._connect(source) if source else self._connection
         self._metrics_place = message("elsewhere", url=source.url) if source else None
-        self._is_router = False
+        self._is_router = self._is_follower = False
         self._has_only_metrics = False
         self._no_series_until = 0.0
         self._info: ServerInfo | None = None
@@ -125,6 +133,10 @@ class Poller:
         try:
             loads = await self._read_loads_or_scrape()
         except PollError as error:
+            self._is_follower &= error.detail.code == "not-sglang"
+            if self._is_follower:
+                self._listener.on_follower(clock.now())
+                return True
             if self._has_only_metrics:
                 self._listener.on_scrape_failure(clock.now(), error.detail)
             if self._is_router:
@@ -159,9 +171,16 @@ class Poller:
         try:
             return await self._read_loads()
         except PollError as error:
-            if error.detail.code != "not-sglang" or time.monotonic() < self._no_series_until:
+            if (
+                error.detail.code != "not-sglang"
+                or self._is_follower
+                or time.monotonic() < self._no_series_until
+            ):
                 raise
             no_route = error
+        if not self._has_only_metrics and await self._looks_like_follower():
+            self._is_follower = True
+            raise no_route
         try:
             decode = partial(decode_metrics, routes=self._settings.routes, with_loads=True)
             if (
@@ -173,6 +192,18 @@ class Poller:
                 raise
         self._no_series_until = time.monotonic() + _NO_SERIES_FOR_S
         raise no_route
+
+    async def _looks_like_follower(self) -> bool:
+        """A later node of a server has /ping, but unlike any server it lists no models."""
+        statuses = []
+        for route in (PING_ROUTE, MODELS_ROUTE):
+            try:
+                body = await self._get(route, limits.MIB, self._settings.timeout_s)
+            except PollError as error:
+                statuses.append(error.status)
+            else:
+                statuses.append(None if body else 200)
+        return statuses == [200, 404]
 
     async def _read_loads(self) -> Loads:
         if self._layout is None:

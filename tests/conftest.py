@@ -36,6 +36,12 @@ def _state_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_guessed_ports(monkeypatch):
+    """A test talks only to ports that it has opened, so one about the search gives the ports itself."""
+    monkeypatch.setattr("sglscope.collectors.routers.scraper.likely_metrics_ports", lambda _: [])
+
+
 # Not for the whole session: while Playwright runs, its event loop keeps other tests from starting their own.
 @pytest.fixture(scope="module")
 def browser():

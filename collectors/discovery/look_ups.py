@@ -3,7 +3,7 @@
 import asyncio
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -19,6 +19,7 @@ from sglscope.collectors.http import Connection
 from sglscope.common import limits
 from sglscope.common.errors import DecodeError, InputError, SglscopeError
 from sglscope.common.files import read_small_text
+from sglscope.model.deployments import DNS_LABEL, ROUTER_LABEL
 from sglscope.model.messages import Message, message
 from sglscope.model.targets import DNS_PREFIX, Target, is_log_template, parse_target
 from sglscope.sglang.loads import LOADS_ROUTE
@@ -39,6 +40,7 @@ class Discovered:
 
     targets: list[Target]
     skipped: Message | None = None
+    workers: Sequence[Worker] = ()  # All that a router lists, as it lists them.
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class FileLookUp:
 
     def read(self) -> list[Target]:
         listed = read_file_sd(self.path)
-        return [_inherit(self.template, target) if self.template else target for target in listed]
+        parent = replace(self.template or Target("", ""), found_by=self.path.stem)
+        return [_inherit(parent, target) for target in listed]
 
     async def find(self, timeout_s: float) -> Discovered:
         return Discovered(await asyncio.to_thread(self.read))
@@ -78,7 +81,7 @@ class DnsLookUp:
         port = "" if url.port is None else f":{url.port}"
         members = (parse_target(f"{url.scheme}://{host}{port}{url.path}") for host in sorted(hosts))
         return Discovered(
-            [_inherit(self.service, replace(m, labels={"dns": self.service.name})) for m in members]
+            [_inherit(self.service, replace(m, labels={DNS_LABEL: self.service.name})) for m in members]
         )
 
 
@@ -92,6 +95,9 @@ class RouterLookUp:
         workers = await _read_workers(self.router, timeout_s, known_router=True)
         if workers is None:
             raise SglscopeError("It no longer lists workers.")
+        return self.servers_among(workers)
+
+    def servers_among(self, workers: Sequence[Worker]) -> Discovered:
         targets = []
         runtimes = [worker.other_runtime for worker in workers if worker.other_runtime]
         for worker in workers:
@@ -105,13 +111,13 @@ class RouterLookUp:
             names = ", ".join(sorted(set(runtimes)))[: limits.TEXT_CHARS]
             others = message("workers-not-sglang", url=self.router.url, count=len(runtimes), runtimes=names)
             skipped = others.followed_by(skipped)
-        return Discovered(targets, skipped)
+        return Discovered(targets, skipped, workers)
 
     def target_of(self, worker: Worker) -> Target:
         listed = parse_target(worker.url)
         if listed.is_local and not self.router.is_local:  # The address means the router's machine.
             listed = parse_target(listed.url.replace(listed.host, self.router.host, 1))
-        labels = {"router": self.router.name} | ({"role": worker.role} if worker.role else {})
+        labels = {ROUTER_LABEL: self.router.name} | ({"role": worker.role} if worker.role else {})
         # The router's password is for a proxy in front of it. Sent to a worker, it would replace the API key.
         return _inherit(
             replace(self.router, basic_auth=None, router_key=None), replace(listed, labels=labels)
@@ -164,14 +170,17 @@ def _inherit(parent: Target, found: Target) -> Target:
     )
 
 
-def not_inherited(parent: Target) -> str | None:
-    """An error message if the parent has options that its servers cannot share."""
-    if not all(map(is_log_template, parent.logs)):
+def not_inherited(parent: Target, is_router: bool = False) -> str | None:
+    """An error message if the parent has options that its servers cannot share.
+
+    A router has a log and metrics of its own.
+    """
+    if not is_router and not all(map(is_log_template, parent.logs)):
         return (
             f"One log cannot stand for all the servers of {parent.name}. Put {{host}} and {{port}} in its "
             "path, or list the server that writes it as a target too and give the log for that."
         )
-    if parent.kv_endpoints or parent.metrics_url:
+    if parent.kv_endpoints or (parent.metrics_url and not is_router):
         return (
             f"A KV endpoint or metrics URL cannot stand for all the servers of {parent.name}. "
             "List the server that it belongs to as a target too, and give it for that."

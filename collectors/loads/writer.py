@@ -38,7 +38,7 @@ class LoadsWriter:
     def __init__(
         self, store: Sink, target: str, on_restart: Callable[[], None], logs_outages: bool = True
     ) -> None:
-        self._store, self._target, self._on_restart = store, target, on_restart
+        self._store, self._target, self.on_restart = store, target, on_restart
         self._metrics_enabled: bool | None = None
         self._served: tuple[int, ...] | None = None
         self.outages = Outages(store, target, logs_outages)
@@ -78,7 +78,7 @@ class LoadsWriter:
             self._store.add_event(Event(now, self._target, "restart", what))
             self._store.update_target(self._target, role=None)
             self._forget_process()
-            self._on_restart()
+            self.on_restart()
         self._process.replied(reported)
         loads = without_false_figures(reported, self._metrics_enabled or reported.route == METRICS_SOURCE)
         sample = self._sample(now, loads)
@@ -93,6 +93,7 @@ class LoadsWriter:
         self.outages.end(now)
         self._store.update_target(
             self._target,
+            kind="server",
             state=state,
             detail=message("loading") if starting else remark,
             failed_polls=0,
@@ -121,6 +122,11 @@ class LoadsWriter:
             aggregate={},
             bad_replies=bad_replies,
         )
+
+    def follower(self, now: float) -> None:
+        self.outages.end(now)
+        changes = {"detail": message("follower-node"), "failed_polls": 0, "last_reply": now}
+        self._store.update_target(self._target, kind="node", state="up", deployment=None, **changes)
 
     def health(self, now: float, up: bool, duration_s: float, lateness_s: float) -> None:
         values = np.array([[up], [round(duration_s, 4)], [round(lateness_s, 4)]])
@@ -170,10 +176,14 @@ class Outages:
         self._logged: set[Message] = set()
         self._logged_at: dict[Message, float] = {}
 
-    def note(self, now: float, cause: Message) -> None:
+    def mark(self, now: float, cause: Message) -> None:
         if cause not in self._marked and len(self._marked) < MAX_CAUSES:
             self._marked.add(cause)
             self._store.add_event(Event(now, self._target, "gap", cause))
+
+    def note(self, now: float, cause: Message) -> None:
+        """Mark it, and log it."""
+        self.mark(now, cause)
         if self._logs and cause in self._marked - self._logged and self._may_log(now, cause):
             self._logged.add(cause)
             self._logged_at[cause] = now

@@ -25,6 +25,7 @@ from sglscope.sglang.logs.errors import ErrorReader
 from sglscope.sglang.logs.extractors import Call, LogDecoder
 from sglscope.sglang.logs.lifecycle import BATCHES, EXTRACTORS, OnRecord, Record
 from sglscope.sglang.logs.reader import Extractor
+from sglscope.sglang.logs.routers import ROUTER_LINES
 
 MAX_REMEMBERED_LOGS = 4096
 CHUNK_BYTES = 1024 * 1024
@@ -94,7 +95,10 @@ class NewCallDecoder(LogDecoder):
         extractors: tuple[Extractor, ...] = ()
         errors = None
         if known_logs.on_record:
-            extractors, errors = (*EXTRACTORS, BATCHES), ErrorReader(known_logs.zone, partial(modified, path))
+            extractors, errors = (
+                (*EXTRACTORS, BATCHES, ROUTER_LINES),
+                ErrorReader(known_logs.zone, partial(modified, path)),
+            )
         zone, file = known_logs.zone, name_of(path)
         super().__init__(known_logs.routes, zone, extractors, self._evidence.read, errors, file)
         self._path, self._known_logs = path, known_logs

@@ -23,6 +23,7 @@ from sglscope.sglang.logs.errors import ErrorReader
 from sglscope.sglang.logs.extractors import Call, ServerRelease, call_extractors
 from sglscope.sglang.logs.forms import BulkReader, Rows
 from sglscope.sglang.logs.reader import LineBuffer, LogReader, last_time_in
+from sglscope.sglang.logs.routers import ROUTER_LINES, RouterLine, joined, without_router_lines
 
 _BULK_BYTES = 1_500_000  # In smaller pieces, the calls of NumPy would cost more than their work.
 _BULK_REQUESTS = 5000
@@ -128,6 +129,8 @@ class FullServerLog(ServerLog):
         self.future_time: float | None = None  # That of a line which is too far ahead to be believed.
         self.runs_backwards_after: float | None = None
         self.is_dated_by_file = False
+        self.router_lines: list[RouterLine] = []
+        self._router_reader = LogReader([ROUTER_LINES], zone)
         self._on_requests, self._span = on_requests, span
         self._request_reader = RequestReader(client_header, zone, is_past=True)
 
@@ -145,6 +148,9 @@ class FullServerLog(ServerLog):
         last_batches: dict[float, float] = {}
         for block in blocks:
             block = self._request_reader.without_records(block)
+            if ROUTER_LINES.pattern in block:
+                self._keep_router_lines(self._router_reader.records(block))
+                block = without_router_lines(block)
             rows, rest = self.bulk.read(block)
             ends = [each.columns["time"][-1] for each in rows if len(each.columns["time"])]
             for written in filter(None, [last_time_in(rest, len(rest), self._zone), *map(float, ends)]):
@@ -171,6 +177,13 @@ class FullServerLog(ServerLog):
                 self._request_reader.add(record.time, record.writer, record.record)
             elif isinstance(record, lifecycle.Record):
                 self.records[record.writer].append(record)
+
+    def _keep_router_lines(self, records: list[object]) -> None:
+        start, end = self._span
+        lines = (each for each in records if isinstance(each, RouterLine))
+        self.router_lines += joined(
+            each for each in lines if each.time < end and (each.time >= start or not each.status)
+        )
 
     def _check_order(self, rows: list[Rows], last_batches: dict[float, float]) -> None:
         """`last_batches` has the time of each process's last batch in the earlier blocks of this file."""

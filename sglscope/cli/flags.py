@@ -107,6 +107,13 @@ class WatchFlags:
         str | None, text("KEY", "The key of a router's control plane. Default: SGLSCOPE_ROUTER_KEY.")
     ] = None
     router_key_file: Annotated[str | None, text("FILE", "A file that holds the router's key.")] = None
+    metrics_url: Annotated[
+        list[str] | None,
+        text(
+            "[TARGET=]URL",
+            "Where a router's or a server's /metrics is. A router's is looked for on its host.",
+        ),
+    ] = None
     ca_file: Annotated[str | None, text("FILE", "The authority of the servers' TLS certificates.")] = None
     file_sd: Annotated[list[str] | None, text("FILE", "A Prometheus file_sd file of more targets.")] = None
     legacy_on_error: Annotated[
@@ -139,6 +146,7 @@ class WatchFlags:
             flags.pop("config"),
             flags.pop("log") or (),
             flags.pop("kv_endpoint") or (),
+            metrics_urls=flags.pop("metrics_url") or (),
             custom=chain(*self._loaded),
             kv_events=False if flags.pop("no_kv_events") else None,
             kv_replay=False if flags.pop("no_kv_replay") else None,

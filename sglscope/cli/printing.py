@@ -15,8 +15,8 @@ from rich.text import Text
 
 from sglscope.common import words
 from sglscope.common.times import Span
-from sglscope.diagnosis.assessment import WORST_FIRST, Assessment, assess
-from sglscope.model.records import CannotTell
+from sglscope.diagnosis.assessment import Assessment, assess
+from sglscope.model.records import WORST_FIRST, CannotTell
 from sglscope.server.status import status_of
 from sglscope.storage.findings import worst_moment
 from sglscope.storage.history import History
@@ -98,6 +98,8 @@ def print_status(history: History, at: float | None, zone: tzinfo, can_watch_lon
         say(plain(problem, "red"))
     _print_findings(assessment)
     _print_verdict(assessment, can_watch_longer)
+    for deployment in report["deployments"]:
+        _print_deployment(deployment)
     told = {finding["remedy"] for finding in report["findings"]}
     targets = report["targets"]
     if len(targets) > _MOST_SERVERS:
@@ -127,6 +129,24 @@ def print_status(history: History, at: float | None, zone: tzinfo, can_watch_lon
     )
 
 
+def _print_deployment(deployment: dict[str, Any]) -> None:
+    service, (serving, total) = deployment["service"], deployment["replicas"].values()
+    facts = [f"{serving:,} of {words.counted(total, 'replica')} serving"] if total is not None else []
+    facts += [f"behind {words.some_of(deployment['routers'])}"] * (
+        deployment["routers"] not in ([], [deployment["name"]])
+    )
+    print()
+    say(
+        plain(deployment["name"], "bold"),
+        state(service["state"]),
+        plain(" · ".join(["deployment", *facts]), "dim"),
+    )
+    if service["requests"] is not None:
+        say("Service:", _service_figures(service), indent=2)
+    if service["detail"] and service["state"] != "unknown":
+        say(plain(service["detail"], "dim"), indent=2)
+
+
 def _print_findings(assessment: Assessment) -> None:
     for part in (part for incident in assessment.incidents for part in incident.parts):
         found, others = part.worst, part.targets[1:]
@@ -147,7 +167,7 @@ def _print_verdict(assessment: Assessment, can_watch_longer: bool) -> None:
                 statement.text + " For the cause, watch for longer with --for." * can_watch_longer,
             )
     if (headline := assessment.headline) and not assessment.unexplained:
-        say(headline.text + " No findings." * bool(assessment.services and not assessment.findings))
+        say(headline.text + " No findings." * bool(assessment.verdicts and not assessment.findings))
 
 
 def _service_figures(service: dict[str, Any]) -> Text:
@@ -160,7 +180,9 @@ def _service_figures(service: dict[str, Any]) -> Text:
             f"first token p90 {words.duration(service['ttft_p90_s'])} "
             f"({words.counted(service['first_tokens'], 'request')})"
         )
-    return plain(", ".join([*parts, f"{words.number(service['output_tokens_per_s'])} tokens/s"]), "dim")
+    if service["output_tokens_per_s"] is not None:
+        parts.append(f"{words.number(service['output_tokens_per_s'])} tokens/s")
+    return plain(", ".join(parts), "dim")
 
 
 def _print_undecided(rows: Sequence[CannotTell], more_time: str) -> None:

@@ -97,6 +97,7 @@ def settings_from(
     slo: Sequence[str] | None = None,
     zone: tzinfo | None = None,
     custom: Iterable[object] = (),
+    metrics_urls: Sequence[str] = (),
     **given: Any,
 ) -> Settings:
     """`given` has keys of the config and of its `[defaults]`, and overrides them unless it is None.
@@ -134,6 +135,8 @@ def settings_from(
         _add_log(watched, text)
     for text in kv_endpoints:
         _add_kv_endpoint(watched, text)
+    for text in metrics_urls:
+        _add_metrics_url(watched, text)
     file_sd = tuple(map(Path, _as_list(config.file_sd)))
     template = _with_options(Target("", ""), shared)
     return replace(
@@ -278,6 +281,16 @@ def _add_log(targets: dict[str, Target], text: str) -> None:
         raise InputError(f"--log: say whose log {text} is, as in {next(iter(targets), 'NAME')}={text}.")
     for name in chosen:
         targets[name] = replace(targets[name], logs=(*targets[name].logs, path))
+
+
+def _add_metrics_url(targets: dict[str, Target], text: str) -> None:
+    named = re.fullmatch(r"([^=/@]+)=(.+)", text.strip())
+    if not named and len(targets) != 1:
+        raise InputError(f"--metrics-url: say whose it is, as in {next(iter(targets), 'NAME')}=URL.")
+    name, url = named.groups() if named else (next(iter(targets)), text)
+    if name not in targets:
+        raise InputError(f"--metrics-url: no target is named {name!r}.{did_you_mean(name, targets)}")
+    targets[name] = replace(targets[name], metrics_url=url)
 
 
 def _add_kv_endpoint(targets: dict[str, Target], text: str) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
@@ -12,10 +12,14 @@ from msgspec.structs import replace
 from sglscope.common import limits
 from sglscope.common.errors import InputError
 from sglscope.diagnosis.clients import DURING_S, client_evidence
+from sglscope.diagnosis.deployment import DeploymentObservation
+from sglscope.diagnosis.deployment_rule import DeploymentRule
+from sglscope.diagnosis.deployment_service import DeploymentJudge
 from sglscope.diagnosis.guard import PATIENCE_S, Guard, TooSlowError
 from sglscope.diagnosis.harm import HARM_FACTS, KINDS, Objective
+from sglscope.diagnosis.membership import Membership
 from sglscope.diagnosis.observation import Needs, Observation
-from sglscope.diagnosis.rule import Firing, Rule, SharedThresholds, plain
+from sglscope.diagnosis.rule import Firing, Rule, SharedThresholds, plain_evidence
 from sglscope.diagnosis.service import ServiceJudge
 from sglscope.diagnosis.waits import RECURS_WITHIN_S
 from sglscope.model.catalog import LOADS
@@ -62,7 +66,7 @@ class _Review(NamedTuple):
 
 
 class Evaluator:
-    """Judges every target of a store by some rules. A rule that raises is reported, and the others go on."""
+    """Judges a store's servers and deployments. A rule that raises is reported, and the others go on."""
 
     def __init__(
         self,
@@ -71,11 +75,17 @@ class Evaluator:
         thresholds: SharedThresholds | None = None,
         objectives: Sequence[Objective] = (),
         custom_rules: Sequence[Rule] = (),
+        is_shard: bool = False,
     ) -> None:
-        self._judges: dict[str, ServiceJudge] = defaultdict(
-            lambda: ServiceJudge(thresholds or SharedThresholds(), objectives)
+        self._limits = thresholds or SharedThresholds()
+        self._judges = defaultdict[str, ServiceJudge](lambda: ServiceJudge(self._limits, objectives))
+        self._deployment_judges = defaultdict[str, DeploymentJudge](
+            lambda: DeploymentJudge(self._limits, objectives)
         )
         self._store, self._rules = store, (*rules, *custom_rules)
+        self._server_rules = [rule for rule in self._rules if not isinstance(rule, DeploymentRule)]
+        self._deployment_rules = [rule for rule in self._rules if isinstance(rule, DeploymentRule)]
+        self._membership = Membership(store, is_shard)
         self._guards = {rule.id: Guard(rule) for rule in custom_rules}
         self._open: dict[str, dict[str, _OpenFinding]] = {}  # By target, and then by rule.
         self._ended: dict[str, dict[str, Finding]] = defaultdict(dict)
@@ -92,40 +102,75 @@ class Evaluator:
             info.name: Observation(self._store, info, now, self._judges[info.name].reports_every_s)
             for info in infos
         }
-        for name in self._open.keys() - servers.keys():
-            for rule in list(self._open[name]):
-                self._store.add_event(Event.about(self._end(now, name, rule, "unseen"), now))
-            self._publish(name, [])
-            self._store.put_rows(Service, name, [])
-            self._judges.pop(name, None)
-            del self._open[name]
-            self._ended.pop(name, None)
-            self._reviews.pop(name, None)
-            for errors in self._errors.values():
-                errors.pop(name, None)
-        pools: defaultdict[tuple[str, str | None], list[Observation]] = defaultdict(list)
+        deployments = self._observe_deployments(servers, now)
+        # A router is taken for a server until it first answers, and its deployment then gets its name.
+        for name in self._judges.keys() - servers.keys():
+            self._forget(name, now)
+        for name in self._deployment_judges.keys() - deployments.keys():
+            self._forget(name, now)
+        pools = _with_peers(servers.values())
         for server in servers.values():
-            if server.info.model:
-                server.peers = pool = pools[server.info.model, server.info.role]
-                pool.append(server)
-                server.pool_facts = pool[0].pool_facts
+            self._judges[server.name].observe(server)
+        for deployment in deployments.values():
+            self._deployment_judges[deployment.name].observe(deployment)
+        services = {}
         for place, server in enumerate(servers.values()):
-            if server.info.model and server.info.role:
-                server.partners = pools.get((server.info.model, _OTHER_SIDE[server.info.role]), ())
-            judge, last = self._judges[server.name], self._reviews.get(server.name)
-            judge.observe(server)
-            outline = _outline(server)
+            last, outline = self._reviews.get(server.name), _outline(server)
             if not last or last.outline != outline or not last.due - STEADY_S <= now < last.due:
-                state = self._review(server)
+                state = self._review(server, self._server_rules)
                 # Servers take turns, so that each evaluation costs about the same.
                 is_steady = len(servers) > limits.LARGE_FLEET and self._is_steady(server)
                 due = now + STEADY_S - (now + place) % STEADY_S if is_steady else now
                 last = self._reviews[server.name] = _Review(outline, due, state)
-            self._store.put_rows(Service, server.name, [judge.service(server, last.state)])
-        # Peers refer to each other, which would keep their windows in memory until a garbage collection.
-        for pool in pools.values():
+            services[server.name] = self._judges[server.name].service(server, last.state)
+            self._store.put_rows(Service, server.name, [services[server.name]])
+        self._review_deployments(deployments.values(), services)
+        # These refer to each other, which would keep their windows in memory until a garbage collection.
+        for pool in pools:
             pool.clear()
+        for server in servers.values():
+            server.deployment = None
         self._report_errors()
+
+    def _observe_deployments(
+        self, servers: dict[str, Observation], now: float
+    ) -> dict[str, DeploymentObservation]:
+        deployments = {}
+        for members in self._membership.update(now) if self._deployment_rules else ():
+            own = [servers[name] for name in members.server_names if name in servers]
+            deployments[members.name] = deployment = DeploymentObservation(self._store, members, now, own)
+            for server in own:
+                server.deployment = deployment
+        return deployments
+
+    def _review_deployments(
+        self, deployments: Collection[DeploymentObservation], services: dict[str, Service]
+    ) -> None:
+        for deployment in deployments:
+            findings = [
+                each.finding for server in deployment.servers for each in self._open[server.name].values()
+            ]
+            deployment.take_in(findings, deployments)
+            self._review(deployment, self._deployment_rules)
+            findings += [each.finding for each in self._open[deployment.name].values()]
+            own = [services[server.name] for server in deployment.servers]
+            service = self._deployment_judges[deployment.name].service(deployment, own, findings)
+            self._store.put_rows(Service, deployment.name, [service])
+
+    def _forget(self, name: str, now: float) -> None:
+        for rule in list(self._open.get(name, ())):
+            self._store.add_event(Event.about(self._end(now, name, rule, "unseen"), now))
+        for table in (Finding, CannotTell, Service):
+            self._store.put_rows(table, name, [])
+        kept: list[dict[str, Any]] = [
+            self._judges,
+            self._deployment_judges,
+            self._open,
+            self._ended,
+            self._reviews,
+        ]
+        for by_name in (*kept, *self._errors.values()):
+            by_name.pop(name, None)
 
     def _is_steady(self, server: Observation) -> bool:
         """Whether nothing is about to change: every harm is explained, and no finding is ending."""
@@ -136,13 +181,14 @@ class Evaluator:
             or any(rule.state for rule in self._rules if rule.id in findings)
         )
 
-    def _review(self, server: Observation) -> ServiceState | None:
-        """Run the rules on a server. Returns the state that its findings and harms give it, if any."""
-        findings, judge = self._open.setdefault(server.name, {}), self._judges[server.name]
+    def _review(self, server: Observation, rules: Sequence[Rule]) -> ServiceState | None:
+        """Run rules on a server or a deployment. Returns the state that its findings and harms give it."""
+        findings = self._open.setdefault(server.name, {})
+        is_cut_off = server.deployment is not None and server.deployment.is_cut_off(server)
         cannot_tell, is_down, stopped, states = [], False, None, set()
         ended: list[Finding] = []
-        for rule in self._rules:
-            verdict = self._judge(rule, server)
+        for rule in rules:
+            verdict = None if is_cut_off and rule.category == "harm" else self._judge(rule, server)
             if isinstance(verdict, Needs):
                 cannot_tell.append(CannotTell(server.name, rule.id, *verdict))
             if rule.id in findings:
@@ -165,13 +211,28 @@ class Evaluator:
             if rule.state and len(ranks) in (0, len(server.states)):
                 stopped = stopped or rule.state
                 server.explain(KINDS)
-                judge.ignore_harm_before(server.now)
+                self._judges[server.name].ignore_harm_before(server.now)
         for found in ended:
+            self._leave_behind(server, found)
             self._store.add_event(Event.about(found, server.now))
         states |= {"failing" if harm.critical else "degraded" for harm in server.harms}
         state = stopped or next((each for each in HARMED_STATES.values() if each in states), None)
         self._publish(server.name, cannot_tell)
         return state
+
+    def _leave_behind(self, server: Observation, ended: Finding) -> None:
+        """What a finding did to the rest of its deployment must not be reported once it has ended."""
+        deployment = server if isinstance(server, DeploymentObservation) else server.deployment
+        if deployment is None or ended.ending not in ("cleared", "restarted") or ended.until is None:
+            return
+        is_outage = (ended.category, ended.severity) == ("outage", "critical")
+        if is_outage or "users_target" in ended.evidence or (server is deployment and ended.impact):
+            self._deployment_judges[deployment.name].ignore_harm_before(ended.until)
+            deployment.failures, deployment.harms = [], []
+        for each in deployment.servers if is_outage else ():
+            if server is deployment or each.info.role != server.info.role:
+                self._judges[each.name].ignore_harm_before(ended.until)
+                each.explain(KINDS)
 
     def _begin(self, server: Observation, rule: Rule, found: Finding) -> Finding:
         """The onset is part of a finding's identity. A long wait that soon returns is the same finding."""
@@ -198,15 +259,16 @@ class Evaluator:
             words = f"The rule {rule.id} fires on {server.name}."
             found = Finding(server.name, rule.id, message=words, category=rule.category, **vars(verdict))
             if harm := server.worst_harm(rule.explains):
-                evidence = {
-                    name: plain(value) for name, value in {**harm.evidence, "harm_size": harm.size}.items()
-                }
                 severity: Severity = (
                     "critical" if harm.critical or found.severity == "critical" else "warning"
                 )
-                found = replace(found, severity=severity, evidence=found.evidence | evidence)
+                found = replace(found, severity=severity, evidence=found.evidence | plain_evidence(harm))
             elif rule.needs_harm and server.waits_are_known and not found.evidence.get("refusing"):
                 found = replace(found, severity="info")
+            if isinstance(server, DeploymentObservation):
+                found = replace(found, deployment=server.name)
+            elif server.deployment:
+                found = server.deployment.weigh(server, found, rule.category_of(found.evidence), self._limits)
             current = self._open[server.name].get(rule.id)
             if rule.follows_load:
                 found = replace(found, evidence=found.evidence | self._client(found, current, server.now))
@@ -280,7 +342,8 @@ class Evaluator:
         until = max(current.cleared_at or now, current.harmed_at, current.finding.since)
         if ending == "cleared" and (current.worst.impact or current.worst.category == "outage"):
             is_of_load = any(each.needs_harm for each in self._rules if each.id == rule)
-            self._judges[target].ignore_harm_before(until, may_recur=is_of_load)
+            if judge := self._judges.get(target):
+                judge.ignore_harm_before(until, may_recur=is_of_load)
         lately = self._store.events(
             max(until - 2 * validity_s(self._store, LOADS), current.finding.since + 1)
         )
@@ -308,14 +371,28 @@ class Evaluator:
                 log.error("The rule %s failed", rule.id, exc_info=error)
 
 
+def _with_peers(servers: Collection[Observation]) -> list[list[Observation]]:
+    """Tell each server of the others with its model: of its own role, and of the other PD role."""
+    pools = defaultdict[tuple[str | None, ...], list[Observation]](list)
+    for server in servers:
+        if server.info.model:
+            place = server.deployment.name if server.deployment else None, server.info.model
+            server.peers = pool = pools[*place, server.info.role]
+            pool.append(server)
+            server.pool_facts = pool[0].pool_facts
+            server.partners = pools[*place, _OTHER_SIDE[server.info.role]] if server.info.role else ()
+    return list(pools.values())
+
+
 def _outline(server: Observation) -> object:
     """A change in any of these has the rules look at a server at once."""
     harms = [(harm.kind, harm.critical) for harm in server.harms]
-    return server.info.state, server.info.failed_polls, server.states, harms
+    deployment = server.deployment and (server.deployment.name, not server.deployment.left)
+    return server.info.state, server.info.failed_polls, server.states, harms, deployment
 
 
 def _facts(finding: Finding) -> tuple[object, ...]:
-    return finding.severity, finding.dp_ranks, finding.evidence
+    return finding.severity, finding.dp_ranks, finding.evidence, finding.deployment
 
 
 def _at_worst(latest: Finding, earlier: Finding) -> Finding:

@@ -8,11 +8,13 @@ from sglscope.common.words import counted, duration, parse_duration
 
 Kind = Literal["errors", "refused", "stuck", "gave-up", "waiting", "late-start", "slow-tokens", "late-end"]
 KINDS: tuple[Kind, ...] = get_args(Kind)  # The worst comes first.
+FAILURES: tuple[Kind, ...] = ("errors", "refused", "gave-up")
 
 # The evidence that describes a harm, and not its cause.
 HARM_FACTS = frozenset(
     {"harm", "harm_size", "latency_s", "usual_s", "objective_s", "percentile", "estimated", "every_s"}
     | {"queued", "most_queued", "stuck_requests", "failed", "requests", "failed_share", "span_s", "status"}
+    | {"users_target", "over_limit", "no_worker"}
 )
 
 _LATENCY_OBJECTIVE = re.compile(r"(ttft|itl|e2e)_p(\d{1,2}(?:\.\d{1,3})?)")
@@ -58,6 +60,7 @@ class Objective(NamedTuple):
 
 def impact(target: str, facts: dict[str, Any]) -> str | None:
     """What users got, in words, from the evidence of a finding."""
+    target = facts.get("users_target", target)
     match facts.get("harm"):
         case "errors" | "refused" | "gave-up":
             return _failures(target, facts)

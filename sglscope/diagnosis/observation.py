@@ -33,6 +33,7 @@ from sglscope.storage.names import UnknownSeriesError
 from sglscope.storage.queries import answer
 
 if TYPE_CHECKING:
+    from sglscope.diagnosis.deployment import DeploymentObservation
     from sglscope.diagnosis.scrapes import Scrapes
 
 _LONGEST_WINDOW_S = 35
@@ -96,10 +97,12 @@ class Observation:
 
         self.pool_facts: dict[object, float] = {}  # What a rule has worked out about all of the peers.
         self.partners: Sequence[Observation] = ()  # The servers on the other side of its PD pair.
+        self.deployment: DeploymentObservation | None = None  # A lone server has none.
         self.scraped = history.latest(info.name, SERVER, now)
         self.run = next(iter(history.table(Run, info.name)), None)  # Only a server with a log has one.
         # The judge of the service fills these in.
         self.harms: list[Harm] = []  # Those that no finding explains yet, worst first.
+        self.is_badly_harmed = False
         self.usual = _NOTHING_USUAL
         self.scrapes: Scrapes | None = None
         self.paces: dict[int, Pace] = {}
@@ -133,6 +136,20 @@ class Observation:
 
     def open_finding(self, rule: str) -> Finding | None:
         return next((each for each in self.history.table(Finding, self.name) if each.rule == rule), None)
+
+    @property
+    def has_outage(self) -> bool:
+        return any(found.category == "outage" for found in self.history.table(Finding, self.name))
+
+    @property
+    def is_working(self) -> bool:
+        """Whether it answers, and some rank of it is alive or merely has nothing to do."""
+        return self.answers and (self.is_live or self.is_idle_by_design or "quiet" in self.states.values())
+
+    def awaited_since(self, patience_s: float) -> float | None:
+        """Since when it has been away on purpose while others serve, unless that is over so long ago."""
+        since = self.deployment.away_since(self) if self.deployment else None
+        return since if since is not None and self.now - since < patience_s else None
 
     @property
     def has_frozen_rank(self) -> bool:
@@ -197,6 +214,8 @@ class Observation:
             return True
         if self.now - harm.since >= _LONGEST_WINDOW_S:
             return False
+        if any(not each.is_working and not each.has_outage for each in self.partners):
+            return True
         # A queue at its limit is short, and a poll can miss it.
         overflows = harm.kind == "refused" and (self.recent(("num_waiting_reqs",), 3).values > 0).any()
         slowing = any(pace.slow_since < inf for pace in self.paces.values())

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from sglscope.common.words import counted, listed, number, sentence, subject
 from sglscope.diagnosis.clients import client_sentence
 from sglscope.diagnosis.hardware import SETTLED_S, hardware_evidence, hardware_sentence
-from sglscope.diagnosis.harm import Kind, impact
+from sglscope.diagnosis.harm import Harm, Kind, impact
 from sglscope.diagnosis.observation import Needs, Observation, Sustained
+from sglscope.diagnosis.replicas import replicas_sentence
 from sglscope.diagnosis.restarts import RESTART_FACTS, restart_evidence, restart_sentence
 from sglscope.diagnosis.signals import Signal
 from sglscope.measurement.limits import LimitClassifier
@@ -54,6 +55,7 @@ class SharedThresholds(Struct, frozen=True, forbid_unknown_fields=True):
     steady_share: Share = _USUAL.steady_share
     silent_s: Seconds = SILENT_S
     starting_s: Hold = STARTING_S
+    return_s: Hold = 600
     harm_s: Seconds = 10
     slow_factor: Factor = 5
     least_wait_s: Seconds = 0.5
@@ -102,7 +104,7 @@ class Rule(SharedThresholds, frozen=True):
 
     def in_words(self, found: Finding) -> Finding:
         message, remedy = self.describe(found, found.evidence)
-        for sentence_on in (client_sentence, restart_sentence, hardware_sentence):
+        for sentence_on in (replicas_sentence, client_sentence, restart_sentence, hardware_sentence):
             message += sentence_on(found.evidence)
         harm, category = impact(found.target, found.evidence), self.category_of(found.evidence)
         return replace(found, message=message, remedy=remedy, impact=harm, category=category)
@@ -254,6 +256,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return round(float(value), 4) if isfinite(value) else None
     return value
+
+
+def plain_evidence(harm: Harm) -> dict[str, Any]:
+    return {name: plain(value) for name, value in {**harm.evidence, "harm_size": harm.size}.items()}
 
 
 def suggestion(found: Finding) -> str:

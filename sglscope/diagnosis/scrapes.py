@@ -120,7 +120,8 @@ def failures(
     )
     for kind, count, least in causes:
         if count >= FEWEST and (share := count / requests) >= least:
-            status = scrapes.status if kind == "errors" or (kind, scrapes.status) == ("refused", 503) else nan
+            is_its_status = kind == "errors" or (kind == "refused" and scrapes.status in (408, 429, 503))
+            status = scrapes.status if is_its_status else nan
             facts = {"failed": count, "requests": requests, "failed_share": share, "status": status}
             critical = share >= limits.abandoned_share and (least == by_server or share >= 0.5)
             yield Harm(kind, scrapes.time - span_s, critical, share, facts | {"span_s": span_s})

@@ -1,7 +1,7 @@
 """Judges what one server's users get: whether their requests fail, hang or are slow."""
 
 from collections.abc import Iterator, Sequence
-from math import inf, isnan, nan
+from math import isnan, nan
 
 from sglscope.diagnosis import scrapes
 from sglscope.diagnosis.baseline import Baseline
@@ -56,6 +56,7 @@ class ServiceJudge:
             waiting = self.waits.harm(server, self._usual["ttft_mean_s"], is_estimate)
             harms = [*self._scraped_harms, *filter(None, [waiting]), *self._slow_steps(server)]
         server.harms = sorted(harms, key=lambda harm: (not harm.critical, KINDS.index(harm.kind)))
+        server.is_badly_harmed = any(harm.critical for harm in harms)
         server.usual, server.paces = self._usual, self._paces.paces
         server.scrapes = self._scrapes
         self._usual.settle(server.now, bool(harms) or not server.is_live)
@@ -103,12 +104,7 @@ class ServiceJudge:
                 state = "unknown"
             elif state == "ok" and not figures.get("requests") and _may_hang_unseen(server):
                 state, detail = "unknown", message("no-heartbeat")
-        known = {name: value for name, value in {**figures, "wait_s": wait_s}.items() if value < inf}
-        rounded = {
-            name: round(value, 3) if "_s" in name[-2:] and name != "window_s" else round(value)
-            for name, value in known.items()
-        }
-        return Service(server.name, state, detail, **rounded)  # type: ignore[arg-type]
+        return Service.of(server.name, state, detail, figures | {"wait_s": wait_s})
 
     def _is_undecided(self, server: Observation) -> bool:
         """Whether a queue is too new to judge because we have only just come, or its wait cannot be known."""

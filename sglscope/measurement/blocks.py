@@ -19,6 +19,8 @@ from sglscope.storage.history import History, validity_s
 
 Count = Literal["answered", "failed", "prompt_tokens", "cached_tokens", "output_tokens"]
 
+_OUTCOMES = ("new_requests", "new_failures", "new_stream_errors")
+_SCRAPES_APART_S = 10
 _MARGIN_S = 75  # A sample at the edge of a range may cover this much time outside it.
 
 
@@ -28,8 +30,12 @@ class Traffic:
     def __init__(
         self, history: History, span: Span, targets: Sequence[str], reads_beyond: bool = True
     ) -> None:
-        """`reads_beyond` says whether a sample just after the range may be used for its last part."""
-        self.history, self.span, self.targets, self.reads_beyond = history, span, targets, reads_beyond
+        """`targets` can include routers. Give a router only together with all the servers behind it.
+
+        `reads_beyond` says whether a sample just after the range may be used for its last part.
+        """
+        self.history, self.span, self.reads_beyond = history, span, reads_beyond
+        self._names = targets
         self.samples = cache(partial(read_samples, history, span=span, reads_beyond=reads_beyond))
 
     @cached_property
@@ -44,8 +50,49 @@ class Traffic:
         return self._records.where((ends >= self.span.start) & (ends <= self.span.end))
 
     @cached_property
+    def _subjects(self) -> list[TargetInfo]:
+        history, end = self.history, self.span.end
+        if len(self._names) == 1:
+            return [history.target_at(self._names[0], end) or TargetInfo(self._names[0], "")]
+        known = {info.name: info for info in history.subjects(end)}
+        return [known.get(name) or TargetInfo(name, "") for name in self._names]
+
+    @cached_property
     def infos(self) -> list[TargetInfo]:
-        return [self.history.target_at(name, self.span.end) or TargetInfo(name, "") for name in self.targets]
+        return [info for info in self._subjects if info.kind == "server"]
+
+    @cached_property
+    def targets(self) -> list[str]:
+        """The servers."""
+        return [info.name for info in self.infos]
+
+    @cached_property
+    def routers(self) -> list[str]:
+        """Those of the routers that counted something in the range."""
+        routers = (info.name for info in self._subjects if info.kind == "router")
+        return [name for name in routers if not isnan(self._counted(name))]
+
+    def is_routed(self, target: str, times: Floats) -> NDArray[np.bool_]:
+        """Whether a router counted a server's requests at each of these times."""
+        is_routed = np.zeros(len(times), bool)
+        for router in self._routers_of.get(target, ()):
+            series, starts, _ = self.samples(router, ("new_requests",))
+            places = series.times.searchsorted(times).clip(max=len(series) - 1)
+            # A server may have been scraped since the router last was.
+            is_covered = (times >= starts[places]) & (times <= series.times[places] + _SCRAPES_APART_S)
+            is_routed |= is_covered & ~np.isnan(series.values[0, places, 0])
+        return is_routed
+
+    @cached_property
+    def _routers_of(self) -> dict[str, list[str]]:
+        if not self.routers:
+            return {}
+        # A router that serves several models is given only with the servers of all of them.
+        return {
+            server: [info.name for info in deployment.routers if info.name in self.routers]
+            for deployment in self.history.deployments(self.span.end)
+            for server in deployment.server_names
+        }
 
     @cached_property
     def answering(self) -> Sequence[str]:
@@ -171,7 +218,9 @@ class Blocks:
         def seconds(samples: Samples) -> Floats:
             return np.asarray(self._lengths(samples) + 0 * samples.series.values[0, :, 0])
 
-        each = [self._added(("scrape_span_s",), seconds, [name]) for name in traffic.targets]
+        each = [
+            self._added(("scrape_span_s",), seconds, [name]) for name in traffic.targets + traffic.routers
+        ]
         return np.asarray(np.fmax.reduce([self.seconds * nan, *each]))
 
     def place_of(self, times: Floats) -> NDArray[np.intp]:
@@ -191,6 +240,8 @@ class Blocks:
         # A decode server's request records have the prompts' lengths too.
         is_of_prompts = name in ("prompt_tokens", "cached_tokens") and not traffic.recorded
         counting = traffic.prefilling if is_of_prompts else traffic.answering
+        if traffic.routers and name in ("answered", "failed"):
+            return self._count_routed(name)
         scraped = [each for each in counting if each not in traffic.recorded]
         if name == "answered":
             failed = np.nan_to_num(self._scraped("new_failures", targets=scraped))
@@ -200,6 +251,22 @@ class Blocks:
                 "new_failures" if name == "failed" else f"new_{name}", targets=scraped
             )
         return _sum([from_samples, self._count_records(name)]) if traffic.recorded else from_samples
+
+    def _count_routed(self, name: Count) -> Floats:
+        """What the routers counted, with the failures that they cannot see. Servers stand in for a gap."""
+        traffic, is_failed = self.traffic, name == "failed"
+
+        def own(samples: Samples) -> Floats:
+            requests, failed = samples.series.values[:2, :, 0]
+            return np.asarray((failed if is_failed else requests - np.nan_to_num(failed)) * samples.weights)
+
+        def unseen(server: str, samples: Samples) -> Floats:
+            errors = np.nan_to_num(samples.series["new_stream_errors"][:, 0]) * samples.weights
+            is_routed = traffic.is_routed(server, samples.series.times)
+            return np.where(is_routed, errors if is_failed else -errors, own(samples))
+
+        parts = [self._added(_OUTCOMES, partial(unseen, each), [each]) for each in traffic.answering]
+        return _sum([self._added(_OUTCOMES, own, traffic.routers), *parts]).clip(min=0)
 
     def _count_records(self, name: Count) -> Floats:
         traffic, names = self.traffic, list(self.traffic.recorded)

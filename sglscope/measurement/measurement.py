@@ -16,7 +16,7 @@ from sglscope.model.catalog import POOL
 from sglscope.model.messages import Message
 from sglscope.model.samples import Floats
 
-Basis = Literal["server", "records", "queues"]
+Basis = Literal["router", "server", "records", "queues"]
 
 _LULL_S = 5
 _QUEUED_SHARE = 0.25  # With a queue for this share of its busy time, a server has hit a limit.
@@ -82,10 +82,10 @@ class Measurement(Traffic):
 
     @property
     def basis(self) -> Basis:
-        """The least exact basis among the servers."""
+        """The least exact basis among the servers. Only counts of requests can come from a router."""
         if self.logged - self.recorded or isnan(self.total("answered")):
             return "queues"
-        return "records" if self.recorded else "server"
+        return "router" if self.routers else "records" if self.recorded else "server"
 
     @cached_property
     def busy(self) -> Span | None:

@@ -7,11 +7,23 @@ from typing import NamedTuple, Self
 from sglscope.common.times import Span
 from sglscope.measurement.blocks import read_samples
 from sglscope.measurement.measurement import Measurement
+from sglscope.model.catalog import SERVER
+from sglscope.model.deployments import Deployment
+from sglscope.model.pairs import answering
 from sglscope.model.records import Service
 from sglscope.storage.history import History
 
 MINUTE_S = 60
-_COUNTS = ("scrape_span_s", "new_requests", "new_failures", "new_first_tokens", "new_output_tokens")
+_SUMMED: tuple[str, ...] = ("requests", "failed", "in_flight", "first_tokens", "output_tokens_per_s")
+_SUMMED += ("stream_errors", "failed_transfers")
+_COUNTS: tuple[str, ...] = (
+    "scrape_span_s",
+    "new_requests",
+    "new_failures",
+    "new_first_tokens",
+    "new_output_tokens",
+)
+_COUNTS += ("new_stream_errors", "new_failed_transfers")
 
 
 def last_minute(history: History, target: str, scraped_at: float) -> dict[str, float]:
@@ -19,14 +31,35 @@ def last_minute(history: History, target: str, scraped_at: float) -> dict[str, f
     span = Span(scraped_at - MINUTE_S, scraped_at)
     samples = read_samples(history, target, _COUNTS, span, reads_beyond=False)
     seconds, counts = samples.within(span, from_first=span.start <= history.start())
-    _, requests, failed, first_tokens, output_tokens = counts
+    _, requests, failed, first_tokens, output_tokens, stream_errors, failed_transfers = counts
     return {
         "window_s": seconds,
         "requests": requests,
         "failed": failed,
         "first_tokens": first_tokens,
         "output_tokens_per_s": output_tokens / seconds if seconds else nan,
+        "stream_errors": stream_errors,
+        "failed_transfers": failed_transfers,
     }
+
+
+def deployment_minute(
+    history: History, deployment: Deployment, services: Sequence[Service], now: float
+) -> dict[str, float]:
+    """The counts of a deployment's Service, from those of its servers and from its routers."""
+    names = set(answering(deployment.servers))
+    rows = [row for row in services if row.target in names]
+    figures = {name: _total(getattr(row, name) for row in rows) for name in _SUMMED}
+    figures |= {name: _most(getattr(row, name) for row in rows) for name in ("window_s", "ttft_p90_s")}
+    figures["wait_s"] = _most(row.wait_s for row in services)
+    routers = () if deployment.shares_routers else deployment.routers
+    samples = {info.name: history.latest(info.name, SERVER, now) for info in routers}
+    minutes = [last_minute(history, name, sample.time) for name, sample in samples.items() if sample]
+    if minutes := [each for each in minutes if each["requests"] >= 0]:
+        requests, failed = (sum(each[name] for each in minutes) for name in ("requests", "failed"))
+        failed = min(requests, failed + _total([0, *(row.stream_errors for row in rows)]))
+        figures |= {"requests": requests, "failed": failed, "window_s": max(m["window_s"] for m in minutes)}
+    return figures
 
 
 class Rates(NamedTuple):
@@ -52,3 +85,7 @@ class Rates(NamedTuple):
 def _total(values: Iterable[float | None]) -> float:
     known = [value for value in values if value is not None]
     return sum(known) if known else nan
+
+
+def _most(values: Iterable[float | None]) -> float:
+    return max((value for value in values if value is not None), default=nan)

@@ -259,6 +259,12 @@ _SERVER = (
         ("new_server_errors", "requests", "Those answered with a 5xx status other than 503"),
         ("new_refusals", "requests", "Those answered with 503, or cut off after a 200"),
         ("new_abandoned", "requests", "Those whose client went away"),
+        (
+            "new_stream_errors",
+            "requests",
+            "Streams that sent 200 and then an error, which a router does not see",
+        ),
+        ("new_failed_transfers", "requests", "PD: requests whose KV transfer failed"),
         ("new_output_tokens", "tokens", "Output tokens that were sent to clients"),
         ("new_prompt_tokens", "tokens", "Prompt tokens of finished requests; from a log, of prefill batches"),
         ("new_cached_tokens", "tokens", "Those of them that were found in the cache"),
@@ -277,6 +283,21 @@ _HISTOGRAMS = (
         for name, (_, title) in LATENCIES.items()
     ),
 )
+_ROUTER = (
+    *_charted(
+        ("router_queue_reqs", "requests", "Requests that wait for the router to admit them; smg only"),
+        ("router_wait_s", "s", "Mean time until the router sent a response's headers"),
+        ("router_retries_per_s", "/s", "Attempts that the router repeated"),
+    ),
+    *_gauges(
+        (
+            "new_over_limit",
+            "requests",
+            "Refusals at the router's own admission limit, since the scrape before",
+        ),
+        ("new_without_worker", "requests", "Refusals for want of a worker, since the scrape before"),
+    ),
+)
 _ROUTES = (*_charted(("legacy_calls_per_min", "number", "Calls of a legacy route in the last minute")),)
 _HEALTH = (
     *_gauges(
@@ -290,6 +311,7 @@ KV = Group("kv", "dp_rank", 1, _KV, "--kv-events-config")
 POOL = Group("pool", "dp_rank", 10, _POOL, "--enable-metrics", is_scraped=True)
 SERVER = Group("server", None, 10, _SERVER, "--enable-metrics", is_scraped=True)
 HISTOGRAMS = Group("histograms", "le", 10, _HISTOGRAMS, "--enable-metrics", is_scraped=True)
+ROUTER = Group("router", None, 5, _ROUTER, "a router's /metrics", is_scraped=True)
 ROUTES = Group("routes", "route", 5, _ROUTES)
 HEALTH = Group("health", None, None, _HEALTH)
-BUILT_IN = Catalog(LOADS, KV, POOL, SERVER, HISTOGRAMS, ROUTES, HEALTH)
+BUILT_IN = Catalog(LOADS, KV, POOL, SERVER, HISTOGRAMS, ROUTER, ROUTES, HEALTH)

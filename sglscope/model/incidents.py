@@ -18,12 +18,16 @@ _HANDOVER_S = 8  # Within this time after one finding ends, another on that serv
 _MANY_SERVERS = 3  # From this many servers on, one cause is shown once and not for each server.
 
 
-def urgency(finding: Finding) -> tuple[int, bool, bool, float]:
-    """Sorts the worst first. Within a severity, harm to users comes first and a deprecation last."""
+def urgency(finding: Finding) -> tuple[int, bool, int, float]:
+    """Sorts the worst first. Within a severity, harm to users comes first and a deprecation last.
+
+    In a deployment, an outage comes before the harm that it does elsewhere.
+    """
+    is_cause = bool(finding.deployment) and finding.category == "outage"
     return (
         SEVERITIES.index(finding.severity),
-        not finding.impact,
-        finding.category == "deprecation",
+        not (finding.impact or (is_cause and finding.severity == "critical")),
+        -1 if is_cause else finding.category == "deprecation",
         finding.since,
     )
 
@@ -99,6 +103,8 @@ class _OpenIncident:
         # Information and deprecations can last for weeks, and would keep an incident from ending.
         if not (finding.is_trouble and self.first.is_trouble):
             return (self.first.rule, self.first.is_serious) == (finding.rule, finding.is_serious)
+        if any(_is_same_trouble(member, finding, now) for member in self.members.values()):
+            return True
         is_gathering = now - self.opened < GATHER_S
         # Whoever knows of slow or failing requests still has to hear that the server has stopped.
         has_outage = any(member.finding.category == "outage" for member in self.members.values())
@@ -115,6 +121,16 @@ class _OpenIncident:
             if is_related:
                 return True
         return False
+
+
+def _is_same_trouble(member: _Member, finding: Finding, now: float) -> bool:
+    """The harm to a deployment's users is one incident, whether it shows at a router or on either PD side."""
+    other = member.finding
+    if not finding.deployment or finding.deployment != other.deployment or now - member.ended >= QUIET_S:
+        return False
+    is_along_path = finding.deployment in (finding.target, other.target) or finding.side != other.side
+    is_felt = all(each.impact or each.severity == "critical" for each in (finding, other))
+    return is_felt and (is_along_path or other.severity == "critical")
 
 
 class IncidentTracker:

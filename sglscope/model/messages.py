@@ -56,6 +56,11 @@ WORDS = {
     "loads-500": "/v1/loads keeps answering HTTP 500. The known cause is SGLang before 0.5.16 with "
     "--enable-metrics and a newer FastAPI: install 'fastapi<0.137' there, or upgrade SGLang. "
     "Until then, --legacy-on-error reads /get_load instead.",
+    "router-metrics-unseen": "The router's own counts cannot be seen, so requests may be failing there. "
+    "Give the address of its metrics with --metrics-url, as in http://router:29000/metrics, "
+    "or its log with --log.",
+    "router-metrics-failed": "The router's own counts cannot be read at {url}, "
+    "so requests may be failing there.",
     "elsewhere": "At {url}:",
     # The state of a target.
     "not-polled": "Waiting for the first reply.",
@@ -81,6 +86,7 @@ WORDS = {
     "metrics-on-first-listener": "Only the first listener of the Rust front end has /metrics. "
     "Give its address as this target's metrics_url.",
     "metrics-of-other-target": "The metrics of all this server's ranks are shown under {url}.",
+    "follower-node": "This is a later node of a server on several nodes. Its first node speaks for it.",
     "departed": "It is no longer among the targets. Its history is kept until that ages out.",
     "not-recorded": "No longer watched.",
     "not-exported": "No collector exports it any more.",
@@ -89,6 +95,9 @@ WORDS = {
     "not-judged": "No verdict was recorded for this time.",
     "mostly-failed": "{failed:,} of its {requests:,} requests failed, but they were too few to judge.",
     "not-watched": "sglscope was not watching at this time.",
+    "no-router": "No router is watched, so requests that fail before they reach a server are not seen.",
+    "only-router": "Only the router is seen, so slow answers and errors within a stream are not.",
+    "loss-unjudged": "A replica is lost, and only a router's counts could show whether users feel that.",
     "no-figures": "There are no fresh figures from this server.",
     "too-early": "It has not been watched for long enough to tell.",
     "queue-unjudged": "Requests are waiting, and it is not yet known for how long.",
@@ -186,6 +195,7 @@ WORDS = {
     "not-ready": "Its ranks stand still and /ready answers 503, as it does in a pause.",
     "log-quiet": "It logs no batch, so it is idle or has stopped.",
     # Events.
+    "joined": "Joined",
     "started": "Started",
     "stopped": "Told to stop",
     "ready": "Ready after {after}: {stages}",

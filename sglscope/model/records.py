@@ -1,6 +1,7 @@
 """Defines the records in a History. Files store them by field name, so new fields need a default."""
 
 from collections.abc import Callable, Hashable
+from math import isfinite
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Struct
@@ -15,6 +16,11 @@ Accuracy = Literal["exact", "sampled", "partial"]
 KvState = Literal["exact", "sampled", "partial", "not-connected", "off"]
 Setting = str | int | float | bool | None
 ServiceState = Literal["ok", "degraded", "failing", "idle", "paused", "starting", "unknown"]
+# Several servers have the first of these states that any of them has.
+WORST_FIRST: tuple[ServiceState, ...] = ("failing", "degraded", "unknown", "ok", "idle", "paused", "starting")
+# A node is one that follows the first node of its server, and takes no requests itself.
+TargetKind = Literal["server", "node", "router", "deployment"]
+Routed = Literal["routed", "draining", "unhealthy", "breaker-open"]  # What a router does with a worker.
 # cleared: the trouble went away. replaced: another finding took over. restarted: so did a new process.
 # unseen: the server could no longer be judged.
 Ending = Literal["cleared", "replaced", "restarted", "unseen"]
@@ -37,7 +43,7 @@ EVICTION_AGE_EDGES_S = (1, 3, 10, 30, 60, 180, 600, 1800, 3600)
 
 
 class TargetInfo(Struct, frozen=True):
-    """What is known about one server at one time."""
+    """What is known at one time about a server, or about a router, a follower node or a deployment."""
 
     TRACKED_FIELDS: ClassVar[tuple[str, ...]] = (
         "state",
@@ -49,6 +55,7 @@ class TargetInfo(Struct, frozen=True):
         "labels",
     )
     TRACKED_FIELDS += ("settings", "info_detail", "metrics_detail", "kv_detail", "flags", "possible_flags")
+    TRACKED_FIELDS += ("kind", "deployment")
 
     name: str
     url: str
@@ -69,6 +76,10 @@ class TargetInfo(Struct, frozen=True):
     bad_replies: dict[str, int] = {}  # by what was wrong with them
     flags: str | None = None  # Its launch flags, without any value that could be a secret.
     possible_flags: str | None = None  # Those that it either was given or chose by itself.
+    kind: TargetKind = "server"
+    found_by: str | None = None  # The `file_sd` file or the job of Prometheus that lists it.
+    # A deployment that is one of several behind a router has here the name that this router has here.
+    deployment: str | None = None
 
     @property
     def lacks_metrics(self) -> bool:
@@ -122,6 +133,9 @@ class Finding(Row, frozen=True):
     incident: str = ""  # The id that it shares with the other findings of its incident.
     log: LogPlace | None = None  # The line of a log that it rests on.
     headline: str | None = None  # The beginning of `message`, if that is too long to stand for the finding.
+    deployment: str = ""  # The one that its target is, or belongs to.
+    side: str = ""  # The PD role of its target.
+    held_until: float | None = None  # No message is sent before this time, since it may well end by itself.
 
     @property
     def is_serious(self) -> bool:
@@ -136,6 +150,12 @@ class Finding(Row, frozen=True):
     def harm_state(self) -> ServiceState | None:
         """The state that it gives its server, if it is about what users get."""
         return HARMED_STATES.get(self.severity) if self.category in ("outage", "harm") else None
+
+    @property
+    def is_unfelt(self) -> bool:
+        """Whether it is about a lost replica or router that the others of its deployment make up for."""
+        is_loss = self.category == "outage" and self.severity == "warning" and not self.dp_ranks
+        return is_loss and bool(self.deployment) and not self.impact
 
     @property
     def identity(self) -> tuple[str, str, float]:
@@ -170,7 +190,8 @@ class Silence(Struct, frozen=True):
         return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
     def covers(self, finding: Finding, at: float) -> bool:
-        return self.holds(at) and self.target in (None, finding.target) and self.rule in (None, finding.rule)
+        is_about = self.target in (None, finding.target, finding.deployment)
+        return self.holds(at) and is_about and self.rule in (None, finding.rule)
 
 
 class Event(Struct, frozen=True):
@@ -197,9 +218,9 @@ class Event(Struct, frozen=True):
 
 
 class Service(Row, frozen=True):
-    """What a server's users get. The counts are of the last `window_s` seconds, and None is unknown."""
+    """What the users of a server or a deployment get. The counts are of the last `window_s` seconds."""
 
-    TRACKED_FIELDS = ("state", "detail")
+    TRACKED_FIELDS = ("state", "detail", "serving", "replicas")
 
     state: ServiceState = "unknown"
     detail: Text | None = None  # What the state cannot take into account, or why it is unknown.
@@ -211,6 +232,30 @@ class Service(Row, frozen=True):
     first_tokens: int | None = None  # How many requests that percentile rests on.
     output_tokens_per_s: float | None = None
     wait_s: float | None = None  # How long the first in the worst queue has waited, by estimate.
+    stream_errors: int | None = None  # Those of the failed that a router takes for answered.
+    failed_transfers: int | None = None
+    serving: int | None = None  # Of a deployment's replicas, those that take requests.
+    replicas: int | None = None
+
+    @classmethod
+    def of(cls, target: str, state: ServiceState, detail: Text | None, figures: dict[str, float]) -> Self:
+        """A figure that is NaN is unknown."""
+        rounded = {
+            name: round(value, 3) if name.endswith("_s") and name != "window_s" else round(value)
+            for name, value in figures.items()
+            if isfinite(value)
+        }
+        return cls(target, state, detail, **rounded)  # type: ignore[arg-type]
+
+
+class Routing(Row, frozen=True):
+    """What a router does with its workers."""
+
+    TRACKED_FIELDS = ("workers", "pools", "is_ready")
+
+    workers: dict[str, Routed] = {}  # By URL.
+    pools: dict[str, int] = {}  # How many it lists of each PD role. Unified workers have the empty role.
+    is_ready: bool | None = None
 
 
 class CannotTell(Row, frozen=True):
@@ -346,4 +391,5 @@ TABLES: dict[str, type[Row]] = {
     "callers": Caller,
     "sight": Visibility,
     "runs": Run,
+    "routing": Routing,
 }

@@ -47,6 +47,7 @@ class Target:
     kv_endpoints: Mapping[int, KvEndpoint] = field(default_factory=dict)
     metrics_url: str | None = field(default=None, repr=False)  # by default `url`, or for gRPC the next port
     router_key: str | None = field(default=None, repr=False)  # It opens a router's list of workers.
+    found_by: str | None = None  # The name of the `file_sd` file that lists it.
     exporters: tuple[str, ...] = field(default=(), repr=False)  # URLs, which can hold `{host}` and `{port}`
 
     @property
@@ -140,6 +141,11 @@ def parse_target(text: str, what: str = "a target") -> Target:
         f"{parts.scheme}://{location}{prefix}",
         basic_auth=login if any(login) else None,
     )
+
+
+def same_place(url: str) -> str:
+    """The URL with one spelling for all the names of this machine."""
+    return re.sub(r"://(localhost|0\.0\.0\.0|\[::1?]):", "://127.0.0.1:", url, count=1)
 
 
 def is_log_template(log: str) -> bool:

@@ -104,7 +104,9 @@ class Alerts:
         for alert in self.open:
             self._refresh(alert, found, now)
         self.open = [alert for alert in self.open if alert.members]
-        for finding in self._unsilenced(found.values(), now):
+        for finding in self._unsilenced(
+            (each for each in found.values() if (each.held_until or 0) <= now), now
+        ):
             alert = self._alert_for(finding, now)
             alert.members.append(member := Member(finding, now))
             alert.is_flapping |= now - self._recovered.get(member.key, -inf) < FLAPS_WITHIN_S
@@ -123,7 +125,12 @@ class Alerts:
         findings = self._unsilenced(alert.incident.findings, now)
         if any(_is_worse(each, sent.severity) for each in findings):
             return "worse"
-        has_spread = not {each.target for each in findings} <= set(sent.targets)
+        # Once a deployment's users are known to be failing, more symptoms in it are no news.
+        told = {each.finding.deployment for each in alert.members if each.finding.target in sent.targets}
+        news = (
+            each for each in findings if not (each.deployment in told - {""} and sent.severity == "critical")
+        )
+        has_spread = not {each.target for each in news} <= set(sent.targets)
         return "spread" if has_spread and now - sent.time >= TOGETHER_S else None
 
     def close(self, alert: Alert, now: float) -> None:

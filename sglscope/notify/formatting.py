@@ -74,7 +74,10 @@ class NotificationFormatter:
         worst = incident.worst
         if is_over:
             title = f"Over after {words.duration(round(alert.seen - alert.since))}: {_subject(alert)}"
-            lines = [self._ending(alert, now, started), self._present(alert.targets)]
+            lines = [
+                self._ending(alert, now, started),
+                self._present([each.finding for each in alert.members]),
+            ]
             lines += (
                 [] if alert.sent else ["This could not be sent while it lasted.", *self._causes(incident)]
             )
@@ -112,8 +115,11 @@ class NotificationFormatter:
         return lines
 
     def _impact(self, found: Finding) -> str:
-        if found.impact or found.category != "outage":
-            return found.impact or self._present([found.target])
+        is_made_up_for = found.deployment and found.severity != "critical"
+        if found.impact or found.category != "outage" or is_made_up_for:
+            return found.impact or self._present([found])
+        if found.deployment:
+            return f"Users of {found.deployment} are not being served well."
         if found.dp_ranks:
             return f"{words.subject(found.target, found.dp_ranks, 'is', 'are')} not serving requests."
         return f"Users of {found.target} are not being served."
@@ -124,17 +130,17 @@ class NotificationFormatter:
             return f"It was seen {span}, when sglscope stopped, and has not been found since."
         return f"It lasted {span}."
 
-    def _present(self, targets: list[str]) -> str:
-        """What users get now. That a finding has ended does not prove that they are fine."""
-        watched = [
-            info for info in self.history.targets() if info.name in targets and info.state != "departed"
-        ]
-        gone = sorted(set(targets) - {info.name for info in watched})
-        sentences = [each.text for each in assess(self.history, targets=watched).by_state]
+    def _present(self, findings: list[Finding]) -> str:
+        """What their users get now. That a finding has ended does not prove that those are fine."""
+        names = {found.deployment or found.target for found in findings}
+        watched = assess(self.history).about(names)
+        gone = sorted(names - {row.target for row in watched.verdicts})
+        sentences = [each.text for each in watched.by_state]
         return " ".join(sentences + [f"No longer watched: {words.some_of(gone)}."] * bool(gone))
 
     def _link(self, alert: Alert, end: float) -> str | None:
-        query = {"only": f"server:{alert.targets[0]}"} if len(alert.targets) == 1 else {}
+        places = {_place(member.finding) for member in alert.members}
+        query = {"only": places.pop()} if len(places) == 1 else {}
         query |= {"start": f"{alert.since - _LEAD_IN_S:.0f}", "end": str(ceil(end))}
         if end > alert.seen:
             query["at"] = "worst"
@@ -148,10 +154,11 @@ class NotificationFormatter:
     def _labels(self, alert: Alert) -> dict[str, str]:
         """The alert's labels. Those that its servers share pass unaltered, as Alertmanager routes by them."""
         lead, targets = alert.lead or alert.incident.worst, alert.targets
-        of_servers = [set(info.labels.items()) for info in self.history.targets() if info.name in targets]
+        of_servers = [set(info.labels.items()) for info in self.history.subjects() if info.name in targets]
         shared = sorted(set.intersection(*of_servers)) if of_servers else []
         labels = {re.sub(r"\W|^\d", "_", name, flags=re.ASCII): value for name, value in shared if name}
         labels |= {"target": targets[0]} if len(targets) == 1 else {}
+        labels |= {"deployment": lead.deployment} if lead.deployment else {}
         return labels | {
             "alertname": lead.rule,
             "severity": lead.severity,
@@ -163,11 +170,17 @@ class NotificationFormatter:
         return f"{words.clock(time, now, self.zone)} {words.zone_at(time, self.zone)}"
 
 
+def _place(found: Finding) -> str:
+    return f"deployment:{found.deployment}" if found.deployment else f"server:{found.target}"
+
+
 def _subject(alert: Alert) -> str:
     """The worst rule with the servers that it found, and how many more servers have other findings."""
     rule = alert.incident.worst.rule
     names = [member.finding.target for member in alert.members if member.finding.rule == rule]
     where = names[0] if len(names) == 1 else words.counted(len(names), "server")
+    if (deployment := alert.incident.worst.deployment) not in ("", where):
+        where += f" of {deployment}"
     others = len(alert.targets) - len(names)
     return f"{rule} on {where}" + f", and other findings on {others:,} more" * bool(others)
 

@@ -29,7 +29,7 @@ def silence_of(history: History, finding: Finding, at: float) -> Silence | None:
 
 def add_silence(history: History, length: str, reason: str, target: str | None, rule: str | None) -> Silence:
     store, now = _live(history), history.now()
-    if target and target not in (names := [info.name for info in history.targets()]):
+    if target and target not in (names := [info.name for info in history.subjects()]):
         raise InputError(f"No target is named {target[:80]!r}.{did_you_mean(target, names)}")
     if (length_s := words.parse_duration(length)) > _LONGEST_S:
         raise InputError("A silence can last for a year at most.")

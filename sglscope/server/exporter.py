@@ -47,7 +47,7 @@ class _Collector:
         yield from _PROCESS.collect()
         if isinstance(self._history, PrometheusHistory):
             return  # If Prometheus scraped its own data back, a dead shard's figures would never expire.
-        targets = self._history.targets()
+        targets = self._history.subjects()
         for group in filter(exported, self._history.catalog.groups.values()):
             yield from self._group(group, targets)
         for record_series, rows in self._records(targets).items():

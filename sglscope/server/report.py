@@ -15,6 +15,7 @@ from sglscope.common.times import Span
 from sglscope.diagnosis.assessment import assess_range, moments_in
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS, SERVER
+from sglscope.model.deployments import Deployment
 from sglscope.model.incidents import Incident, urgency
 from sglscope.model.messages import Message, code_of
 from sglscope.model.records import CannotTell, Event, Run, Service, TargetInfo
@@ -53,7 +54,9 @@ class Report:
         self._after_end = end + 1e-6  # Stored times are rounded to microseconds.
         self._targets = history.targets(end)
         self._assessment = assess_range(history, Span(start, end))
-        self._measurement = Measurement(history, Span(start, end), [info.name for info in self._targets])
+        self._measurement = Measurement(
+            history, Span(start, end), [info.name for info in history.subjects(end)]
+        )
         self._totals = self._measurement.totals._asdict()
 
     def __repr__(self) -> str:
@@ -68,6 +71,7 @@ class Report:
             "from": words.iso(self._start),
             "to": words.iso(self._end),
             "verdict": verdict_record(self._assessment),
+            "deployments": [self._deployment_record(*each) for each in self._assessment.deployments],
             "targets": [_target_record(info) for info in self._targets],
             "findings": [
                 finding_record(found) | {"until": words.iso(found.until), "ending": found.ending}
@@ -81,6 +85,17 @@ class Report:
             "cannot_tell": [
                 {"rule": r.rule, "target": r.target, "needs": r.needs} for r in self._never_judged
             ],
+        }
+
+    def _deployment_record(self, deployment: Deployment, verdict: Service) -> dict[str, Any]:
+        measured = Measurement(self._history, Span(self._start, self._end), deployment.measured)
+        return {
+            "name": deployment.name,
+            "router": next((info.name for info in deployment.routers), None),
+            "targets": deployment.server_names,
+            "state": verdict.state,
+            "service": measured.service._asdict(),
+            "totals": measured.totals._asdict(),
         }
 
     @cached_property
@@ -147,7 +162,8 @@ class Report:
 
     def _markdown(self) -> Iterator[str]:
         state, verdict = self._assessment.state, self._assessment.text
-        yield f"# {_text(words.some_of([info.name for info in self._targets]))}: {state}\n"
+        names = [row.target for row in self._assessment.verdicts] or [info.name for info in self._targets]
+        yield f"# {_text(words.some_of(names))}: {state}\n"
         yield f"{Span(self._start, self._end).in_words(self._zone)}\n"
         yield f"**{_text(verdict)}**\n"
         if impact := list(self._impact()):
@@ -165,8 +181,9 @@ class Report:
         if rows := self._timeline():
             yield "## Timeline\n"
             yield from _table(("Time", "What", "Lasted"), rows)
-        yield "## Release and settings\n"
-        yield from self._setups()
+        if self._targets:
+            yield "## Release and settings\n"
+            yield from self._setups()
         if limits := list(self._limits()):
             yield "## What could not be seen\n"
             yield from (f"- {_text(limit)}" for limit in limits)
@@ -298,6 +315,7 @@ class Report:
             info.detail for at, _ in self._services for info in history.targets(at) if _is_remark(info)
         ]
         details += [row.detail for _, rows in self._services for row in rows if row.state == "ok"]
+        details += [row.detail for _, row in self._assessment.deployments]
         details += [row.detail for row in self._assessment.services if code_of(row.detail) == "mostly-failed"]
         yield from dict.fromkeys(str(detail) for detail in details if detail)
         if self._has_never_served:

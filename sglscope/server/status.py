@@ -8,6 +8,7 @@ from sglscope.deprecations.verdict import callers_json
 from sglscope.diagnosis.assessment import Assessment, assess
 from sglscope.diagnosis.ranks import rank_states
 from sglscope.model.catalog import BUILT_IN, LOADS
+from sglscope.model.deployments import Deployment
 from sglscope.model.messages import Text, in_words
 from sglscope.model.records import (
     Caller,
@@ -42,6 +43,7 @@ def status_of(history: History, at: float | None = None) -> dict[str, Any]:
         "verdict": verdict_record(assessment),
         "simulated": history.origin.simulated,
         "problems": list(history.origin.problems),
+        "deployments": [deployment_record(*each) for each in assessment.deployments],
         "targets": [_target(history, info, services.get(info.name), at) for info in history.targets(at)],
         "findings": [finding_record(finding) for finding in assessment.findings],
         "silences": open_silences(history),
@@ -57,6 +59,23 @@ def verdict_record(assessment: Assessment) -> dict[str, str]:
     return {"state": assessment.state, "text": assessment.text}
 
 
+def deployment_record(deployment: Deployment, service: Service) -> dict[str, Any]:
+    routers = [info.name for info in deployment.routers if info.state != "departed"]
+    return {
+        "name": deployment.name,
+        "router": next(iter(routers), None),
+        "routers": routers,
+        "targets": [info.name for info in deployment.present],
+        "replicas": {"serving": service.serving, "total": service.replicas},
+        "service": _service(service),
+    }
+
+
+def _service(service: Service) -> dict[str, Any]:
+    left_out = ("target", "codes", "serving", "replicas")
+    return {name: value for name, value in in_words(service).items() if name not in left_out}
+
+
 def finding_record(finding: Finding) -> dict[str, Any]:
     return {
         "rule": finding.rule,
@@ -64,6 +83,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "category": finding.category,
         "incident": finding.incident or None,
         "target": finding.target,
+        "deployment": finding.deployment or None,
         "dp_ranks": list(finding.dp_ranks),
         "since": words.iso(finding.since),
         "message": finding.message,
@@ -87,9 +107,8 @@ def _target(
         "source": target.source,
         "state": target.state,
         "detail": _words(target.detail),
-        "service": {
-            name: value for name, value in in_words(service).items() if name not in ("target", "codes")
-        },
+        "service": _service(service),
+        "deployment": target.deployment,
         "model": target.model,
         "role": target.role,
         "labels": target.labels,

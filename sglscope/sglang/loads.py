@@ -22,6 +22,7 @@ from sglscope.sglang.releases import parse_release
 
 LOADS_ROUTE = "/v1/loads"
 LEGACY_ROUTE = "/get_load"
+PING_ROUTE, MODELS_ROUTE = "/ping", "/v1/models"
 READY_ROUTE = "/ready"
 
 # The prefix that SGLang's own Prometheus format, and so our catalog, gives the fields of each section.

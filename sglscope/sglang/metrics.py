@@ -252,13 +252,18 @@ def without_copies(samples: list[_Sample]) -> list[_Sample]:
     return [sample for sample in samples if sample[0].scheduler == lowest[sample[0].dp_rank]]
 
 
-@lru_cache(maxsize=32_768)
-def _labels(text: bytes) -> _Labels:
+def parse_labels(text: bytes) -> dict[str, str]:
+    """Reads the labels of a series, as they stand in braces."""
     try:
         family = next(iter(text_string_to_metric_families(f"series{text.decode(errors='replace')} 0")))
-        labels = family.samples[0].labels
+        return family.samples[0].labels
     except (ValueError, IndexError, StopIteration):
         raise DecodeError("malformed labels") from None
+
+
+@lru_cache(maxsize=32_768)
+def _labels(text: bytes) -> _Labels:
+    labels = parse_labels(text)
 
     def rank(name: str) -> int:
         value = labels.get(name, "")

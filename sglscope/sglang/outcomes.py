@@ -115,6 +115,7 @@ def outcomes_by_status(answers: Counter[int], abandoned: float = 0, cut_off: flo
         "new_server_errors": server_errors - errors[503],
         "new_refusals": errors[503] + max(0, cut_off - abandoned),
         "new_abandoned": abandoned,
+        "new_stream_errors": max(0, cut_off - abandoned),
         "error_status": errors.most_common(1)[0][0] if errors else nan,
     }
 

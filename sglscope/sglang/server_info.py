@@ -26,7 +26,7 @@ ALLOWED_SETTINGS = (
     *("max_loras_per_batch", "max_device_loras", "load_snapshot_publish_interval", "pp_max_micro_batch_size"),
     *("quantization", "dtype", "attention_backend", "max_prefill_tokens", "enable_torch_compile"),
     *("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens"),
-    *("nnodes", "disable_overlap_schedule", "detokenizer_worker_num"),
+    *("nnodes", "disable_overlap_schedule", "detokenizer_worker_num", "disaggregation_transfer_backend"),
 )
 
 _TCP = re.compile(r"tcp://(?P<host>[\w.*:\[\]-]{1,255}):(?P<port>\d{1,5})")

@@ -14,7 +14,9 @@ class Exchange(NamedTuple):
 
     time: float
     server: str
-    kind: str  # server_info, loads, get_load, metrics, kv, or timeout for a poll that hung
+    # server_info, loads, get_load, metrics, kv, or timeout for a poll that hung. A router has workers and
+    # router_metrics.
+    kind: str
     body: bytes | None  # None when the server did not answer
     rank: int = 0
     seq: int = 0

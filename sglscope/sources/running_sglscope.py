@@ -106,7 +106,7 @@ class _Copy:
         self._add_requests(first.where(is_recent).single())
         if self._is_live:
             raw_s = max(
-                (self._until - store.raw_start(info.name, LOADS) for info in store.targets()), default=0
+                (self._until - store.raw_start(info.name, LOADS) for info in store.subjects()), default=0
             )
             store.keep_for(max(Settings.retention_s, raw_s), max(Settings.minute_retention_s, raw_s))
             store.update_origin(live=True, title=None)
@@ -136,11 +136,11 @@ class _Copy:
         return unpack(reply.content, self._url)
 
     def _add(self, update: Store) -> None:
-        store, names = self.store, [info.name for info in update.targets()]
-        for info in store.targets():
+        store, names = self.store, [info.name for info in update.subjects()]
+        for info in store.subjects():
             if info.name not in names:
                 store.drop_target(info.name)
-        for info in update.targets():
+        for info in update.subjects():
             store.put_target(info)
             for row_type in TABLES.values():
                 store.put_rows(row_type, info.name, update.table(row_type, info.name))

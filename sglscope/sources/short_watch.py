@@ -42,7 +42,10 @@ def watch_briefly(settings: Settings, seconds: float | None) -> History:
 def _worth_waiting_s(collector: Collector) -> float:
     """How long to watch in all. A queue takes longest, since it must last a while and then be explained."""
     explained = {
-        found.target for found in collector.store.table(Finding) if found.category in ("outage", "harm")
+        name
+        for found in collector.store.table(Finding)
+        if found.category in ("outage", "harm")
+        for name in (found.target, found.deployment)
     }
     for row in collector.store.table(Service):
         suspect = row.state in ("degraded", "failing") or (row.wait_s or 0) >= _SUSPECT_WAIT_S

@@ -11,7 +11,8 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sglscope.model.catalog import LOADS, Catalog, Group
+from sglscope.model.catalog import LOADS, ROUTER, Catalog, Group
+from sglscope.model.deployments import Deployment, deployments_of
 from sglscope.model.families import CustomChart
 from sglscope.model.records import Event, RowT, Silence, TargetInfo
 from sglscope.model.requests import Requests
@@ -159,12 +160,21 @@ class History(ABC):
         return []
 
     def targets(self, at: float | None = None) -> list[TargetInfo]:
+        """The servers."""
+        return [info for info in self.subjects(at) if info.kind == "server"]
+
+    def deployments(self, at: float | None = None) -> list[Deployment]:
+        """Every server is in one of them. A lone server is a deployment of one."""
+        return deployments_of(self.subjects(at))
+
+    def subjects(self, at: float | None = None) -> list[TargetInfo]:
+        """All that anything is recorded about: servers, follower nodes, routers and deployments."""
         if at is None or at >= self.now():
             return self._stored_targets(None)
         return [self._state_from_samples(info, at) for info in self._stored_targets(at)]
 
     def target_at(self, name: str, at: float) -> TargetInfo | None:
-        """The same as picking one of `targets(at)`, but much faster."""
+        """The same as picking one of `subjects(at)`, but much faster."""
         is_past = at < self.now()
         info = next(
             (each for each in self._stored_targets(at if is_past else None) if each.name == name), None
@@ -253,7 +263,9 @@ class History(ABC):
         return Sample(group, float(series.times[-1]), series.keys, series.values[:, -1])
 
     def _fleet_keys(self, group: Group, start: float, end: float) -> FleetKeys:
-        return {info.name: self.keys(info.name, group, start, end) for info in self._stored_targets(end)}
+        kind = "router" if group is ROUTER else "server"
+        names = (info.name for info in self._stored_targets(end) if info.kind == kind)
+        return {name: self.keys(name, group, start, end) for name in names}
 
     def _state_from_samples(self, info: TargetInfo, at: float) -> TargetInfo:
         """A target's record is not stored at every poll, so its state comes from samples and events."""

@@ -22,7 +22,7 @@ def add_note(history: History, text: str, time: float, target: str | None = None
         raise InputError(
             f"The note has {len(text):,} characters, which is over the limit of {limits.TIMELINE_NOTE_CHARS}."
         )
-    if target is not None and target not in (names := [info.name for info in history.targets()]):
+    if target is not None and target not in (names := [info.name for info in history.subjects()]):
         raise InputError(f"No target is named {target!r}.{did_you_mean(str(target), names)}")
     # Files round to a microsecond, which could otherwise put a note after the end of the data.
     note = Event(floor(time * 1e6) / 1e6, target or WHOLE_FLEET, NOTE, text)

@@ -57,7 +57,7 @@ def upgrade_record(record_type: type, fields: dict[str, Any]) -> dict[str, Any]:
 
 def fill_in_past_states(store: Store) -> None:
     """The first snapshots have only the last state of each table, which has to stand for all their range."""
-    for row_type, info in product(TABLES.values(), store.targets()):
+    for row_type, info in product(TABLES.values(), store.subjects()):
         store.put_past(row_type, info.name, store.table(row_type, info.name), -inf)
 
 

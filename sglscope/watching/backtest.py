@@ -70,8 +70,8 @@ class RuleBacktest(Store):
             return super().table(row_type, target, at)
         return self._past.table(row_type, target, self._now)
 
-    def targets(self, at: float | None = None) -> list[TargetInfo]:
-        return self._past.targets(self._now if at is None else at)
+    def subjects(self, at: float | None = None) -> list[TargetInfo]:
+        return self._past.subjects(self._now if at is None else at)
 
 
 def add_custom(history: Store | Recording, settings: Settings) -> None:

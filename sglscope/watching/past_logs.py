@@ -4,8 +4,9 @@ import heapq
 import os
 import time
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import groupby, pairwise
 from math import inf
@@ -19,18 +20,22 @@ from sglscope.collectors.logs.files import Progress, by_server
 from sglscope.collectors.logs.summary import Step, Summary
 from sglscope.collectors.logs.whole import FullServerLog, latest_plausible_time
 from sglscope.collectors.logs.writer import LogWriter
+from sglscope.collectors.routers.logged import LoggedRouter
 from sglscope.common import limits, words
 from sglscope.common.errors import InputError
 from sglscope.config.settings import Settings
+from sglscope.model.deployments import ROUTER_LABEL
 from sglscope.model.messages import Message, message
 from sglscope.model.records import LOG_SOURCE, TargetInfo, Visibility
 from sglscope.model.requests import Requests
 from sglscope.model.runs import NO_PLACE
 from sglscope.sglang.logs.lifecycle import Limits, LoggedError, LoggedStack, Mark, Record, Retraction, Start
+from sglscope.sglang.logs.routers import RouterLine
 from sglscope.storage.memory import Store
 from sglscope.storage.requests import RequestLog, thinned
 from sglscope.watching.past_calls import PastCalls
-from sglscope.watching.replay import INTERVALS_S, MOST_MOMENTS, Replay, most_moments
+from sglscope.watching.past_nodes import join_nodes
+from sglscope.watching.replay import INTERVALS_S, MOST_MOMENTS, Replay, interval_for, most_moments
 
 _LEAD_IN_S = 900  # The log is read from this long before the range, to learn what is usual.
 _SILENCE_S = 90  # The rules judge the beginning of a silence for this long. The rest of it is a gap.
@@ -68,13 +73,20 @@ def open_logs(
             requests[name] = thinned(
                 requests[name], max(limits.SNAPSHOT_REQUESTS, limits.REQUESTS // len(files))
             )
-        if not _servers_in(name, log):
+        if not _servers_in(name, log) and not log.router_lines:
             raise InputError(_nothing_found(paths, log))
     servers = {name: _servers_in(name, log) for name, log in logs.items()}
-    if (count := sum(len(set(each.values())) for each in servers.values())) > limits.TARGETS:
+    log_of = join_nodes(logs, servers)
+    routers = {
+        name + "-router" * (name in log_of): log.router_lines
+        for name, log in logs.items()
+        if log.router_lines
+    }
+    if (count := len(log_of) + len(routers)) > limits.TARGETS:
         raise InputError(f"The logs have {count:,} servers, which is over the limit of {limits.TARGETS:,}.")
+    routed_s = max((lines[-1].time - lines[0].time for lines in routers.values()), default=0)
     for _ in range(2):  # The first round finds each log's interval, and the second applies the longest.
-        interval_s = max(log.summary.interval_s for log in logs.values())
+        interval_s = max(interval_for(routed_s, count), *(log.summary.interval_s for log in logs.values()))
         for log in logs.values():
             log.summary.merge(most_moments(count), interval_s)
 
@@ -83,9 +95,18 @@ def open_logs(
     for name in logs:
         replay.store.add_requests(requests.pop(name).renamed("target", servers[name]))
     entries = [each for name, log in logs.items() for each in _entries(log, servers[name], span)]
-    log_of = {server: logs[name] for name, each in servers.items() for server in each.values()}
-    began = _play(replay, heapq.merge(*entries, key=itemgetter(0)), log_of, settings, start)
-    if not replay.store.targets():
+    entries += [_router_entries(name, lines, interval_s, span[0]) for name, lines in routers.items()]
+    ranks = Counter(
+        server
+        for server, _ in {
+            (servers[name][each.writer], each.rank)
+            for name, log in logs.items()
+            for each in log.bulk.processes
+        }
+    )
+    fleet = _LoggedFleet(replay, log_of, ranks, list(routers), settings, start)
+    began = fleet.play(heapq.merge(*entries, key=itemgetter(0)))
+    if not replay.store.subjects():
         raise InputError(_nothing_in_range(title, logs.values(), settings))
     for name, log in logs.items():
         if played := [server for server in began if log_of[server] is log]:
@@ -180,60 +201,86 @@ def _with_overlaps(records: list[Record], log: FullServerLog) -> list[Record]:
     return records
 
 
-def _play(
-    replay: Replay,
-    entries: Iterator[_Entry],
-    log_of: dict[str, FullServerLog],
-    settings: Settings,
-    start: float | None,
-) -> dict[str, float]:
-    """Returns the time at which each server first appeared."""
-    store, interval_s = replay.store, replay.store.origin.interval_s
-    writers: dict[str, LogWriter] = {}
-    began: dict[str, float] = {}
+def _router_entries(name: str, lines: list[RouterLine], interval_s: float, start: float) -> Iterator[_Entry]:
+    """Its lines from before the range tell of its breakers and its workers."""
+    ordered = sorted(lines, key=attrgetter("time"))
+    return ((max(each.time, start) // interval_s, name, 0, each) for each in ordered)
 
-    def finish_step(step: float, is_last: bool) -> None:
-        replay.now = (step + 1) * interval_s
-        for writer in writers.values():
-            # The counts from before a range must not share a sample with those in it.
-            writer.write(replay.now, is_last or (start is not None and step + 1 == start // interval_s))
-        replay.judge(is_last)
 
-    last = None
-    for step, group in groupby(entries, key=itemgetter(0)):
+@dataclass
+class _LoggedFleet:
+    """Writes the servers and routers of some logs, step by step. All servers are behind the routers."""
+
+    replay: Replay
+    log_of: dict[str, FullServerLog]
+    logging_ranks: Mapping[str, int]
+    router_names: list[str]
+    settings: Settings
+    start: float | None
+    _servers: dict[str, LogWriter] = field(default_factory=dict)
+    _routers: dict[str, LoggedRouter] = field(default_factory=dict)
+
+    def play(self, entries: Iterator[_Entry]) -> dict[str, float]:
+        """Returns the time at which each server first appeared."""
+        replay, interval_s = self.replay, self.replay.store.origin.interval_s
+        began: dict[str, float] = {}
+        last = None
+        for step, group in groupby(entries, key=itemgetter(0)):
+            if last is not None:
+                stop = min(step, last + 1 + _SILENCE_S // interval_s + 2)
+                for each in range(int(last), int(stop)):
+                    self._finish_step(each, is_last=each + 1 == stop < step)
+            last, replay.now = step, (step + 1) * interval_s
+            # A start in the middle of a step must come between the lines around it.
+            for _, name, rank, entry in sorted(
+                group, key=lambda e: e[3]["time"] if isinstance(e[3], dict) else e[3].time
+            ):
+                if isinstance(entry, RouterLine):
+                    (self._routers.get(name) or self._add_router(name)).add(replay.now, entry)
+                    continue
+                if name not in began:
+                    began[name], self._servers[name] = replay.now, self._new_server(name)
+                if isinstance(entry, Record):
+                    self._servers[name].add_record(entry)
+                else:
+                    self._servers[name].add_step(rank, entry)
         if last is not None:
-            stop = min(step, last + 1 + _SILENCE_S // interval_s + 2)
-            for each in range(int(last), int(stop)):
-                finish_step(each, is_last=each + 1 == stop < step)
-        last, replay.now = step, (step + 1) * interval_s
-        # A start in the middle of a step must come between the lines around it.
-        for _, name, rank, entry in sorted(
-            group, key=lambda e: e[3]["time"] if isinstance(e[3], dict) else e[3].time
-        ):
-            if name not in writers:
-                log, began[name] = log_of[name], replay.now
-                store.put_target(_target(name, log))
-                blind = Visibility(name, log_detail=message("log-no-access-line"))
-                seen = Visibility(name, logged_since=replay.now) if log.bulk.saw_access_line else blind
-                store.put_rows(Visibility, name, [seen])
-                remark = _remark(log, replay.now, interval_s, settings)
-                ranks = len({each.rank for each in log.bulk.processes})
-                writers[name] = LogWriter(
-                    store,
-                    name,
-                    interval_s,
-                    remark,
-                    log.bulk.saw_access_line,
-                    log.summary.batches.steps_per_line,
-                    ranks,
-                )
-            if isinstance(entry, Record):
-                writers[name].add_record(entry)
-            else:
-                writers[name].add_step(rank, entry)
-    if last is not None:
-        finish_step(last, is_last=True)
-    return began
+            self._finish_step(last, is_last=True)
+        return began
+
+    def _finish_step(self, step: float, is_last: bool) -> None:
+        interval_s = self.replay.store.origin.interval_s
+        self.replay.now = now = (step + 1) * interval_s
+        # The counts from before a range must not share a sample with those in it.
+        ends_counts = is_last or (self.start is not None and step + 1 == self.start // interval_s)
+        for server in self._servers.values():
+            server.write(now, ends_counts)
+        for router in self._routers.values():
+            router.write(now, ends_counts)
+        self.replay.judge(is_last)
+
+    def _new_server(self, name: str) -> LogWriter:
+        store, now, log = self.replay.store, self.replay.now, self.log_of[name]
+        interval_s, has_answers = store.origin.interval_s, log.bulk.saw_access_line
+        store.put_target(replace(_target(name, log), labels=self._labels))
+        blind = Visibility(name, log_detail=message("log-no-access-line"))
+        store.put_rows(Visibility, name, [Visibility(name, logged_since=now) if has_answers else blind])
+        remark, steps_per_line = (
+            _remark(log, now, interval_s, self.settings),
+            log.summary.batches.steps_per_line,
+        )
+        return LogWriter(
+            store, name, interval_s, remark, has_answers, steps_per_line, self.logging_ranks[name]
+        )
+
+    def _add_router(self, name: str) -> LoggedRouter:
+        store = self.replay.store
+        store.put_target(TargetInfo(name, "", self._labels, source=LOG_SOURCE, kind="router"))
+        return self._routers.setdefault(name, LoggedRouter(store, name, store.origin.interval_s))
+
+    @property
+    def _labels(self) -> dict[str, str]:
+        return {ROUTER_LABEL: self.router_names[0]} if self.router_names else {}
 
 
 def _target(name: str, log: FullServerLog) -> TargetInfo:
@@ -293,6 +340,7 @@ def _nothing_found(paths: list[str], log: FullServerLog) -> str:
     return (
         f"{name} has no line of SGLang. Looked for: 'Prefill batch' and 'Decode batch' lines, "
         f"'server_args=', "
-        "request records and access lines of generation routes, each with its time; and tracebacks. "
+        "request records and access lines of generation routes, each with its time; tracebacks; "
+        "and a router's lines. "
         "SGLang writes them to standard error and standard output, at --log-level info."
     )

@@ -23,7 +23,7 @@ def most_moments(servers: int) -> int:
     return max(_FEWEST_MOMENTS, MOST_MOMENTS // servers)
 
 
-def interval_for(span_s: float, servers: int) -> float:
+def interval_for(span_s: float, servers: int) -> int:
     """The shortest round interval at which so long a past can be judged within a few seconds."""
     wanted_s = span_s / most_moments(servers)
     return next((interval_s for interval_s in INTERVALS_S if interval_s >= wanted_s), round(wanted_s))
@@ -33,7 +33,8 @@ def evaluator_for(store: Store, settings: Settings) -> Evaluator:
     ids = (*RULES, *(rule.id for rule in settings.custom.rules))
     store.update_origin(objectives=settings.objectives, charts=settings.custom.charts, rules=ids)
     rules = [rule.with_thresholds(settings.thresholds) for rule in RULES.values()]
-    return Evaluator(store, rules, settings.thresholds, settings.objectives, settings.custom.rules)
+    is_shard = settings.shard is not None and settings.shard[1] > 1
+    return Evaluator(store, rules, settings.thresholds, settings.objectives, settings.custom.rules, is_shard)
 
 
 class Replay:
@@ -66,7 +67,7 @@ class Replay:
         ):
             return True
         found = {each.target for each in store.table(Finding) if RULES[each.rule].explains}
-        return any(self._looks_troubled(info.name) != (info.name in found) for info in store.targets())
+        return any(self._looks_troubled(info.name) != (info.name in found) for info in store.subjects())
 
     def _looks_troubled(self, target: str) -> bool:
         loads, counts = self.store.latest(target, LOADS), self.store.latest(target, SERVER)

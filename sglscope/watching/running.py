@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from sglscope.collectors import failures
+from sglscope.collectors.discovery.look_ups import RouterLookUp
 from sglscope.common.errors import DecodeError, InputError
 from sglscope.common.words import parse_duration
 from sglscope.config.settings import Settings
@@ -13,6 +14,8 @@ from sglscope.model.targets import Target
 from sglscope.sglang.kv_events import decode_batch
 from sglscope.sglang.loads import LEGACY_ROUTE, LOADS_ROUTE, decode_get_load, decode_loads
 from sglscope.sglang.metrics import decode_metrics
+from sglscope.sglang.router import decode_workers
+from sglscope.sglang.router_metrics import decode_router_metrics
 from sglscope.sglang.server_info import decode_server_info
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.live import FleetProcess
@@ -24,6 +27,7 @@ MOST_DEMO_HISTORY_S = 3600
 MOST_DEMO_RANKS = 2048
 
 _FLUSH_EVERY_S = 5.0
+_OF_ROUTER = ("workers", "router_metrics")
 _DEMO_NAMES = {"10.0.3.17": "old router", "10.0.8.0/24": "batch jobs"}
 
 
@@ -113,12 +117,35 @@ def play(
                     collector.evaluate(now)
                     evaluated = now
             now = max(now, exchange.time)
-            _deliver(collector, collector.writers[exchange.server], exchange)
+            if exchange.kind in _OF_ROUTER:
+                _deliver_from_router(collector, exchange)
+            elif writer := collector.writers.get(exchange.server):  # Its router may no longer list it.
+                _deliver(collector, writer, exchange)
         if now:
             write_kv()
             collector.evaluate(now)
     finally:
         store.clock = real_clock
+
+
+def _deliver_from_router(collector: Collector, exchange: Exchange) -> None:
+    time, body, discovery = exchange.time, exchange.body, collector.discovery
+    if writer := collector.writers.get(exchange.server):
+        writer.on_router()
+        collector.adopt_at_once(time)
+    router = collector.routers[exchange.server]
+    refusal = failures.from_transport("/workers", ConnectionRefusedError())
+    if exchange.kind == "router_metrics" and body:
+        router.on_scrape(time, decode_router_metrics(body))
+    elif exchange.kind == "router_metrics":
+        router.on_scrape_failure(time, refusal.detail)
+    elif body:
+        found = RouterLookUp(router.target).servers_among(decode_workers("/workers", body))
+        discovery.note_found(router.target.url, found)
+    else:
+        discovery.note_failure(router.target.url, refusal)
+    if discovery.changed:
+        collector.adopt_at_once(time)
 
 
 def _deliver(collector: Collector, writer: TargetWriter, exchange: Exchange) -> None:

@@ -2,6 +2,8 @@
 
 from math import ceil, floor, inf
 
+from msgspec.structs import replace
+
 from sglscope.collectors.failures import PollError, unreadable
 from sglscope.collectors.loads.writer import LoadsWriter
 from sglscope.collectors.metrics.loads import ScrapedLoadsWriter
@@ -11,16 +13,19 @@ from sglscope.common.words import duration
 from sglscope.config.settings import Settings
 from sglscope.model.catalog import LOADS, POOL, SERVER
 from sglscope.model.messages import message
-from sglscope.model.records import METRICS_SOURCE, TargetInfo
+from sglscope.model.records import METRICS_SOURCE, Event, TargetInfo
 from sglscope.model.samples import Sample
 from sglscope.sglang.metrics import SERIES_NAMES, decode_series
+from sglscope.sglang.series import WORKER_LABEL
 from sglscope.storage.history import validity_s
 from sglscope.storage.memory import Store
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S, Follower
-from sglscope.storage.prometheus.scraped import ScrapedServers, ServerScrape, TargetLabels
+from sglscope.storage.prometheus.nodes import TargetLabels
+from sglscope.storage.prometheus.scraped import ScrapedServers, ServerScrape
 from sglscope.watching.replay import MOST_MOMENTS, Replay, interval_for
 from sglscope.watching.scraped_families import ScrapedFamilies
+from sglscope.watching.scraped_routers import ScrapedRouter, link_to_routers
 
 DEFAULT_PAST_S = 3600
 _SHORTEST_PAST_S = 600
@@ -44,9 +49,9 @@ class _ServerWriter:
         self.seen_at, self._has_departed = -inf, False
         unseen = message("settings-unseen")
         url = f"http://{labels['instance']}" if "instance" in labels else ""
-        store.put_target(
-            TargetInfo(name, url, labels, source=METRICS_SOURCE, info_detail=unseen, kv_detail=unseen)
-        )
+        info = TargetInfo(name, labels.get(WORKER_LABEL, url), labels, source=METRICS_SOURCE)
+        job = "/".join(labels[name] for name in ("cluster", "namespace", "job") if name in labels)
+        store.put_target(replace(info, info_detail=unseen, kv_detail=unseen, found_by=job or None))
 
     def write(self, now: float, reading: ServerScrape) -> None:
         at = min(now, reading.scraped_at or -inf)
@@ -84,7 +89,7 @@ class ScrapedFleet:
 
     def __init__(self, api: Api, start: float | None, end: float | None, settings: Settings) -> None:
         self._servers = ScrapedServers(api, SERIES_NAMES)
-        self._writers: dict[TargetLabels, _ServerWriter] = {}
+        self._writers: dict[TargetLabels, _ServerWriter | ScrapedRouter] = {}
         self._follower = Follower(api, _SETTLE_S)
         until = self._discovered_at = min(self._follower.now(), inf if end is None else end)
         since = until - DEFAULT_PAST_S if start is None else start
@@ -150,11 +155,15 @@ class ScrapedFleet:
                     and reading.scraped_at
                     and (reading.series or reading.up is False)
                 ):
-                    self._writers[target] = _ServerWriter(
-                        self.store, self._servers.names[target], dict(target)
-                    )
+                    kind = ScrapedRouter if target in self._servers.routers else _ServerWriter
+                    self._writers[target] = kind(self.store, self._servers.names[target], dict(target))
+                    if now > self.store.start() + 2 * self._step_s:
+                        self.store.add_event(
+                            Event(now, self._servers.names[target], "join", message("joined"))
+                        )
             for target, writer in self._writers.items():
                 writer.write(now, readings[target])
+            link_to_routers(self.store)
             self._replay.judge()
 
     def _keep_up(self, now: float) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from sglscope.collectors.failures import PollError
 from sglscope.collectors.kv.sockets import Plan, plan_feeds
 from sglscope.collectors.loads.writer import LoadsWriter
@@ -13,7 +15,7 @@ from sglscope.deprecations.callers import AddressBook, CallCounter
 from sglscope.deprecations.visibility import doubt_about, followed_since
 from sglscope.model.catalog import KV, ROUTES
 from sglscope.model.messages import Message, message
-from sglscope.model.records import Caller, Event, TargetInfo, Visibility
+from sglscope.model.records import Caller, TargetInfo, Visibility
 from sglscope.model.samples import Sample
 from sglscope.model.targets import Target
 from sglscope.sglang.loads import Loads
@@ -27,6 +29,7 @@ from sglscope.watching.families import FamilyWriter
 from sglscope.watching.followed_requests import FollowedRequests
 from sglscope.watching.followed_run import FollowedRun
 
+_KEPT_ON_RETURN = ("version", "model", "settings", "flags", "possible_flags", "deployment")
 _LOG_DELAY_S = 2.0  # how much later than its counter a call's log line may reach us
 
 
@@ -41,7 +44,9 @@ class TargetWriter:
         follow_kv: Callable[[str, Plan], None],
         started: float,
         saw_router: Callable[[Target], None],
+        earlier: "TargetWriter | None" = None,
     ) -> None:
+        """`earlier` wrote the same server before it departed, and knows what it ran then."""
         self.target = target
         self.polled = False
         self.last_reply: Loads | None = None  # as the server sent it, for the bridge
@@ -58,14 +63,21 @@ class TargetWriter:
         self._store, self._follow_kv, self._routes = store, follow_kv, settings.routes
         self._unlogged_paths: tuple[str, ...] | None = None  # until /server_info has been read
         self._saw_router = saw_router
-        self._loads = LoadsWriter(store, target.name, self._on_restart)
-        self._metrics = MetricsWriter(store, target.name)
+        self._loads: LoadsWriter = (
+            earlier._loads if earlier else LoadsWriter(store, target.name, self._on_restart)
+        )
+        self._loads.on_restart = self._on_restart
+        self._metrics: MetricsWriter = earlier._metrics if earlier else MetricsWriter(store, target.name)
         self._scraped_loads = ScrapedLoadsWriter(store, target.name, self._loads)
         self._restarted = False
         self._rate_due = 0.0
         labels = dict(target.labels)
         role = labels["role"] if labels.get("role") in PD_ROLES else None  # until a reply says otherwise
-        store.put_target(TargetInfo(target.name, target.url, labels, role=role))
+        info = TargetInfo(target.name, target.url, labels, role=role, found_by=target.found_by)
+        if earlier:
+            last = store.target(target.name)
+            info = replace(info, **{name: getattr(last, name) for name in _KEPT_ON_RETURN})
+        store.put_target(info)
         follow_kv(target.name, plan_feeds(target, None))
 
     def on_loads(self, now: float, loads: Loads) -> bool:
@@ -111,6 +123,10 @@ class TargetWriter:
     def on_router(self) -> None:
         self._saw_router(self.target)
 
+    def on_follower(self, now: float) -> None:
+        self._loads.follower(now)
+        self.polled = True
+
     def depart(self, now: float) -> None:
         """End the target's series, so that its last figures do not stand for the present."""
         name = self.target.name
@@ -121,7 +137,7 @@ class TargetWriter:
         self._store.update_target(
             name, state="departed", detail=message("departed"), failed_polls=0, aggregate={}
         )
-        self._store.add_event(Event(now, name, "gap", message("departed")))
+        self._loads.outages.mark(now, message("departed"))
 
     def close(self) -> None:
         for log in self.logs:

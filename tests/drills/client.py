@@ -115,7 +115,9 @@ async def _read(reply, request):
     """Whether the answer came to its proper end."""
     finished = False
     async for line in reply.content:
-        if (text := line.removeprefix(b"data:").strip()) in (b"", b"[DONE]"):
+        if (text := line.removeprefix(b"data:").strip()) in (b"", b"[DONE]") or line.startswith(
+            (b":", b"event:")
+        ):
             continue
         facts = json.loads(text).get("meta_info") or {}
         request.id = facts.get("id", request.id)

@@ -34,16 +34,25 @@ def notifier_for(inbox, store, folder):
 class Inboxes(ExitStack):
     """A webhook, a mail server and an Alertmanager, which a live collector tells."""
 
+    def __init__(self, kinds=None):
+        super().__init__()
+        self._kinds = kinds or {"webhook": Webhook, "mail": mail_server, "Alertmanager": alertmanager}
+
     def __enter__(self):
         self._folder = self.enter_context(tempfile.TemporaryDirectory())
-        kinds = {"webhook": Webhook, "mail": mail_server, "Alertmanager": alertmanager}
-        self._inboxes = {name: self.enter_context(kind()) for name, kind in kinds.items()}
+        self._inboxes = {name: self.enter_context(kind()) for name, kind in self._kinds.items()}
         return self
+
+    def got(self, name):
+        return self._inboxes[name].got
+
+    def listen_to(self, collector):
+        for name, inbox in self._inboxes.items():
+            collector.workers.repeat(name, CHECK_EVERY_S, notifier_for(inbox, collector.store, self._folder))
 
     @contextmanager
     def told_by(self, collector, recording):
-        for name, inbox in self._inboxes.items():
-            collector.workers.repeat(name, CHECK_EVERY_S, notifier_for(inbox, collector.store, self._folder))
+        self.listen_to(collector)
         yield
         with suppress(AssertionError):  # The last incident's end is told a little after the last drill.
             wait_for(lambda: not self.misses(recording, collector.store), _END_WITHIN_S)

@@ -49,7 +49,7 @@ class Recording:
         self.counters = "".join(
             re.findall(r"(?m)^sglang:(?:realtime_tokens|num_retracted_requests)_total.*\n", metrics)
         )
-        self.log = re.sub(r"/[\w/.-]*real-sglang/[\d.]+|/[\w/.-]*/tests/real", "/opt/sglang", text)
+        self.log = without_local_paths(text)
 
     def play(self, kinds=("server_info", "loads", "metrics", "timeout"), target=TARGET, **settings):
         """The store of a collector that has seen these kinds of reply."""
@@ -79,6 +79,10 @@ class Recording:
                 lambda *a: ("timeout" if a[2].state == "timeout" else "loads", None),
             )
             yield
+
+
+def without_local_paths(text):
+    return re.sub(r"/[\w/.-]*real-sglang/(?:[\d.]+|extras)|/[\w/.-]*/tests/real", "/opt/sglang", text)
 
 
 def _without_paths(body):

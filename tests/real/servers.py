@@ -1,4 +1,4 @@
-"""Real SGLang and its router, on CPU, for the length of a `with` block."""
+"""Real SGLang and its routers, on CPU, for the length of a `with` block."""
 
 import os
 import random
@@ -16,6 +16,7 @@ from tests.real.traffic import call
 from tests.support.waiting import wait_for
 
 SCRIPTS = Path(__file__).parent / "scripts"
+HOME = Path(os.environ.get("REAL_SGLANG_HOME", "~/.cache/real-sglang")).expanduser()
 START_TIMEOUT_S = 400
 STOP_TIMEOUT_S = 15
 PORTS_PER_SERVER = 30  # see scripts/serve.sh
@@ -81,6 +82,37 @@ def router(*worker_ports, flags=(), port=None):
 
 
 @contextmanager
+def smg(*flags, port):
+    """smg, while it starts. Its metrics are on its default port, so it needs a network of its own."""
+    subprocess.run([SCRIPTS / "install-extras.sh"], check=True)
+    command = [HOME / "extras/bin/smg", "launch", "--host", "127.0.0.1", "--port", str(port)]
+    with _running(
+        [*command, "--prometheus-host", "127.0.0.1", *flags], port, {"HF_HUB_OFFLINE": "1"}
+    ) as server:
+        yield server
+
+
+def pd_side(role, *flags, port):
+    """A prefill or a decode server, while it starts. The bootstrap port is five above its own."""
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "Mooncake listens on all interfaces"
+    subprocess.run([SCRIPTS / "install-extras.sh"], check=True)
+    of_role = {
+        "prefill": ("--disaggregation-bootstrap-port", str(port + 5)),
+        "decode": ("--disaggregation-decode-retraction-backup", "cpu_tensor"),  # The default needs CUDA.
+    }
+    flags = (
+        "--disaggregation-mode",
+        role,
+        "--disaggregation-transfer-backend",
+        "mooncake",
+        *of_role[role],
+        *flags,
+    )
+    env = {"EXTRA_PACKAGES": str(HOME / "extras/mooncake"), "MC_FORCE_TCP": "1", "MOONCAKE_PROTOCOL": "tcp"}
+    return launched("1.0.1", *flags, port=port, env=env)
+
+
+@contextmanager
 def _running(command, port, env=None):
     with tempfile.TemporaryDirectory(prefix="sglscope-real-") as folder:
         log_path = Path(folder, "server.log")
@@ -111,7 +143,7 @@ def wait_until(server, is_ready):
 
 def model_folder(version):
     subprocess.run([SCRIPTS / "install.sh", version], check=True)
-    return Path(os.environ.get("REAL_SGLANG_HOME", "~/.cache/real-sglang"), version, "tiny").expanduser()
+    return HOME / version / "tiny"
 
 
 def kill(server):

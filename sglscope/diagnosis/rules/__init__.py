@@ -9,6 +9,7 @@ from sglscope.diagnosis.rule import Rule, SharedThresholds
 from sglscope.model.records import Finding
 
 RULE_IDS = (
+    "rollout",
     "start-failed",
     "unreachable",
     "restart-loop",
@@ -34,6 +35,7 @@ RULE_IDS = (
     "adapters-full",
     "backlog",
     "front-end-busy",
+    "transfers-fail",
     "requests-fail",
     "clients-give-up",
     "unexplained",
@@ -45,6 +47,12 @@ RULE_IDS = (
     "cache-thrash",
     "kv-events-unreliable",
     "legacy-caller",
+    # These are about a whole deployment.
+    "router-down",
+    "no-replica",
+    "breakers-open",
+    "router-overloaded",
+    "router-errors",
 )
 
 

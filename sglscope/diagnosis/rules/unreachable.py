@@ -24,7 +24,8 @@ _FAILING = {"unauthorized": "has refused our requests", "bad-reply": "has sent n
 
 class Unreachable(LogRule, frozen=True):
     """**Critical.** `failed_polls` polls in a row have failed. One is enough if the target has never answered
-    or its log shows a crash. After a crash, the finding gives [its cause](failures.md).
+    or its log shows a crash. After a crash, the finding gives [its cause](failures.md). In a deployment it
+    is a **warning** while other replicas serve and users do not feel it.
 
     Check the process, the address or the key; the remedy says which. Up to SGLang 0.5.12 a poll waits for
     every scheduler, so timeouts on an open port suggest a hang. Treat that as `rank-silent`.
@@ -41,7 +42,7 @@ class Unreachable(LogRule, frozen=True):
         info = server.info
         if info.last_reply is None and not info.failed_polls:
             return Needs("a first reply")
-        if not info.failed_polls:
+        if not info.failed_polls or server.awaited_since(self.starting_s):
             return None
         if failure := failure_of(server):
             return None if failure.is_of_start else firing_for(server, failure)

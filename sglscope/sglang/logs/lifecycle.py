@@ -73,6 +73,7 @@ class Start(Record, frozen=True):
     port: object
     node: object
     secrets: tuple[str, ...]  # The keys among its arguments, which have to be masked wherever they recur.
+    rendezvous: object = None  # The address that the nodes of one server share.
     overlaps: bool = False  # Whether the log shows that the server launched before it went on serving.
 
     def is_beside(self, other: "Start") -> bool:
@@ -155,6 +156,7 @@ def extract_start(line: Line) -> Start | None:
         port=fields.get("port"),
         node=fields.get("node_rank"),
         secrets=secrets,
+        rendezvous=fields.get("dist_init_addr"),
     )
 
 

@@ -114,10 +114,11 @@ TARGETS = RecordSeries(
         "last_reply": _gauge("target_last_reply_timestamp_seconds", "When a poll last succeeded"),
         "failed_polls": _gauge("target_failed_polls", "Polls that have failed in a row"),
     },
-    _gauge("target_info", "A server, its state and its labels"),
+    _gauge("target_info", "A server, a node, a router or a deployment, with its state and its labels"),
     (
         *("url", "state", "detail", "version", "source", "model", "role", "settings", "dp_ranks"),
         *("info_detail", "metrics_detail", "kv_detail", "flags", "possible_flags"),
+        *("kind", "found_by", "deployment"),
     ),
     _codes("target"),
 )
@@ -127,7 +128,18 @@ ACTIVE_FINDINGS = RecordSeries(
 )
 # The value is the time at which it was last seen, so one query tells when each finding ended.
 FINDINGS = RecordSeries(
-    ("target", "rule", "since", "severity", "dp_ranks", "message", "remedy", "category"),
+    (
+        "target",
+        "rule",
+        "since",
+        "severity",
+        "dp_ranks",
+        "message",
+        "remedy",
+        "category",
+        "deployment",
+        "side",
+    ),
     {"seen": _gauge("finding_seen_timestamp_seconds", "When a finding was last in force")},
 )
 FINDING_FACTS = RecordSeries(
@@ -164,8 +176,12 @@ TABLES: dict[type[Row], RecordSeries] = {
             "first_tokens": _gauge("service_first_tokens", "How many requests that percentile rests on"),
             "output_tokens_per_s": _gauge("service_output_tokens_per_second", "Output in that window"),
             "wait_s": _gauge("service_wait_seconds", "Estimated queue time on the worst rank"),
+            "stream_errors": _gauge("service_stream_errors", "Failed requests that had already sent 200"),
+            "failed_transfers": _gauge("service_failed_transfers", "Requests whose KV transfer failed"),
+            "serving": _gauge("service_serving_replicas", "A deployment's replicas that take requests"),
+            "replicas": _gauge("service_replicas", "All of a deployment's replicas"),
         },
-        _gauge("service_info", "Whether a server's users are fine"),
+        _gauge("service_info", "Whether the users of a server or a deployment are fine"),
         ("state", "detail"),
         _codes("service"),
     ),

@@ -1,10 +1,10 @@
-"""Finds the SGLang servers that a Prometheus scrapes, and reads their scrapes back."""
+"""Finds the SGLang servers and the routers that a Prometheus scrapes, and reads their scrapes back."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 from math import ceil, floor, isfinite
 from statistics import median
 from typing import TypeVar
@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from sglscope.common import limits
+from sglscope.sglang import router_metrics
 from sglscope.sglang.series import (
     PATH_LABEL,
     SERVER_MARKERS,
@@ -22,8 +23,10 @@ from sglscope.sglang.series import (
 )
 from sglscope.storage.prometheus.api import Api, PrometheusError
 from sglscope.storage.prometheus.follower import USUAL_SCRAPE_S
+from sglscope.storage.prometheus.nodes import Nodes, TargetLabels
 
-_MARKER = "|".join(SERVER_MARKERS)
+_MARKERS = (*SERVER_MARKERS, router_metrics.MARKER)
+_MARKER = "|".join(_MARKERS)
 # Without an `up` series, these labels tell servers apart. The first of them makes the best name.
 _IDENTIFYING_LABELS = (WORKER_LABEL, "pod", "instance", "job", "namespace", "cluster")
 _SERVERS_PER_QUERY, _NAMING_SERVERS = 32, 4
@@ -31,7 +34,6 @@ _MOST_EARLIER_RANKS = 8192
 _SERIES_PER_RANK, _POINTS_PER_QUERY = 300, 300_000
 
 T = TypeVar("T")
-TargetLabels = frozenset[tuple[str, str]]  # The labels that Prometheus gave to all the series of one target.
 
 
 @dataclass(slots=True)
@@ -48,8 +50,10 @@ class ScrapedServers:
 
     def __init__(self, api: Api, names: Collection[str]) -> None:
         """`names` are the series to read, without their prefix."""
-        self._api, self._names = api, name_pattern(names)
-        self.names: dict[TargetLabels, str] = {}
+        self._api, self._names = api, "|".join([name_pattern(names), *router_metrics.SERIES_NAMES])
+        self.names: dict[TargetLabels, str] = {}  # A later node has the name of its server.
+        self.routers: set[TargetLabels] = set()
+        self._nodes = Nodes()
         self._ranks: Counter[TargetLabels] = Counter()
         self._label_names: list[tuple[str, ...]] = []  # The sets of label names in use, longest first.
         self._ports: set[str] = set()  # The values of the targets' `endpoint` label.
@@ -77,13 +81,22 @@ class ScrapedServers:
             raise self._too_many(len(ranks) + len(self.names))
         self._ranks += ranks
         self.names |= _named(sorted(ranks, key=sorted), set(self.names.values()))
+        for labels in (*working, *earlier):
+            target = scraped_as(labels) or _guessed_target(labels)
+            if labels["__name__"] == router_metrics.MARKER and target in ranks:
+                self.routers.add(target)
+            elif target in ranks:
+                self._nodes.add(target, labels)
+        self.names |= {node: self.names[first] for node, first in self._nodes.pair().items()}
         every = {tuple(sorted(name for name, _ in target)) for target in self.names}
         self._label_names = sorted(every, key=len, reverse=True)
         endpoints = {dict(target).get(PATH_LABEL, "/") for target in self.names}
         self._ports = {endpoint for endpoint in endpoints if not endpoint.startswith("/")}
 
     def forget(self, target: TargetLabels) -> None:
-        del self.names[target], self._ranks[target]
+        for each in (target, *self._nodes.forget(target)):
+            del self.names[each], self._ranks[each]
+        self.routers.discard(target)
 
     def span(self, start: float, end: float) -> tuple[float, float] | None:
         """The approximate times of the first and the last scrape in this range."""
@@ -120,11 +133,14 @@ class ScrapedServers:
             }
             for batch in self._batches():
                 self._fetch(batch, steps, step_s, readings)
+            for step, (node, server) in product(steps, self._nodes.first_of.items()):
+                readings[step][server].series += readings[step].pop(node, ServerScrape()).series
             yield from ((step * step_s, readings[step]) for step in steps)
 
     def series_names(self, start: float, end: float) -> set[str]:
         """The names of SGLang's series, as the first few servers have them."""
-        selectors = [_select(name_pattern(), batch[:_NAMING_SERVERS]) for batch in self._batches()[:1]]
+        servers = [target for target in self.names if target not in self.routers][:_NAMING_SERVERS]
+        selectors = [_select(name_pattern(), servers)] if servers else []
         return {each["__name__"] for one in selectors for each in self._api.label_sets(one, start, end)}
 
     def samples(
@@ -173,7 +189,7 @@ class ScrapedServers:
 
     def _new_series(self, start: float, end: float) -> list[dict[str, str]]:
         """A node with only later pipeline stages holds nothing but copies, and so is no server."""
-        found = self._api.label_sets(self._api.select(*SERVER_MARKERS), start, end)
+        found = self._api.label_sets(self._api.select(*_MARKERS), start, end)
         return [each for each in found if is_first_stage(each) and self._target_of(each) is None]
 
     def _batches(self) -> list[list[TargetLabels]]:

@@ -194,7 +194,7 @@ class Recorder:
 
     def _forget_departed(self) -> None:
         """Stop tracking the targets that have left, once the store can hold none of their samples."""
-        store, names = self._store, {info.name for info in self._store.targets()}
+        store, names = self._store, {info.name for info in self._store.subjects()}
         oldest = store.now() - max(store.raw_s, store.minutes_s)
         self._written_until = {
             key: time for key, time in self._written_until.items() if key[1] in names or time > oldest
@@ -219,8 +219,8 @@ class Recorder:
 
     def _write_targets(self, writer: FolderWriter) -> None:
         store, now = self._store, self._store.now()
-        earlier = [(at, store.targets(at)) for at in self._changes(TargetInfo) if at < now]
-        states = [*(state for state in earlier if state[1]), (now, store.targets())]
+        earlier = [(at, store.subjects(at)) for at in self._changes(TargetInfo) if at < now]
+        states = [*(state for state in earlier if state[1]), (now, store.subjects())]
         writer.append_states(
             formats.TARGETS_TABLE, [(at, tables.records_to_table(TargetInfo, infos)) for at, infos in states]
         )
@@ -230,7 +230,7 @@ class Recorder:
         store, behind = self._store, True
         while behind:
             runs, behind = [], False
-            for info in store.targets():
+            for info in store.subjects():
                 start = tables.just_after(self._written_until.get((layout, info.name), -inf))
                 if len(times := layout.times_and_keys(store, info.name, start).times):
                     behind |= len(times) > _BACKLOG_ROWS
@@ -260,7 +260,7 @@ class Recorder:
         store = self._store
         if store.now() < self._families_due:
             return
-        for info in store.targets():
+        for info in store.subjects():
             start = tables.just_after(self._families_until.get(info.name, -inf))
             # A scrape is stored family by family, so the newest may be there only in part.
             if rows := list(store.families.each([info.name], start, store.families.whole_until(info.name))):
@@ -283,7 +283,7 @@ class Recorder:
     def _write_rows(self, writer: FolderWriter, name: str) -> None:
         """Write a table's new states. Recently departed targets keep their callers, who may call rarely."""
         store, row_type, last = self._store, TABLES[name], self._written_rows[name]
-        names, states = [info.name for info in store.targets()], []
+        names, states = [info.name for info in store.subjects()], []
         *earlier, latest = self._changes(row_type) or [store.now()]
         for at in (*earlier, None):
             watched = {target: store.table(row_type, target, at) for target in names}
@@ -302,7 +302,7 @@ class Recorder:
 
     def _changes(self, record_type: type[Row | TargetInfo]) -> list[float]:
         """When a table changed since the last write. One round over the targets counts as one change."""
-        if len(self._store.targets()) > limits.LARGE_FLEET:
+        if len(self._store.subjects()) > limits.LARGE_FLEET:
             return []
         times = self._store.changes(record_type, self._states_from)
         return [time for time, later in pairwise([*times, inf]) if later - time > _ROUND_S]

@@ -27,7 +27,7 @@ class Restorer:
 
     def __init__(self, store: Store, reader: TableReader, events: list[Event], stopped: float) -> None:
         self._store, self._reader, self._stopped, self._began = store, reader, stopped, store.now()
-        known = (*store.targets(), *reader.targets(self._began + 1))
+        known = (*store.subjects(), *reader.targets(self._began + 1))
         self._awaited = {info.name for info in known if info.state != "departed"}
         self.pending_events = [
             each for each in events if self._began - store.minutes_s <= each.time <= self._began
@@ -41,7 +41,7 @@ class Restorer:
     def load_discovered_targets(self) -> None:
         """Load the events and past states of the servers that have been discovered since the last call."""
         store = self._store
-        if names := self._awaited & {info.name for info in store.targets()}:
+        if names := self._awaited & {info.name for info in store.subjects()}:
             self._awaited -= names
             self._load_states(names)
             for event in self.pending_events:

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from sglscope.common.times import Span
+from sglscope.model.deployments import covered, deployments_of
 from sglscope.model.records import TABLES, WHOLE_FLEET, Event, Finding, Row, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.storage import formats, tables
@@ -72,7 +73,7 @@ class Excerpt:
             now = max(present, round(present, 6))  # A sample of this moment was rounded likewise.
             end = tables.just_after(now)
         at = None if now >= present - (_STILL_NOW_S if history.origin.live else 0) else now
-        infos = [info for info in history.targets(at) if targets is None or info.name in targets]
+        infos = _with_deployments(history.subjects(at), targets)
         names = {info.name for info in infos}
         covers = partial(_covers, names, rank)
         rows = {kind: [row for row in history.table(kind, at=at) if covers(row)] for kind in TABLES.values()}
@@ -90,6 +91,17 @@ class Excerpt:
         if rank is not None:
             requests = requests.where(requests["dp_rank"] == rank)
         return cls(start, end, now, infos, _events_for(events, start), rows, requests, rank)
+
+
+def _with_deployments(subjects: list[TargetInfo], targets: Collection[str] | None) -> list[TargetInfo]:
+    """The chosen servers, with each deployment that they make up in full and with its routers."""
+    if targets is None:
+        return subjects
+    names = {
+        *targets,
+        *(name for each in covered(deployments_of(subjects), targets) for name in each.subjects),
+    }
+    return [info for info in subjects if info.name in names]
 
 
 def _covers(targets: Collection[str], rank: int | None, record: Row | Event) -> bool:
@@ -114,7 +126,7 @@ def past_states(history: History, excerpt: Excerpt) -> Iterator[tuple[float, str
         state: dict[tuple[str, str], list[Any]] = defaultdict(list)
         for table in {table for table, _ in wanted}:
             if table == formats.TARGETS_TABLE:
-                state |= {(table, info.name): [info] for info in history.targets(at)}
+                state |= {(table, info.name): [info] for info in history.subjects(at)}
                 continue
             for row in history.table(TABLES[table], at=at):
                 state[table, row.target] += [row] * _covers([row.target], excerpt.rank, row)

@@ -14,7 +14,16 @@ from msgspec.structs import asdict, replace
 
 from sglscope.model.catalog import Group
 from sglscope.model.families import CustomChart, Labels
-from sglscope.model.records import WHOLE_FLEET, Caller, Describe, Event, Finding, TargetInfo, Visibility
+from sglscope.model.records import (
+    WHOLE_FLEET,
+    Caller,
+    Describe,
+    Event,
+    Finding,
+    Routing,
+    TargetInfo,
+    Visibility,
+)
 from sglscope.model.requests import Requests
 from sglscope.sglang.series import FIXED_LABELS
 from sglscope.storage.family_tables import FamilyRow
@@ -28,7 +37,7 @@ RecordT = TypeVar("RecordT", bound=Struct)
 _OUR_TERMS = frozenset(
     {"kind", "rule", "severity", "state", "seen_in", "role", "route", "routes", "source", "replacement"}
     | {"migration", "needs", "code", "stage", "fields", "what", "harm", "limit", "ending", "measure"}
-    | {"unit", "quantile", "flags", "possible_flags", "category", "incident"}
+    | {"unit", "quantile", "flags", "possible_flags", "category", "incident", "side", "held_stage"}
 )
 _UNCODED_LOG_DETAIL = "The reason is left out, because it may name a file."
 _RECENT_S = 120
@@ -87,7 +96,7 @@ class Redactor:
         self._models: set[str | None] = set()
         self._request_ids: dict[int, set[str]] = defaultdict(set)  # By length.
         self._pattern: re.Pattern[str] | None = None
-        infos, now = history.targets(), history.now()
+        infos, now = history.subjects(), history.now()
         self.learn([*infos, *history.table(Caller), *history.events()], history.requests())
         for *_, series in history.families.each([info.name for info in infos], now - _RECENT_S, inf):
             for labels in series.keys:
@@ -144,6 +153,8 @@ class Redactor:
             changes["labels"] = {key: self._alias("label", value) for key, value in record.labels.items()}
             changes["model"] = record.model and _without_folders(record.model)
             changes["bad_replies"] = {self.text(kind): count for kind, count in record.bad_replies.items()}
+        if isinstance(record, Routing):
+            changes["workers"] = {self.text(url): state for url, state in record.workers.items()}
         if isinstance(record, Finding):  # A user's rule can put anything under any key.
             changes["evidence"] = self._free_form(record.evidence)
         if isinstance(record, Visibility) and isinstance(record.log_detail, str):
@@ -223,9 +234,9 @@ class Redactor:
             return type(value)(self._value(name, item) for item in value)
         if not isinstance(value, str):
             return value
-        if name.endswith("target"):
+        if name.endswith("target") or name == "deployment":
             return value if value == WHOLE_FLEET else self.target(value)
-        if name in ("file", "dump"):
+        if name in ("file", "dump", "found_by"):
             return value and self._alias("path", value)
         if name in ("client", "clients", "path"):
             return self._names.get(value.lower()) or self._alias(name.removesuffix("s"), value)

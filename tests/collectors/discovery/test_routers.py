@@ -38,13 +38,14 @@ def test_what_is_no_worker_list_is_refused(body):
         decode_workers("/workers", body)
 
 
-def test_a_router_gives_way_to_its_workers_and_is_asked_only_for_its_list(collect, router, worker):
+def test_a_router_gives_way_to_its_workers_and_is_asked_nothing_that_reaches_them(collect, router, worker):
     workers = [worker(), worker()]
     front = router(*workers)
     collector = collect(front.url)
     wait_for(collector.settled)
     assert states(collector) == {server.url: "up" for server in workers}
-    assert {request.target for request in front.requests} == {"/v1/loads", "/workers"}
+    wait_for(lambda: "/readiness" in {request.target for request in front.requests})
+    assert {request.target for request in front.requests} == {"/v1/loads", "/workers", "/readiness"}
     assert collector.store.events() == []
     assert collector.store.origin.problems == ()
 
@@ -198,7 +199,8 @@ def test_a_log_path_with_a_port_in_it_gives_each_worker_its_own(collect, router,
     assert (caller.target, caller.caller) == (f"127.0.0.1:{called.port}", "10.0.0.9")
 
 
-def test_one_log_for_a_whole_router_is_refused_in_words(collect, router, worker, tmp_path):
+def test_one_servers_log_for_a_whole_router_is_refused_in_words(collect, router, worker, tmp_path):
+    (tmp_path / "all.log").write_text("[2026-01-05 10:00:04] The server is fired up and ready to roll!\n")
     collector = collect(router(worker()).url, options={"logs": (str(tmp_path / "all.log"),)})
     assert "Put {host} and {port} in its path" in problem(collector)
     wait_for(collector.settled)

@@ -16,7 +16,7 @@ at_least() { printf '%s\n' "$1" "$version" | sort -VC; }
 export SGLANG_HOST_IP=127.0.0.1 HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1
 export SGLANG_USE_CPU_ENGINE=1
 export OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 CUDA_VISIBLE_DEVICES=
-export PYTHONPATH=$here/shim PYTHONUNBUFFERED=1
+export PYTHONPATH=$here/shim${EXTRA_PACKAGES:+:$EXTRA_PACKAGES} PYTHONUNBUFFERED=1
 at_least 0.5.9 || export REAL_SGLANG_FAKE_VLLM=1
 # Older page allocators are Triton kernels; Triton's own interpreter runs them on CPU.
 at_least 1.0 || export TRITON_INTERPRET=1

@@ -1,0 +1,1 @@
+"""Reads the routers in front of the servers."""
