@@ -6,19 +6,23 @@ static/compat.js does the same for their JavaScript.
 import json
 from asyncio import Future
 from base64 import urlsafe_b64encode
+from collections.abc import Callable
+from functools import cache
 from secrets import token_hex
 from typing import Any, ClassVar
 
-from bokeh.models import UIElement
+from bokeh.models import ImportedStyleSheet, UIElement
 from bokeh.server.connection import ServerConnection
 from bokeh.server.views.ws import WSHandler
 from panel.auth import STATE_COOKIE_NAME, OAuthLoginHandler
 from panel.config import _cleanup_panel
 from panel.custom import JSComponent
 from panel.io import document
-from panel.io.notebook import patch_inline_stylesheets
+from panel.io.notebook import replace_inline_css
+from panel.io.resources import CDN_DIST, patch_stylesheet
 from panel.io.server import Server
 from panel.io.state import state
+from panel.reactive import Reactive
 from panel.viewable import Viewable
 from tornado.web import Application
 from tornado.websocket import WebSocketClosedError, WebSocketProtocol13
@@ -133,12 +137,50 @@ class CellOutputs:
                 self._cell_of.setdefault(view, result.info.cell_id)
 
 
+@cache
 def inline_all_stylesheets() -> None:
-    """Even when told to inline them, Panel leaves a HoloViews plot's style sheets on its CDN."""
-    if _inline_stylesheets not in Viewable._preprocessing_hooks:
-        Viewable._preprocessing_hooks.append(_inline_stylesheets)
+    """Even when told to inline them, Panel asks its CDN for the sheets of plots and of changed panes."""
+    to_properties = Reactive._process_param_change
+
+    def to_inlined_properties(viewable: Reactive, changes: dict[str, Any]) -> dict[str, Any]:
+        properties = to_properties(viewable, changes)
+        if "stylesheets" in properties:
+            properties["stylesheets"] = _inlined(properties["stylesheets"])
+        return properties
+
+    Reactive._process_param_change = to_inlined_properties  # type: ignore[method-assign, assignment]
+    Viewable._preprocessing_hooks.append(_inline_stylesheets)
 
 
 def _inline_stylesheets(_: object, root: Any) -> None:
     for model in root.select({"type": UIElement}):
-        patch_inline_stylesheets(model)
+        model.stylesheets = _inlined(model.stylesheets)
+
+
+def _inlined(sheets: list[Any]) -> list[Any]:
+    """As text, so that an update finds them unchanged and does not send them again."""
+    return [(isinstance(each, ImportedStyleSheet) and _css_at(each.url)) or each for each in sheets]
+
+
+@cache
+def _css_at(url: str) -> str | None:
+    patch_stylesheet(sheet := ImportedStyleSheet(url=url), CDN_DIST)  # type: ignore[no-untyped-call]
+    return getattr(replace_inline_css(sheet), "css", None)
+
+
+def is_shown(viewable: Viewable) -> bool:
+    return bool(viewable._models)
+
+
+@cache
+def wrap_sums(is_ours: Callable[[Any], bool], columns: int) -> None:
+    """HoloViews's `+` puts four plots in a row. `.cols` still overrides this narrower default."""
+    from holoviews.core.layout import Layoutable  # The page itself does without HoloViews.
+
+    add = Layoutable.__add__
+
+    def add_and_wrap(left: Any, right: Any) -> Any:
+        layout = add(left, right)
+        return layout.cols(columns) if layout is not NotImplemented and any(map(is_ours, layout)) else layout
+
+    Layoutable.__add__ = add_and_wrap

@@ -1,7 +1,7 @@
 """The page, its parts and single plots, inside a notebook or an app that is made of one."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from difflib import get_close_matches
 from functools import cache
@@ -9,21 +9,23 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 import holoviews as hv
-import panel as pn
+from holoviews.core.spaces import get_nested_streams
 from msgspec.structs import replace
 
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Range
+from sglscope.common.words import some_of
 from sglscope.dashboard import compat
 from sglscope.dashboard.app.page import Page, PageComponent
 from sglscope.dashboard.charts.chart import chart_of
-from sglscope.dashboard.charts.holoviews import overlay
+from sglscope.dashboard.charts.holoviews import is_wide, overlay
 from sglscope.dashboard.charts.series import series_chart
-from sglscope.dashboard.scope import Scope
+from sglscope.dashboard.live import Drawing, LiveOutput, Ticks, live_plot
+from sglscope.dashboard.scope import Scope, facets_of
 from sglscope.dashboard.selection import Selection, opening_selection
-from sglscope.dashboard.ticks import following, repeat, ticks_of
+from sglscope.dashboard.ticks import repeat
 from sglscope.dashboard.views.kv_cache import POOL_CHART
-from sglscope.dashboard.views.overview import TOTAL_VS_USED, Overview
+from sglscope.dashboard.views.overview import HEAT_MAPS, TOTAL_VS_USED, Overview
 from sglscope.dashboard.views.part import part_named
 from sglscope.dashboard.views.tabs import TABS
 from sglscope.dashboard.views.view import Session
@@ -62,16 +64,20 @@ def plot(history: History, asked: CustomChart, selection: Selection, is_live: bo
         )
         return overlay(chart, view.scope, session.palette, is_live)
 
-    first = draw()  # A bad label is refused here, and not later inside an output.
-    return following(history, draw) if is_live else first
+    return live_plot(Drawing(history, draw)) if is_live else draw()
 
 
 def live(history: History, draw: Callable[[], Any]) -> Any:
     """A DynamicMap if `draw` gives a HoloViews object, and otherwise a Panel object."""
     _load_scripts()
-    if isinstance(draw(), hv.core.Dimensioned):
-        return following(history, draw)
-    return pn.panel(pn.bind(lambda _: draw(), ticks_of(history).param.counter), inplace=True)
+    drawing = Drawing(history, draw)
+    return live_plot(drawing) if isinstance(drawing.result, hv.core.Dimensioned) else LiveOutput(drawing)
+
+
+def _needs_room(plot: Any) -> bool:
+    if isinstance(plot, hv.DynamicMap):
+        return any(isinstance(stream, Ticks) for stream in get_nested_streams(plot))
+    return is_wide(plot)
 
 
 def stacked(plots: list[Any]) -> Any:
@@ -79,9 +85,9 @@ def stacked(plots: list[Any]) -> Any:
 
 
 def inline_page(history: History, query: str, asked: Range, part_name: str | None = None) -> PageComponent:
-    _check_query(query)
+    opening, query = opening_selection(history, asked), query.lstrip("?")
+    _check_query(query, opening, history)
     _load_scripts()
-    opening = opening_selection(history, asked)
     if part_name is None:
         page = Page(history, "notebook", query, opening)
     else:
@@ -91,17 +97,24 @@ def inline_page(history: History, query: str, asked: Range, part_name: str | Non
     return page.component
 
 
-def _check_query(query: str) -> None:
+def _check_query(query: str, opening: Selection, history: History) -> None:
     """Refuse a bad query. The page ignores a link's mistakes, but a caller in Python needs an error."""
-    known = [*asdict(Selection()), "start", "from", "to"]
-    for name, value in parse_qsl(query.lstrip("?"), keep_blank_values=True):
+    known, fleet = [*asdict(Selection()), "start", "from", "to"], history.targets()
+    facets = [pair for target in fleet for pair in facets_of(target).items()]
+    choices: dict[str, Collection[str]] = {"tab": TABS, "heat": HEAT_MAPS}
+    # A server's model, role and release are known only once it has answered.
+    if fleet and all(target.last_reply for target in fleet):
+        choices |= {"group": dict(facets), "only": sorted({f"{facet}:{value}" for facet, value in facets})}
+    for name, value in parse_qsl(query, keep_blank_values=True):
         if name not in known:
             hint = f" Did you mean tab={name}?" if name in TABS else did_you_mean(name, known)
             raise InputError(f"The page's URL has no {name!r}.{hint}")
-        if name == "tab" and value and value not in TABS:
+        if value and value not in choices.get(name, [value]):
+            hint = did_you_mean(value, choices[name])
             raise InputError(
-                f"There is no tab {value!r}.{did_you_mean(value, TABS)} The tabs are {', '.join(TABS)}."
+                f"There is no {name} {value!r}.{hint} Choose from {some_of(list(choices[name]), 10)}."
             )
+    opening.chosen(query, history, is_strict=True)
 
 
 def _load_scripts() -> None:
@@ -109,6 +122,7 @@ def _load_scripts() -> None:
 
     They take megabytes, so only one cell's output holds them, until that cell is run again or deleted.
     """
+    compat.wrap_sums(_needs_room, columns=2)
     shell: Any = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     if not hasattr(shell, "kernel"):
         if hv.Store.current_backend not in hv.Store.renderers:

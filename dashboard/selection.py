@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, urlencode
 
 from sglscope.common import words
+from sglscope.common.errors import InputError
 from sglscope.common.times import LATEST_TIME, Range, Span, parse_zone
 from sglscope.sglang.releases import format_release, named_release
 from sglscope.storage.history import History
@@ -96,9 +97,9 @@ class Selection:
         at = "" if history.origin.live and paused_at is None else WORST
         return replace(self, window=window, end=paused_at, at=at, moved=False)
 
-    def chosen(self, query: str, history: History) -> Self:
+    def chosen(self, query: str, history: History, is_strict: bool = False) -> Self:
         """As `changed`, with `from` and `to` as people type them. A bad time or release raises InputError."""
-        selection, given = self.changed(query, history.now()), dict(parse_qsl(query[:4096], True))
+        selection, given = self.changed(query, history.now(), is_strict), dict(parse_qsl(query[:4096], True))
         if release := given.get("upgrade_to"):
             named_release(release)  # A verdict on another release than the one that was meant would mislead.
         if "from" not in given and "to" not in given:
@@ -106,22 +107,28 @@ class Selection:
         start, end = (given.get(name, "").strip() or None for name in ("from", "to"))
         return selection.showing(Range(start, end, selection.zone), history)
 
-    def changed(self, query: str, now: float) -> Self:
-        """Apply a URL's query. Empty and unreadable values mean the default, so a broken link opens."""
+    def changed(self, query: str, now: float, is_strict: bool = False) -> Self:
+        """Apply a URL's query. An empty value means the default.
+
+        Unless `is_strict`, so does an unreadable one, so that a broken link opens.
+        """
         given = dict(parse_qsl(query[:4096], keep_blank_values=True))
         # A link that names an end means the state at that end, unless it says otherwise.
         changes: dict[str, Any] = {"at": "", "moved": False} if "end" in given else {}
-        for name, usual in asdict(Selection()).items():
+        for name, usual in (asdict(Selection()) | {"start": None}).items():
             if name in given:
                 try:
                     changes[name] = _value(name, given[name], now) if given[name] else usual
-                except ValueError:
+                except ValueError as error:
+                    if is_strict:
+                        why = f" {error}" * isinstance(error, InputError)
+                        raise InputError(f"Cannot read {name}={given[name][:80]}.{why}") from None
                     changes[name] = usual
+        start = changes.pop("start", None)
         selection = replace(self, **changes)
-        try:
-            start, end = _time(given["start"], now), selection.end or now
-        except (KeyError, ValueError):
+        if start is None:
             return selection
+        end = selection.end or now
         return replace(selection, end=max(start, end), window=clipped_window(abs(end - start)))
 
 
@@ -141,7 +148,7 @@ def _value(name: str, text: str, now: float) -> object:
     match name:
         case "window":
             return clipped_window(words.parse_duration(text))
-        case "end":
+        case "start" | "end":
             return _time(text, now)
         case "rank":
             target, _, dp_rank = text.rpartition("/")
@@ -155,13 +162,14 @@ def _value(name: str, text: str, now: float) -> object:
             start, end = sorted(_time(each, now) for each in text.split(":"))
             return Span(start, end)
         case "all_rows" | "moved" | "buckets" | "yesterday":
-            return text != "0"
+            return bool(["0", "1", "false", "true"].index(text.lower()) % 2)
         case "tz":
             return _zone_name(parse_zone(text))
         case "upgrade_to":
             return format_release(named_release(text))
         case "at":
-            return WORST if text == WORST else ""
+            if text != WORST:
+                raise ValueError(text)
     return text
 
 

@@ -123,7 +123,7 @@ class Page:
         self._seen_beat = -_MOST_UNSEEN_BEATS
         self._throttle = Throttle()
         self._slow_parts_at = self._swapped_at = self._ticked_at = 0.0
-        self._charts_turn = False
+        self._charts_turn = self._is_stopped = False
         self._draw(anew=True)
 
     @property
@@ -144,7 +144,7 @@ class Page:
 
     def stop(self) -> None:
         """Tell the browser that the History has ended, so that it does not warn of lost contact."""
-        self.component.live = False
+        self.component.live, self._is_stopped = False, True
         self._choose(self._selection)
 
     def change(self, query: str) -> None:
@@ -253,7 +253,9 @@ class Page:
             address = {"query": query, "navigation": self._navigation, "isChosen": self._is_chosen}
             parts |= {"details": view.html("details"), "address": json.dumps(address)}
             parts["bar"] = (
-                markup.render_macro("bar.html", "way_back", query) if self._part else bar.html("bar")
+                markup.render_macro("bar.html", "way_back", query, self._is_stopped)
+                if self._part
+                else bar.html("bar")
             )
             parts["cards"] = markup.render_macro("cards.html", "cards", view, group.cards)
         changed = {name: str(html) for name, html in parts.items() if html != getattr(self._content, name)}

@@ -123,9 +123,18 @@ def _heat_map(chart: Chart, values: Floats, steps: Steps, scope: Scope) -> Any:
 def _shrink_to_fit(plot: Any, _: object) -> None:
     """So that two fit side by side, unless the user has chosen a width."""
     figure = plot.state
-    # A live plot's update makes the size fixed again, and leaves the width unset.
     if figure.width in (_WIDTH, None) and figure.sizing_mode in (None, "fixed") and not figure.frame_width:
-        figure.update(sizing_mode="stretch_width", width=None, max_width=_WIDTH, min_width=300)
+        # A live plot's first update makes its size fixed again, after this hook. It leaves the styles alone.
+        fluid = {"width": "100%", "min-width": "300px", "max-width": f"{_WIDTH}px"}
+        figure.update(sizing_mode="stretch_width", width=None, styles=fluid)
+
+
+def is_wide(plot: Any) -> bool:
+    """Whether a HoloViews object has one of these charts in it, which need more than a quarter of a row."""
+    return any(
+        _shrink_to_fit in each.opts.get("plot", backend="bokeh", defaults=False).kwargs.get("hooks", ())
+        for each in plot.traverse(specs=[hv.Element])
+    )
 
 
 def _markers(scope: Scope, steps: Steps, value: Any) -> tuple[list[Any], Any]:

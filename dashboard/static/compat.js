@@ -1,16 +1,25 @@
 // Every use of a private name of Panel's or Bokeh's JavaScript.
 
-// In a notebook Panel echoes every update back to the kernel, in batches. Python drops a whole batch, clicks and all,
-// if it cannot decode one echo or no longer has its plot. It needs only our messages and the zoom.
-function dropNotebookEchoes(bokehDocument) {
-  const link = bokehDocument.roots().find((root) => root.type.endsWith(".CommManager"))
-  const forward = link?._document_changed?.bind(link)
-  const isNeeded = (event) => event.kind === "MessageSent" || (event.sync && event.model?.type === "Range1d")
-  if (!forward) return
+// In a notebook Panel sends every change back to the kernel, in batches, even those that the kernel made. Python drops a
+// whole batch, clicks and all, if it cannot decode one echo or no longer has its plot. So it is sent only what the
+// browser did, and nothing about our plots but messages. The output's other widgets keep all of their changes.
+const pagesOfLink = new WeakMap()
+function dropNotebookEchoes(page) {
+  const link = page.document.roots().find((root) => root.type.endsWith(".CommManager"))
+  if (!link) return
+  if (pagesOfLink.has(link)) return void pagesOfLink.get(link).add(page)
+  const [pages, ours, forward] = [new Set([page]), new WeakSet(), link._document_changed.bind(link)]
+  pagesOfLink.set(link, pages)
+  const isOurs = (model) => {
+    if (!ours.has(model)) for (const each of pages) each.references().forEach((part) => ours.add(part))
+    return ours.has(model)
+  }
   link._document_changed = (event) => {
-    if (isNeeded(event)) forward(event)
-    // Making a patch marks new plots as known to the kernel. Otherwise Bokeh would send them back whole.
-    else if (event.attr === "plots") bokehDocument.create_json_patch([])
+    if (event.kind === "MessageSent" || (event.sync && !isOurs(event.model))) forward(event)
+    // Making a patch marks new models as known to the kernel. Otherwise Bokeh would send them back whole.
+    else if (!event.sync && [event.value].flat(2).some((each) => each?.references)) {
+      link.document.create_json_patch([])
+    }
   }
 }
 

@@ -285,7 +285,7 @@ function offerBrowserZone(zones) {
 
 export function render({ model, el, view }) {
   if (!pages.has(view)) {
-    dropNotebookEchoes(view.model.document)
+    dropNotebookEchoes(view.model)
     drawLonePoints()
     const page = new Page(model, el)
     pages.set(view, page)

@@ -55,7 +55,7 @@ _LOAD_CHARTS = [
     ),
     TOTAL_VS_USED,
 ]
-_HEAT_MAPS = {
+HEAT_MAPS = {
     chart.metrics[0]: replace(chart, shape="heat", note="every rank; click one to focus on it", wide=True)
     for chart in _LOAD_CHARTS[1:3]
 }
@@ -80,7 +80,7 @@ class Overview(View):
     def charts(self) -> list[Chart]:
         charts = list(_LOAD_CHARTS)
         if len(self.scope.ranks) > MOST_LINES:
-            charts.append(_HEAT_MAPS.get(self.scope.selection.heat, _HEAT_MAPS["token_usage"]))
+            charts.append(HEAT_MAPS.get(self.scope.selection.heat, HEAT_MAPS["token_usage"]))
         scope = self.scope
         custom = [
             self.cached(each, partial(chart_or_reason, each, scope)) for each in scope.history.origin.charts

@@ -35,7 +35,7 @@ from sglscope.storage.findings import findings_between
 from sglscope.storage.history import History
 from sglscope.storage.names import kind_of, limits_of
 from sglscope.storage.notes import add_note
-from sglscope.storage.queries import answer
+from sglscope.storage.queries import answer, unmatched
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -152,7 +152,8 @@ class Fleet:
         )
         self._wait_for_scrape(per, name)
         found = answer(self._history, query, names, *self._bounds(last, start, end))
-        if remark := limits_of(self._history, name, self._zone):
+        remarks = limits_of(self._history, name, self._zone), self._unmatched(query, last, start, end)
+        for remark in filter(None, remarks):
             warnings.warn(remark, stacklevel=2)
         is_histogram = kind_of(self._history, name).family.kind == "histogram"
         return frames.in_zone(frames.series_frame(found, is_histogram), self._zone)
@@ -199,6 +200,9 @@ class Fleet:
             )
             for name in names
         ]
+        for name in names if where else ():
+            if remark := self._unmatched(Query.of(name, by, where), last, start, end):
+                warnings.warn(remark, stacklevel=2)
         return self._owning(notebook.stacked(plots) if isinstance(metric, list | tuple) else plots[0], live)
 
     def live(
@@ -472,6 +476,9 @@ class Fleet:
         ):
             warnings.warn(NO_RECORDS, stacklevel=3)
         return found
+
+    def _unmatched(self, query: Query, last: Duration | None, start: When | None, end: When | None) -> str:
+        return unmatched(self._history, query, self._names(), *self._bounds(last, start, end))
 
     def _names(self) -> list[str]:
         return [target.name for target in self._history.targets()]

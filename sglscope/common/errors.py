@@ -1,7 +1,10 @@
 """Defines the errors, whose messages name the cause and are fit to show to a user."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
+import re
+from collections.abc import Collection, Iterable
+from difflib import SequenceMatcher, get_close_matches
+
+_DIGITS = re.compile(r"\d+")
 
 
 class SglscopeError(Exception):
@@ -21,3 +24,18 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     word, names = word[:100].lower(), list(known)
     close = [name for name in names if word in name.split("_")] or get_close_matches(word, names, n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def mistyped(word: str, known: Collection[str]) -> str | None:
+    """The name that an unknown word is a slip of the fingers away from, and so surely stands for.
+
+    Names that differ in a digit, such as two statuses or releases, are not slips.
+    """
+
+    def is_slip(name: str) -> bool:
+        edits = SequenceMatcher(None, word.lower(), name.lower()).get_opcodes()
+        changed = sum(max(i2 - i1, j2 - j1) for edit, i1, i2, j1, j2 in edits if edit != "equal")
+        return changed <= (2 if len(name) > 4 else 1) and _DIGITS.findall(word) == _DIGITS.findall(name)
+
+    near = (name for name in known if abs(len(name) - len(word)) <= 2)
+    return None if word in known else next(filter(is_slip, near), None)

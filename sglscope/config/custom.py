@@ -5,7 +5,6 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -16,15 +15,13 @@ from sglscope.common.files import read_small_text
 from sglscope.diagnosis.rule import Rule
 from sglscope.diagnosis.rules import RULES
 from sglscope.diagnosis.threshold import Threshold, check_name
-from sglscope.model.catalog import BUILT_IN
 from sglscope.model.families import CustomChart, Query
-from sglscope.sglang.series import PREFIXES
+from sglscope.storage.names import check_spelling
 
 TAG = "sglscope"  # If some cells of a notebook have it, only those are run.
 
 _MOST_BYTES = 64 * limits.MIB  # A notebook's outputs can hold megabytes of scripts.
 _MAGIC = re.compile(r"(?m)^[%!].*")
-_NEARLY_THE_SAME = 0.85
 
 
 def chart(
@@ -106,13 +103,11 @@ def _checked_rule(thing: object) -> Rule:
 
 
 def _check_spelling(query: Query) -> None:
-    """A family cannot be known before its server has answered, but a slip in one of our own names can."""
+    """A family cannot be known before its server has answered, but a slip in a name that we know can."""
     for name in filter(None, (query.series, query.per)):
         if not re.fullmatch(r"[\w:]+", name, re.ASCII):
             raise InputError(f"{name[:80]!r} is not the name of a series. Choose labels with `where`.")
-        near = get_close_matches(name, BUILT_IN.metrics, 1, _NEARLY_THE_SAME)
-        if near and near != [name] and not name.startswith(PREFIXES):
-            raise InputError(f"There is no metric {name!r}. Did you mean {near[0]}, or {PREFIXES[0]}{name}?")
+        check_spelling(name)
     if not query.series:
         raise InputError("The name of the series is empty.")
 

@@ -12,7 +12,7 @@ from sglscope.common.errors import InputError
 from sglscope.diagnosis.observation import Needs, Observation
 from sglscope.diagnosis.rule import Firing, Rule, Verdict
 from sglscope.model.records import Finding, Severity
-from sglscope.storage.names import UnknownSeriesError
+from sglscope.storage.names import UnknownSeriesError, check_spelling
 
 T = TypeVar("T")
 PATIENCE_S = 1.0  # For all servers of one evaluation.
@@ -40,6 +40,7 @@ class Guard:
         try:
             verdict = self._call(lambda: self._rule.judge(server))
         except UnknownSeriesError as error:
+            check_spelling(error.name, server.history.families.declared())
             return Needs(f"a series that was not seen ({str(error).removesuffix('.')})")
         if not isinstance(verdict, Firing | Needs | None):
             raise InputError(f"detect must return a Firing or None, not {type(verdict).__name__}.")

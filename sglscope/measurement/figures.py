@@ -100,6 +100,8 @@ def _arrivals_per_s(blocks: Blocks) -> Iterator[Way]:
         if arrivals is recorded or not arrivals.sum() < 0.8 * blocks.count("answered").sum():
             is_arriving = np.cumsum(arrivals[::-1])[::-1] > arrivals.sum() / 100
             yield _ratio(arrivals, blocks.seconds * is_arriving)
+        else:  # Two runs are compared way by way, so none may be left out.
+            yield lambda _: nan
     yield _ratio(blocks.count("answered") + np.nan_to_num(blocks.count("failed")), blocks.watched)
 
 

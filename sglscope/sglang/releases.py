@@ -53,6 +53,7 @@ DATA_FILE = Path(__file__).with_name("releases.json.xz")  # `make releases` writ
 SECTIONS = msgspec.json.decode(lzma.decompress(DATA_FILE.read_bytes()), type=dict[str, msgspec.Raw])
 RELEASES = tuple(filter(None, map(exact_release, msgspec.json.decode(SECTIONS["releases"]))))
 NEWEST = RELEASES[-1]
+METRIC_NAMES = tuple(msgspec.json.decode(SECTIONS["metrics"], type=dict[str, msgspec.Raw]))  # Of any release.
 
 
 def known_release(release: Release) -> Release | None:

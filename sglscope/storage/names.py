@@ -1,20 +1,26 @@
 """Finds a series by its name, among the metrics of the catalog and the families of `/metrics`."""
 
+from collections.abc import Collection
 from datetime import tzinfo
 from difflib import get_close_matches
 from math import inf
 from typing import NamedTuple
 
 from sglscope.common import limits, words
-from sglscope.common.errors import InputError
-from sglscope.model.catalog import HISTOGRAMS, Unit
+from sglscope.common.errors import InputError, mistyped
+from sglscope.model.catalog import BUILT_IN, HISTOGRAMS, Unit
 from sglscope.model.families import Family, Query
 from sglscope.sglang import series
+from sglscope.sglang.releases import METRIC_NAMES
 from sglscope.storage.history import History
 
 
 class UnknownSeriesError(InputError):
-    """No metric and no family has the name."""
+    """No metric and no family has the name, or none has a recent value."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name  # Set if it is the name that is unknown.
 
 
 class KnownSeries(NamedTuple):
@@ -46,7 +52,19 @@ def kind_of(history: History, name: str) -> KnownSeries:
     nearest = [each for each in by_bare if bare.lower() in each] or get_close_matches(bare[:100], by_bare)
     hint = f" Did you mean {words.listed([by_bare[each] for each in nearest[:3]], 'or')}?" if nearest else ""
     unseen = "" if families else " Nothing of a server's /metrics has been read."
-    raise UnknownSeriesError(f"There is no metric {name[:200]!r}.{hint}{unseen}")
+    raise UnknownSeriesError(f"There is no metric {name[:200]!r}.{hint}{unseen}", name)
+
+
+def check_spelling(name: str, declared: Collection[str] = ()) -> None:
+    """Refuse a slip in a name. Any other may be that of a family which a server has yet to export."""
+    families = [*declared, *METRIC_NAMES]
+    if name in BUILT_IN.metrics or {*series.spellings(series.without_prefix(name))} & {*families}:
+        return
+    ours = () if name.startswith(series.PREFIXES) else BUILT_IN.metrics
+    by_bare = {series.without_prefix(each): each for each in (*families, *ours)}
+    by_bare = {bare.removesuffix("_total"): each for bare, each in by_bare.items()} | by_bare
+    if meant := mistyped(series.without_prefix(name), by_bare):
+        raise InputError(f"There is no metric {name[:200]!r}. Did you mean {by_bare[meant]}?")
 
 
 def search(history: History, text: str) -> dict[str, KnownSeries]:

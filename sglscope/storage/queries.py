@@ -1,13 +1,13 @@
 """Answers a Query in the way that its series' type asks for: as it is, as a rate, or as quantiles."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from difflib import get_close_matches
 from math import nan
 
 import numpy as np
 
 from sglscope.common import words
-from sglscope.common.errors import InputError, did_you_mean
+from sglscope.common.errors import InputError, did_you_mean, mistyped
 from sglscope.model.catalog import PERCENTILES, SERVER
 from sglscope.model.exporters import is_exported
 from sglscope.model.families import BOUND, VALUE, Labels, Query
@@ -19,8 +19,6 @@ from sglscope.storage.names import KnownSeries, kind_of
 
 QUANTILES = tuple(f"p{each}" for each in PERCENTILES)
 QUANTILE_WINDOW_S = 60
-
-_NEARLY_THE_SAME = 0.85
 
 
 def labels_of(
@@ -137,25 +135,8 @@ def _lines(
     """A gauge as it is, a counter per second, and a histogram's buckets by their growth."""
     is_gauge = kind.family.kind == "gauge"
     raw = _raw(history, kind, targets, start - (0 if is_gauge else _valid_s(history)), end)
-    labels = {label for series in raw.values() for key in series.keys for label, _ in key}
-    named = [*(query.by or ()), *(label for label, _ in query.where)]
-    if (
-        checks
-        and labels
-        and (unknown := [each for each in named if each not in {*labels, "target", RANK_LABEL}])
-    ):
-        hint = did_you_mean(unknown[0], labels) or f" It has {words.listed(sorted(labels), 'and')}."
-        raise InputError(f"{kind.family.name} has no label {unknown[0][:100]!r}.{hint}")
-    for label, wanted in query.where:
-        seen = {
-            value for series in raw.values() for key in series.keys for name, value in key if name == label
-        }
-        # A value that is absent may only not have occurred yet, as with a status of 503.
-        for value in (each for each in wanted if each not in seen and not each[-1:].isdecimal()):
-            if near := get_close_matches(value, seen, 1, _NEARLY_THE_SAME):
-                raise InputError(
-                    f"{kind.family.name} has no {label} {value[:100]!r}. Did you mean {near[0]}?"
-                )
+    if checks and raw:
+        _check_labels(history, kind.family.name, query, _values_by_label(raw))
     for target, series in raw.items():
         keys = _chosen(series.keys, query, target, is_gauge)
         if not keys:
@@ -168,6 +149,40 @@ def _lines(
         groups = [tuple(pair for pair in key if pair[0] in kept) for key in keys]
         if len(found := _from(_grouped(series.times, groups, values, kind.adds_up), start)):
             yield target, found
+
+
+def _values_by_label(raw: dict[str, Series]) -> dict[str, set[str]]:
+    values = defaultdict(set)
+    for label, value in {pair for series in raw.values() for key in series.keys for pair in key}:
+        values[label].add(value)
+    return values
+
+
+def _check_labels(history: History, name: str, query: Query, seen: dict[str, set[str]]) -> None:
+    for label in (*(query.by or ()), *(label for label, _ in query.where)):
+        if label not in (*seen, "target", RANK_LABEL):
+            labels = sorted({*seen, "target"})
+            hint = did_you_mean(label, labels) or f" It has {words.listed(labels, 'and')}."
+            raise InputError(f"{name} has no label {label[:100]!r}.{hint}")
+    for label, wanted in query.where:
+        known = {info.name for info in history.targets()} if label == "target" else seen.get(label, set())
+        # A value that is absent may only not have occurred yet, as with a status of 503.
+        for value in wanted:
+            if meant := mistyped(value, known):
+                raise InputError(f"{name} has no {label} {value[:100]!r}. Did you mean {meant}?")
+
+
+def unmatched(history: History, query: Query, targets: Collection[str], start: float, end: float) -> str:
+    """Says in words which values of `where` no series has, if any."""
+    seen = labels_of(history, query.series, targets, start, end) if query.where else {}
+    seen = {RANK_LABEL: ["0"], **seen, "target": [info.name for info in history.targets()]}
+    return " ".join(
+        f"No series of {query.series} has the {label} {value[:100]!r} in this range. "
+        f"There is {words.some_of(seen[label], 10)}."
+        for label, wanted in query.where
+        for value in wanted
+        if label in seen and value not in seen[label]
+    )
 
 
 def _chosen(keys: tuple[Labels, ...], query: Query, target: str, is_gauge: bool) -> tuple[Labels, ...]:

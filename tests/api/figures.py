@@ -13,3 +13,7 @@ def wait_until_all_move(page):
     page.wait_for_function(
         f"(ends) => {FIGURES}.every((view, n) => view.model.x_range.end > ends[n])", arg=ends(page)
     )
+
+
+def notices(page):
+    return page.evaluate(f"{FIGURES}.map((view) => view.model.above.map((title) => title.text).join(''))")

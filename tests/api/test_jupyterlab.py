@@ -5,14 +5,14 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.figures import FIGURES, ends, wait_until_all_move
+from tests.api.figures import FIGURES, ends, notices, wait_until_all_move
 from tests.api.lab import command, jupyterlab, notebook_of, run_cell, wait_for_kernel
 from tests.dashboard.pages import drag
 from tests.support.browser import visiting
 from tests.support.waiting import wait_patiently
 
 CELLS = [
-    "import asyncio, threading, holoviews as hv, sglscope\n"
+    "import asyncio, threading, holoviews as hv, panel as pn, sglscope\n"
     "fleet = sglscope.demo(servers=1, ranks=2, history=0).wait(2)",
     "fleet.dashboard()",
     "fleet.plot('token_usage')",
@@ -24,7 +24,24 @@ COMPOSED = DASHBOARD  # The live plots take the page's place, since the two toge
 LAYOUT = """both = fleet.plot("num_running_reqs", live=True) * fleet.plot("num_waiting_reqs", live=True)
 both.opts(title="Both") + fleet.plot("sglang:generation_tokens_total", live=True)"""
 OF_A_FRAME = 'fleet.live(lambda frame: hv.Curve(frame.groupby("time").token_usage.max().tz_localize(None)))'
-LEFT_BEHIND = """from sglscope.dashboard.ticks import ticks_of
+BESIDE = """metric = pn.widgets.Select(options=["num_waiting_reqs", "token_usage"])
+slider, box = pn.widgets.IntSlider(end=9), pn.widgets.Checkbox()
+said = pn.bind(lambda *values: pn.pane.Str(f"Python has {values}"), metric, slider, box)
+plot = pn.bind(fleet.plot, metric, live=True)
+pn.Column(fleet.view("waiting_requests"), metric, slider, box, said, plot)"""
+FRAGILE = """calls, divisor = [], 1
+def share(frame):
+    calls.append(1)
+    return frame.tail(2)[["num_running_reqs"]].assign(share=1 / divisor)
+fleet.live(share)"""
+# The narrowest that any plot's frame has been.
+WATCH_WIDTHS = f"""() => {{
+    window.narrowest = Infinity
+    setInterval(() => {FIGURES}.forEach((view) => {{
+        if (view.has_finished()) narrowest = Math.min(narrowest, view.frame.bbox.width)
+    }}), 50)
+}}"""
+LEFT_BEHIND = """from sglscope.dashboard.live import ticks_of
 timers = [each for each in asyncio.get_running_loop()._scheduled if "_keep_ticking" in repr(each)]
 threads = [each for each in threading.enumerate() if "sglscope" in each.name and "look-up" not in each.name]
 print("left", len(ticks_of(fleet._history).subscribers), len(timers), len(threads))"""
@@ -109,6 +126,8 @@ def test_run_again_in_the_dark_theme_it_is_dark_and_outlives_a_reload(lab):
 
 @pytest.fixture(scope="module")
 def plots(lab):
+    run_cell(lab.page, PLOT, "")
+    lab.page.evaluate(WATCH_WIDTHS)
     for place, source in ((COMPOSED, LAYOUT), (PLOT, OF_A_FRAME), (TILES, 'fleet.view("tiles")')):
         run_cell(lab.page, place, source)
     expect(lab.page.locator(".app.part .tile").first).to_be_visible()
@@ -121,7 +140,8 @@ def test_a_composed_layout_and_a_function_of_a_frame_move_and_fit_the_window(plo
     assert (
         plots.evaluate(f"Math.max(...{FIGURES}.map((view) => view.el.getBoundingClientRect().right))") < 1440
     )
-    assert min(plots.evaluate(f"{FIGURES}.map((view) => view.frame.bbox.width)")) > 150
+    wait_until_all_move(plots)
+    assert 150 < plots.evaluate("narrowest") < 1440
     expect(plots.locator("[data-mime-type*=stderr]")).to_have_count(0)
 
 
@@ -161,6 +181,58 @@ def test_running_the_cell_again_and_again_leaves_nothing_behind(plots):
     assert int(before[0]) > 0
 
 
+def output_of(page, place):
+    return page.locator(".jp-Cell").nth(place).locator(".jp-OutputArea")
+
+
+def printed(page, mark, expression):
+    run_cell(page, SPARE, f"print({mark!r}, {expression})")
+    expect(output_of(page, SPARE)).to_contain_text(mark)
+    return output_of(page, SPARE).inner_text().split()[1]
+
+
+def test_a_function_that_raises_says_so_in_its_own_output_and_stops_once_it_is_replaced(plots, lab):
+    run_cell(plots, TILES, FRAGILE)
+    table = output_of(plots, TILES).locator("table")
+    expect(table).not_to_have_text(table.text_content())
+    run_cell(plots, PLOT, OF_A_FRAME.replace(".max()", ".max().mul(1 / divisor)"))
+    plots.wait_for_function(f"{FIGURES}.length === 3")
+    run_cell(plots, SPARE, "divisor = 0")
+    error = output_of(plots, TILES).get_by_text("ZeroDivisionError in line 4")
+    expect(error).to_be_visible()
+    wait_patiently(lambda: "ZeroDivisionError" in "".join(notices(plots)))
+    assert sum(map(bool, notices(plots))) == 1
+    first = ends(plots)
+    wait_patiently(lambda: sum(now > then for now, then in zip(ends(plots), first, strict=True)) == 2)
+    run_cell(plots, SPARE, "divisor = 1")
+    expect(error).to_be_hidden()
+    wait_until_all_move(plots)
+    assert not any(notices(plots))
+
+    run_cell(plots, TILES, 'fleet.view("tiles")')
+    calls = printed(plots, "replaced", "len(calls)")
+    for _ in range(2):
+        wait_until_all_move(plots)
+    assert printed(plots, "later", "len(calls)") == calls
+    expect(plots.locator("[data-mime-type*=stderr]")).to_have_count(0)
+    assert lab.strays == []
+
+
+def test_widgets_beside_a_part_of_the_page_reach_python(plots):
+    run_cell(plots, COMPOSED, "")
+    run_cell(plots, PLOT, BESIDE)
+    output = output_of(plots, PLOT)
+    output.locator("select").select_option("token_usage")
+    plots.wait_for_function(f"{FIGURES}.some((view) => view.model.title.text === 'token_usage')")
+    output.get_by_role("checkbox").check()
+    output.get_by_role("slider").press("End")
+    expect(output.get_by_text("Python has ('token_usage', 9, True)")).to_be_visible()
+    drag(output.locator("[data-plot]"), 120, 300)
+    output.get_by_text("Back to the usual view").click()
+    wait_until_all_move(plots)
+    run_cell(plots, PLOT, "")
+
+
 def test_after_a_reload_a_part_goes_on_or_says_to_run_its_cell_again(plots):
     """Whether JupyterLab reconnects a restored output to the kernel differs from one reload to the next."""
     plots.evaluate("jupyterapp.commands.execute('docmanager:save')")
@@ -178,9 +250,15 @@ def test_after_a_reload_a_part_goes_on_or_says_to_run_its_cell_again(plots):
     expect(tiles).not_to_have_text(tiles.text_content())
 
 
-def test_closing_the_fleet_ends_the_updates_without_alarm(lab):
+def test_closing_the_fleet_ends_the_updates_with_a_sign_and_no_alarm(lab):
     run_cell(lab.page, TILES, "fleet.dashboard('tab=servers')")
     expect(lab.page.locator(".app .pulse")).to_contain_text("updated")
+    run_cell(lab.page, COMPOSED, 'pn.Column(fleet.view("verdict"), fleet.live(len))')
+    run_cell(lab.page, PLOT, 'fleet.plot("token_usage", live=True)')
+    lab.page.wait_for_function(f"{FIGURES}.length === 1")
+    wait_until_all_move(lab.page)
     run_cell(lab.page, SPARE, "fleet.close()")
+    expect(output_of(lab.page, COMPOSED).get_by_text("fleet was closed")).to_have_count(2)
+    wait_patiently(lambda: "fleet was closed" in notices(lab.page)[0])
     expect(lab.page.locator(".app .pulse")).to_contain_text("as of")
-    expect(lab.page.locator(".app [role=alert]")).to_be_hidden()
+    expect(lab.page.locator(".app [role=alert]:visible")).to_have_count(0)

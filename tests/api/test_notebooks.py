@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -13,8 +14,9 @@ from tests.support.waiting import PATIENCE_S
 FOLDER = ROOT / "notebooks"
 # For each notebook, what its prose says of its results.
 CLAIMS = {
-    "1-live-tour": "by_rank.num_waiting_reqs.max() > 0.7 * by_rank.num_waiting_reqs.sum()",
-    "2-post-mortem": "'2 → 8' in restart.message and totals.after.peak_waiting < "
+    "1-live-tour": "by_rank.num_waiting_reqs.max() > 0.7 * by_rank.num_waiting_reqs.sum()"
+    " and busiest == fleet.findings().query('rule == \"imbalance\"').target.iloc[0]",
+    "2-post-mortem": "'2 → 8' in restarts.message.item() and totals.after.peak_waiting < "
     "totals.before.peak_waiting / 10 "
     "and 0.8 < totals.after.requests / totals.before.requests < 1.2",
     "3-tuning": "comparison.verdict == 'B' and phases.queue_s.median() > 10 * phases.decode_s.median() "
@@ -81,6 +83,27 @@ def test_a_notebook_runs_without_warnings_and_shows_what_it_says(execute, name):
     outputs = execute([*cells, f"assert {CLAIMS[name]}", "if 'fleet' in dir(): fleet.close()"])
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert any("application/vnd.holoviews_exec.v0+json" in output.get("data", {}) for output in outputs)
+
+
+# Each differs from the notebook's own source in what a user's may: its names, and what it lacks.
+YOURS = {
+    "1-live-tour": "fleet = sglscope.watch({server!r})",
+    "2-post-mortem": "past = sglscope.read('data/8-slots.html', tz='Europe/Paris')",
+    "3-tuning": "before, after = sglscope.read('data/incident.html'), sglscope.read('data/gpu-a.log.gz')",
+    "4-upgrade-audit": "fleet = sglscope.read('data/gpu-a.log.gz')",
+    "5-cache-sizing": "fleet = sglscope.read('data/2-slots.html')",
+    "6-own-rule": "past = sglscope.read('data/incident.html')",
+}
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("name", CLAIMS)
+def test_a_notebook_runs_with_its_one_line_changed(execute, server, name):
+    line = YOURS[name].format(server=server)
+    cells = [re.sub(r"(?m)^.*# yours.*$", line, cell["source"]) for cell in code_cells(name)]
+    assert sum(line in cell for cell in cells) == 1
+    outputs = execute([*cells, "if 'fleet' in dir(): fleet.close()"])
+    assert [output.text for output in outputs if "Traceback" in output.get("text", "")] == []
 
 
 @pytest.mark.outside

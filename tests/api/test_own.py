@@ -1,6 +1,7 @@
 """Users' own rules and charts, from the config, Python and files: live, attached and on the past."""
 
 import json
+import re
 import threading
 from contextlib import ExitStack
 
@@ -66,6 +67,7 @@ def test_a_rule_in_the_config_judges_a_snapshot(cli, tmp_path):
             RULE.replace("sglang:num_queue_reqs", "num_wating_reqs"),
             r"Did you mean num_waiting_reqs",
         ),
+        ("c.toml", RULE.replace("queue_reqs", "qeue_reqs"), r"Did you mean sglang:num_queue_reqs"),
         (
             "m.py",
             "import sglscope\n\nx = sglscope.threshold('a b', 'token_usage', above=1)",
@@ -112,6 +114,34 @@ def test_rules_that_raise_hang_or_give_nonsense_harm_no_other(worker, monkeypatc
         released.set()
     assert "fine" in [each["rule"] for each in status["findings"]]
     assert sorted(each.split()[2] for each in status["problems"]) == sorted(bad)
+
+
+def test_a_slip_in_the_series_of_a_rule_is_a_problem_and_a_series_that_may_yet_come_is_not():
+    def reading(name, series):
+        members = {"id": name, "detect": lambda _, server: server.values(series, "5s") and None}
+        return type(sglscope.Rule)("Mine", (sglscope.Rule,), members)
+
+    own = [reading("slip", "num_wating_reqs"), reading("later", "sglang:num_aborted_requests_total")]
+    (problem,) = sglscope.read(TWO_SLOTS, own=own).status()["problems"]
+    assert re.match(r"The rule slip fails.*Did you mean num_waiting_reqs", problem)
+
+
+def test_a_rules_docstring_is_divided_at_its_blank_line(past):
+    class Always(sglscope.Rule):
+        """The queue grows,
+        and grows.
+
+        Add a replica,
+        or two.
+        """
+
+        id = "always"
+
+        def detect(self, server):
+            return sglscope.Firing("warning")
+
+    found = past.try_rule(Always, last=5).iloc[0]
+    assert (found.message, found.remedy) == ("a: The queue grows, and grows.", "Add a replica, or two.")
 
 
 def test_one_stall_does_not_get_a_rule_left_out(worker):

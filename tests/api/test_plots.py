@@ -36,6 +36,14 @@ def test_plots_side_by_side_share_time_but_not_values(real):
     assert first.y_range.end < 2 < second.y_range.end
 
 
+@pytest.mark.parametrize("live", [False, True])
+def test_a_sum_of_plots_has_two_to_a_row_unless_it_is_told_otherwise(real, live):
+    plot = real.plot("token_usage", last=5, live=live)
+    four = plot + plot * hv.HLine(0.9) + plot + plot
+    assert (four.shape, four.cols(4).shape) == ((2, 2), (1, 4))
+    assert (hv.Curve([1]) + hv.Curve([2]) + hv.Curve([3])).shape == (1, 3)
+
+
 def test_a_plot_keeps_its_look_under_another_element(real):
     plot = real.plot("token_usage") * hv.HLine(0.9)
     assert legend_of(plot) == ["rank 0", "rank 1"]

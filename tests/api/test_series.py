@@ -125,12 +125,29 @@ def test_copies_across_tensor_parallel_ranks_are_removed():
         (lambda fleet: fleet.series("sglang:queue_time"), "Did you mean sglang:queue_time_seconds"),
         (lambda fleet: fleet.series(3), "given by its name"),
         (lambda fleet: fleet.dashboard("tab=kvv"), "Did you mean kv?"),
+        (lambda fleet: fleet.dashboard("window=5mn"), "Cannot read window=5mn."),
+        (lambda fleet: fleet.dashboard("?start=noon"), "Cannot read start=noon."),
+        (lambda fleet: fleet.view("tiles", "at=wrst"), "Cannot read at=wrst."),
+        (lambda fleet: fleet.view("ranks", "group=modle"), "Did you mean model?"),
+        (lambda fleet: fleet.series("realtime_tokens_total", where={"mode": "decoed"}), "mean decode?"),
+        (lambda fleet: fleet.series("ttft_p90", where={"mode": "decode"}), "has no label 'mode'"),
+        (lambda fleet: fleet.plot("token_usage", where={"target": "A"}), "Did you mean a?"),
         (lambda fleet: fleet.view("rank"), "Did you mean ranks?"),
     ],
 )
 def test_a_mistake_gets_the_nearest_name(fleet, call, said):
     with pytest.raises(sglscope.InputError, match=re.escape(said)):
         call(fleet)
+
+
+@pytest.mark.parametrize("method", ["series", "plot"])
+def test_a_value_that_no_series_has_gets_a_warning(fleet, method):
+    with pytest.warns(UserWarning, match="has the mode 'generate' in this range. There is decode"):
+        getattr(fleet, method)("realtime_tokens_total", where={"mode": "generate"})
+
+
+def test_a_query_may_begin_with_its_question_mark(fleet):
+    assert "Time to first token" in fleet.dashboard("?tab=latency").content.cards
 
 
 def test_names_complete_and_results_show_whole(fleet):

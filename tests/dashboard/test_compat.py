@@ -21,6 +21,7 @@ from bokeh.protocol import Protocol
 from panel.io.document import schedule_write_events
 from panel.io.server import get_server
 from panel.models.esm import DataEvent
+from panel.reactive import Reactive
 from tornado.ioloop import IOLoop
 from tornado.web import Application, RequestHandler
 
@@ -137,8 +138,9 @@ def test_a_plots_style_sheets_are_remote_until_we_inline_them(monkeypatch):
     import_module("holoviews.plotting.bokeh")
     hooks = [hook for hook in pn.viewable.Viewable._preprocessing_hooks if hook.__module__ != compat.__name__]
     monkeypatch.setattr(pn.viewable.Viewable, "_preprocessing_hooks", hooks)
+    monkeypatch.setattr(Reactive, "_process_param_change", Reactive._process_param_change)
     assert remote_sheets()
-    compat.inline_all_stylesheets()
+    compat.inline_all_stylesheets.__wrapped__()
     assert remote_sheets() == []
 
 
@@ -218,9 +220,11 @@ def test_only_compat_uses_private_names(private_names):
             "_cleanup_panel",
             "_clients",
             "_esm",
+            "_models",
             "_on_close_called",
             "_socket",
             "_preprocessing_hooks",
+            "_process_param_change",
             "_stylesheets",
             "_tornado",
             "_views",
