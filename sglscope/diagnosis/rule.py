@@ -1,5 +1,6 @@
 """What a rule is, and what rules share: their verdicts, some thresholds, and how they name flags."""
 
+import re
 from inspect import cleandoc
 from math import inf, isfinite
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -91,7 +92,8 @@ class Rule(SharedThresholds, frozen=True):
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
         """The message and the remedy, from a finding and its evidence alone; by default, the docstring."""
-        what, _, remedy = cleandoc(type(self).__doc__ or f"The rule {self.id} fires.").partition("\n")
+        first, *rest = re.split(r"\n\s*\n", cleandoc(type(self).__doc__ or f"The rule {self.id} fires."))
+        what, remedy = " ".join(first.split()), " ".join(rest)
         numbers = ", ".join(
             f"{name} {number(value) if isinstance(value, float) else value}" for name, value in facts.items()
         )
