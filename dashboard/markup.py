@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from sglscope.common import words
+from sglscope.dashboard.short_names import LONG_NAME_CHARS, short_names
 
 _FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 _templates = Environment(
@@ -22,6 +23,8 @@ _templates = Environment(
     undefined=StrictUndefined,
 )
 _templates.tests["known"] = lambda value: value is not None and value == value
+
+_templates.tests["long"] = lambda name: len(name) > LONG_NAME_CHARS
 
 
 @cache
@@ -51,6 +54,7 @@ _templates.filters |= {
     "clock": words.clock,
     "zone_at": words.zone_at,
     "some_of": words.some_of,
+    "short_names": short_names,
     "width": _width,
     "whole_flags": _whole_flags,
 }

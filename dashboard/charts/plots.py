@@ -14,6 +14,7 @@ from sglscope.dashboard.charts.markers import Markers
 from sglscope.dashboard.charts.palette import COLOURS, NEUTRAL
 from sglscope.dashboard.charts.zones import Offset
 from sglscope.dashboard.selection import Rank
+from sglscope.dashboard.short_names import short_names
 from sglscope.model.samples import Floats
 from sglscope.storage.history import Steps
 
@@ -264,8 +265,10 @@ class HeatPlot:
             args={"source": self._source, "names": names, "unit": chart.unit},
             code="sglscope.heatTooltip(cb_obj, {source, names, unit})",
         )
+        short = short_names(rank.target for rank in ranks)
         labels = [
-            row[0].target if len(row) > 1 and not row[0].dp_rank else _name(row[:1]) for row in self._rows
+            short[first.target] + f" · {first.dp_rank}" * bool(first.dp_rank or not others)
+            for first, *others in self._rows
         ]
         axis = named_axis(models.FixedTicker(ticks=ticks), labels[::-1] or names)
         self.plot = factory.plot(models.Range1d(0, len(names)), axis, tooltip)

@@ -28,7 +28,7 @@ globalThis.sglscope ??= (() => {
 
   // Ticks stand at round times of the zone's own clock, also on either side of a change to summer time.
   function timeTicks({ start, end }, zone) {
-    const step = TICK_STEPS.find((step) => (end - start) / step <= 7) ?? TICK_STEPS.at(-1)
+    const step = TICK_STEPS.find((step) => (end - start) / step <= (innerWidth < 720 ? 4 : 7)) ?? TICK_STEPS.at(-1)
     return zone.flatMap(([since, ahead], index) => {
       const [first, last] = [Math.max(start, since), Math.min(end, (zone[index + 1]?.[0] ?? Infinity) - 1)]
       const tick = Math.ceil((first + ahead) / step) * step - ahead

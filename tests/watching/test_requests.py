@@ -27,8 +27,8 @@ LINES = REAL.log.splitlines(keepends=True)
 FORMATS = [f"{form}-{level}" for form in ("json", "text") for level in (0, 2, 3)]
 
 
-def opened(folder, lines, **settings):
-    (path := folder / "gpu-a.log").write_text("".join(lines), encoding="utf-8")
+def opened(folder, lines, name="gpu-a", **settings):
+    (path := folder / f"{name}.log").write_text("".join(lines), encoding="utf-8")
     return open_logs([str(path)], Settings(**{"log_zone": UTC} | settings))
 
 
