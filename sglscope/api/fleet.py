@@ -14,15 +14,16 @@ from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from sglscope.api.review import objectives_of, report_of, summary_frame
 from sglscope.api.series_names import SeriesNames
 from sglscope.api.summary import summary_html, summary_text
 from sglscope.common import words
 from sglscope.common.errors import InputError, did_you_mean
 from sglscope.common.times import Range, Span, When, time_within
 from sglscope.deprecations.verdict import verdict, worst_first
-from sglscope.diagnosis.harm import Objective
 from sglscope.diagnosis.rule import Rule
 from sglscope.insights.requests import NO_RECORDS
+from sglscope.insights.review import Review, Terms
 from sglscope.model.catalog import LOADS
 from sglscope.model.families import CustomChart, Query
 from sglscope.model.messages import code_of
@@ -372,9 +373,7 @@ class Fleet:
         from sglscope.insights.capacity import Capacity, capacity, check_rate
 
         check_rate(rate)
-        if not isinstance(slo, Mapping | None):
-            raise InputError('slo takes objectives with their values, as in {"ttft_p90": "2s"}.')
-        objectives = [Objective.parse(name, value) for name, value in (slo or {}).items()]
+        objectives = objectives_of(slo)
         found = [
             capacity(self._history, name, self._span(last, start, end), objectives) for name in self._names()
         ]
@@ -401,17 +400,39 @@ class Fleet:
         *,
         start: When | None = None,
         end: When | None = None,
+        by: str | timedelta | None = None,
+        gpu_price: float | None = None,
+        gpus: int | None = None,
+        slo: Mapping[str, str | float] | None = None,
     ) -> Report:
-        """A post-mortem. It shows as Markdown, `str` gives its text, and `.as_dict()` its data."""
-        history, span = self._history, self._span(last, start, end)
-        if redact:
-            from sglscope.diagnosis.rules import describe
-            from sglscope.storage.snapshot.archive import pack
-            from sglscope.storage.snapshot.redaction import Redactor
-            from sglscope.storage.snapshot.unpacking import unpack
+        """A post-mortem. It shows as Markdown, `str` gives its text, and `.as_dict()` its data.
 
-            history = unpack(pack(history, *span, redactor=Redactor(history, describe)), "")
-        return Report(history, *span, self._zone)
+        A range of six hours or more has a review too. With `by`, `gpu_price` or `gpus`, which are as for
+        `summary`, the review comes first.
+        """
+        terms = Terms.of(by, gpu_price, gpus, objectives_of(slo))
+        return report_of(self._history, self._span(last, start, end), self._zone, terms, redact)
+
+    def summary(
+        self,
+        last: Duration | None = None,
+        by: str | timedelta | None = None,
+        *,
+        start: When | None = None,
+        end: When | None = None,
+        gpu_price: float | None = None,
+        gpus: int | None = None,
+        slo: Mapping[str, str | float] | None = None,
+        clients: bool = False,
+    ) -> pd.DataFrame:
+        """The review: a row per deployment, with its availability, objectives, tokens, idle time and cost.
+
+        `by` is "1h", "1d" or "1w", and gives a row per period. `gpu_price` is the cost of an accelerator for
+        an hour, and `gpus` how many a server has if its settings are unknown. `slo` replaces the objectives.
+        With `clients`, there is a row per client instead, from request records.
+        """
+        terms = Terms.of(by, gpu_price, gpus, objectives_of(slo))
+        return summary_frame(Review(self._history, self._span(last, start, end), terms, self._zone), clients)
 
     def snapshot(
         self,

@@ -63,6 +63,15 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None or not isfinite(share) else f"{share:.0%}"
 
 
+def fine_percent(share: float | None) -> str:
+    """With two decimals, or more near 100%, where they matter. It is 100% only if it is whole."""
+    if share is None or not isfinite(share):
+        return UNKNOWN
+    decimals = 2 if share < 0.9999 else 4
+    percent = min(round(100 * share, decimals), 100 if share > 1 - 1e-9 else 99.9999)
+    return f"{percent:.{decimals}f}".rstrip("0").rstrip(".") + "%"
+
+
 def rounded_shares(parts: Sequence[float]) -> list[float]:
     """Each part's share of the sum, in whole hundredths that add up to 1. The largest remainders round up."""
     total = sum(parts)

@@ -69,6 +69,7 @@ class Profile:
 
 def profile(history: History, target: str, span: Span) -> Profile:
     block_s = max(BLOCK_S, history.origin.interval_s)
+    span = _until_last_scrape(history, target, span)
     traffic = Traffic(history, span, [target], reads_beyond=False)
     blocks = Blocks(traffic, span, int(np.clip((span.end - span.start) // block_s, 1, _MOST_BLOCKS)))
     answered, output = blocks.count("answered"), blocks.count("output_tokens")
@@ -98,6 +99,13 @@ def profile(history: History, target: str, span: Span) -> Profile:
         for place, way in enumerate(FIGURES[name].ways(blocks)):
             columns[f"{name} {place}"] = np.array([way(chosen) for chosen in each_block])
     return Profile(columns).where((first_tokens >= 1) | (output >= 1) | (columns["failed"] >= 1))
+
+
+def _until_last_scrape(history: History, target: str, span: Span) -> Span:
+    """Polls go on after it, and their work would be divided among too few requests."""
+    scrapes = history.series(target, ("new_first_tokens",), *span)
+    times = scrapes.times[(scrapes.values[0] >= 0).any(axis=1)]
+    return Span(span.start, float(times[-1])) if len(times) > 1 else span
 
 
 def _first_known(*ways: Floats) -> Floats:
@@ -308,7 +316,8 @@ def _growth(side: Profile) -> float:
     """At most this share of a token's time grows in proportion to the batch."""
     known = side["running"] >= 1
     batches, times = np.log(side["running"][known]), np.log(side["value"][known])
-    if known.sum() < 2 * _FEWEST_BLOCKS or batches.std() < 0.02:
+    if len(batches) < _FEWEST_BLOCKS or batches.std() < 0.02:
         return 1
     (slope, _), spread = np.polyfit(batches, times, 1, cov=True)
-    return float(np.clip(slope + 2 * sqrt(spread[0, 0]), _LEAST_GROWTH, 1))
+    errors = 2 + 4.6 / (len(batches) - 2)  # This is at least Student's t at 97.5%.
+    return float(np.clip(slope + errors * sqrt(spread[0, 0]), _LEAST_GROWTH, 1))

@@ -1,7 +1,7 @@
 """Divides a range of time into blocks, and adds up what some servers did in each."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from math import inf, isnan, nan, nextafter
 from typing import Literal, NamedTuple
 
@@ -17,10 +17,13 @@ from sglscope.model.requests import LONGEST_REQUEST_S, Requests
 from sglscope.model.samples import Floats, Series
 from sglscope.storage.history import History, validity_s
 
+Basis = Literal["router", "server", "records", "queues"]
 Count = Literal["answered", "failed", "prompt_tokens", "cached_tokens", "output_tokens"]
 
 _OUTCOMES = ("new_requests", "new_failures", "new_stream_errors")
 _SCRAPES_APART_S = 10
+_LATE = 1.5  # A scrape that covers so many times more than the one before may have followed a restart.
+_LONG_S, _FEW_SERIES = 2 * 86_400, 4  # All the samples of a longer range would not fit in memory.
 _MARGIN_S = 75  # A sample at the edge of a range may cover this much time outside it.
 
 
@@ -36,7 +39,8 @@ class Traffic:
         """
         self.history, self.span, self.reads_beyond = history, span, reads_beyond
         self._names = targets
-        self.samples = cache(partial(read_samples, history, span=span, reads_beyond=reads_beyond))
+        most = _FEW_SERIES if span.end - span.start > _LONG_S else None
+        self.samples = lru_cache(most)(partial(read_samples, history, span=span, reads_beyond=reads_beyond))
 
     @cached_property
     def requests(self) -> Requests:
@@ -115,6 +119,12 @@ class Traffic:
             name for name in set(self.ended["target"]) if name in self.logged or isnan(self._counted(name))
         )
 
+    @property
+    def counted_by(self) -> Basis:
+        if self.logged - self.recorded:
+            return "queues"
+        return "router" if self.routers else "records" if self.recorded else "server"
+
     @cached_property
     def _records(self) -> Requests:
         """A server's records are left out if they cover only a few of its requests, such as slow ones."""
@@ -166,7 +176,7 @@ class Samples(NamedTuple):
         if not is_in.any():
             return nan, [nan] * len(counts)
         shares = seconds[is_in] / lengths[is_in] * self.weights[is_in]
-        return float(seconds[is_in].sum()), _sum((counts[:, is_in] * shares).T).tolist()
+        return float(seconds[is_in].sum()), known_sum((counts[:, is_in] * shares).T).tolist()
 
 
 def read_samples(
@@ -183,11 +193,28 @@ def read_samples(
     if len(spans) and len(times):
         spans_s = spans.values[0, np.minimum(spans.times.searchsorted(times), len(spans) - 1), 0]
         if history.repeats_scrapes:  # Each sample then stands for the time since the one before.
-            starts = np.maximum(starts, times - validity_s(history, group))
+            starts[0] -= np.fmax(spans_s[0], 0)
+            starts = np.maximum(starts, times - np.fmax(validity_s(history, group), spans_s))
             weights = (times - starts) / spans_s
         else:
             starts = np.maximum(np.concatenate([[-inf], times[:-1]]), times - np.fmax(spans_s, 0))
+        if group is SERVER:
+            _add_unscraped_ends(history, target, times, spans_s, weights)
     return Samples(series, starts, weights)
+
+
+def _add_unscraped_ends(
+    history: History, target: str, times: Floats, spans_s: Floats, weights: Floats
+) -> None:
+    """A process takes its counters with it, so its last scrape also stands for its remaining seconds."""
+    is_late = np.append(~(spans_s[1:] <= _LATE * spans_s[:-1]), False)
+    for last in np.flatnonzero(is_late & (spans_s > 0)).tolist():
+        following = times[last + 1 :][spans_s[last + 1 :] > 0][:1].tolist() or [inf]
+        events = [each for each in history.events(times[last], following[0] + 1e-6) if each.target == target]
+        gaps = [each.time for each in events if each.kind == "gap"]
+        if gaps and any(each.kind == "restart" for each in events):
+            left_s = gaps[0] - history.origin.interval_s / 2 - times[last]
+            weights[last] *= 1 + np.clip(left_s / spans_s[last], 0, 1)
 
 
 class Blocks:
@@ -250,7 +277,7 @@ class Blocks:
             from_samples = self._scraped(
                 "new_failures" if name == "failed" else f"new_{name}", targets=scraped
             )
-        return _sum([from_samples, self._count_records(name)]) if traffic.recorded else from_samples
+        return known_sum([from_samples, self._count_records(name)]) if traffic.recorded else from_samples
 
     def _count_routed(self, name: Count) -> Floats:
         """What the routers counted, with the failures that they cannot see. Servers stand in for a gap."""
@@ -266,7 +293,7 @@ class Blocks:
             return np.where(is_routed, errors if is_failed else -errors, own(samples))
 
         parts = [self._added(_OUTCOMES, partial(unseen, each), [each]) for each in traffic.answering]
-        return _sum([self._added(_OUTCOMES, own, traffic.routers), *parts]).clip(min=0)
+        return known_sum([self._added(_OUTCOMES, own, traffic.routers), *parts]).clip(min=0)
 
     def _count_records(self, name: Count) -> Floats:
         traffic, names = self.traffic, list(self.traffic.recorded)
@@ -280,7 +307,7 @@ class Blocks:
         given_up = self._binned(
             arrived["time"], arrived["requests"] * (arrived["outcome"] == "unfinished") * had_time
         )
-        failed = _sum(
+        failed = known_sum(
             [self._binned(ended.ends, ended["requests"] * (ended["outcome"] == "failed")), given_up]
         )
         # A request that is refused at the door leaves an access line, and no record.
@@ -296,7 +323,7 @@ class Blocks:
 
         def growth(samples: Samples) -> Floats:
             (values,) = samples.series.values
-            return np.append(nan, _sum(increase(values[:-1], values[1:]).T))
+            return np.append(nan, known_sum(increase(values[:-1], values[1:]).T))
 
         targets = self.traffic.answering if counter.endswith("_reqs") else None
         return self.seconds * nan if self.traffic.logged else self._added((counter,), growth, targets)
@@ -313,22 +340,27 @@ class Blocks:
     def _level(self, gauge: str) -> Floats:
         """A gauge of the ranks, times the seconds for which it held."""
         return self._added(
-            (gauge,), lambda samples: _sum(samples.series.values[0].T) * self._lengths(samples)
+            (gauge,), lambda samples: known_sum(samples.series.values[0].T) * self._lengths(samples)
         )
 
     def _buckets(self, histogram: str) -> tuple[Floats, Floats]:
         """The bounds of a histogram's buckets, and their counts as a bucket × block array."""
-        each = [self.traffic.samples(name, (histogram,)).series for name in self.traffic.answering]
-        bounds = sorted({bound for series in each for bound in series.keys})
+        of_servers = [self._buckets_of(name, histogram) for name in self.traffic.answering]
+        bounds = np.unique(np.concatenate([np.empty(0), *(own for own, _ in of_servers)]))
+        # Where a server lacks a bound, its count is that of its next lower one.
+        parts = [counts[own.searchsorted(bounds, side="right")] for own, counts in of_servers]
+        return bounds, known_sum([np.full((len(bounds), len(self.seconds)), nan), *parts])
 
-        def up_to(bound: float) -> Floats:
-            def counts(samples: Samples) -> Floats:
-                within = samples.series.values[0][:, np.array(samples.series.keys) <= bound]
-                return np.asarray(np.fmax.reduce(within, 1, initial=nan) * samples.weights)
+    def _buckets_of(self, target: str, histogram: str) -> tuple[Floats, Floats]:
+        """One server's bounds. Its counts have a first row of NaN, for what lies below all of them."""
+        series = self.traffic.samples(target, (histogram,)).series
+        counts = np.fmax.accumulate(series.values[0], axis=1)
 
-            return self._added((histogram,), counts, self.traffic.answering)
+        def up_to(column: int, samples: Samples) -> Floats:
+            return np.asarray(counts[:, column] * samples.weights)
 
-        return np.array(bounds), np.reshape(list(map(up_to, bounds)), (len(bounds), len(self.seconds)))
+        rows = (self._added((histogram,), partial(up_to, each), [target]) for each in range(len(series.keys)))
+        return np.array(series.keys, float), np.array([self.seconds * nan, *rows])
 
     def _added(
         self,
@@ -353,7 +385,7 @@ class Blocks:
             if over.end < end:
                 at_edges[-1] = np.interp(end, times, sums)
             parts.append(np.diff(at_edges))
-        return _sum(parts)
+        return known_sum(parts)
 
     def _lengths(self, samples: Samples) -> Floats:
         return self._clipped(samples.series.times) - self._clipped(samples.starts)
@@ -364,7 +396,7 @@ class Blocks:
         return times.clip(over.start if over.start > start else -inf, over.end if over.end < end else inf)
 
 
-def _sum(parts: Sequence[Floats] | Floats) -> Floats:
+def known_sum(parts: Sequence[Floats] | Floats) -> Floats:
     """The sum of the parts that are known, which is unknown only where all of them are."""
     is_unknown = np.isnan(parts)
     return np.where(is_unknown.all(axis=0), nan, np.where(is_unknown, 0, parts).sum(axis=0))

@@ -3,20 +3,18 @@
 from functools import cached_property
 from itertools import pairwise
 from math import inf, isnan, nan
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sglscope.common.times import Span
-from sglscope.measurement.blocks import Blocks, Count, Traffic
+from sglscope.measurement.blocks import Basis, Blocks, Count, Traffic
 from sglscope.measurement.figures import FIGURES
 from sglscope.measurement.limits import Limit, LimitClassifier
 from sglscope.measurement.loads import Bools, Window, read_range
 from sglscope.model.catalog import POOL
 from sglscope.model.messages import Message
 from sglscope.model.samples import Floats
-
-Basis = Literal["router", "server", "records", "queues"]
 
 _LULL_S = 5
 _QUEUED_SHARE = 0.25  # With a queue for this share of its busy time, a server has hit a limit.
@@ -83,9 +81,7 @@ class Measurement(Traffic):
     @property
     def basis(self) -> Basis:
         """The least exact basis among the servers. Only counts of requests can come from a router."""
-        if self.logged - self.recorded or isnan(self.total("answered")):
-            return "queues"
-        return "router" if self.routers else "records" if self.recorded else "server"
+        return "queues" if isnan(self.total("answered")) else self.counted_by
 
     @cached_property
     def busy(self) -> Span | None:

@@ -26,7 +26,7 @@ from sglscope.storage.prometheus.schema import Fields, MetricSeries, RecordSerie
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _DEAD = ("departed", "unreachable")
-_EVENT_KINDS = ("restart", "gap", "recovery", "clear")
+_EVENT_KINDS = ("restart", "gap", "recovery", "clear", "deploy")
 _EVENT_SHOWN_S = 300.0
 _MOST_NOTES = 20
 _WORDED: WeakKeyDictionary[History, dict[tuple[str, str, float], Finding]] = WeakKeyDictionary()

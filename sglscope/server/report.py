@@ -1,11 +1,10 @@
 """Sums up a range of time as a post-mortem: as data, and as Markdown to paste into a ticket."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, tzinfo
 from functools import cached_property
-from math import inf
+from math import inf, isnan, nan
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -13,14 +12,24 @@ from msgspec.structs import replace
 from sglscope.common import words
 from sglscope.common.times import Span
 from sglscope.diagnosis.assessment import assess_range, moments_in
+from sglscope.insights.review import LONG_S, DeploymentReview, Review, Terms
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS, SERVER
 from sglscope.model.deployments import Deployment
+from sglscope.model.deploys import DEPLOY, deploys_in
 from sglscope.model.incidents import Incident, urgency
 from sglscope.model.messages import Message, code_of
 from sglscope.model.records import CannotTell, Event, Run, Service, TargetInfo
 from sglscope.model.runs import STAGE_NAMES, START_STAGES, ErrorCount, stage_seconds
 from sglscope.notify.silences import in_zone
+from sglscope.server.markdown import markdown_table, markdown_text
+from sglscope.server.review import (
+    objective_record,
+    objectives_table,
+    review_markdown,
+    review_record,
+    table_markdown,
+)
 from sglscope.server.status import finding_record, verdict_record
 from sglscope.storage.history import History
 
@@ -34,9 +43,6 @@ _TITLES = {
     "peak_waiting": "Most waiting on a server",
 }
 _MOST_ROWS, _MOST_STARTS = 40, 10
-# An underscore within a word is no markup, and settings are easier to read without a backslash.
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
-_MENTION = re.compile(r"(?<!\w)(?:@[\w/-]+|#\d+)")
 
 
 class _Start(NamedTuple):
@@ -49,15 +55,28 @@ class _Start(NamedTuple):
 class Report:
     """What happened to some servers from `start` to `end`, both included."""
 
-    def __init__(self, history: History, start: float, end: float, zone: tzinfo = UTC) -> None:
+    def __init__(
+        self, history: History, start: float, end: float, zone: tzinfo = UTC, terms: Terms | None = None
+    ) -> None:
         self._history, self._start, self._end, self._zone = history, start, end, zone
+        self._terms = terms = terms or Terms()
+        if terms.asks_for_review:
+            self._review.check_has_data()
+        self._is_reviewed = terms.asks_for_review or end - start >= LONG_S
         self._after_end = end + 1e-6  # Stored times are rounded to microseconds.
         self._targets = history.targets(end)
         self._assessment = assess_range(history, Span(start, end))
         self._measurement = Measurement(
             history, Span(start, end), [info.name for info in history.subjects(end)]
         )
-        self._totals = self._measurement.totals._asdict()
+
+    @cached_property
+    def _totals(self) -> dict[str, int | None]:
+        return self._measurement.totals._asdict()
+
+    @cached_property
+    def _review(self) -> Review:
+        return Review(self._history, Span(self._start, self._end), self._terms, self._zone)
 
     def __repr__(self) -> str:
         return "\n".join(self._markdown())
@@ -80,23 +99,34 @@ class Report:
             "starts": [_start_record(start) for start in self._starts],
             "errors": [_error_record(*each) for each in self._errors],
             "events": [_event_record(event) for event in self._events],
-            "service": self._measurement.service._asdict(),
+            "service": self._service_record(self._measurement, self._review.deployments),
             "totals": self._totals,
+            "objectives": list(map(objective_record, self._review.outcomes)),
+            "review": review_record(self._review) if self._is_reviewed else None,
             "cannot_tell": [
                 {"rule": r.rule, "target": r.target, "needs": r.needs} for r in self._never_judged
             ],
         }
 
     def _deployment_record(self, deployment: Deployment, verdict: Service) -> dict[str, Any]:
-        measured = Measurement(self._history, Span(self._start, self._end), deployment.measured)
+        measured = self._measurement
+        if set(deployment.measured) != {*measured.targets, *measured.routers}:
+            measured = Measurement(self._history, measured.span, deployment.measured)
+        parts = [part for part in self._review.deployments if part.name == deployment.name]
         return {
             "name": deployment.name,
             "router": next((info.name for info in deployment.routers), None),
             "targets": deployment.server_names,
             "state": verdict.state,
-            "service": measured.service._asdict(),
+            "service": self._service_record(measured, parts),
             "totals": measured.totals._asdict(),
         }
+
+    def _service_record(self, measured: Measurement, parts: list[DeploymentReview]) -> dict[str, Any]:
+        """Only the review knows of the requests that were lost while nothing could count them."""
+        availability = self._review.together(parts).availability if parts else nan
+        known = {} if isnan(availability) else {"availability": round(availability, 6)}
+        return measured.service._asdict() | known
 
     @cached_property
     def _events(self) -> list[Event]:
@@ -163,15 +193,21 @@ class Report:
     def _markdown(self) -> Iterator[str]:
         state, verdict = self._assessment.state, self._assessment.text
         names = [row.target for row in self._assessment.verdicts] or [info.name for info in self._targets]
-        yield f"# {_text(words.some_of(names))}: {state}\n"
+        named, is_asked = markdown_text(words.some_of(names)), self._terms.asks_for_review
+        yield f"# Review of {named}\n" if is_asked else f"# {named}: {state}\n"
         yield f"{Span(self._start, self._end).in_words(self._zone)}\n"
-        yield f"**{_text(verdict)}**\n"
-        if impact := list(self._impact()):
+        if is_asked:
+            yield from review_markdown(self._review, is_titled=True)
+        else:
+            yield f"**{markdown_text(verdict)}**\n"
+        if impact := [] if is_asked else list(self._impact()):
             yield "## Impact\n"
             yield from impact
         if self._serious:
             yield "## Cause and remedy\n"
             yield from self._causes()
+        if self._is_reviewed and not is_asked and not self._has_never_served:
+            yield from review_markdown(self._review)
         if self._starts:
             yield "## Starts\n"
             yield from self._start_table()
@@ -180,13 +216,13 @@ class Report:
             yield from self._error_table()
         if rows := self._timeline():
             yield "## Timeline\n"
-            yield from _table(("Time", "What", "Lasted"), rows)
+            yield from markdown_table(("Time", "What", "Lasted"), rows)
         if self._targets:
             yield "## Release and settings\n"
             yield from self._setups()
         if limits := list(self._limits()):
             yield "## What could not be seen\n"
-            yield from (f"- {_text(limit)}" for limit in limits)
+            yield from (f"- {markdown_text(limit)}" for limit in limits)
 
     def _impact(self) -> Iterator[str]:
         if self._has_never_served:
@@ -195,8 +231,10 @@ class Report:
         if troubles and self._end > self._start:
             trouble_s = words.duration(_covered_s(troubles))
             yield f"There was trouble for {trouble_s} of {words.duration(self._end - self._start)}.\n"
-        yield from _table(_TITLES.values(), [[words.whole(self._totals[name]) for name in _TITLES]])
+        yield from markdown_table(_TITLES.values(), [[words.whole(self._totals[name]) for name in _TITLES]])
         yield from self._service()
+        if not self._is_reviewed and (self._terms.objectives or self._history.origin.objectives):
+            yield from table_markdown(objectives_table(self._review.outcomes))
 
     @cached_property
     def _has_never_served(self) -> bool:
@@ -220,7 +258,7 @@ class Report:
             for start in shown
         )
         titles = (STAGE_NAMES[name][0].upper() + STAGE_NAMES[name][1:] for name in names)
-        yield from _table(("Launch", *titles, "Ready"), rows)
+        yield from markdown_table(("Launch", *titles, "Ready"), rows)
         if len(shown) < len(self._starts):
             yield f"{len(self._starts) - len(shown):,} earlier starts are in --json.\n"
 
@@ -233,7 +271,7 @@ class Report:
             ]
             for target, error in self._errors[:_MOST_STARTS]
         )
-        yield from _table(("Times", "What", "First at"), rows)
+        yield from markdown_table(("Times", "What", "First at"), rows)
 
     def _service(self) -> Iterator[str]:
         service = self._measurement.service
@@ -245,7 +283,7 @@ class Report:
             "Time per token": words.duration(service.tpot_mean_s),
         }
         if service.requests_per_s:
-            yield from _table(cells, [list(cells.values())])
+            yield from markdown_table(cells, [list(cells.values())])
             yield from ["These are estimates, from the queues and batches of the server.\n"] * (
                 service.basis == "queues"
             )
@@ -258,9 +296,9 @@ class Report:
             worst, again = first.worst, f"; {words.counted(len(others), 'more time')}" if others else ""
             where = f", on {words.some_of(first.targets)}" if len(first.targets) > 1 else ""
             when = f"from {self._clock(first.since)}, for {words.duration(self._lasted_s(first))}"
-            yield f"### {_text(f'{rule}: {worst.severity}, {when}{where}{again}')}\n"
-            yield f"{_text(' '.join(filter(None, [worst.impact, worst.message])))}\n"
-            yield f"**Remedy.** {_text(worst.remedy)}\n"
+            yield f"### {markdown_text(f'{rule}: {worst.severity}, {when}{where}{again}')}\n"
+            yield f"{markdown_text(' '.join(filter(None, [worst.impact, worst.message])))}\n"
+            yield f"**Remedy.** {markdown_text(worst.remedy)}\n"
 
     def _timeline(self) -> list[list[str]]:
         """Past the limit, findings with harm, crashes and notes are the last to be left out."""
@@ -281,7 +319,12 @@ class Report:
                 "",
             )
             for event in self._events
-            if event.kind not in ("retraction", "ready") and not self._is_in_finding(event)
+            if event.kind not in ("retraction", "ready", DEPLOY) and not self._is_in_finding(event)
+        )
+        rows += (
+            (each.outcome != "worse", each.time + 0.001, f"{words.some_of(each.targets)}: {each.message}", "")
+            for each in deploys_in(self._events)
+            if each.is_notable
         )
         shown = sorted(sorted(rows)[:_MOST_ROWS], key=lambda row: row[1])
         more = [["", f"{len(rows) - len(shown):,} more are in --json.", ""]] * (len(rows) > len(shown))
@@ -305,8 +348,8 @@ class Report:
             names[f"{release}, serving {info.model or 'an unknown model'}.", chosen].append(info.name)
         for (release, chosen), servers in list(names.items())[:_MOST_ROWS]:
             yield (
-                f"**{_text(words.some_of(servers))}.** {_text(release)} "
-                f"{_text(chosen) or 'Its settings were not seen.'}\n"
+                f"**{markdown_text(words.some_of(servers))}.** {markdown_text(release)} "
+                f"{markdown_text(chosen) or 'Its settings were not seen.'}\n"
             )
 
     def _limits(self) -> Iterator[str]:
@@ -392,16 +435,3 @@ def _covered_s(spans: Iterable[tuple[float, float]]) -> float:
         total += max(0, end - max(start, reached))
         reached = max(reached, end)
     return round(total)
-
-
-def _table(titles: Iterable[str], rows: Iterable[list[str]]) -> Iterator[str]:
-    titles = list(titles)
-    for cells in (titles, ["---"] * len(titles), *rows):
-        yield f"| {' | '.join(map(_text, cells))} |"
-    yield ""
-
-
-def _text(text: str) -> str:
-    """Words from a server or a user, as one line that adds no markup and mentions no one."""
-    escaped = _MARKUP.sub(r"\\\g<0>", words.printable(" ".join(text.split())))
-    return _MENTION.sub(r"`\g<0>`", escaped)

@@ -71,7 +71,7 @@ def open_prometheus(
     api = Api(url, token, ca_file, labels or {}, tenant or os.environ.get(TENANT_VARIABLE))
     try:
         with suppress(NoCollectorError):
-            return PrometheusHistory(api, describe)
+            return PrometheusHistory(api, describe, settings.objectives if settings else ())
         return ScrapedFleet(api, start, end, settings or Settings())
     except NoServersError as when:
         api.close()

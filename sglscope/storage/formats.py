@@ -51,6 +51,13 @@ class DamageError(InputError):
     """Part of a file cannot be read. The code that catches this names the file."""
 
 
+_Objective = tuple[
+    Literal["errors", "ttft", "itl", "e2e"],
+    Annotated[float, msgspec.Meta(ge=0, le=1)],
+    Annotated[float, msgspec.Meta(ge=0)],
+]
+
+
 class _Heading(msgspec.Struct, frozen=True):
     """The part of the manifest that no version will change."""
 
@@ -67,6 +74,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
     starting_s: Annotated[float, msgspec.Meta(ge=0)] = 300  # The format's default, not the config's.
     groups: tuple[Group, ...] = ()  # Those of the catalog that are not built in.
     charts: tuple[CustomChart, ...] = ()
+    objectives: tuple[_Objective, ...] = ()
     end: float | None = None  # Only a snapshot has this field and the following ones.
     note: str | None = None
     redacted: bool = False
@@ -80,7 +88,9 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
         origin = history.origin
         timing = (origin.silent_s, origin.starting_s)
         heading = cls(format_name(kind), VERSION, origin.interval_s, origin.simulated, *timing)
-        return msgspec.structs.replace(heading, groups=history.catalog.added, charts=origin.charts)
+        return msgspec.structs.replace(
+            heading, groups=history.catalog.added, charts=origin.charts, objectives=origin.objectives
+        )
 
     def empty_store(self, title: str) -> Store:
         """A store for the file's data, in which nothing expires."""
@@ -93,6 +103,7 @@ class Manifest(_Heading, frozen=True, omit_defaults=True):
             silent_s=self.silent_s,
             starting_s=self.starting_s,
             charts=self.charts,
+            objectives=self.objectives,
             problems=self.problems,
             redacted=self.redacted,
             rank=self.rank,

@@ -75,11 +75,12 @@ class RuleBacktest(Store):
 
 
 def add_custom(history: Store | Recording, settings: Settings) -> None:
-    """Give a file the user's charts, and what the user's rules find in it, unless it has that already."""
+    """Give a file the user's charts and objectives, and what the user's rules find in it, if new."""
     store, titles = history.store, {chart.title for chart in settings.custom.charts}
     store.update_origin(
         charts=(*(each for each in store.origin.charts if each.title not in titles), *settings.custom.charts)
     )
+    store.update_origin(objectives=settings.objectives or store.origin.objectives)
     recorded = {event.finding.rule for event in store.events() if event.finding}
     if not (rules := [rule for rule in settings.custom.rules if rule.id not in recorded]):
         return

@@ -174,8 +174,13 @@ class DeployJudge:
         return [
             other
             for other in self._launches.values()
-            if other.info.name != info.name and (other.info.model, other.info.role) == (info.model, info.role)
+            if other.info.name != info.name and _pool(other.info) == _pool(info)
         ]
+
+
+def _pool(info: TargetInfo) -> tuple[str | None, ...]:
+    """Replicas share this. Servers that are in no deployment are told apart by their model alone."""
+    return info.deployment, info.model, info.role
 
 
 def _in_words(verdict: Verdict, deployed: float, changes: str, by_peers: bool) -> Message:

@@ -25,6 +25,8 @@ CLAIMS = {
     " and 'breaks 1' in fleet.upgrade_verdict('0.5.21')",
     "5-cache-sizing": "sizes.saved_share[1] > 0.8 * sizes.saved_share.max() > 0.4",
     "6-own-rule": "set(fired.values()) == {(1, 0)}",
+    "7-weekly-review": "budgets['errors'].data.iloc[-1, 1] < 0 < budgets['ttft_p95'].data.iloc[-1, 1] < 0.5"
+    " and days.day[days.replicas_needed.idxmax()] == 'Thu 08' and '| worse |' in str(review)",
 }
 
 
@@ -93,6 +95,7 @@ YOURS = {
     "4-upgrade-audit": "fleet = sglscope.read('data/gpu-a.log.gz')",
     "5-cache-sizing": "fleet = sglscope.read('data/2-slots.html')",
     "6-own-rule": "past = sglscope.read('data/incident.html')",
+    "7-weekly-review": "fleet = sglscope.read('data/gpu-a.log.gz')",
 }
 
 

@@ -39,7 +39,10 @@ METHODS = {
     "requests": "(self, last=None, *, start=None, end=None)",
     "clients": "(self, last=None, *, start=None, end=None)",
     "capacity": "(self, last=None, *, start=None, end=None, rate=None, slo=None)",
-    "report": "(self, last=None, redact=False, *, start=None, end=None)",
+    "report": "(self, last=None, redact=False, *, start=None, end=None, by=None, gpu_price=None, gpus=None, "
+    "slo=None)",
+    "summary": "(self, last=None, by=None, *, start=None, end=None, gpu_price=None, gpus=None, slo=None, "
+    "clients=False)",
     "snapshot": "(self, path, last=None, note=None, redact=False, *, start=None, end=None)",
     "status": "(self)",
     "table": "(self, name)",

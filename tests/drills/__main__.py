@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from tests.drills import breaks, remedies, stage
+from tests.drills import breaks, deploys, remedies, review, stage
 from tests.drills.estimates import estimates
 from tests.drills.messages import Inboxes
 from tests.drills.plan import SESSIONS
@@ -35,9 +35,25 @@ def report_estimates(drills):
         row(drill, *(errors.get(name, "") for name in names))
 
 
+def report_deploys(path, seed, again):
+    """Prints the verdict on each restart and the errors of the review, and returns what they missed."""
+    if again:
+        store = deploys.replayed(recording := Recording.load(path))
+    else:
+        recording, store = deploys.run(seed)
+        recording.save(path)
+    row("Launch", "Verdict")
+    row("---", "---")
+    for launch, deploy in (verdicts := deploys.verdicts(recording, store)).items():
+        row(launch.name, str(deploy and deploy.message))
+    off = review.errors(store, recording.requests)
+    print("\nThe review is off by:", ", ".join(f"{name} {error:+.1f}" for name, error in off.items()), "\n")
+    return deploys.misses(verdicts)
+
+
 def main():
     parser, broken = argparse.ArgumentParser(description=__doc__), [each.name for each in breaks.BREAKS]
-    names = [*(session.name for session in SESSIONS), "breaks", *broken]
+    names = [*(session.name for session in SESSIONS), "deploys", "breaks", *broken]
     parser.add_argument("sessions", nargs="*", help=", ".join(names))
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("build/drills"), help="Where the recordings go.")
@@ -47,6 +63,10 @@ def main():
         parser.error(f"there is no session {unknown.pop()}")
     options.out.mkdir(parents=True, exist_ok=True)
     missed = []
+    if not options.sessions or "deploys" in options.sessions:
+        missed += report_deploys(options.out / "deploys.json.xz", options.seed, options.again)
+        if options.sessions == ["deploys"]:
+            return 1 if missed else 0
     if not options.sessions or {"breaks", *broken} & {*options.sessions}:
         chosen = [name for name in options.sessions if name in broken]
         missed += breaks.run(chosen, options.out / "breaks", options.again)

@@ -51,11 +51,14 @@ class Recording:
         )
         self.log = without_local_paths(text)
 
-    def play(self, kinds=("server_info", "loads", "metrics", "timeout"), target=TARGET, **settings):
-        """The store of a collector that has seen these kinds of reply."""
+    def play(self, *kinds, **options):
+        return self.collector(*kinds, **options).store
+
+    def collector(self, kinds=("server_info", "loads", "metrics", "timeout"), target=TARGET, **settings):
+        """A collector that has seen these kinds of reply."""
         replies = (reply for reply in sorted(self.replies, key=lambda reply: reply[0]) if reply[1] in kinds)
         exchanges = (Exchange(time, target, kind, body and body.encode()) for time, kind, body in replies)
-        return played(exchanges, **settings).store
+        return played(exchanges, **settings)
 
     @contextmanager
     def listening(self):

@@ -63,7 +63,10 @@ class PrometheusHistory(History):
     _present: FleetState
     _recent: tuple[Store, float]  # The latest samples, and the time from which they are complete.
 
-    def __init__(self, api: Api, describe: Describe) -> None:
+    def __init__(
+        self, api: Api, describe: Describe, objectives: tuple[tuple[str, float, float], ...] = ()
+    ) -> None:
+        self._objectives = objectives
         self._api, self._describe, self._past = api, describe, PastValues(api)
         self._samples_at = lru_cache(maxsize=2 * len(BUILT_IN.groups))(partial(samples_at, api))
         self._state_at = lru_cache(maxsize=2)(partial(read_fleet_state, api, describe))
@@ -103,6 +106,7 @@ class PrometheusHistory(History):
             note=f"From Prometheus, with a sample every {self._step_s:g} s; longer windows show peaks. "
             f"It holds latency quantiles, but no histograms.{self._follower.note}",
             problems=tuple(dict.fromkeys(filter(None, problems))),
+            objectives=self._objectives,
         )
 
     def now(self) -> float:
