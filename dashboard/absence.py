@@ -32,6 +32,8 @@ def absence_of(scope: Scope) -> Absence | None:
         return Absence(
             "not-watched", text, "Show the present" if history.origin.live else "Show the end", "end="
         )
+    if not scope.fleet and scope.deployments:
+        return Absence("no-server", "Only the router is known, and none of its servers.")
     if not scope.fleet:
         return Absence("no-server", "No server has been found yet.")
     if not scope.targets:

@@ -13,6 +13,7 @@ from sglscope.common import limits, words
 from sglscope.dashboard.selection import WORST, Rank, Selection, clipped_window
 from sglscope.diagnosis.assessment import Assessment, assess
 from sglscope.model.catalog import LOADS, Group
+from sglscope.model.deployments import Deployment, covered
 from sglscope.model.records import WHOLE_FLEET, Event, Finding, RowT, Severity, TargetInfo
 from sglscope.model.requests import Requests
 from sglscope.model.samples import NO_KEY, Sample
@@ -26,6 +27,7 @@ _SPECK_STEPS = 24
 def facets_of(target: TargetInfo) -> dict[str, str]:
     """What servers can be filtered and grouped by."""
     facets = {"model": target.model, "role": target.role, "release": target.version}
+    facets["deployment"] = target.deployment
     return target.labels | {name: value for name, value in facets.items() if value} | {"server": target.name}
 
 
@@ -52,7 +54,7 @@ class Scope:
         """The window's worst moment. A live window has none, since finding it at every update is too slow."""
         if self.moving:
             return None
-        return worst_moment(self.history, self.start, self.end, self.names, self.dp_rank)
+        return worst_moment(self.history, self.start, self.end, self.subjects, self.dp_rank)
 
     @property
     def was_worse(self) -> bool:
@@ -141,6 +143,18 @@ class Scope:
         return [target.name for target in self.targets]
 
     @cached_property
+    def deployments(self) -> list[Deployment]:
+        """Those that are in view as a whole."""
+        return [] if self.selection.rank else covered(self.history.deployments(self.at), self.names)
+
+    @cached_property
+    def subjects(self) -> list[str]:
+        """The servers in view, and the deployments and routers above them."""
+        return list(
+            dict.fromkeys([*self.names, *(name for each in self.deployments for name in each.subjects)])
+        )
+
+    @cached_property
     def ranks_by_target(self) -> dict[str, tuple[int, ...]]:
         if rank := self.selection.rank:
             return {name: (rank.dp_rank,) for name in self.names if rank.dp_rank in self.ranks_of(name)}
@@ -157,7 +171,7 @@ class Scope:
 
     @cached_property
     def assessment(self) -> Assessment:
-        return assess(self.history, self.at, self.targets, self.findings)
+        return assess(self.history, self.at, self.targets, self.findings, self.deployments)
 
     @cached_property
     def severities(self) -> dict[Rank, Severity]:
@@ -203,7 +217,7 @@ class Scope:
 
     @cached_property
     def _named(self) -> frozenset[str]:
-        return frozenset(self.names)
+        return frozenset(self.subjects)
 
     def covers(self, target: str, dp_ranks: tuple[int, ...]) -> bool:
         """Whether any of these ranks is in view. With no ranks given, whether the target is."""
@@ -226,7 +240,7 @@ class Scope:
         """The rows of the chosen servers, or of one of them, as they stood at the end of the window."""
         if target or self.targets is self.fleet:
             return self.history.table(row_type, target, self.at)
-        return [row for name in self.names for row in self.history.table(row_type, name, self.at)]
+        return [row for name in self.subjects for row in self.history.table(row_type, name, self.at)]
 
     def grouped(self, facet: str) -> dict[str, list[TargetInfo]]:
         groups = defaultdict(list)

@@ -126,4 +126,4 @@ class Counts:
         if is_full or self._was_full:
             cut_off += max(0, min(answers[200] - cut_off, unadmitted - self._unadmitted))
         self._was_full = is_full
-        return outcomes_by_status(answers, cut_off=cut_off)
+        return outcomes_by_status(answers, cut_off=cut_off, transfers=period.work["failed_transfers"])

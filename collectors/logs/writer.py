@@ -16,7 +16,7 @@ from sglscope.model.records import Event, Run, changed_settings
 from sglscope.model.samples import Sample, aggregate
 from sglscope.model.sink import Sink
 from sglscope.sglang.logs.forms import ERROR_LINE
-from sglscope.sglang.logs.lifecycle import Limits, Mark, Record, Retraction, Start
+from sglscope.sglang.logs.lifecycle import Limits, LoggedError, Mark, Record, Retraction, Start
 from sglscope.sglang.logs.runs import RunTracker, failure_message
 from sglscope.sglang.outcomes import Pauses
 
@@ -188,6 +188,7 @@ class LogWriter:
         self._tracker = RunTracker(target, store.add_event)
         self._run: Run | None = None  # As it was last written.
         self._tensor_ranks: dict[int, int] = {}
+        self._reporters: dict[int, str] = {}  # By rank, the process whose failed transfers are counted.
         self._retracted, self._new_retracted = Counter[int](), Counter[int]()
         self._counted_at: float | None = None
 
@@ -207,6 +208,10 @@ class LogWriter:
         elif isinstance(record, Retraction):
             if self._tensor_ranks.setdefault(rank, record.tensor_rank) == record.tensor_rank:
                 self._new_retracted[rank] += record.requests
+        elif isinstance(record, LoggedError) and record.failure.code == "transfer-failed":
+            # Every tensor-parallel rank writes the line.
+            process = record.failure.process
+            self._period.work["failed_transfers"] += self._reporters.setdefault(rank, process) == process
         elif isinstance(record, Mark) and record.kind == "clear":
             ranks = () if record.rank is None else (record.rank,)
             self._store.add_event(Event(record.time, self._target, "clear", message("cache-cleared"), ranks))

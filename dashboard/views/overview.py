@@ -18,7 +18,7 @@ from sglscope.dashboard.selection import Rank
 from sglscope.dashboard.views.compared import Compared, compared
 from sglscope.dashboard.views.latency import precision_in
 from sglscope.dashboard.views.moved import Moved, what_moved
-from sglscope.dashboard.views.pipeline import PD_CHARTS, Side, sides_of
+from sglscope.dashboard.views.path import PD_CHARTS, Path, paths_of
 from sglscope.dashboard.views.timeline import Entry, timeline
 from sglscope.dashboard.views.totals import LoadTotals, ServerGroup, groups_of
 from sglscope.dashboard.views.view import View, by_reason
@@ -85,15 +85,19 @@ class Overview(View):
         custom = [
             self.cached(each, partial(chart_or_reason, each, scope)) for each in scope.history.origin.charts
         ]
-        return charts + (PD_CHARTS if self.sides else []) + custom
+        return charts + (PD_CHARTS if self.is_disaggregated else []) + custom
 
     @cached_property
     def totals(self) -> LoadTotals:
         return LoadTotals.of(self.scope.latest(), self.scope.history.origin.silent_s)
 
     @cached_property
-    def sides(self) -> list[Side]:
-        return sides_of(self.scope)
+    def paths(self) -> list[Path]:
+        return paths_of(self.scope)
+
+    @cached_property
+    def is_disaggregated(self) -> bool:
+        return any(target.role for target in self.scope.targets)
 
     @cached_property
     def cards(self) -> list[Incident]:
@@ -105,12 +109,12 @@ class Overview(View):
     def users(self) -> Rates:
         scope = self.scope
         if not any(info.source == LOG_SOURCE or info.lacks_metrics for info in scope.targets):
-            counting = set(answering(scope.targets))
-            return Rates.of_services([row for row in scope.assessment.services if row.target in counting])
+            counting = {*answering(scope.targets), *(each.name for each in scope.deployments)}
+            return Rates.of_services([row for row in scope.assessment.verdicts if row.target in counting])
         # Such servers may be counted by their request records, which the recorded states leave out.
         span = Span(scope.lately(MINUTE_S), scope.end)
         return self.cached(
-            "users", lambda: Rates.of(Measurement(scope.history, span, scope.names, reads_beyond=False))
+            "users", lambda: Rates.of(Measurement(scope.history, span, scope.subjects, reads_beyond=False))
         )
 
     def silence(self, incident: Incident) -> Silence | None:
@@ -212,7 +216,7 @@ class Overview(View):
 
     @property
     def grouping(self) -> str:
-        return self.scope.selection.group or ("role" if self.sides else "")
+        return self.scope.selection.group or ("role" if self.is_disaggregated else "")
 
     @property
     def facets(self) -> list[str]:

@@ -1,18 +1,24 @@
 """Shows each server, and what can and cannot be read from it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from sglscope.dashboard.absence import why_down
 from sglscope.dashboard.views.view import View, by_reason
 from sglscope.model.catalog import HEALTH
 from sglscope.model.messages import Text
-from sglscope.model.records import LOG_SOURCE, CannotTell, KvStream, TargetInfo, Visibility
+from sglscope.model.records import LOG_SOURCE, CannotTell, KvStream, Routing, TargetInfo, Visibility
 
 _MAIN_SETTINGS = (
     *("dp_size", "tp_size", "load_balance_method"),
     *("max_total_num_tokens", "max_running_requests", "mem_fraction_static"),
 )
+_ROUTED = {
+    "routed": "in use",
+    "draining": "draining",
+    "unhealthy": "unhealthy",
+    "breaker-open": "behind an open circuit breaker",
+}
 
 
 class DataSource(NamedTuple):
@@ -49,6 +55,32 @@ class ServersTab(View):
                 {name: info.settings[name] for name in _MAIN_SETTINGS if info.settings.get(name) is not None},
             )
             for info in self.some(order, 12)
+        ]
+
+    @property
+    def others(self) -> list[ServerRow]:
+        """The routers in view, and the later nodes of servers."""
+        scope = self.scope
+        is_whole = scope.targets is scope.fleet
+        return [
+            ServerRow(info, 0, self._router_sources(info) if info.kind == "router" else [], {})
+            for info in scope.history.subjects(scope.at)
+            if info.kind in ("router", "node")
+            and info.state != "departed"
+            and (is_whole or info.name in scope.subjects)
+        ]
+
+    def _router_sources(self, info: TargetInfo) -> list[DataSource]:
+        routing = next(iter(self.scope.table(Routing, info.name)), Routing(info.name))
+        states = Counter(routing.workers.values())
+        workers = (
+            ", ".join(f"{count:,} {_ROUTED[state]}" for state, count in states.items()) or "None is known."
+        )
+        readiness = {True: "Ready", False: "Not ready", None: "Not read"}[routing.is_ready]
+        return [
+            DataSource("Workers", info.state == "up", info.detail or workers, bool(info.failed_polls)),
+            DataSource("Readiness", bool(routing.is_ready), readiness, routing.is_ready is False),
+            DataSource("Counts", not info.metrics_detail, info.metrics_detail or "Read"),
         ]
 
     @property

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from sglscope.common.words import counted, duration, some_of
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import WORST
-from sglscope.model.deploys import DEPLOY, IN_WORDS, deploys_in
+from sglscope.insights.rollouts import Rollout, rollouts_in, verdict_in_words, without_steps
+from sglscope.model.deploys import DEPLOY, IN_WORDS, Deploy, deploys_in
 from sglscope.model.incidents import Incident, incidents_of
 from sglscope.model.messages import Message, Text
 from sglscope.model.notes import NOTE, note_id
@@ -17,7 +18,7 @@ from sglscope.notify.silences import SILENCE, in_zone
 
 _FLAP_S = 120  # Outages that follow each other this closely share a row.
 _MANY = 3
-_FOLDED = ("gap", "recovery", "restart", "start", "ready", "stop", "stall", "clear")
+_FOLDED = ("gap", "recovery", "join", "restart", "start", "ready", "stop", "stall", "clear")
 _ENDINGS = {
     "cleared": "cleared after",
     "replaced": "replaced after",
@@ -41,8 +42,13 @@ class Entry(NamedTuple):
 
 def timeline(scope: Scope) -> list[Entry]:
     """Trouble that goes on comes first, so that nothing pushes it out of sight. The rest is newest first."""
-    ongoing, others = [], [*_event_entries(scope.events, scope.zone), *_deploy_entries(scope.events)]
-    for incident in incidents_of(scope.past_findings):
+    rollouts = rollouts_in(scope.history, scope.events, scope.end)
+    deploys = [each for each in deploys_in(scope.events) if each.is_notable]
+    ongoing, others = [], [_rollout_entry(each, deploys) for each in rollouts]
+    others += _event_entries(without_steps(scope.events, rollouts), scope.zone)
+    others += (_deploy_entry(each) for each in deploys if not any(one.has_deploy(each) for one in rollouts))
+    findings = (found for found in scope.past_findings if not any(one.explains(found) for one in rollouts))
+    for incident in incidents_of(findings):
         if incident.until is None and incident.worst.is_trouble:
             ongoing.append(_entry(incident))
         else:
@@ -63,14 +69,20 @@ def _entry(incident: Incident) -> Entry:
     return Entry(incident.since, found.severity, found.rule, incident.summary, " ".join(more), outcome, query)
 
 
-def _deploy_entries(events: list[Event]) -> Iterator[Entry]:
+def _deploy_entry(deploy: Deploy) -> Entry:
     """A verdict stands just after the restart that it is about, and not at the time when it was reached."""
-    for deploy in (each for each in deploys_in(events) if each.is_notable):
-        tone = {"worse": "warning", "better": "good"}.get(deploy.outcome, "neutral")
-        verdict = f"{some_of(deploy.targets)}: {deploy.message.followed_by(None)}"
-        yield Entry(
-            deploy.time + 0.001, tone, DEPLOY, verdict, str(deploy.message.then), IN_WORDS[deploy.outcome]
-        )
+    tone = {"worse": "warning", "better": "good"}.get(deploy.outcome, "neutral")
+    verdict = f"{some_of(deploy.targets)}: {deploy.message.followed_by(None)}"
+    return Entry(
+        deploy.time + 0.001, tone, DEPLOY, verdict, str(deploy.message.then), IN_WORDS[deploy.outcome]
+    )
+
+
+def _rollout_entry(rollout: Rollout, deploys: list[Deploy]) -> Entry:
+    outcome = f"took {duration(round(rollout.last - rollout.since))}" if rollout.is_over else "ongoing"
+    verdict = rollout.verdict_among(deploys)
+    tone = _deploy_entry(verdict).tone if verdict else "neutral"
+    return Entry(rollout.since, tone, "rollout", rollout.summary, verdict_in_words(verdict), outcome)
 
 
 def _event_entries(events: list[Event], zone: tzinfo) -> Iterator[Entry]:

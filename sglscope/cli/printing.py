@@ -96,10 +96,10 @@ def print_status(history: History, at: float | None, zone: tzinfo, can_watch_lon
     report, assessment = status_of(history, at), assess(history, at)
     for problem in report["problems"]:
         say(plain(problem, "red"))
-    _print_findings(assessment)
-    _print_verdict(assessment, can_watch_longer)
     for deployment in report["deployments"]:
         _print_deployment(deployment)
+    _print_findings(assessment)
+    _print_verdict(assessment, can_watch_longer)
     told = {finding["remedy"] for finding in report["findings"]}
     targets = report["targets"]
     if len(targets) > _MOST_SERVERS:
@@ -135,7 +135,6 @@ def _print_deployment(deployment: dict[str, Any]) -> None:
     facts += [f"behind {words.some_of(deployment['routers'])}"] * (
         deployment["routers"] not in ([], [deployment["name"]])
     )
-    print()
     say(
         plain(deployment["name"], "bold"),
         state(service["state"]),
@@ -145,6 +144,7 @@ def _print_deployment(deployment: dict[str, Any]) -> None:
         say("Service:", _service_figures(service), indent=2)
     if service["detail"] and service["state"] != "unknown":
         say(plain(service["detail"], "dim"), indent=2)
+    print()
 
 
 def _print_findings(assessment: Assessment) -> None:

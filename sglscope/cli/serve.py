@@ -90,7 +90,7 @@ def demo(
       long-step, cuda-graphs, slow-steps, prefill-starves-decode,
       speculation-wasted, slow-transfer, pd-waiting, front-end-busy,
       mamba-full, adapters-full, requests-fail, clients-give-up,
-      unexplained, orphaned-work.
+      unexplained, router-overloaded, breakers-open, orphaned-work.
 
     The last one always speaks as SGLang 1.0.1 or later.
     """

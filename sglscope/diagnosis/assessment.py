@@ -13,7 +13,7 @@ from sglscope.common.words import counted, some_of
 from sglscope.diagnosis.scrapes import FEWEST
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS
-from sglscope.model.deployments import Deployment, covered, deployments_of
+from sglscope.model.deployments import Deployment, covered
 from sglscope.model.incidents import Incident, incidents_of
 from sglscope.model.messages import Message, Text, code_of, message
 from sglscope.model.records import (
@@ -160,12 +160,13 @@ def assess(
     at: float | None = None,
     targets: Sequence[TargetInfo] | None = None,
     findings: Sequence[Finding] | None = None,
+    deployments: Sequence[Deployment] | None = None,
 ) -> Assessment:
-    """Now, or as the live page had it at an earlier time. `findings` is for a view that shows only some."""
+    """Now, or as the live page had it at an earlier time. The rest is for a view that shows only some."""
     at = None if at is None or at >= history.now() else at
-    subjects = history.subjects(at)
-    targets = [info for info in subjects if info.kind == "server"] if targets is None else targets
-    deployments = covered(deployments_of(subjects), [info.name for info in targets])
+    targets = history.targets(at) if targets is None else targets
+    if deployments is None:
+        deployments = covered(history.deployments(at), [info.name for info in targets])
     if findings is None:
         names = {info.name for info in targets} | {each.name for each in deployments}
         findings = [found for found in active_findings(history, at) if found.target in names]
@@ -178,7 +179,7 @@ def assess(
 
     watched = {info.name: was_watched(history, info, at) for info in targets if info.state != "departed"}
     of_deployments = [
-        (each, service(each.name, not each.present or any(watched[info.name] for info in each.present)))
+        (each, service(each.name, not each.present or any(watched.get(info.name) for info in each.present)))
         for each in deployments
     ]
     return Assessment([service(*pair) for pair in watched.items()], findings, False, of_deployments)

@@ -36,6 +36,7 @@ class Side(NamedTuple):
     unwatched: int  # The workers that take requests, as far as the router knows, and that are not polled.
     total: int
     is_known: bool  # A log may tell of a router, or of one side, without telling of these replicas.
+    is_listed: bool  # It is false if the router is known to have no worker of this role.
 
     @property
     def left(self) -> int:
@@ -44,7 +45,13 @@ class Side(NamedTuple):
     @property
     def has_stopped(self) -> bool:
         """Whether none of its replicas works, whatever the router makes of them."""
-        return self.is_known and not self.unwatched and not any(each.is_working for each in self.servers)
+        if not self.is_listed:
+            return True
+        return (
+            self.is_known
+            and not self.unwatched
+            and not any(each.is_working and _is_up(each) for each in self.servers)
+        )
 
 
 class DeploymentObservation(Observation):
@@ -106,10 +113,6 @@ class DeploymentObservation(Observation):
     def _knows_addresses(self) -> bool:
         return any(same_place(each.info.url) in self.routed for each in self.servers)
 
-    def router_count(self, metric: str, seconds: float) -> float:
-        """The sum of one of the routers' own counts over the last so long."""
-        return sum(float(np.nansum(each.recent((metric,), seconds).values)) for each in self.routers)
-
     def router_figure(self, metric: str) -> float:
         samples = (self.history.latest(each.name, ROUTER, self.now) for each in self.routers)
         return float(np.fmax.reduce([np.nan, *(each[metric].item() for each in samples if each)]))
@@ -143,7 +146,7 @@ class DeploymentObservation(Observation):
 
     @property
     def has_traffic(self) -> bool:
-        return self.router_count("new_requests", 60) > 0
+        return any(each.total_since("new_requests", self.now - 60) for each in self.routers)
 
     def may_soon_be_explained(self, harm: Harm) -> bool:
         """Whether a rule on one of its servers is likely to fire shortly. Those are scraped less often."""
@@ -204,14 +207,13 @@ class DeploymentObservation(Observation):
     def _side(self, role: str, pools: Counter[str]) -> Side:
         servers = [each for each in self.servers if (each.info.role or "") == role]
         serving = [each.name for each in servers if _is_up(each) and self.routing_of(each) == "routed"]
-        if role in pools and not pools[role]:
-            serving = []
+        is_listed = role not in pools or pools[role] > 0
         watched = {same_place(each.info.url) for each in self.servers}
         others = sum(state == "routed" for url, state in self.routed.items() if url not in watched)
         total = max(len(servers), pools[role])
         is_known = role in pools or any((info.role or "") == role for info in self.members.servers)
         unwatched = min(others if self.lists_workers else total, total - len(servers))
-        return Side(role, servers, frozenset(serving), unwatched, total, is_known)
+        return Side(role, servers, frozenset(serving * is_listed), unwatched, total, is_known, is_listed)
 
     def _has_joined(self, server: Observation) -> bool:
         longest_s = max(each.watched_s for each in self.servers)

@@ -67,8 +67,9 @@ def _with_reason(harm: Harm, router: Observation) -> Harm:
     """Says which of the router's own reasons accounts for most of some refusals."""
     if harm.kind != "refused":
         return harm
-    counts = router.recent(("new_over_limit", "new_without_worker"), router.now - harm.since).values
-    over_limit, without_worker = (sum(n for n in row.ravel().tolist() if n > 0) for row in counts)
+    over_limit, without_worker = (
+        router.total_since(name, harm.since) for name in ("new_over_limit", "new_without_worker")
+    )
     half = harm.facts["failed"] / 2
     return harm._replace(
         facts=harm.facts | {"over_limit": over_limit > half, "no_worker": without_worker > half}

@@ -275,6 +275,10 @@ class Observation:
     def recent(self, metrics: Sequence[str], seconds: float) -> Series:
         return self.history.series(self.name, metrics, self.now - seconds, nextafter(self.now, inf))
 
+    def total_since(self, count: str, since: float) -> float:
+        """The sum of a count of the scrapes that were made after one at this time."""
+        return float(np.nansum(self.recent((count,), self.now - since - 0.5).values))
+
     def values(self, series: str, last: str | float, **options: Any) -> Floats:
         """Any series over the last so long, as a time × line array. `options` are those of `Fleet.series`.
 

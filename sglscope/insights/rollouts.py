@@ -1,12 +1,13 @@
 """Finds the rollouts among the events of a range: replicas that leave, restart or join, one after another."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
 from sglscope.common.words import counted, listed, some_of
-from sglscope.model.messages import code_of
+from sglscope.model.deploys import OUTCOMES, Deploy
+from sglscope.model.messages import Message, code_of
 from sglscope.model.records import Event, Finding, Setting, TargetInfo
 from sglscope.sglang.setups import changes_in_words, differences
 from sglscope.storage.history import History
@@ -52,6 +53,15 @@ class Rollout(NamedTuple):
         is_during = self.since - _SETTINGS_KNOWN_S <= time <= self.last + _SETTINGS_KNOWN_S
         return is_during and target in (*self.restarted, *self.joined, *self.left)
 
+    def has_deploy(self, deploy: Deploy) -> bool:
+        return all(self.has(target, deploy.time) for target in deploy.targets)
+
+    def verdict_among(self, deploys: Iterable[Deploy]) -> Deploy | None:
+        """The most telling of the verdicts on its replicas."""
+        return min(
+            filter(self.has_deploy, deploys), key=lambda each: OUTCOMES.index(each.outcome), default=None
+        )
+
     def explains(self, found: Finding) -> bool:
         """Whether a finding only says that one of its replicas was away."""
         is_absence = found.rule in ("rollout", "starting") or (found.held_until or -inf) > (
@@ -74,6 +84,20 @@ def rollouts_in(history: History, events: Sequence[Event], end: float) -> list[R
         for run in _runs(own, history.origin.starting_s)
     )
     return sorted(filter(None, found), key=lambda each: each.since)
+
+
+def without_steps(events: Iterable[Event], rollouts: Iterable[Rollout]) -> list[Event]:
+    steps = {id(event) for rollout in rollouts for event in rollout.events}
+    return [event for event in events if id(event) not in steps]
+
+
+def verdict_in_words(deploy: Deploy | None) -> str:
+    """A rollout has named the changes already, so they are left out."""
+    if deploy is None:
+        return ""
+    changes = deploy.message.then
+    figures = changes.then if isinstance(changes, Message) else None
+    return f"{some_of(deploy.targets)}: {deploy.message.followed_by(figures)}"
 
 
 def _runs(events: list[Event], starting_s: float) -> Iterator[list[Event]]:

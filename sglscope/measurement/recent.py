@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from sglscope.common.times import Span
 from sglscope.measurement.blocks import read_samples
 from sglscope.measurement.measurement import Measurement
+from sglscope.measurement.transfers import unseen_by_router
 from sglscope.model.catalog import SERVER
 from sglscope.model.deployments import Deployment
 from sglscope.model.pairs import answering
@@ -52,14 +53,23 @@ def deployment_minute(
     figures = {name: _total(getattr(row, name) for row in rows) for name in _SUMMED}
     figures |= {name: _most(getattr(row, name) for row in rows) for name in ("window_s", "ttft_p90_s")}
     figures["wait_s"] = _most(row.wait_s for row in services)
-    routers = () if deployment.shares_routers else deployment.routers
-    samples = {info.name: history.latest(info.name, SERVER, now) for info in routers}
-    minutes = [last_minute(history, name, sample.time) for name, sample in samples.items() if sample]
-    if minutes := [each for each in minutes if each["requests"] >= 0]:
-        requests, failed = (sum(each[name] for each in minutes) for name in ("requests", "failed"))
-        failed = min(requests, failed + _total([0, *(row.stream_errors for row in rows)]))
-        figures |= {"requests": requests, "failed": failed, "window_s": max(m["window_s"] for m in minutes)}
+    routers = [] if deployment.shares_routers else [info.name for info in deployment.routers]
+    if counted := router_minute(history, routers, now):
+        unseen: float = sum(row.stream_errors or 0 for row in rows)
+        surplus = counted["requests"] - counted["failed"] - unseen - (figures["requests"] - figures["failed"])
+        unseen += float(unseen_by_router(figures["failed_transfers"], surplus, counted["failed"]))
+        figures |= counted | {"failed": min(counted["requests"], counted["failed"] + unseen)}
     return figures
+
+
+def router_minute(history: History, routers: Sequence[str], now: float) -> dict[str, float]:
+    """The requests and the failures of some routers. It is empty if none of them has counts."""
+    samples = {name: history.latest(name, SERVER, now) for name in routers}
+    minutes = [last_minute(history, name, sample.time) for name, sample in samples.items() if sample]
+    if not (minutes := [each for each in minutes if each["requests"] >= 0]):
+        return {}
+    sums = {name: sum(each[name] for each in minutes) for name in ("requests", "failed")}
+    return sums | {"window_s": max(each["window_s"] for each in minutes)}
 
 
 class Rates(NamedTuple):

@@ -262,7 +262,7 @@ _SERVER = (
         (
             "new_stream_errors",
             "requests",
-            "Streams that sent 200 and then an error, which a router does not see",
+            "Streams that sent 200 and then an error, apart from failed transfers",
         ),
         ("new_failed_transfers", "requests", "PD: requests whose KV transfer failed"),
         ("new_output_tokens", "tokens", "Output tokens that were sent to clients"),

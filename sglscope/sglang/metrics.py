@@ -37,7 +37,9 @@ PAUSES = {
 _PAUSE_ROUTES = frozenset(route for routes in PAUSES.values() for route in routes)
 
 _PER_RANK = tuple(metric.name for metric in POOL.metrics if metric.scraped)
+BOOTSTRAP_FAILURES = "num_bootstrap_failed_reqs_total"
 _PER_SERVER = (
+    BOOTSTRAP_FAILURES,
     "num_requests_total",
     "num_aborted_requests_total",
     "prompt_tokens_total",

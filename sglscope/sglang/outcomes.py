@@ -8,9 +8,10 @@ from collections import Counter
 from math import inf, nan
 
 from sglscope.model.samples import Sample
-from sglscope.sglang.metrics import FIRST_TOKEN, LATER_TOKEN, PAUSES, Scrape
+from sglscope.sglang.metrics import BOOTSTRAP_FAILURES, FIRST_TOKEN, LATER_TOKEN, PAUSES, Scrape
 
 _FINISHED, _ABORTED = "num_requests_total", "num_aborted_requests_total"
+_TRANSFERS = "num_transfer_failed_reqs_total"
 _ABORT_LEAD_S = 5  # An abort can be counted up to this long before its response.
 
 
@@ -100,20 +101,34 @@ def _requests(before: Scrape, after: Scrape, cut_off: float) -> dict[str, float]
     finished = _grown(before, after, _FINISHED)
     if after.routes is None or (finished > 0 and not after.answers and after.open_requests is None):
         return {"new_requests": finished, "new_abandoned": abandoned}  # They did not come by counted HTTP.
-    return outcomes_by_status(after.answers - before.answers, abandoned, cut_off)
+    return outcomes_by_status(
+        after.answers - before.answers, abandoned, cut_off, _failed_transfers(before, after)
+    )
 
 
-def outcomes_by_status(answers: Counter[int], abandoned: float = 0, cut_off: float = 0) -> dict[str, float]:
+def _failed_transfers(before: Scrape, after: Scrape) -> float:
+    """A router's health check can fail its bootstrap too, so those count only if requests did."""
+    transfers = sum(after.ranks.get(_TRANSFERS, {}).values()) - sum(before.ranks.get(_TRANSFERS, {}).values())
+    unanswered = _grown(before, after, _FINISHED) - _grown(before, after, f"{FIRST_TOKEN}_count")
+    return max(0, transfers, min(unanswered, transfers + _grown(before, after, BOOTSTRAP_FAILURES)))
+
+
+def outcomes_by_status(
+    answers: Counter[int], abandoned: float = 0, cut_off: float = 0, transfers: float = 0
+) -> dict[str, float]:
+    """`transfers` are those that failed. SGLang counts such a stream as finished, and with its 200."""
     errors = Counter({status: count for status, count in answers.items() if status >= 400})
     client_errors = sum(count for status, count in errors.items() if status < 500)
     server_errors = errors.total() - client_errors
     # A request whose client went away is also counted as a 400, or as cut off if it was still queued.
     failures = server_errors + max(abandoned, client_errors + cut_off)
+    unseen = max(0, transfers - failures)
     return {
         "new_requests": answers.total(),
-        "new_failures": failures,
+        "new_failures": failures + unseen,
+        "new_failed_transfers": transfers,
         "new_server_errors": server_errors - errors[503],
-        "new_refusals": errors[503] + max(0, cut_off - abandoned),
+        "new_refusals": errors[503] + max(0, cut_off - abandoned) + unseen,
         "new_abandoned": abandoned,
         "new_stream_errors": max(0, cut_off - abandoned),
         "error_status": errors.most_common(1)[0][0] if errors else nan,

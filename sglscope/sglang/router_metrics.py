@@ -18,7 +18,7 @@ DEFAULT_METRICS_PORT = 29000
 MARKER = "smg_http_connections_active"  # Both routers have it from their first request on.
 SERIES_NAMES = (
     MARKER,
-    *("smg_http_responses_total", "smg_admission_queue_depth"),
+    *("smg_http_responses_total", "smg_router_request_errors_total", "smg_admission_queue_depth"),
     *("smg_http_request_duration_seconds_sum", "smg_http_request_duration_seconds_count"),
     *("smg_worker_retries_total", "smg_worker_pool_size", "smg_worker_health", "smg_worker_cb_state"),
 )
@@ -43,9 +43,18 @@ class Response(NamedTuple):
         return self.status >= 400 or self.code == STREAM_ERROR
 
     @property
+    def is_backend_error(self) -> bool:
+        return self.code == STREAM_ERROR or (
+            self.status >= 500 and self.code != NO_WORKER and not self.is_over_limit
+        )
+
+    @property
     def is_over_limit(self) -> bool:
         """Whether the router's own admission limit turned the request away. sglang-router gives no code."""
         return self.code.startswith("admission_") or (self.status in (408, 429) and not self.code)
+
+
+BROKEN_STREAM = Response(200, STREAM_ERROR)
 
 
 @dataclass(slots=True)
@@ -54,6 +63,8 @@ class RouterScrape:
 
     responses: Counter[Response] = field(default_factory=Counter)
     unplaced: Counter[Response] = field(default_factory=Counter)  # These are of any path.
+    revised: Counter[Response] = field(default_factory=Counter)  # These are also among the responses, as 200.
+    backend_errors: float = 0  # The streams that a worker broke off, and some of the responses with a 5xx.
     probes: float = 0
     timed: float = 0  # The requests whose headers have been sent.
     waited_s: float = 0  # The time until then, summed over them.
@@ -63,8 +74,17 @@ class RouterScrape:
     workers: dict[str, Routed] = field(default_factory=dict)  # By URL.
 
     def responses_since(self, before: "RouterScrape") -> Counter[Response]:
-        if not self.unplaced:
-            return self.responses - before.responses
+        if self.unplaced:
+            return self._placed_since(before)
+        responses, revised = self.responses - before.responses, self.revised - before.revised
+        errors = sum(count for each, count in responses.items() if each.is_backend_error)
+        revised[BROKEN_STREAM] += max(0, round(self.backend_errors - before.backend_errors) - errors)
+        responses.update(revised)
+        responses[Response(200)] -= revised.total()  # It falls below 0 if their 200 was in an earlier scrape.
+        return responses
+
+    def _placed_since(self, before: "RouterScrape") -> Counter[Response]:
+        """The responses to generation requests, as far as a router that names no path lets them be told."""
         responses = Counter(
             {
                 response: count
@@ -116,6 +136,8 @@ def decode_router_series(lines: Iterable[tuple[str, bytes, float]]) -> RouterScr
                 scrape.waited_s += value
             case "worker_retries_total" if labels.get("worker_type") != "prefill":  # Decode counts them too.
                 scrape.retries += value
+            case "router_request_errors_total" if labels.get("error_type") == "backend_error":
+                scrape.backend_errors += value
             case "admission_queue_depth":
                 scrape.queued = value
             case "worker_pool_size":

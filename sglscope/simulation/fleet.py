@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from string import ascii_lowercase
 
+from sglscope.simulation import router
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.incidents import LegacyCaller
 from sglscope.simulation.rank import Rank
@@ -21,6 +22,7 @@ REPLAY_BATCHES_PER_RANK = 10_000
 REPLAY_BATCHES_PER_FLEET = 120_000
 NAME_PREFIXES: dict[Role, str] = {"null": "gpu", "prefill": "prefill", "decode": "decode"}
 DEFAULT_START = 1_767_225_600.0  # 2026-01-01, UTC
+ROUTER_INTERVAL_S = 5
 MONITOR = "127.0.0.1:50000"
 
 
@@ -38,6 +40,7 @@ class Fleet:
         roles = self._roles()
         affected = min(1, len(roles) - 1)
         self.servers = [self._new_server(roles, index, index == affected) for index in range(len(roles))]
+        self.router = router.Router(self.servers)
         self.affected = self.servers[affected]
         self.affected_rank_number = min(1, spec.ranks - 1)
         for server in self.servers:
@@ -140,10 +143,11 @@ class Monitor:
     def __init__(self, fleet: Fleet) -> None:
         self.step_s = float(min(10, math.ceil(fleet.spec.total_ranks / 32)))
         self._scrape_interval_s = 10 if fleet.spec.total_ranks <= 128 else 60
-        self._next_scrape_at = 0.0
+        self._next_scrape_at = self._next_listing_at = 0.0
         self._fleet = fleet
 
     def server_infos(self) -> Iterator[Exchange]:
+        yield from self._ask_router()
         for server in self._fleet.servers:
             yield _fetch(server, "server_info", "/server_info")
 
@@ -158,6 +162,16 @@ class Monitor:
                 yield _fetch(server, "get_load", "/get_load?source=sglscope")
             if scrape and server.is_up:
                 yield _fetch(server, "metrics", "/metrics")
+        yield from self._ask_router()
+
+    def _ask_router(self) -> Iterator[Exchange]:
+        fleet = self._fleet
+        if fleet.spec.has_router and fleet.now >= self._next_listing_at:
+            self._next_listing_at = fleet.now + ROUTER_INTERVAL_S
+            for kind, path in (("workers", "/workers"), ("router_metrics", "/metrics")):
+                yield Exchange(
+                    fleet.epoch + fleet.now, router.NAME, kind, fleet.router.answer(path, fleet.now).body
+                )
 
 
 def _fetch(server: Server, kind: str, target: str) -> Exchange:

@@ -206,3 +206,15 @@ def queue_prefills(fleet: Fleet) -> None:
 def lose_aborts(fleet: Fleet) -> None:
     fleet.affected.switch(NO_TRAFFIC)
     fleet.affected_rank.orphan(2, output_tokens=115_000)
+
+
+def overload_router(fleet: Fleet) -> None:
+    fleet.router.queued = 100
+    fleet.router.refusals[429, "admission_queue_full"] = 1.5 * fleet.spec.total_ranks
+
+
+def open_breakers(fleet: Fleet) -> None:
+    fleet.router.refusals[503, "no_available_workers"] = fleet.spec.total_ranks
+    for server in fleet.servers:
+        fleet.router.open_breakers.add(server.name)
+        server.switch(NO_TRAFFIC)

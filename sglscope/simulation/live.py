@@ -27,7 +27,7 @@ from tornado.httputil import HTTPHeaders, HTTPServerRequest, ResponseStartLine
 
 from sglscope.simulation.exchange import Exchange, read_exchanges, write_exchanges
 from sglscope.simulation.fleet import Fleet, Monitor
-from sglscope.simulation.routes import Call, answer
+from sglscope.simulation.routes import Call, Reply, answer
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.server import Server
 from sglscope.simulation.settings import Ports
@@ -53,6 +53,10 @@ class ServerAddress(NamedTuple):
     @classmethod
     def of(cls, name: str, port: int, directory: Path) -> "ServerAddress":
         return cls(name, f"http://127.0.0.1:{port}", log_path(directory, name))
+
+
+def router_url(port: int | None) -> str | None:
+    return None if port is None else f"http://127.0.0.1:{port}"
 
 
 def log_path(directory: Path, name: str) -> Path:
@@ -167,14 +171,18 @@ class Listener:
         reply = answer(self._server, _as_call(request))
         if reply is None:
             self._blocked.append(request)
-            return
-        assert request.connection
-        request.connection.write_headers(
-            ResponseStartLine("HTTP/1.1", reply.status, HTTPStatus(reply.status).phrase),
-            HTTPHeaders({"Content-Type": reply.content_type, "Content-Length": str(len(reply.body))}),
-            None if request.method == "HEAD" else reply.body,
-        )
-        request.connection.finish()
+        else:
+            _send(request, reply)
+
+
+def _send(request: HTTPServerRequest, reply: Reply) -> None:
+    assert request.connection
+    request.connection.write_headers(
+        ResponseStartLine("HTTP/1.1", reply.status, HTTPStatus(reply.status).phrase),
+        HTTPHeaders({"Content-Type": reply.content_type, "Content-Length": str(len(reply.body))}),
+        None if request.method == "HEAD" else reply.body,
+    )
+    request.connection.finish()
 
 
 def _as_call(request: HTTPServerRequest) -> Call:
@@ -193,6 +201,7 @@ class LiveFleet:
         self._origin = time.monotonic() - spec.history_s
         self.fleet = Fleet(spec, epoch=time.time() - spec.history_s)
         self.listeners = {server.name: Listener(server, context, self.clock) for server in self.fleet.servers}
+        self.router_port: int | None = None
         self._history = history
         self._monitor = Monitor(self.fleet)
         self._history_ends_at = -1.0
@@ -200,6 +209,22 @@ class LiveFleet:
 
     def clock(self) -> float:
         return time.monotonic() - self._origin
+
+    @contextlib.asynccontextmanager
+    async def routing(self) -> AsyncIterator[None]:
+        """Open the router's port, which serves its metrics too."""
+        http = HTTPServer(
+            lambda request: _send(request, self.fleet.router.answer(request.path, self.clock()))
+        )
+        listening = socket.create_server(("127.0.0.1", 0))
+        listening.setblocking(False)
+        http.add_socket(listening)
+        self.router_port = listening.getsockname()[1]
+        try:
+            yield
+        finally:
+            http.stop()
+            await http.close_all_connections()
 
     def simulate_history(self) -> None:
         """Run from the start of the history until the model has caught up with the clock."""
@@ -254,6 +279,8 @@ async def listening(spec: FleetSpec, directory: Path) -> AsyncIterator[LiveFleet
             server.log.write(server.epoch + server.started_at, "The server is fired up and ready to roll!")
             stack.push_async_callback(live.listeners[server.name].close)
             await live.listeners[server.name].open_on_free_ports()
+        if spec.has_router:
+            await stack.enter_async_context(live.routing())
         if spec.history_s:
             live.simulate_history()
         await live.tick()
@@ -283,7 +310,9 @@ class FleetProcess:
         self._stdin, self._stdout = self._child.stdin, self._child.stdout
         self.pid = self._child.pid
         try:
-            self.servers = self._start(spec)
+            ports, router_port = self._start(spec)
+            self.servers = [ServerAddress.of(name, port, self._directory) for name, port in ports.items()]
+            self.router_url = router_url(router_port)
         except BaseException:
             self.close()
             raise
@@ -309,14 +338,13 @@ class FleetProcess:
         self._stdout.close()
         shutil.rmtree(self._directory, ignore_errors=True)
 
-    def _start(self, spec: FleetSpec) -> list[ServerAddress]:
+    def _start(self, spec: FleetSpec) -> tuple[dict[str, int], int | None]:
         # The spec may hold a key, and other users can read a process's arguments.
         self._stdin.write(msgspec.json.encode(spec) + b"\n")
         self._stdin.flush()
         if not (line := self._stdout.readline()):
             raise RuntimeError(f"the simulated fleet failed to start (exit status {self._child.wait()})")
-        ports = msgspec.json.decode(line, type=dict[str, int])
-        return [ServerAddress.of(name, port, self._directory) for name, port in ports.items()]
+        return msgspec.json.decode(line, type=tuple[dict[str, int], int | None])
 
 
 def main() -> None:
@@ -333,7 +361,7 @@ def main() -> None:
 async def _serve(spec: FleetSpec, directory: Path) -> None:
     async with listening(spec, directory) as live:
         ports = {server.name: server.ports.http for server in live.fleet.servers}
-        print(msgspec.json.encode(ports).decode(), flush=True)
+        print(msgspec.json.encode([ports, live.router_port]).decode(), flush=True)
         await live.run_until(asyncio.Event())
 
 

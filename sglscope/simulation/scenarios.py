@@ -29,6 +29,7 @@ class Scenario:
     graph_batch: int = MAX_RUNNING
     mamba_slots: int | None = None
     affected_has_replay: bool = True
+    needs_router: bool = False
     oldest_release: str = "0.5.7"  # it takes the place of an older one, which could not show the incident
 
 
@@ -126,6 +127,14 @@ SCENARIOS: dict[str, Scenario] = {
         incidents.lose_aborts,
         oldest_release="1.0.1",
     ),
+    "router-overloaded": Scenario(
+        "A batch job overflows the router's own limit.", incidents.overload_router, needs_router=True
+    ),
+    "breakers-open": Scenario(
+        "The router's circuit breakers open, although all servers run.",
+        incidents.open_breakers,
+        needs_router=True,
+    ),
 }
 
 
@@ -142,6 +151,7 @@ class FleetSpec(msgspec.Struct, frozen=True):
     kv_events: bool = True
     api_key: str | None = None
     incident_at_s: float | None = None  # counted from the start of the history
+    router: bool = False
 
     def __post_init__(self) -> None:
         parse_release(self.release)
@@ -151,6 +161,10 @@ class FleetSpec(msgspec.Struct, frozen=True):
             raise ValueError("a fleet needs at least one server and one rank")
         if not 0 <= self.history_s < math.inf:
             raise ValueError("the length of the history must be zero or more seconds")
+
+    @property
+    def has_router(self) -> bool:
+        return self.router or SCENARIOS[self.scenario].needs_router
 
     @property
     def total_ranks(self) -> int:

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Self, TypeVar
 
-from sglscope.simulation.live import LiveFleet, ServerAddress, listening
+from sglscope.simulation.live import LiveFleet, ServerAddress, listening, router_url
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.simulation.server import Server
 from sglscope.simulation.workload import Workload
@@ -35,6 +35,7 @@ class FleetThread:
             ServerAddress.of(server.name, server.ports.http, self._directory)
             for server in self._live.fleet.servers
         ]
+        self.router_url = router_url(self._live.router_port)
 
     def __enter__(self) -> Self:
         return self

@@ -165,7 +165,8 @@ class History(ABC):
 
     def deployments(self, at: float | None = None) -> list[Deployment]:
         """Every server is in one of them. A lone server is a deployment of one."""
-        return deployments_of(self.subjects(at))
+        # Reading each server's state from its samples takes long in a large fleet, and changes no grouping.
+        return deployments_of(self._stored_targets(None if at is None or at >= self.now() else at))
 
     def subjects(self, at: float | None = None) -> list[TargetInfo]:
         """All that anything is recorded about: servers, follower nodes, routers and deployments."""

@@ -10,6 +10,7 @@ from sglscope.collectors.discovery.look_ups import RouterLookUp
 from sglscope.common.errors import DecodeError, InputError
 from sglscope.common.words import parse_duration
 from sglscope.config.settings import Settings
+from sglscope.model.deployments import DEPLOYMENT_LABEL, ROUTER_LABEL
 from sglscope.model.targets import Target
 from sglscope.sglang.kv_events import decode_batch
 from sglscope.sglang.loads import LEGACY_ROUTE, LOADS_ROUTE, decode_get_load, decode_loads
@@ -17,6 +18,7 @@ from sglscope.sglang.metrics import decode_metrics
 from sglscope.sglang.router import decode_workers
 from sglscope.sglang.router_metrics import decode_router_metrics
 from sglscope.sglang.server_info import decode_server_info
+from sglscope.simulation import router
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.live import FleetProcess
 from sglscope.simulation.scenarios import FleetSpec
@@ -28,6 +30,7 @@ MOST_DEMO_RANKS = 2048
 
 _FLUSH_EVERY_S = 5.0
 _OF_ROUTER = ("workers", "router_metrics")
+_DEMO_DEPLOYMENT = "chat"
 _DEMO_NAMES = {"10.0.3.17": "old router", "10.0.8.0/24": "batch jobs"}
 
 
@@ -45,7 +48,12 @@ def collecting(settings: Settings) -> Iterator[Collector]:
 def simulating(settings: Settings, spec: FleetSpec) -> Iterator[Collector]:
     """Run the ordinary collectors on a simulated fleet, after feeding them its past."""
     with FleetProcess(spec) as fleet:
-        targets = tuple(Target(name, url, logs=(str(log),)) for name, url, log in fleet.servers)
+        labels = {DEPLOYMENT_LABEL: _DEMO_DEPLOYMENT, ROUTER_LABEL: router.NAME} if fleet.router_url else {}
+        targets = tuple(
+            Target(name, url, labels=labels, logs=(str(log),)) for name, url, log in fleet.servers
+        )
+        if url := fleet.router_url:
+            targets += (Target(router.NAME, url, labels=labels, metrics_url=url),)
         settings = replace(settings, targets=targets, simulated=True, caller_names=_DEMO_NAMES, log_zone=None)
         collector = Collector(settings, since=next(fleet.history()).time if spec.history_s else None)
         collector.follow_logs()
@@ -70,7 +78,9 @@ def demo_spec(
     if servers * ranks > MOST_DEMO_RANKS:
         raise InputError(f"The simulated fleet can have {MOST_DEMO_RANKS:,} ranks in all, and no more.")
     try:
-        return FleetSpec(servers, ranks, release, scenario.strip().lower(), seed, history_s)
+        return FleetSpec(
+            servers, ranks, release, scenario.strip().lower(), seed, history_s, router=servers > 1
+        )
     except ValueError as error:
         raise InputError(f"Cannot simulate that: {error}.") from None
 

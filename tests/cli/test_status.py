@@ -84,7 +84,9 @@ def test_json_has_the_documented_shape(cli, fleet):
         "lost_batches",
         "decode_errors",
     }
+    assert report["deployments"] == []
     assert report["findings"][0].keys() == {
+        "deployment",
         "rule",
         "severity",
         "target",

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -127,7 +129,7 @@ def test_both_sides_of_a_pd_fleet_share_a_chart_and_no_stage_counts_twice():
     )
     assert {120, 118} <= {line[-1] for line in lines(page, "PD stage queues").values()}
     assert "Waiting 238" in words(page, "lead")
-    assert "120 Bootstrap 0 Queue" in words(page, "lead")
+    assert re.search(r"Prefill .* 120 bootstrap Transfer .* Decode .* 118 prealloc", words(page, "lead"))
 
 
 def test_512_ranks_are_a_band_with_the_worst_few_and_a_heat_map(crowd):

@@ -15,11 +15,13 @@ ONSETS_S = {"cache-cold": 300} | dict.fromkeys((*LEARNING, "unexplained"), 90)
 DURATIONS_S = {"cache-cold": 140, "cache-thrash": 140, "long-step": 170, "orphaned-work": 110}
 # The simulator writes no errors and no request records, so these rules are tested on logs instead.
 NEED_A_LOG = ("start-failed", "restart-loop", "compiling", "error-flood", "no-output", "runaway-answers")
+# The simulator does not stage these, so they are tested on real recordings and on scripted servers.
+NOT_STAGED = ("rollout", "transfers-fail", "router-down", "no-replica", "router-errors")
 # These date a finding from the start of the window that they judge.
-WINDOWS_S = {"requests-fail": 20, "clients-give-up": 20, "speculation-wasted": 5}
+WINDOWS_S = {"requests-fail": 20, "clients-give-up": 20, "speculation-wasted": 5, "router-overloaded": 20}
 
 
-@pytest.mark.parametrize("rule", [rule for rule in RULE_IDS if rule not in NEED_A_LOG])
+@pytest.mark.parametrize("rule", [rule for rule in RULE_IDS if rule not in NEED_A_LOG + NOT_STAGED])
 def test_each_scenario_raises_its_own_finding_and_no_other(rule):
     onset_s = ONSETS_S.get(rule, 30)
     kv_events = rule in ("cache-thrash", "kv-events-unreliable")

@@ -13,7 +13,8 @@ from tests.simulation.wire import Blocks, replies, samples, total
 def exchanges(request):
     """The first server's traffic, through the scenario's incident. A restart would reset its counts."""
     played = list(offline.play(FleetSpec(servers=1, ranks=2, scenario=request.param), 60))
-    return [exchange for exchange in played if exchange.server == played[0].server and exchange.body]
+    first = next(exchange.server for exchange in played if exchange.kind == "server_info")
+    return [exchange for exchange in played if exchange.server == first and exchange.body]
 
 
 def test_loads_are_possible(exchanges):

@@ -43,10 +43,10 @@ class BreakersOpen(DeploymentRule, frozen=True):
         names, count = facts["server_target"], facts["breakers"]
         whose = some_of(names) if len(names) == count else counted(count, "worker")
         outcome = (
-            "has no replica to send requests to" if facts["is_total"] else "uses only the other replicas"
+            "has no replica to send requests to" if facts["is_total"] else "uses only some of its replicas"
         )
         return (
-            f"The router's circuit breakers are open for {whose}, so {found.target} {outcome}."
+            f"{found.target} {outcome}, since the router's circuit breakers are open for {whose}."
             + (
                 " The server itself runs."
                 if len(names) == 1

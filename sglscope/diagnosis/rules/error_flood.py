@@ -13,6 +13,7 @@ from sglscope.model.runs import Failure, LogPlace
 from sglscope.sglang.logs import explanations
 from sglscope.sglang.logs.failures import BY_CODE
 from sglscope.sglang.logs.runs import RECENT_ERRORS_S
+from sglscope.storage.findings import findings_between
 
 
 class ErrorFlood(LogRule, frozen=True):
@@ -33,6 +34,11 @@ class ErrorFlood(LogRule, frozen=True):
         )
         most = max(errors, key=lambda each: each.recent, default=None)
         if most is None or most.recent < self.flood_errors:
+            return None
+        if most.code == "transfer-failed" and any(
+            (found.target, found.rule) == (server.name, "transfers-fail")
+            for found in findings_between(server.history, most.recent_since)
+        ):
             return None
         facts = {"errors": most.recent, "code": most.code, "raised": most.raised, "where": most.where}
         flags = server.flags(*explanations.REMEDY_SETTINGS)

@@ -11,6 +11,7 @@ from sglscope.model.records import Finding
 
 _REMEDIES = {
     "left": "Bring one back. If it runs, register it with the router again, or check the service discovery.",
+    "unlisted": "Register a replica with the router, or check the service discovery.",
     "draining": "Stop the rollout, and let a new replica become ready before the last old one is removed.",
     "unhealthy": "Check that they run, the router's way to them, and its --health-check-timeout-secs.",
     "starting": "Wait. In a rollout, let a new replica become ready before the last old one is removed.",
@@ -46,6 +47,9 @@ class NoReplica(DeploymentRule, frozen=True):
         if names:
             what = {
                 "left": "was the last, and has left",
+                "unlisted": "is not among the router's workers"
+                if len(names) == 1
+                else "are not among its workers",
                 "draining": "is draining" if len(names) == 1 else "are draining",
                 "unhealthy": "failed the router's health checks",
                 "starting": "is still starting" if len(names) == 1 else "are still starting",
@@ -64,6 +68,8 @@ def _reason(deployment: DeploymentObservation, side: Side) -> str | None:
         return "unhealthy" if side.total else "left"
     if all(each.info.state == "starting" for each in side.servers):
         has_served = len(deployment.members.servers) > len(deployment.servers)
-        return "starting" if has_served or deployment.failures else None
+        return "starting" if has_served or deployment.failures or not side.is_listed else None
     states = {deployment.routing_of(each) for each in side.servers}
-    return None if "breaker-open" in states else min(states - {"routed"}, default="left")
+    if not side.is_listed or states == {"left"}:
+        return "unlisted"
+    return None if "breaker-open" in states else min(states - {"routed", "left"}, default=None)

@@ -42,7 +42,7 @@ class RouterDown(DeploymentRule, frozen=True):
         return min(2, self.failed_polls) if router.source == METRICS_SOURCE else self.failed_polls
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
-        words = f"The router {facts['router_target']} has not answered for {duration(facts['down_s'])}"
+        words = f"{facts['router_target']}, a router, has not answered for {duration(facts['down_s'])}"
         if facts["routers_left"]:
             words += f". {counted(facts['routers_left'], 'other router')} of {found.target} still can."
         else:

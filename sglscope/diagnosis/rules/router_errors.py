@@ -37,20 +37,20 @@ class RouterErrors(DeploymentRule, frozen=True):
         more += " Its /readiness answers 503." * (not facts["is_ready"])
         if facts.get("no_worker"):
             return (
-                f"The router of {found.target} finds no worker for some requests.{more}",
+                f"{found.target} has no worker for some of the router's requests.{more}",
                 "Check that it lists a healthy worker for each model that clients ask for.",
             )
         if facts["harm"] == "gave-up":
             return (
-                f"Clients leave the router of {found.target} too early, and no server shows why.",
+                f"{found.target} loses clients at the router, and no server shows why.",
                 "Compare their timeout with the latency. Check the router's queue and its workers.",
             )
         if 400 <= (facts["status"] or 500) < 500:
             return (
-                f"The router of {found.target} rejects what its clients send.",
+                f"{found.target} rejects at the router what its clients send.",
                 "Look at the error that they get: a wrong key, an unknown model, or a malformed request.",
             )
         return (
-            f"Requests fail at the router of {found.target}, and no server shows why.{more}",
+            f"{found.target} fails requests at the router, and no server shows why.{more}",
             "Read the errors in the router's log, and check its way to the workers.",
         )

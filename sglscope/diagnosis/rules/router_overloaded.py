@@ -45,7 +45,7 @@ class RouterOverloaded(DeploymentRule, frozen=True):
         )
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
-        words = f"The router of {found.target} turns requests away at its own limit"
+        words = f"{found.target} turns requests away at the router's own limit"
         words += f", with {counted(facts['queued'], 'request')} in its queue." if facts["queued"] else "."
         if facts["is_full"]:
             return (

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from msgspec import to_builtins
 
 from sglscope.common.words import counted, duration
@@ -27,23 +26,22 @@ class TransfersFail(LogRule, frozen=True):
     needs, explains = "a reply", ("errors", "refused")
 
     def detect(self, server: Observation) -> Verdict:
-        if server.info.role is None or not (harm := server.worst_harm(self.explains)):
+        if not (harm := server.worst_harm(self.explains)):
             return None
-        failed = float(np.nansum(server.recent(("new_failed_transfers",), server.now - harm.since).values))
+        failed = server.total_since("new_failed_transfers", harm.since)
         if failed < max(FEWEST, harm.facts["failed"] / 2):
             return None
         logged = (
             each.log for each in (server.run.errors if server.run else ()) if each.code == "transfer-failed"
         )
         flags = server.flags("disaggregation_transfer_backend")
-        facts = {"transfers": failed, "role": server.info.role, "log": to_builtins(next(logged, None))}
+        facts = {"transfers": failed, "log": to_builtins(next(logged, None))}
         return Firing("warning", (), harm.since, flags=flags, **facts)
 
     def describe(self, found: Finding, facts: dict[str, Any]) -> tuple[str, str]:
-        way = "to" if facts["role"] == "decode" else "from"
         backend = flag(found, "disaggregation_transfer_backend") or "--disaggregation-transfer-backend"
         return (
-            f"{counted(facts['transfers'], 'KV transfer')} {way} {found.target} failed in "
+            f"{found.target} had {counted(facts['transfers'], 'failed KV transfer')} in "
             f"{duration(facts['span_s'])}. A stream that fails there has already sent HTTP 200.",
             "Check that the other side runs, and then the network and --disaggregation-ib-device between the "
             f"two. If the link is sound, try another {backend}.",

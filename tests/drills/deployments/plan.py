@@ -8,7 +8,7 @@ from tests.drills.client import Load, steady
 
 USUAL = steady(3, output=(10, 24), patience_s=30)
 # SGLang answers this with a 500, which smg retries and holds against the worker's circuit breaker.
-_POISON = steady(12, extra=lambda _: {"session_params": {"unknown": 1}})
+_POISON = steady(12, stream=False, extra=lambda _: {"session_params": {"unknown": 1}})
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Drill:
     seconds: float = 30  # The load lasts at least so long.
     mend: Callable | None = None
     may_warn: bool = False  # Whether a warning is right although no one is hurt.
+    is_counted: bool = True  # Nothing can count the requests that find no router.
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,13 @@ SESSIONS = (
             ),
             Drill("one-restarted", _restart_in_place, may_warn=True, mend=lambda stage: stage.until_routed()),
             Drill("rolling-restart", _roll),
-            Drill("router-killed", lambda stage: stage.kill("router"), ("router-down",), seconds=20),
+            Drill(
+                "router-killed",
+                lambda stage: stage.kill("router"),
+                ("router-down",),
+                seconds=20,
+                is_counted=False,
+            ),
         ),
         (
             *("--policy", "round_robin", "--max-concurrent-requests", "10", "--queue-size", "2"),

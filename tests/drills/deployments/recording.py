@@ -55,7 +55,8 @@ class Recording:
 
     def play(self, routes=tuple(_KINDS), **settings):
         """The store of a collector that has seen the replies of these routes."""
-        targets = tuple(Target(name, url_of(name)) for name in self.given)
+        # Only a poller can tell a later node from a server, so here it is left out.
+        targets = tuple(Target(name, url_of(name)) for name in self.given if name != "node-1")
         names = {target.url: target.name for target in targets}
         exchanges = []
         for at, url, route, failure, body in sorted(self.replies, key=lambda reply: reply[0]):

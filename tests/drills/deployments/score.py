@@ -49,7 +49,7 @@ class Score:
         return [
             f"{name}: {ours} for {theirs}"
             for name, (ours, theirs) in self.counts.items()
-            if ours is None or abs(ours - theirs) > TOLERANCE * theirs
+            if self.drill.is_counted and (ours is None or abs(ours - theirs) > TOLERANCE * theirs)
         ]
 
 
@@ -70,7 +70,10 @@ def _score(drill, span, recording, history, messages):
         f for f in findings_between(history, span.start, span.end) if f.is_trouble and f.identity in began
     ]
     (deployment,) = history.deployments(span.end)
-    totals = Measurement(history, Span(span.start, span.end), deployment.measured).totals
+    # A scrape's counts are spread over the time since the one before, so the range has to end on scrapes.
+    scrapes = history.series(deployment.measured[0], ["new_requests"]).times
+    start, end = (float(scrapes[scrapes <= edge][-1]) for edge in (span.start, span.end))
+    totals = Measurement(history, Span(start, end), deployment.measured).totals
     counts = {
         "requests": (totals.requests, len(sent)),
         "failures": (totals.failed, int(np.sum([each.outcome != "ok" for each in sent]))),
