@@ -64,8 +64,8 @@ def extract_router_line(line: Line) -> RouterLine | None:
         sizes = tuple((role, int(size)) for role, size in pools)
         return RouterLine(*place, "no-worker", 503, pools=sizes, count=count)
     if text.startswith("Starting router on"):
-        sizes = {role: urls.count("://") for role, urls in _URL_LIST.findall(text)}
-        listed = tuple((role if role in PD_ROLES else "", size) for role, size in sizes.items() if size)
+        lists = (each for each in _URL_LIST.findall(text) if each[1])
+        listed = tuple((role if role in PD_ROLES else "", urls.count("://")) for role, urls in lists)
         return RouterLine(*place, "start", pools=listed)
     return None
 
