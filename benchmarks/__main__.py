@@ -19,7 +19,7 @@ QUICK = (
     "exporter",
     "scan",
 )
-LONG = ("collect", "weeks", "month", "soak", "watched")
+LONG = ("collect", "weeks", "review", "month", "soak", "watched")
 
 
 def main(arguments: list[str]) -> None:

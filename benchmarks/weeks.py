@@ -90,7 +90,7 @@ def record_a_month(block: Path, folder: Path) -> None:
     for name in names:
         whole = [(part, part.read()) for part in reader.parts(name)]
         is_summary = name.startswith("minutes") or name == "samples/server"
-        is_raw = not is_summary and name.startswith(("samples", "families"))
+        is_raw = not is_summary and name.startswith(("samples", "families")) and name != "samples/histograms"
         thin = [rows if is_summary else thinner.thin(name, part, rows) for part, rows in whole]
         for shift in range(0, (DAYS - 1) * DAY_S, DAY_S // 2):
             if not is_raw:
@@ -125,13 +125,19 @@ def open_all(folder: Path) -> tuple[float, float]:
     return time.process_time() - began, (history.now() - history.start()) / DAY_S
 
 
+def recorded_month(scratch: str) -> Path:
+    """With BENCH_FOLDER set, it is made only once."""
+    block, month = (Path(os.environ.get("BENCH_FOLDER", scratch), name) for name in ("block", "month"))
+    if not block.exists():
+        in_fresh_process(record_a_block, block)
+    if not month.exists():
+        in_fresh_process(record_a_month, block, month)
+    return month
+
+
 def lines() -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as scratch:
-        block, month = (Path(os.environ.get("BENCH_FOLDER", scratch), name) for name in ("block", "month"))
-        if not block.exists():
-            in_fresh_process(record_a_block, block)
-        if not month.exists():
-            in_fresh_process(record_a_month, block, month)
+        month = recorded_month(scratch)
         size = sum(path.stat().st_size for path in month.rglob("*")) / MEGABYTE
         seconds, days = in_fresh_process(open_all, month)
         yield at_most(f"{days:.0f} days of 64 ranks on disk", size, 1000, "MB")

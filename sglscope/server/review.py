@@ -355,6 +355,8 @@ def limits(review: Review, part: DeploymentReview) -> Iterator[str]:
         yield (down + (lost + how) * (total.lost >= 0.5)).strip()
     if part.basis != "router" and (hours.deployment.routers or len(answering(hours.deployment.present)) > 1):
         yield "No router's counts were seen for some or all of the time, so its refusals are missing."
+    if hours.deployment.routers and any(goal.subject in ("ttft", "e2e") for goal in review.goals):
+        yield "Latencies are measured at the servers, and leave out any wait in the router's queue."
     if isnan(total.failed):
         yield "Failures were not counted. That takes --enable-metrics, or a log with access lines."
     if part.has_expired:
