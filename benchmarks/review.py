@@ -1,4 +1,4 @@
-"""The review of 30 days of 64 ranks, by day, with four objectives and a price. The recording is that of `weeks`.
+"""The review of 30 days of 64 ranks, with four objectives and a price. The recording is that of `weeks`.
 
 Each figure is of the whole command, with its imports.
 """

@@ -22,7 +22,8 @@ from sglscope.storage.history import History
 
 Columns = dict[str, Floats]  # Amounts that can be added up. Each has a value for each hour, or NaN.
 
-_HOURS_AT_ONCE = 24
+_HOURS_AT_ONCE, _SERVER_HOURS = 24, 900
+_HISTOGRAM_COST = 3  # A histogram takes so many times the room of a server's counts.
 _HOURS_IN_MINUTES = 8  # Prometheus gives a longer range in longer steps.
 _MOMENTS = 240  # At so many times in an outage, the other replicas are looked at.
 _RATE_OF: dict[Count, str | None] = {
@@ -66,10 +67,17 @@ class Hours:
     unsized: set[str] = field(default_factory=set)  # The servers whose accelerators are not known.
 
 
-def in_pieces(history: History, edges: Floats) -> Iterator[slice]:
-    """The blocks that are read together."""
+def in_pieces(history: History, edges: Floats, goals: Sequence[Goal]) -> Iterator[slice]:
+    """The hours that are read together. A recording's cache has to hold them, for all of its servers."""
     most = _HOURS_IN_MINUTES if history.repeats_scrapes else _HOURS_AT_ONCE
-    return (slice(first, min(first + most, len(edges) - 1)) for first in range(0, len(edges) - 1, most))
+    servers, first = sum(info.state != "departed" for info in history.targets()) or 1, 0
+    histograms = len({goal.subject for goal in goals} - {"errors"})
+    while first < len(edges) - 1:
+        is_thinned = edges[min(first + most, len(edges) - 1)] <= history.thinned_before
+        hours = _SERVER_HOURS // (servers * (1 if is_thinned else 1 + _HISTOGRAM_COST * histograms))
+        last = min(first + min(max(hours, 1), most), len(edges) - 1)
+        yield slice(first, last)
+        first = last
 
 
 def periods_of(history: History, names: Sequence[str], edges: Floats, piece: slice) -> Periods:
@@ -107,7 +115,7 @@ def hours_of(
     """
     found: dict[str, Hours] = {}
     outages = Outages(history)
-    for piece in in_pieces(history, edges):
+    for piece in in_pieces(history, edges, goals):
         for deployment in history.deployments(float(edges[piece.stop])):
             if only is not None and only.isdisjoint(deployment.server_names):
                 continue

@@ -366,7 +366,7 @@ class DeploymentReview:
         goals = self._limits_of_harm(incident, names)
         pieces = [
             traffic_columns(periods_of(self._history, names, edges, each), goals)
-            for each in in_pieces(self._history, edges)
+            for each in in_pieces(self._history, edges, goals)
         ]
         sums = {name: float(known_sum(np.concatenate([each[name] for each in pieces]))) for name in pieces[0]}
         lost = sum(

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from sglscope.common import clock
-from sglscope.model.catalog import Catalog, Group
+from sglscope.model.catalog import SERVER, Catalog, Group
 from sglscope.model.notes import NOTE_REMOVED, without_removed
 from sglscope.model.records import TABLES, Event, RowT, TargetInfo
 from sglscope.model.requests import Requests
@@ -31,6 +31,12 @@ from sglscope.storage.timeline import data_start
 
 CACHED_VALUES = 16_000_000
 _VALUES_AT_ONCE = CACHED_VALUES // 4
+
+# A measurement needs most of these, and opening a file costs more than one of its columns does.
+_COUNTS: tuple[str, ...] = ("scrape_span_s", "new_requests", "new_failures", "ttft_mean_s", "itl_mean_s")
+_COUNTS += ("new_stream_errors", "new_failed_transfers")
+_COUNTS += tuple(f"new_{kind}_tokens" for kind in ("prompt", "cached", "output", "first", "later"))
+_COUNT_ROWS = {name: row for row, name in enumerate(_COUNTS)}
 
 _MOST_NAMED_FILES = 5
 _TABLE_OF = {row_type: formats.named_table(name) for name, row_type in TABLES.items()}
@@ -176,9 +182,21 @@ class RecordedHistory(History):
         if end <= start or (len(recent) and recent.times[0] - start < step_s):
             return recent
         names, reader = recent.metrics, self._folder()
+        scrapes = (
+            (end - max(start, self._start)) / (SERVER.period_s or 1) * len(self._store._stored_targets(None))
+        )
+        counts_fit = scrapes * len(_COUNTS) <= _VALUES_AT_ONCE
+
+        def runs_in(part: Part) -> list[Series]:
+            if not (_COUNT_ROWS.keys() >= set(names) and counts_fit):
+                return self._runs(table, part, names).get(target, [])
+            rows, runs = [_COUNT_ROWS[name] for name in names], self._runs(table, part, _COUNTS)
+            within = (between(run, start, end) for run in runs.get(target, ()))
+            return [Series(names, run.times, run.keys, run.values[rows]) for run in within]
+
         with self._lock:
-            files = reader.each(table.name, lambda part: self._runs(table, part, names), start, end)
-            older = join(names, [between(run, start, end) for file in files for run in file.get(target, ())])
+            files = reader.each(table.name, runs_in, start, end)
+            older = join(names, [between(run, start, end) for runs in files for run in runs])
         if not (older.times[1:] > older.times[:-1]).all():
             # A merge can bring rows a second time, and a run with a wrong clock can bring them out of order.
             times, rows = np.unique(older.times, return_index=True)
