@@ -19,6 +19,7 @@ from sglscope.dashboard.views.compared import Compared, compared
 from sglscope.dashboard.views.latency import precision_in
 from sglscope.dashboard.views.moved import Moved, what_moved
 from sglscope.dashboard.views.path import PD_CHARTS, Path, paths_of
+from sglscope.dashboard.views.review import ReviewCard, review_card
 from sglscope.dashboard.views.timeline import Entry, timeline
 from sglscope.dashboard.views.totals import LoadTotals, ServerGroup, groups_of
 from sglscope.dashboard.views.view import View, by_reason
@@ -227,6 +228,10 @@ class Overview(View):
     @property
     def groups(self) -> list[ServerGroup]:
         return groups_of(self.scope, self.grouping)
+
+    @property
+    def review(self) -> ReviewCard | None:
+        return review_card(self.scope, self.session)
 
     @property
     def moved(self) -> Moved | None:

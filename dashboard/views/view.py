@@ -1,6 +1,7 @@
 """Defines the base of every view. A view is made for each update, and computes only what is shown."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
@@ -46,6 +47,7 @@ class Session:
     refusal: str = ""  # Why the viewer's last form was not accepted.
     typed: Mapping[str, str] = field(default_factory=dict)  # That form's fields, so that they can be mended.
     done: Done | None = None
+    awaited: "Future[Any] | None" = None  # The page is drawn again when this is done, even if it is paused.
     palette: Palette = field(default_factory=Palette)
     client_colours: dict[str, str] = field(default_factory=dict)
     cache: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)

@@ -48,7 +48,7 @@ class Replica:
 
     def __init__(self, name: str, luck: random.Random) -> None:
         self.name, self._luck = name, luck
-        self._delay = 0.5 * NAMES.index(name)  # A rollout reaches one replica after the other.
+        self._delay = NAMES.index(name) / 6 - 1e-9  # A rollout reaches one replica at a time.
         self._counts, self._is_new = Counter[str](), True
 
     def is_down(self, hour: float) -> bool:

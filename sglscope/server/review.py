@@ -172,7 +172,7 @@ def capacity_sentence(review: Review, part: DeploymentReview) -> str:
     if isnan(total.replicas_needed):
         return said
     is_bound = bool(part.capacity.needs)
-    within = " within the objectives" * any(goal.subject != "errors" for goal in review.goals)
+    within = " to meet the objectives" * any(goal.subject != "errors" for goal in review.goals)
     return f"{said} It needed {'at most ' * is_bound}{words.whole(total.replicas_needed)}{within}."
 
 
@@ -185,7 +185,14 @@ def goal_in_words(goal: Goal) -> str:
 def budget_in_words(outcome: Outcome) -> str:
     if outcome.is_kept is not False:
         return words.percent(outcome.budget_left)
-    return f"none; {words.number(1 - outcome.budget_left)}× spent" if outcome.goal.share else "none"
+    if not outcome.goal.share:
+        return "overspent"
+    times = 1 - outcome.budget_left
+    return (
+        f"overspent by {words.percent(max(times - 1, 0.01))}"
+        if times < 2
+        else f"overspent {words.number(times)}×"
+    )
 
 
 def hours_in_words(hours: float) -> str:

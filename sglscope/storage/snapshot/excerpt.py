@@ -25,6 +25,8 @@ RECORD_TYPES: dict[str, Any] = {formats.TARGETS_TABLE: TargetInfo, **TABLES}
 _PAST_MOMENTS = 16  # At how many times in its range a snapshot holds the targets and the tables.
 _MOST_TURNS = 500
 _ROUND_S = 0.5  # A verdict is stored a moment after the event of its finding.
+# After these events and so many seconds, a server's new settings are known.
+_NEW_SETUP = {"settings": _ROUND_S, "restart": 10, "join": 10}
 _STILL_NOW_S = 2.0  # A live clock has always moved on a little since the caller read it.
 
 
@@ -137,13 +139,16 @@ def past_states(history: History, excerpt: Excerpt) -> Iterator[tuple[float, str
 
 
 def _moments(history: History, excerpt: Excerpt) -> dict[float, list[tuple[str, str]]]:
-    """Which states to keep: all at a few times, and a server's verdict whenever a finding changes."""
+    """Which states to keep: all at a few times, and a server's verdict or settings when they change."""
     start, names = max(excerpt.start, history.start()), excerpt.names
     moments: dict[float, list[tuple[str, str]]] = defaultdict(list)
     for event in [each for each in excerpt.events if each.finding][-_MOST_TURNS:]:
         # Changes within one second share a time, since each time costs a read of the whole table.
         if start <= (at := ceil(event.time + _ROUND_S)) < excerpt.now:
             moments[at] += [("service", event.target), ("findings", event.target)]
+    for event in [each for each in excerpt.events if each.kind in _NEW_SETUP][-_MOST_TURNS:]:
+        if start <= (at := ceil(event.time + _NEW_SETUP[event.kind])) < excerpt.now:
+            moments[at].append((formats.TARGETS_TABLE, event.target))
     times = np.linspace(start, excerpt.now, _PAST_MOMENTS, False).round(6).tolist()
     # The file opens on its worst moment, so the tables have to be those of that very time.
     if (worst := worst_moment(history, excerpt.start, excerpt.now, names)) and worst.time < excerpt.now:
