@@ -157,8 +157,13 @@ class Page:
         elif selection != self._selection:
             self._is_chosen = True
         # A part has no other tab to go to.
-        self._selection = replace(selection, tab=self._session.opening.tab) if self._part else selection
-        with pn.io.hold(freeze=True):
+        selection = replace(selection, tab=self._session.opening.tab) if self._part else selection
+        # Another tab shows the same data, in plots of its own.
+        is_other_tab = replace(self._selection, tab=selection.tab) == selection != self._selection
+        self._selection = selection
+        if not is_other_tab:
+            self._session.cache.clear()
+        with pn.io.hold(freeze=not is_other_tab):
             self._draw(anew=True)
         self._push()
 
@@ -230,7 +235,7 @@ class Page:
         scope = Scope(self._history, self._selection)
         if scope.moving:
             self._session.live_window = scope.selection.window
-        if anew or scope.ranks != self._ranks:
+        if scope.ranks != self._ranks:
             anew, self._ranks = True, scope.ranks
             self._session.cache.clear()
         view, bar = view_of(scope.selection.tab, scope, self._session), Bar(scope, self._session)

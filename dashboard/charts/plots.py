@@ -1,6 +1,7 @@
 """Draws charts in Bokeh: axes, lines, areas and heat maps."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache, cached_property
 from math import ceil
 from typing import Any
 
@@ -60,14 +61,19 @@ class PlotFactory:
         zone = {"zone": [list(offset) for offset in offsets]}
         self.times = models.Range1d(0, 1, tags=[zone])
         self._on_change = on_change
-        self._crosshair = models.Span(dimension="height", line_color=NEUTRAL, line_alpha=0.7)
-        # Bokeh's own ticker and formatter of times know no zone but UTC.
-        self._time_ticks = models.CustomJSTicker(
-            args=zone, major_code="return sglscope.timeTicks(cb_data, zone)"
+        line = models.Span(dimension="height", line_color=NEUTRAL, line_alpha=0.7)
+        self._crosshair = models.CrosshairTool(overlay=line)
+        # Bokeh's own ticker and formatter of times know no zone but UTC, and are a dozen models.
+        self._time_axis = models.LinearAxis(
+            ticker=models.CustomJSTicker(args=zone, major_code="return sglscope.timeTicks(cb_data, zone)"),
+            formatter=models.CustomJSTickFormatter(
+                args=zone, code="return sglscope.timeLabel(tick, ticks, zone)"
+            ),
+            **_AXIS,
         )
-        self._time_labels = models.CustomJSTickFormatter(
-            args=zone, code="return sglscope.timeLabel(tick, ticks, zone)"
-        )
+        self._scale = models.LinearScale()
+        self.value_axis, self._grid = cache(_value_axis), cache(_grid)
+        self.every_row = models.CDSView()  # For the renderers of the group's one data source.
         self._hide_tooltip = models.CustomJS(code="sglscope.hideTooltip()")
         self._reset = models.CustomJS(code="cb_obj.origin.reset.emit()")
 
@@ -79,20 +85,13 @@ class PlotFactory:
         drags_boxes: bool = False,
     ) -> models.Plot:
         """A drag zooms in on a range of time. With `drags_boxes`, the caller handles what a drag selects."""
-        dimensions: Any = "both" if drags_boxes else "width"
-        # On a live page Python does the zooming. After a zoom of Bokeh's, the y-axis would follow no data.
-        zoom = (
-            models.BoxSelectTool(renderers=[], dimensions=dimensions)
-            if self._on_change
-            else models.BoxZoomTool(dimensions=dimensions)
-        )
-        zoom.overlay.update(fill_color=COLOURS[0], fill_alpha=0.15, line_color=None)
-        toolbar = models.Toolbar(
-            tools=[zoom, models.CrosshairTool(overlay=self._crosshair)], active_drag=zoom, logo=None
-        )
+        zoom = self._drag_tool("both") if drags_boxes else self._time_drag
+        toolbar = models.Toolbar(tools=[zoom, self._crosshair], active_drag=zoom, logo=None)
         plot = models.Plot(
             x_range=self.times,
             y_range=y_range,
+            x_scale=self._scale,
+            y_scale=self._scale,
             toolbar=toolbar,
             toolbar_location=None,
             title=None,
@@ -107,9 +106,8 @@ class PlotFactory:
             lod_threshold=None,
             context_menu=None,
             left=[y_axis],
-            # A DatetimeAxis would first build a ticker of its own, which is a dozen models.
-            below=[models.LinearAxis(ticker=self._time_ticks, formatter=self._time_labels, **_AXIS)],
-            center=[models.Grid(dimension=1, axis=y_axis, grid_line_color=NEUTRAL, grid_line_alpha=0.18)],
+            below=[self._time_axis],
+            center=[self._grid(y_axis)],
         )
         plot.js_on_event(events.MouseMove, tooltip)
         plot.js_on_event(events.MouseLeave, self._hide_tooltip)
@@ -118,6 +116,23 @@ class PlotFactory:
         elif not drags_boxes:
             plot.on_event(events.SelectionGeometry, self._dragged)
         return plot
+
+    @cached_property
+    def _time_drag(self) -> models.Tool:
+        """One for all plots, so each shows the range that is being dragged."""
+        tool = self._drag_tool("width")
+        tool.overlay.update(top_units="canvas", bottom_units="canvas")
+        return tool
+
+    def _drag_tool(self, dimensions: Any) -> models.BoxSelectTool | models.BoxZoomTool:
+        # On a live page Python does the zooming. After a zoom of Bokeh's, the y-axis would follow no data.
+        tool = (
+            models.BoxSelectTool(renderers=[], dimensions=dimensions)
+            if self._on_change
+            else models.BoxZoomTool(dimensions=dimensions)
+        )
+        tool.overlay.update(fill_color=COLOURS[0], fill_alpha=0.15, line_color=None, editable=False)
+        return tool
 
     def show(self, start: float, end: float) -> None:
         self.times.update(start=start * 1000, end=end * 1000)
@@ -136,7 +151,11 @@ def zoom_query(drag: Any) -> str | None:
     return f"end={end_ms / 1000}&start={start_ms / 1000}&moved=1"
 
 
-def value_axis(unit: str) -> models.LinearAxis:
+def _grid(axis: models.LinearAxis) -> models.Grid:
+    return models.Grid(dimension=1, axis=axis, grid_line_color=NEUTRAL, grid_line_alpha=0.18)
+
+
+def _value_axis(unit: str) -> models.LinearAxis:
     ticker = models.BasicTicker(
         desired_num_ticks=4, num_minor_ticks=0, min_interval=int(unit in _WHOLE_UNITS)
     )
@@ -181,7 +200,8 @@ class LinePlot:
             for line in (*marks.lines, *marks.yesterday)
         }
         drawn = [
-            models.GlyphRenderer(data_source=source, glyph=glyph) for glyph in (*areas, *self._lines.values())
+            models.GlyphRenderer(data_source=source, view=factory.every_row, glyph=glyph)
+            for glyph in (*areas, *self._lines.values())
         ]
         y_range = models.DataRange1d(start=0, range_padding=0.12, renderers=drawn)
         if chart.unit == "ratio":
@@ -206,7 +226,7 @@ class LinePlot:
             },
             code="sglscope.lineTooltip(cb_obj, {source, markers, rows, prefix, unit})",
         )
-        self.plot = factory.plot(y_range, value_axis(chart.unit), tooltip)
+        self.plot = factory.plot(y_range, factory.value_axis(chart.unit), tooltip)
         marked = [] if chart.shape == "routes" else markers.renderers(chart.marks_retractions)
         self.plot.renderers = [*marked, *drawn]
 

@@ -300,28 +300,32 @@ def fill(
     if not len(series):
         return
     values = with_keys(series, keys)
-    places = series.times.searchsorted(edges).tolist()
+    places = series.times.searchsorted(edges)
     if len(edges) <= _FEW_STEPS + 1:  # For so few steps, a loop is faster than calls on whole arrays.
-        for step, (first, last) in enumerate(pairwise(places)):
+        for step, (first, last) in enumerate(pairwise(places.tolist())):
             if first < last:
                 peak = values[:, first] if first + 1 == last else np.fmax.reduce(values[:, first:last], 1)
                 part[:, step] = np.fmax(part[:, step], peak) if merge else peak
             elif first and edges[step] - series.times[first - 1] < valid_s:
                 part[:, step] = values[:, first - 1]
         return
-    firsts, lasts = np.array(places[:-1]), np.array(places[1:])
+    firsts, lasts = places[:-1], places[1:]
     sampled = firsts < lasts
-    held = ~sampled & (firsts > 0) & (edges[:-1] - series.times[firsts - 1] < valid_s)
-    part[:, held] = values[:, firsts[held] - 1]
-    if not sampled.any():
+    if (
+        valid_s
+        and (held := ~sampled & (firsts > 0) & (edges[:-1] - series.times[firsts - 1] < valid_s)).any()
+    ):
+        part[:, held] = values[:, firsts[held] - 1]
+    if not len(filled := np.flatnonzero(sampled)):
         return
     # Take the first sample of every step, then the second, and so on. `reduceat` is several times slower.
-    firsts, lasts = firsts[sampled], lasts[sampled] - 1
+    firsts, lasts = firsts[filled], lasts[filled] - 1
     values = np.ascontiguousarray(values)  # Otherwise each `take` would make such a copy.
     highest = values.take(firsts, axis=1)
     for later in range(1, (lasts - firsts).max() + 1):
         np.fmax(highest, values.take(np.minimum(firsts + later, lasts), axis=1), out=highest)
-    part[:, sampled] = np.fmax(part[:, sampled], highest) if merge else highest
+    steps = slice(filled[0], filled[-1] + 1) if filled[-1] - filled[0] < len(filled) else filled
+    part[:, steps] = np.fmax(part[:, steps], highest) if merge else highest
 
 
 def _columns(keys: FleetKeys) -> tuple[tuple[str, Key], ...]:

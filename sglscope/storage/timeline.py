@@ -1,8 +1,11 @@
 """Holds one target's samples of one group in memory: raw for a short time, then per minute."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -41,21 +44,33 @@ class PackedChunk:
         }
         self._packs[_CONSTANT] = constants
 
-    def read(self, rows: tuple[int, ...], first: int, last: int) -> Floats:
-        values = np.empty((len(rows), last - first, len(self.keys)))
-        for index, (form, place, among_varying) in enumerate(_places(self._forms, rows)):
-            metric = values[index]
+    def read_into(self, values: Floats, rows: tuple[int, ...], times: slice) -> None:
+        """Fills `values[metric, time, key]`."""
+        for metric, (form, place, among_varying) in zip(values, _places(self._forms, rows), strict=True):
             if form == _UNKNOWN:
-                metric[:] = np.nan
+                metric.fill(np.nan)
             elif form == _CONSTANT:
                 metric[:] = self._packs[form][place]
             else:
-                metric[:] = self._packs[form][place, first:last]
+                metric[:] = self._packs[form][place, times]
                 if form >= _OFFSET32:
                     metric += self._bases[among_varying]
                     if (scale := self._scales[among_varying]) != 1:
                         metric /= scale
-        return values
+
+
+def _read_chunks(
+    chunks: Sequence[PackedChunk], metrics: tuple[str, ...], rows: tuple[int, ...], start: float, end: float
+) -> Series:
+    """Chunks in a row that have the same keys, straight into one array."""
+    times = np.concatenate([chunk.times for chunk in chunks])
+    first, last = times.searchsorted((start, end)).tolist()
+    values, done = np.empty((len(rows), last - first, len(chunks[0].keys))), -first
+    for chunk in chunks:
+        before, done = done, done + len(chunk.times)
+        own = slice(max(0, -before), last - first - before)
+        chunk.read_into(values[:, max(0, before) : done], rows, own)
+    return Series(metrics, times[first:last], chunks[0].keys, values)
 
 
 def _smallest_forms(values: Floats) -> tuple[NDArray[np.uint8], Floats, Floats, Floats]:
@@ -150,12 +165,10 @@ class ChunkedSeries:
         head_times = head.times[:] if head else []
         parts = []
         if start < end and (not head_times or start < head_times[0]):
-            for chunk in packed[bisect_left(packed, start, key=lambda chunk: chunk.times[-1]) :]:
-                if chunk.times[0] >= end:
-                    break
-                first, last = chunk.times.searchsorted((start, end)).tolist()
-                values = chunk.read(tuple(rows), first, last)
-                parts.append(Series(metrics, chunk.times[first:last], chunk.keys, values))
+            first = bisect_left(packed, start, key=lambda chunk: chunk.times[-1])
+            last = bisect_left(packed, end, first, key=lambda chunk: chunk.times[0])
+            for _, alike in groupby(packed[first:last], attrgetter("keys")):
+                parts.append(_read_chunks(list(alike), metrics, tuple(rows), start, end))
         if head:
             first, last = bisect_left(head_times, start), bisect_left(head_times, end)
             times = np.array(head_times[first:last])
