@@ -120,11 +120,11 @@ def _exported_moves(
     history: History, names: list[str], steps: Steps, split: int, end: float
 ) -> Iterator[Change]:
     """The moves of other exporters' series. They are many, so only the time near the start is read."""
-    if EXPORTER_UP not in history.families.declared():
-        return
     edges, valid_s = steps.edges, validity_s(history, SERVER)
     near_s = max(_EXPORTED_S, 2 * _LEAST_STEPS * steps.seconds)
     first, last = max(edges[0], edges[split] - near_s), min(end, edges[split] + near_s)
+    if not history.families.read(EXPORTER_UP, names, first - valid_s, nextafter(last, inf)):
+        return
     found: dict[Family, list[tuple[list[_Column], Floats]]] = defaultdict(list)
     for target, family, series in history.families.each(names, first - valid_s, nextafter(last, inf)):
         if family.kind == "histogram" or not is_exported(series.keys) or family.name.startswith(_OWN_FIGURES):

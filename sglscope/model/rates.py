@@ -1,6 +1,7 @@
 """Turns counters into rates, and histograms into quantiles."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -77,3 +78,23 @@ def histogram_quantile(quantile: float, bounds: Floats, counts: Floats) -> float
         return np.nan
     lower, below = (bounds[bucket - 1], counts[bucket - 1]) if bucket else (0.0, 0.0)
     return float(lower + (bounds[bucket] - lower) * (wanted - below) / (counts[bucket] - below))
+
+
+def histogram_quantiles(quantiles: Sequence[float], bounds: Floats, counts: Floats) -> Floats:
+    """`histogram_quantile` of each row of `counts`, as a quantile × row array. No quantile may be 0."""
+    found, exists = np.full((len(quantiles), len(counts)), np.nan), ~np.isnan(counts)
+    if len(bounds) < 2:
+        return found
+    is_usual = exists.all(axis=1) & (bounds[0] > 0) & np.isposinf(bounds[-1])
+    for row in np.flatnonzero(exists.any(axis=1) & ~is_usual):
+        found[:, row] = [histogram_quantile(each, bounds, counts[row]) for each in quantiles]
+    totals = np.maximum.accumulate(counts, axis=1)
+    rows = np.flatnonzero(is_usual & (totals[:, -1] > 0))
+    totals, edges = totals[rows], np.concatenate([[0], bounds[:-1], bounds[-2:-1]])
+    for of_quantile, quantile in zip(found, quantiles, strict=True):
+        wanted, each = quantile * totals[:, -1], np.arange(len(rows))
+        bucket = (totals >= wanted[:, None]).argmax(axis=1)
+        below = np.where(bucket, totals[each, bucket - 1], 0)
+        width = edges[bucket + 1] - edges[bucket]
+        of_quantile[rows] = edges[bucket] + width * (wanted - below) / (totals[each, bucket] - below)
+    return found

@@ -11,7 +11,7 @@ from sglscope.common.errors import InputError, did_you_mean, mistyped
 from sglscope.model.catalog import PERCENTILES, SERVER
 from sglscope.model.exporters import is_exported
 from sglscope.model.families import BOUND, VALUE, Labels, Query
-from sglscope.model.rates import histogram_quantile, increase, ratio
+from sglscope.model.rates import histogram_quantiles, increase, ratio
 from sglscope.model.samples import Floats, Series, with_keys
 from sglscope.sglang.series import RANK_LABEL, with_rank, without_double_counts
 from sglscope.storage.history import History, validity_s
@@ -238,14 +238,9 @@ def by_bound(series: Series) -> dict[Labels, tuple[Floats, Floats]]:
 
 def _quantiles(series: Series) -> Series:
     histograms = by_bound(series)
-    values = [
-        [
-            [histogram_quantile(percentile / 100, bounds, row) for row in counts]
-            for bounds, counts in histograms.values()
-        ]
-        for percentile in PERCENTILES
-    ]
-    return Series(QUANTILES, series.times, tuple(histograms), np.array(values).swapaxes(1, 2))
+    shares = [percentile / 100 for percentile in PERCENTILES]
+    values = np.stack([histogram_quantiles(shares, *each) for each in histograms.values()], axis=-1)
+    return Series(QUANTILES, series.times, tuple(histograms), values)
 
 
 def _divided(part: Series, whole: Series, valid_s: float) -> Series:

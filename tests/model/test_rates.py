@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglscope.model.rates import TrailingWindow, histogram_quantile
+from sglscope.model.rates import TrailingWindow, histogram_quantile, histogram_quantiles
 
 BOUNDS = np.array([0.1, 0.5, 2.0, inf])
 
@@ -64,3 +64,13 @@ def test_a_known_restart_counts_from_zero_even_past_the_old_value():
     window.add(0, [10])
     window.restart()
     assert window.rate(1, [12]) == 12
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([0, 0, 1, 2, 7.5, np.nan]), min_size=4, max_size=4), min_size=1),
+    st.sampled_from([(0.1, 1, 5, np.inf), (0, 1, 5, np.inf), (0.1, 1, 5, 9)]),
+)
+def test_the_quantiles_of_many_rows_are_those_of_each(rows, bounds):
+    counts, bounds, shares = np.array(rows, float), np.array(bounds), (0.5, 0.9, 1)
+    expected = [[histogram_quantile(share, bounds, row) for row in counts] for share in shares]
+    np.testing.assert_array_equal(histogram_quantiles(shares, bounds, counts), expected)

@@ -3,16 +3,19 @@
 import threading
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, lru_cache, partial
-from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sglscope.model.families import VALUE, Family
 from sglscope.model.samples import Series, join
 from sglscope.storage.families import Families, FamilyStore
 from sglscope.storage.family_tables import FamilyRow, families_from_table, families_in
-from sglscope.storage.formats import FAMILIES_TABLE, as_damage, times_in
+from sglscope.storage.formats import FAMILIES_TABLE, as_damage, rows_by_value, times_in
 from sglscope.storage.reader import Part, TableReader
+from sglscope.storage.tables import between, just_after
 
-_CACHED_FAMILIES, _CACHED_FILES = 16, 2048
+_CACHED_FILES = 2048  # Each family counts as a file of its own.
 
 
 class RecordedFamilies(Families):
@@ -20,43 +23,54 @@ class RecordedFamilies(Families):
 
     def __init__(self, reader: TableReader, reading: threading.Lock) -> None:
         self._reader, self._reading = reader, reading
-        self._family = lru_cache(_CACHED_FAMILIES)(self._load_family)
-        self._rows_of = lru_cache(_CACHED_FILES)(_rows_of)
+        self._rows_of = lru_cache(_CACHED_FILES)(partial(_rows_of, reader))
 
     def declared(self) -> dict[str, Family]:
         return self._recorded
 
     def read(self, name: str, targets: Collection[str], start: float, end: float) -> dict[str, Series]:
-        parts = self._reader.parts(FAMILIES_TABLE)
-        inside = [part for part in parts if start <= part.end and part.start < end]
-        # Whole files are read, so that a window that moves a little finds them in the cache.
-        span = min((each.start for each in inside), default=0), max((each.end for each in inside), default=0)
-        return self._family(name, *span).read(name, targets, start, end)
+        runs: dict[str, list[Series]] = {target: [] for target in targets}
+        for target, _, series in self._rows(partial(self._rows_of, name), start, end):
+            if (earlier := runs.get(target)) is not None:
+                # A merge can bring scrapes a second time.
+                first = just_after(earlier[-1].times[-1]) if earlier else start
+                earlier += filter(len, [between(series, first, end)])
+        return {target: join((VALUE,), parts) for target, parts in runs.items() if parts}
 
     def each(self, targets: Collection[str], start: float, end: float) -> Iterator[FamilyRow]:
-        return self._load(partial(_rows_between, start, end), start, end).each(targets, start, end)
+        store = FamilyStore()
+        for row in self._rows(partial(_rows_between, start, end), start, end):
+            store.extend(*row)
+        return store.each(targets, start, end)
 
     @cached_property
     def _recorded(self) -> dict[str, Family]:
+        found: dict[str, Family] = {}
+
+        def add_new(part: Part) -> None:
+            names = _names_in(self._reader, part)
+            if rows := [int(rows[0]) for name, rows in names.items() if name not in found]:
+                table = self._reader.read(part, ("name", "kind", "help"), rows)
+                found.update((family.name, family) for family in families_in(table))
+
         with self._reading:
-            parts = self._reader.each(
-                FAMILIES_TABLE, lambda part: families_in(self._reader.read(part, ("name", "kind", "help")))
-            )
-            return {family.name: family for found in parts for family in found}
+            list(self._reader.each(FAMILIES_TABLE, add_new))
+        return found
 
-    def _load_family(self, name: str, first: float, last: float) -> FamilyStore:
-        return self._load(partial(self._rows_of, name), first, last + 1e-6)
-
-    def _load(self, read: Callable[[Part], list[FamilyRow]], start: float, end: float) -> FamilyStore:
-        store = FamilyStore()
+    def _rows(self, read: Callable[[Part], list[FamilyRow]], start: float, end: float) -> Iterator[FamilyRow]:
         with self._reading:
-            for row in chain.from_iterable(self._reader.each(FAMILIES_TABLE, read, start, end)):
-                store.extend(*row)
-        return store
+            for rows in self._reader.each(FAMILIES_TABLE, read, start, end):
+                yield from rows
 
 
-def _rows_of(name: str, part: Part) -> list[FamilyRow]:
-    return list(families_from_table(part.read(), name))
+def _names_in(reader: TableReader, part: Part) -> dict[str, NDArray[np.intp]]:
+    with as_damage():
+        return rows_by_value(reader.read(part, ["name"], coded=["name"])["name"])
+
+
+def _rows_of(reader: TableReader, name: str, part: Part) -> list[FamilyRow]:
+    rows = _names_in(reader, part).get(name)
+    return [] if rows is None else list(families_from_table(reader.read(part, rows=rows.tolist())))
 
 
 def _rows_between(start: float, end: float, part: Part) -> list[FamilyRow]:
