@@ -1,6 +1,6 @@
 """Defines the manifest, limits and Parquet encodings of snapshots and recordings. See docs/formats.md."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import inf
 from typing import Annotated, Literal, Self
@@ -232,18 +232,17 @@ class SizeLimit:
 def count_values(data: bytes) -> int:
     with as_damage():
         footer = pq.read_metadata(pa.BufferReader(data))
-        return sum(_values_in(footer.row_group(index)) for index in range(footer.num_row_groups))
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        return sum(_values_in(group, range(footer.num_columns)) for group in groups)
 
 
-def _values_in(group: pq.RowGroupMetaData, columns: Collection[str] | None = None) -> int:
+def _values_in(group: pq.RowGroupMetaData, columns: Iterable[int]) -> int:
     """A column of lists has more values than rows."""
-    chunks = (group.column(index) for index in range(group.num_columns))
-    wanted = (each for each in chunks if columns is None or each.path_in_schema.partition(".")[0] in columns)
-    return sum(max(each.num_values, group.num_rows) for each in wanted)
+    return sum(max(group.column(index).num_values, group.num_rows) for index in columns)
 
 
 def decode_parquet(
-    data: bytes,
+    data: bytes | pa.NativeFile,
     size_limit: SizeLimit,
     columns: Collection[str] | None = None,
     rows: Sequence[int] | None = None,
@@ -254,17 +253,20 @@ def decode_parquet(
     The text columns in `coded` stay dictionaries, which is all that `rows_by_value` needs.
     """
     with as_damage():
-        footer = pq.read_metadata(pa.BufferReader(data))
-        leaves = [footer.schema.column(index) for index in range(footer.num_columns)]
-        texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
-        groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
-        values = sum(_values_in(group, columns) for group in groups)
-        size_limit.spend(max(values * VALUE_BYTES, sum(group.total_byte_size for group in groups)))
-        file = pq.ParquetFile(
-            pa.BufferReader(data), metadata=footer, read_dictionary=texts, page_checksum_verification=True
+        source, reader = pa.BufferReader(data) if isinstance(data, bytes) else data, pq.ParquetReader()
+        # ParquetFile would index all columns first, which takes longer than reading a few of them.
+        reader.open(source)
+        footer, paths = reader.metadata, reader.column_paths
+        wanted = [index for index, path in enumerate(paths) if columns is None or path[0] in columns]
+        for group in map(footer.row_group, range(footer.num_row_groups)):
+            size_limit.spend(max(_values_in(group, wanted) * VALUE_BYTES, group.total_byte_size))
+        texts = [index for index in wanted if footer.schema.column(index).physical_type == "BYTE_ARRAY"]
+        reader = pq.ParquetReader()
+        reader.open(
+            source, metadata=footer, read_dictionary=texts, pre_buffer=False, page_checksum_verification=True
         )
-        names = [name for name in file.schema_arrow.names if columns is None or name in columns]
-        table = file.read(names, use_threads=False)
+        table = reader.read_all(wanted, use_threads=False)
+        names = table.column_names
         table = table if rows is None else table.take(pa.array(rows, pa.int64()))
         return pa.table(
             [table[name] if name in coded else _as_strings(table[name], size_limit) for name in names], names

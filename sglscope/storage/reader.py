@@ -1,5 +1,6 @@
 """Reads the tables of a recording or a snapshot. Only the way to their files differs."""
 
+import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -41,15 +42,20 @@ class Part(NamedTuple):
     def writes(self) -> int:
         return self.last - self.first + 1
 
-    def data(self) -> bytes:
+    def open(self) -> pa.NativeFile:
         """Raises FileNotFoundError if the writer has merged or deleted the file since it was listed."""
         try:
             SizeLimit().spend(self.path.stat().st_size)
-            return self.path.read_bytes()
+            return pa.OSFile(os.fsencode(self.path))
         except FileNotFoundError:
             raise
         except OSError as error:
-            raise DamageError(f"the system reports: {error.strerror}") from None
+            cause = os.strerror(error.errno) if error.errno else "it is not a file"
+            raise DamageError(f"the system reports: {cause}") from None
+
+    def data(self) -> bytes:
+        with self.open() as file, as_damage():
+            return bytes(file.read())
 
     def read(self) -> pa.Table:
         return formats.decode_parquet(self.data(), SizeLimit())
@@ -82,7 +88,8 @@ class TableReader(ABC):
         coded: Collection[str] = (),
     ) -> pa.Table:
         """See `formats.decode_parquet`."""
-        return formats.decode_parquet(part.data(), self.size_limit(), columns, rows, coded)
+        with part.open() as file:
+            return formats.decode_parquet(file, self.size_limit(), columns, rows, coded)
 
     def load_records(self, store: Store, end: float, until: float = inf) -> None:
         """Stop an empty store's clock at `end`, and give it the events and the last state up to `until`."""
