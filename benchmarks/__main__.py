@@ -18,8 +18,10 @@ QUICK = (
     "families",
     "exporter",
     "scan",
+    "collect",
+    "weeks",
 )
-LONG = ("collect", "weeks", "review", "month", "soak", "watched")
+LONG = ("collect_memory", "review", "month", "soak", "watched")
 
 
 def main(arguments: list[str]) -> None:

@@ -59,4 +59,4 @@ def lines() -> Iterator[Line]:
             with serving("serve", path) as running, visiting(browser, running.url) as visit:
                 visit.page.locator(".ranks tbody tr").first.wait_for()
                 took_s = time.perf_counter() - began
-        yield at_most(f"A day of 8 ranks ({megabytes:.0f} MB), from the command to the page", took_s, 10, "s")
+        yield at_most(f"A day of 8 ranks ({megabytes:.0f} MB), from the command to the page", took_s, 6, "s")

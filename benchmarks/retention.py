@@ -97,4 +97,4 @@ def lines() -> Iterator[Line]:
             yield at_most(f"Memory with retention full, {ranks:,} ranks", memory, limit_mb, "MB")
             yield at_most(f"Opening the page, {ranks:,} ranks", opening, 1, "s")
             what = f"The slowest change of window or tab, {ranks:,} ranks"
-            yield at_most(what, changes[slowest], 0.5, "s", f" (`{slowest}`)")
+            yield at_most(what, changes[slowest], 0.4, "s", f" (`{slowest}`)")

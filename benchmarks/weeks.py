@@ -34,6 +34,7 @@ from tests.support.playing import played
 
 BLOCK_S, DAY_S, DAYS = 7200, 86_400, 30
 FLUSH_EVERY_S = 5
+EXPLORED = ("sglang:time_to_first_token_seconds", "sglang:num_queue_reqs", "token_usage")
 
 
 def record_a_block(folder: Path) -> None:
@@ -113,16 +114,18 @@ def record_a_month(block: Path, folder: Path) -> None:
     writer.close()
 
 
-def open_all(folder: Path) -> tuple[float, float]:
-    """The seconds until the page of the whole recording is made, and its window in days."""
+def open_all(folder: Path, series: str) -> tuple[float, float, float]:
+    """The seconds until the page of the whole recording is made, and then that series; and its days."""
     from sglscope.cli.running import prepare_process
     from sglscope.dashboard.app.page import Page
     from sglscope.sources.files import open_history
 
     prepare_process()
     began = time.process_time()
-    Page(history := open_history(folder), "server")
-    return time.process_time() - began, (history.now() - history.start()) / DAY_S
+    page = Page(history := open_history(folder), "server")
+    opened = time.process_time()
+    page.change(f"tab=explore&series={series}")
+    return opened - began, time.process_time() - opened, (history.now() - history.start()) / DAY_S
 
 
 def recorded_month(scratch: str) -> Path:
@@ -139,9 +142,13 @@ def lines() -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as scratch:
         month = recorded_month(scratch)
         size = sum(path.stat().st_size for path in month.rglob("*")) / MEGABYTE
-        seconds, days = in_fresh_process(open_all, month)
+        opening, exploring, (days, *_) = zip(
+            *(in_fresh_process(open_all, month, each) for each in EXPLORED), strict=True
+        )
         yield at_most(f"{days:.0f} days of 64 ranks on disk", size, 1000, "MB")
-        yield at_most("Opening all of it, to the page", seconds, 2, "s", ", imports apart")
+        yield at_most("Opening all of it, to the page", np.median(opening), 1.5, "s", ", imports apart")
+        slowest = f" (`{EXPLORED[np.argmax(exploring)]}`)"
+        yield at_most("Its Explore tab, with the slowest of three series", max(exploring), 2, "s", slowest)
         seconds, peak = cost_of("snapshot", month, "--last", "10h", "-o", path := Path(scratch, "a.html"))
         remark = f" (a file of {path.stat().st_size / MEGABYTE:.0f} MB)"
         yield at_most("A snapshot of its last 10 hours", seconds, 10, "s", remark)

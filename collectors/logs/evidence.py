@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from sglscope.common import clock
 from sglscope.model.messages import Message, message
+from sglscope.sglang.logs.blocks import shape_of
 from sglscope.sglang.logs.extractors import Call, RouteWarning, extract_request, repetitions
 from sglscope.sglang.logs.lifecycle import Start, extract_start
 from sglscope.sglang.logs.reader import Line, unwrap
@@ -101,17 +102,20 @@ class EvidenceReader:
         self._evidence, self._routes, self._zone = evidence, frozenset(routes), zone
         self._misses: dict[tuple[str, str], deque[float]] = {}
 
-    def read(self, block: bytes) -> None:
-        for raw in _lines_with(b"server_args=", block):
+    def read(self, block: bytes, shapes: bytes | None = None) -> None:
+        """`shapes` has each kind of line in the block once, without digits, and is far quicker to search."""
+
+        def lines_with(word: bytes, hints: Iterable[bytes] = ()) -> Iterator[bytes]:
+            may_have = shapes is None or any(shape_of(each) in shapes for each in hints or [word])
+            return _lines_with(word, block if may_have else b"")
+
+        for raw in lines_with(b"server_args="):
             for line in unwrap(raw, self._zone):
                 self._evidence.saw_start(line)
-        for raw in (
-            ()
-            if self._evidence.is_folded
-            else chain(_lines_with(b"repeated ", block), _lines_with(b"Suppressed ", block))
-        ):
-            self._evidence.is_folded |= any(map(_is_fold, unwrap(raw, self._zone)))
-        for raw in filter(_REPLACEMENT.search, _lines_with(b"404 ", block)):
+        if not self._evidence.is_folded:
+            for raw in chain(lines_with(b"repeated "), lines_with(b"Suppressed ")):
+                self._evidence.is_folded |= any(map(_is_fold, unwrap(raw, self._zone)))
+        for raw in filter(_REPLACEMENT.search, lines_with(b"404 ", list(map(str.encode, _REPLACES)))):
             for line in unwrap(raw, self._zone):
                 self._note_miss(line)
         if first := self._access_line(block, 0, len(block)):

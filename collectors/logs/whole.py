@@ -68,10 +68,10 @@ class ServerLog:
         reader = LogReader(call_extractors(self._routes), self._zone)
         evidence = EvidenceReader(self.evidence, self._routes, self._zone)
         for block in blocks:
-            self._take_calls(evidence, block, reader.records(block))
+            evidence.read(block)
+            self._take_calls(evidence, reader.records(block))
 
-    def _take_calls(self, evidence: EvidenceReader, block: bytes, records: list[object]) -> None:
-        evidence.read(block)
+    def _take_calls(self, evidence: EvidenceReader, records: list[object]) -> None:
         calls = evidence.with_fallbacks([each for each in records if isinstance(each, Call)])
         self._on_calls(calls + warned_calls(records))
         self.release = next((r.version for r in records if isinstance(r, ServerRelease)), self.release)
@@ -151,7 +151,7 @@ class FullServerLog(ServerLog):
             if ROUTER_LINES.pattern in block:
                 self._keep_router_lines(self._router_reader.records(block))
                 block = without_router_lines(block)
-            rows, rest = self.bulk.read(block)
+            rows, rest, shapes = self.bulk.read(block)
             ends = [each.columns["time"][-1] for each in rows if len(each.columns["time"])]
             for written in filter(None, [last_time_in(rest, len(rest), self._zone), *map(float, ends)]):
                 if written < latest:
@@ -162,7 +162,8 @@ class FullServerLog(ServerLog):
             self.summary.batches.configure(records)
             self._check_order(rows, last_batches)
             self.summary.add([each.within(*self._span) for each in rows])
-            self._take_calls(evidence, block, records)
+            evidence.read(block, shapes)
+            self._take_calls(evidence, records)
             self._keep_records(records)
             self._keep_requests(_BULK_REQUESTS)
         self._keep_records(reader.end())

@@ -63,17 +63,20 @@ def end_silence(history: History, silence_id: str) -> Silence:
 
 
 def record(store: Store, silence: Silence) -> None:
-    said = message("silenced", rule=silence.rule or "any finding", reason=silence.reason, ends=silence.until)
-    _add_event(store, silence, in_zone(said, UTC))
+    rule, until = silence.rule or "any finding", _clock(silence.until, UTC)
+    said = message("silenced", rule=rule, until=until, ends=silence.until, reason=silence.reason)
+    _add_event(store, silence, said)
 
 
 def in_zone(said: Text, zone: tzinfo) -> Text:
     """An event's words, with the end of its silence as that zone's clocks show it."""
     if not (isinstance(said, Message) and said.code == "silenced" and "ends" in said.values):
         return said
-    ends = float(said.values["ends"])
-    until = f"{words.clock(ends, None, zone)} {words.zone_at(ends, zone)}"
-    return replace(said, values=said.values | {"until": until})
+    return replace(said, values=said.values | {"until": _clock(float(said.values["ends"]), zone)})
+
+
+def _clock(time: float, zone: tzinfo) -> str:
+    return f"{words.clock(time, None, zone)} {words.zone_at(time, zone)}"
 
 
 def configured(history: History, entries: Iterable[SilenceEntry], zone: tzinfo) -> list[Silence]:
@@ -129,5 +132,5 @@ def _live(history: History) -> Store:
     return store
 
 
-def _add_event(store: Store, silence: Silence, said: Text) -> None:
+def _add_event(store: Store, silence: Silence, said: Message) -> None:
     store.add_event(Event(store.now(), silence.target or WHOLE_FLEET, SILENCE, said))

@@ -108,7 +108,8 @@ class BulkReader:
         self._minute = lru_cache(CACHE_SIZE)(self._parse_minute)
         self._process = lru_cache(CACHE_SIZE)(self._parse_process)
 
-    def read(self, text: bytes) -> tuple[list[Rows], bytes]:
+    def read(self, text: bytes) -> tuple[list[Rows], bytes, bytes]:
+        """The rows, the other lines, and the shapes of all lines."""
         if not text.isascii():
             text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # Web pages and chats put those in.
         block, rows, rest = Block(text), [], []
@@ -122,7 +123,7 @@ class BulkReader:
                 rows.append(found)
                 if b"] Error: " in shape and b" tokens" in shape:
                     rest.append(number)  # It may name the limit on the length of a request.
-        return rows, block.text_of(rest)
+        return rows, block.text_of(rest), b"\n".join(block.shapes)
 
     def _learn(self, shape: bytes, samples: Iterator[bytes]) -> bool:
         if len(shape) > _LONGEST_FORM or not (
