@@ -136,7 +136,10 @@ class Page:
         if self._content.beat - self._seen_beat >= _MOST_UNSEEN_BEATS:
             return
         with pn.io.hold():
-            if self._selection.end is None and self._throttle.allows_update():
+            if (awaited := self._session.awaited) and awaited.done():
+                self._session.awaited = None
+                self._draw(anew=True)
+            elif self._selection.end is None and self._throttle.allows_update():
                 with self._throttle.updating():
                     self._draw(anew=False)
             self._content.beat += 1
