@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from sglscope.model.catalog import LOADS, ROUTER, Catalog, Group
 from sglscope.model.deployments import Deployment, deployments_of
@@ -318,14 +319,24 @@ def fill(
         part[:, held] = values[:, firsts[held] - 1]
     if not len(filled := np.flatnonzero(sampled)):
         return
-    # Take the first sample of every step, then the second, and so on. `reduceat` is several times slower.
-    firsts, lasts = firsts[filled], lasts[filled] - 1
-    values = np.ascontiguousarray(values)  # Otherwise each `take` would make such a copy.
-    highest = values.take(firsts, axis=1)
-    for later in range(1, (lasts - firsts).max() + 1):
-        np.fmax(highest, values.take(np.minimum(firsts + later, lasts), axis=1), out=highest)
+    highest = _peaks(values, firsts[filled], lasts[filled])
     steps = slice(filled[0], filled[-1] + 1) if filled[-1] - filled[0] < len(filled) else filled
     part[:, steps] = np.fmax(part[:, steps], highest) if merge else highest
+
+
+def _peaks(values: Floats, firsts: NDArray[np.intp], ends: NDArray[np.intp]) -> Floats:
+    """The highest of `values[metric, time, key]` in each of these ranges of times."""
+    if (most := int((ends - firsts).max())) > len(firsts):
+        peaks = [
+            np.fmax.reduce(values[:, first:end], axis=1) for first, end in zip(firsts, ends, strict=True)
+        ]
+        return np.stack(peaks, axis=1)
+    # Take the first sample of every step, then the second, and so on. `reduceat` is several times slower.
+    values = np.ascontiguousarray(values)  # Otherwise each `take` would make such a copy.
+    highest = values.take(firsts, axis=1)
+    for later in range(1, most):
+        np.fmax(highest, values.take(np.minimum(firsts + later, ends - 1), axis=1), out=highest)
+    return highest
 
 
 def _columns(keys: FleetKeys) -> tuple[tuple[str, Key], ...]:

@@ -26,12 +26,13 @@ def labels_of(
 ) -> dict[str, list[str]]:
     """The values of each label that a series can be split or filtered by."""
     kind = kind_of(history, name)
-    pairs = {
-        pair
-        for series in _raw(history, kind, targets, start, end).values()
-        for key in series.keys
-        for pair in key
-    }
+    if kind.is_built_in:  # Its keys are known without reading it.
+        group, end = history.catalog.group_of[name], min(end, history.now())
+        keys = {key for target in targets for key in history.keys(target, group, start, end)}
+        pairs = {(str(group.key), str(key)) for key in keys if group.key}
+    else:
+        found = history.families.read(kind.family.name, targets, start, end)
+        pairs = {pair for series in found.values() for key in series.keys for pair in key}
     labels: dict[str, list[str]] = {}
     for label, value in sorted(
         pairs, key=lambda pair: (pair[0], len(pair[1]) * pair[1].isdecimal(), pair[1])
