@@ -24,7 +24,7 @@ from sglscope.deprecations.verdict import verdict, worst_first
 from sglscope.diagnosis.rule import Rule
 from sglscope.insights.requests import NO_RECORDS
 from sglscope.insights.review import Review, Terms
-from sglscope.model.catalog import LOADS
+from sglscope.model.catalog import LOADS, ROUTER
 from sglscope.model.families import CustomChart, Query
 from sglscope.model.messages import code_of
 from sglscope.model.records import TABLES, Caller, Event, Finding
@@ -143,14 +143,18 @@ class Fleet:
 
         A gauge is in `value` as it is, and a counter per second. A histogram has `p50`, `p90` and `p99` over
         a minute. Each rank is a line, unless `by` names the labels to split by. `where` gives the values that
-        labels may have, and `per` is a series to divide by.
+        labels may have, and `per` is a series to divide by. A router can be the `target`.
         """
         from sglscope.api import frames
 
-        query, names = (
+        query, routers = (
             Query.of(name, by, where, per),
-            self._names() if target is None else [self._named(target)],
+            [i.name for i in self._history.subjects() if i.kind == "router"],
         )
+        if target is None:
+            names = routers if name in ROUTER.names else self._names()
+        else:
+            names = [target if target in routers else self._named(target)]
         self._wait_for_scrape(per, name)
         found = answer(self._history, query, names, *self._bounds(last, start, end))
         remarks = limits_of(self._history, name, self._zone), self._unmatched(query, last, start, end)

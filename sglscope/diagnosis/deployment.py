@@ -179,9 +179,19 @@ class DeploymentObservation(Observation):
         )
         # A process that has gone without a crash in its log may just be restarting.
         if is_lost and not (is_critical or harm or _hangs(server) or "failure" in found.evidence):
-            since = min(found.since, server.now)
-            return replace(found, held_until=round(since + min(limits.return_s, limits.starting_s)))
+            return self._held(found, limits)
         return found
+
+    def weigh_own(self, found: Finding, limits: SharedThresholds) -> Finding:
+        """A router keeps a restarted replica out for a while, and that too is a loss that ends by itself."""
+        found = replace(found, deployment=self.name)
+        is_unfelt = (found.category, found.severity) == ("outage", "warning") and not self.failures
+        return self._held(found, limits) if is_unfelt else found
+
+    def _held(self, found: Finding, limits: SharedThresholds) -> Finding:
+        known = (each.since for each in self.history.table(Finding, found.target) if each.rule == found.rule)
+        since = min(found.since, self.now, *known)
+        return replace(found, held_until=round(since + min(limits.return_s, limits.starting_s)))
 
     def take_in(self, findings: Sequence[Finding], deployments: Iterable["DeploymentObservation"]) -> None:
         """Leave to its own rules only the harms that the findings on its servers do not explain."""

@@ -266,7 +266,7 @@ class Evaluator:
             elif rule.needs_harm and server.waits_are_known and not found.evidence.get("refusing"):
                 found = replace(found, severity="info")
             if isinstance(server, DeploymentObservation):
-                found = replace(found, deployment=server.name)
+                found = server.weigh_own(found, self._limits)
             elif server.deployment:
                 found = server.deployment.weigh(server, found, rule.category_of(found.evidence), self._limits)
             current = self._open[server.name].get(rule.id)

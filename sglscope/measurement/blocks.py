@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sglscope.common.times import Span
+from sglscope.measurement.transfers import unseen_by_router
 from sglscope.model.catalog import HISTOGRAMS, SERVER
 from sglscope.model.pairs import answering, prefilling
 from sglscope.model.rates import increase
@@ -20,7 +21,8 @@ from sglscope.storage.history import History, validity_s
 Basis = Literal["router", "server", "records", "queues"]
 Count = Literal["answered", "failed", "prompt_tokens", "cached_tokens", "output_tokens"]
 
-_OUTCOMES = ("new_requests", "new_failures", "new_stream_errors")
+_OUTCOMES = ("new_requests", "new_failures", "new_stream_errors", "new_failed_transfers")
+_TRANSFER_S = 300  # A transfer can fail this long after its client has left.
 _SCRAPES_APART_S = 10
 _LATE = 1.5  # A scrape that covers so many times more than the one before may have followed a restart.
 _LONG_S, _FEW_SERIES = 2 * 86_400, 4  # All the samples of a longer range would not fit in memory.
@@ -281,19 +283,44 @@ class Blocks:
 
     def _count_routed(self, name: Count) -> Floats:
         """What the routers counted, with the failures that they cannot see. Servers stand in for a gap."""
-        traffic, is_failed = self.traffic, name == "failed"
+        at_routers, in_gaps = (self._outcomes(name, names, False) for names in (self.traffic.routers, None))
+        unseen = self._unseen_failures if name == "failed" else -self._unseen_failures
+        return known_sum([at_routers + unseen, in_gaps]).clip(min=0)
 
-        def own(samples: Samples) -> Floats:
-            requests, failed = samples.series.values[:2, :, 0]
-            return np.asarray((failed if is_failed else requests - np.nan_to_num(failed)) * samples.weights)
+    @cached_property
+    def _unseen_failures(self) -> Floats:
+        """The streams that a router counted as answered, although they ended with an error."""
+        traffic = self.traffic
+        errors, transfers, answered = (
+            np.nan_to_num(self._outcomes(name, None, True)) for name in (*_OUTCOMES[2:], "answered")
+        )
+        passed, failed = (
+            np.nan_to_num(self._outcomes(name, traffic.routers, False)) for name in ("answered", "failed")
+        )
+        start = traffic.span.start
+        earlier = (
+            traffic.history.series(each, _OUTCOMES[1:2], start - _TRANSFER_S, start)
+            for each in traffic.routers
+        )
+        failed = failed.cumsum() + sum(np.nansum(each.values) for each in earlier)
+        return np.asarray(errors + unseen_by_router(transfers, passed - errors - answered, failed))
 
-        def unseen(server: str, samples: Samples) -> Floats:
-            errors = np.nan_to_num(samples.series["new_stream_errors"][:, 0]) * samples.weights
-            is_routed = traffic.is_routed(server, samples.series.times)
-            return np.where(is_routed, errors if is_failed else -errors, own(samples))
+    def _outcomes(self, name: str, targets: Sequence[str] | None, is_routed: bool) -> Floats:
+        """A count of the scrapes at whose time a router did, or did not, count for these targets."""
 
-        parts = [self._added(_OUTCOMES, partial(unseen, each), [each]) for each in traffic.answering]
-        return known_sum([self._added(_OUTCOMES, own, traffic.routers), *parts]).clip(min=0)
+        def amounts(target: str, samples: Samples) -> Floats:
+            counts = dict(zip(_OUTCOMES, samples.series.values[:, :, 0], strict=True))
+            counts["failed"] = failed = counts["new_failures"]
+            if is_routed:  # The abort of a router's health check counts as a failure, and as no request.
+                failed = np.fmax(counts["new_failed_transfers"], np.fmin(failed, counts["new_requests"]))
+            counts["answered"] = counts["new_requests"] - np.nan_to_num(failed)
+            is_wanted = self.traffic.is_routed(target, samples.series.times) == is_routed
+            return np.where(is_wanted, counts[name] * samples.weights, nan)
+
+        names = self.traffic.answering if targets is None else targets
+        return known_sum(
+            [self.seconds * nan, *(self._added(_OUTCOMES, partial(amounts, n), [n]) for n in names)]
+        )
 
     def _count_records(self, name: Count) -> Floats:
         traffic, names = self.traffic, list(self.traffic.recorded)

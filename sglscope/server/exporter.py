@@ -16,7 +16,7 @@ from prometheus_client.samples import Sample as Point
 from sglscope.model.catalog import HEALTH, LOADS, Group
 from sglscope.model.messages import in_words
 from sglscope.model.notes import NOTE
-from sglscope.model.records import Event, Finding, KvStream, TargetInfo
+from sglscope.model.records import Event, Finding, KvStream, Service, TargetInfo
 from sglscope.model.samples import Floats, Sample, with_keys
 from sglscope.storage.history import History
 from sglscope.storage.prometheus import schema
@@ -59,8 +59,9 @@ class _Collector:
         samples = {name: sample for name in alive if (sample := self._history.latest(name, group))}
         if not samples:
             return
+        kinds = {target.name: {"kind": target.kind} for target in targets if target.kind != "server"}
         labels = [
-            {"target": name, group.key: str(key)} if group.key else {"target": name}
+            {"target": name, group.key: str(key)} if group.key else {"target": name, **kinds.get(name, {})}
             for name, sample in samples.items()
             for key in sample.keys
         ]
@@ -84,6 +85,7 @@ class _Collector:
         history, origin = self._history, self._history.origin
         present = {target.name for target in targets if target.state != "departed"}
         alive = {target.name for target in targets if target.state not in _DEAD}
+        servers = {target.name for target in targets if target.kind == "server"}
         streams = [stream for stream in history.table(KvStream) if stream.target in alive]
         events = history.events()
         findings = [finding for finding in history.table(Finding) if finding.target in present]
@@ -111,6 +113,11 @@ class _Collector:
                 record_series: [in_words(row) for row in history.table(row_type) if row.target in present]
                 for row_type, record_series in schema.TABLES.items()
             },
+            schema.TABLES[Service]: [
+                in_words(row) | {"kind": "deployment" * (row.target not in servers)}
+                for row in history.table(Service)
+                if row.target in present
+            ],
             schema.TABLES[KvStream]: list(map(in_words, streams)),
         }
 
@@ -120,6 +127,7 @@ class _Collector:
             schema.USER_LABEL + re.sub(r"\W", "_", name, flags=re.ASCII): v
             for name, v in target.labels.items()
         }
+        labels["kind"] = "" if target.kind == "server" else target.kind
         return {**in_words(target), **labels, "target": target.name, "dp_ranks": loads.keys if loads else ()}
 
 

@@ -13,6 +13,7 @@ from sglscope.common import words
 from sglscope.common.times import Span
 from sglscope.diagnosis.assessment import assess_range, moments_in
 from sglscope.insights.review import LONG_S, DeploymentReview, Review, Terms
+from sglscope.insights.rollouts import rollouts_in, verdict_in_words, without_steps
 from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import LOADS, SERVER
 from sglscope.model.deployments import Deployment
@@ -302,6 +303,8 @@ class Report:
 
     def _timeline(self) -> list[list[str]]:
         """Past the limit, findings with harm, crashes and notes are the last to be left out."""
+        rollouts = rollouts_in(self._history, self._events, self._end)
+        deploys = [each for each in deploys_in(self._events) if each.is_notable]
         rows = [
             (
                 not each.worst.is_serious,
@@ -310,7 +313,18 @@ class Report:
                 self._lasted(each),
             )
             for each in self._assessment.incidents
+            if not all(any(one.explains(found) for one in rollouts) for found in each.findings)
         ]
+        rows += (
+            (
+                False,
+                each.since,
+                f"rollout: {each.summary} {verdict_in_words(each.verdict_among(deploys))}",
+                words.duration(round(each.last - each.since))
+                + ", and not over at the end" * (not each.is_over),
+            )
+            for each in rollouts
+        )
         rows += dict.fromkeys(
             (
                 event.kind not in ("crash", "note"),
@@ -318,13 +332,13 @@ class Report:
                 f"{event.target or 'Note'}: {in_zone(event.message, self._zone)}",
                 "",
             )
-            for event in self._events
+            for event in without_steps(self._events, rollouts)
             if event.kind not in ("retraction", "ready", DEPLOY) and not self._is_in_finding(event)
         )
         rows += (
             (each.outcome != "worse", each.time + 0.001, f"{words.some_of(each.targets)}: {each.message}", "")
-            for each in deploys_in(self._events)
-            if each.is_notable
+            for each in deploys
+            if not any(one.has_deploy(each) for one in rollouts)
         )
         shown = sorted(sorted(rows)[:_MOST_ROWS], key=lambda row: row[1])
         more = [["", f"{len(rows) - len(shown):,} more are in --json.", ""]] * (len(rows) > len(shown))

@@ -11,9 +11,9 @@ from sglscope.model.records import Finding
 
 class BreakersOpen(DeploymentRule, frozen=True):
     """**Critical.** A router's circuit breakers are open for all the replicas that run, so it answers 503
-    although its `/readiness` and `/workers` look well. It is a **warning** if some replicas are left. A
-    breaker that opened because a server died or hangs is part of that server's finding. Needs the router's
-    `/metrics` or its log.
+    although its `/readiness` and `/workers` look well. It is a **warning** if some replicas are left,
+    whose message waits for `return_s` while no request fails. A breaker that opened because a server died or
+    hangs is part of that server's finding. Needs the router's `/metrics` or its log.
 
     Find the requests that failed just before. A breaker opens after `--cb-failure-threshold` failures in a
     row, and sglang-router 0.3.2 counts a client's 400s among them. It closes by itself once
@@ -45,14 +45,12 @@ class BreakersOpen(DeploymentRule, frozen=True):
         outcome = (
             "has no replica to send requests to" if facts["is_total"] else "uses only some of its replicas"
         )
-        return (
-            f"{found.target} {outcome}, since the router's circuit breakers are open for {whose}."
-            + (
-                " The server itself runs."
-                if len(names) == 1
-                else " The servers themselves run." * bool(names)
-            ),
+        words = f"{found.target} {outcome}, since the router's circuit breakers are open for {whose}."
+        remedy = (
             "Find the client whose requests failed just before: a run of errors opens a breaker, and in "
             "sglang-router so does a run of 400s. Breakers close by themselves after "
-            "--cb-timeout-duration-secs. If bad requests keep opening them, raise --cb-failure-threshold.",
+            "--cb-timeout-duration-secs. If bad requests keep opening them, raise --cb-failure-threshold."
         )
+        if not names:
+            return words, f"Check first that the workers run, since a dead one opens its breaker. {remedy}"
+        return f"{words} {'The server itself runs' if count == 1 else 'The servers themselves run'}.", remedy

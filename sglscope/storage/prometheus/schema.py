@@ -166,7 +166,7 @@ KV_TIERS = RecordSeries(
 
 TABLES: dict[type[Row], RecordSeries] = {
     Service: RecordSeries(
-        ("target",),
+        ("target", "kind"),
         {
             "window_s": _gauge("service_window_seconds", "The time that the service's counts cover"),
             "requests": _gauge("service_requests", "Requests that ended in that window"),

@@ -144,7 +144,8 @@ class Redactor:
             )
         if isinstance(record, Finding) and record.evidence:
             evidence = self._value("evidence", record.evidence)
-            if found := self._describe(replace(record, target=self.target(record.target), evidence=evidence)):
+            names = {name: self._value(name, getattr(record, name)) for name in ("target", "deployment")}
+            if found := self._describe(replace(record, evidence=evidence, **names)):
                 return cast(RecordT, found)
         changes = {name: self._value(name, value) for name, value in asdict(record).items()}
         if isinstance(record, TargetInfo):

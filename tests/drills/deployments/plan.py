@@ -64,7 +64,9 @@ SESSIONS = (
                 ("breakers-open",),
                 mend=lambda stage: stage.until_served(),
             ),
-            Drill("one-restarted", _restart_in_place, may_warn=True, mend=lambda stage: stage.until_routed()),
+            Drill(
+                "one-restarted", _restart_in_place, may_warn=True, mend=lambda stage: stage.until_used("b")
+            ),
             Drill("rolling-restart", _roll),
             Drill(
                 "router-killed",

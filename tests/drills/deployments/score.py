@@ -29,8 +29,7 @@ class Score:
             alarms = [
                 each.rule for each in self.findings if not (drill.may_warn and each.severity == "warning")
             ]
-            told = [] if drill.may_warn else self.titles or []
-            return [f"false alarm: {each}" for each in alarms] + [f"message: {each}" for each in told]
+            return [f"false alarm: {each}" for each in alarms] + [f"message: {t}" for t in self.titles or ()]
         if self.delay_s is None:
             return ["no critical finding"]
         cause = incidents[0].worst
@@ -70,9 +69,7 @@ def _score(drill, span, recording, history, messages):
         f for f in findings_between(history, span.start, span.end) if f.is_trouble and f.identity in began
     ]
     (deployment,) = history.deployments(span.end)
-    # A scrape's counts are spread over the time since the one before, so the range has to end on scrapes.
-    scrapes = history.series(deployment.measured[0], ["new_requests"]).times
-    start, end = (float(scrapes[scrapes <= edge][-1]) for edge in (span.start, span.end))
+    start, end = (_last_scraped(history, deployment.measured, edge) for edge in (span.start, span.end))
     totals = Measurement(history, Span(start, end), deployment.measured).totals
     counts = {
         "requests": (totals.requests, len(sent)),
@@ -89,3 +86,9 @@ def _score(drill, span, recording, history, messages):
     )
     delay_s = min(critical, default=inf) - span.staged
     return Score(drill, findings, delay_s if critical else None, counts, titles)
+
+
+def _last_scraped(history, names, edge):
+    """A scrape's counts are spread over the time since the one before, which no range may cut under load."""
+    scrapes = (history.series(name, ["new_requests"], edge - 11, edge).times for name in names)
+    return float(min((times[-1] for times in scrapes if len(times)), default=edge))

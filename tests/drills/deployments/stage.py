@@ -13,6 +13,7 @@ import httpx
 
 from sglscope.config.settings import Settings
 from sglscope.model.incidents import QUIET_S
+from sglscope.model.records import Finding
 from sglscope.model.targets import Target
 from sglscope.watching.collector import Collector
 from tests.drills.client import Client, steady
@@ -22,6 +23,7 @@ from tests.drills.plan import STEP_S
 from tests.real import servers
 
 _KEY = "drills"
+_METRICS = "http://127.0.0.1:29000/metrics"
 _LEAD_IN_S = 5
 _SETTLE_S = 13  # A stream is counted up to two seconds after its end, and scrapes are ten seconds apart.
 
@@ -86,12 +88,19 @@ class Stage:
         count = len(self._session.servers)
         await self._until(lambda workers: sum(each["is_healthy"] for each in workers) == count)
 
+    async def until_used(self, name):
+        """A breaker that opened while a server was away closes only once requests come."""
+        closed = f'smg_worker_cb_state{{worker="{url_of(name)}"}} 0'
+        await self.until_routed()
+        async with asyncio.timeout(180), httpx.AsyncClient(trust_env=False, verify=False) as client:
+            while closed not in (await client.get(_METRICS)).text:
+                await self._trickle()
+
     async def until_served(self):
         """Send a trickle until ten requests in a row are answered."""
         async with asyncio.timeout(180):
             while [each.outcome for each in self._client.requests[-10:]] != ["ok"] * 10:
-                await self._client.offer(steady(3, output=(2, 4)), 2, self._rng)
-                await self._client.drain(30)
+                await self._trickle()
 
     async def offer(self, load, seconds):
         await self._client.offer(load, seconds, self._rng)
@@ -99,6 +108,10 @@ class Stage:
     @staticmethod
     async def wait(seconds):
         await asyncio.sleep(seconds)
+
+    async def _trickle(self):
+        await self._client.offer(steady(3, output=(2, 4)), 2, self._rng)
+        await self._client.drain(30)
 
     def _enter(self, name, launch):
         stack = self._stacks[name] = ExitStack()
@@ -137,7 +150,7 @@ async def run(session, seed, inboxes):
                 inboxes.listen_to(collector)
                 await stage.wait(_SETTLE_S)
                 for drill in session.drills:
-                    recording.spans.append(await _drill(drill, stage, client))
+                    recording.spans.append(await _drill(drill, stage, client, collector.store))
         finally:
             await stage.close()
     recording.keep_logs(stage.logs)
@@ -145,7 +158,7 @@ async def run(session, seed, inboxes):
     return recording, collector.store
 
 
-async def _drill(drill, stage, client):
+async def _drill(drill, stage, client, store):
     start = time.time()
     await stage.offer(USUAL, _LEAD_IN_S)
     staged = time.time()
@@ -158,5 +171,10 @@ async def _drill(drill, stage, client):
     if drill.mend:
         await drill.mend(stage)
     # An incident is over only after a quiet time, and the next drill must not fall into it.
-    await stage.wait(_SETTLE_S + QUIET_S * bool(drill.causes and "killed" not in drill.name))
+    await stage.wait(_SETTLE_S)
+    if drill.causes and "killed" not in drill.name:
+        async with asyncio.timeout(120):
+            while any(each.is_trouble for each in store.table(Finding)):
+                await stage.wait(0.5)
+        await stage.wait(QUIET_S)
     return Span(drill.name, list(drill.causes), start, staged, time.time())
