@@ -5,7 +5,7 @@ LINKS := sglscope/collectors sglscope/dashboard
 # The tests start dozens of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run lab test test-fast test-real drills lint wheel bench screenshots releases
+.PHONY: run lab test test-fast test-real drills drills-deployments lint wheel bench screenshots releases
 
 # The page of the simulated fleet, or with TARGET="gpu-a:30000 gpu-b:30000", of real servers.
 run: .venv/has-base
@@ -27,9 +27,14 @@ test-fast: .venv/has-dev
 test-real: .venv/has-browser
 	$(BIN)/pytest -m real tests/real $(FLAGS)
 
-# About 30 minutes on real SGLang. FLAGS="slots pool" runs some of the sessions.
+# More than an hour on real SGLang. FLAGS="slots pool" runs some of the sessions on single servers.
 drills: .venv/has-dev
 	$(BIN)/python -m tests.drills $(FLAGS)
+	$(if $(FLAGS),,$(MAKE) drills-deployments)
+
+# About 17 minutes of that, behind a real router.
+drills-deployments: .venv/has-dev
+	$(BIN)/python -m tests.drills.deployments $(FLAGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

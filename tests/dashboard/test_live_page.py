@@ -222,3 +222,13 @@ def test_a_served_file_has_a_range_picker_and_a_heat_map_and_keeps_markup_as_tex
             expect(page.locator("main")).to_contain_text(MARKUP)
             assert page.locator("img:not(.logo)").count() == 0
     assert visit.errors == []
+
+
+def test_the_demos_deployment_leaves_the_four_charts_on_the_first_screen_of_a_laptop(browser):
+    laptop = {"viewport": {"width": 1440, "height": 900}}
+    with serving("demo", "--history", "4m") as demo, visiting(browser, demo.url, **laptop) as visit:
+        expect(visit.page.locator(".path")).to_contain_text("3 of 3 replicas")
+        expect(visit.page.get_by_text("critical", exact=True).first).to_be_visible()
+        wait_patiently(lambda: drawn(visit.page).get("Total vs used tokens"))
+        for place in range(4):
+            expect(visit.page.locator(".plot").nth(place)).to_be_in_viewport(ratio=1)

@@ -4,8 +4,10 @@ from math import inf
 
 import pytest
 
+from sglscope.common.times import Span
+from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import HISTOGRAMS
-from sglscope.model.records import Caller, Finding
+from sglscope.model.records import Caller, Finding, Routing
 from sglscope.sources.files import open_history
 from tests.storage.stores import frame, minute_frame
 from tests.support.recordings import DATA
@@ -60,3 +62,18 @@ def test_a_thinned_recording_is_read():
     assert values(minute_frame(recording), "num_running_reqs_max") == [50, 50, 110, 110]
     assert values(frame(recording), "num_running_reqs") == [120, 120, 130, 130, 9001, 9001]
     assert recording.thinned_before == 1_767_225_730
+
+
+def test_a_deployment_is_read():
+    """Its prefill server was killed, and the clients saw 97 of their 110 requests fail."""
+    history = open_history(DATA / "formats" / "snapshot-v1-deployment.html")
+    (deployment,), (found,), (routing,) = (
+        history.deployments(),
+        history.table(Finding),
+        history.table(Routing),
+    )
+    assert [info.kind for info in deployment.routers] == ["router"]
+    assert {info.role for info in deployment.servers} == set(routing.pools) == {"prefill", "decode"}
+    assert (found.rule, found.deployment, found.side) == ("unreachable", deployment.name, "prefill")
+    totals = Measurement(history, Span(history.now() - 49, history.now()), deployment.measured).totals
+    assert (totals.requests, totals.failed) == (110, 97)
