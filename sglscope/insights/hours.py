@@ -61,6 +61,7 @@ class Hours:
 
     deployment: Deployment  # As it was last.
     columns: Columns = field(default_factory=dict)
+    sums: Columns = field(default_factory=dict)  # Those of `Periods.sums`.
     servers: dict[str, TargetInfo] = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
     bases: set[str] = field(default_factory=set)
@@ -80,9 +81,13 @@ def in_pieces(history: History, edges: Floats, goals: Sequence[Goal]) -> Iterato
         first = last
 
 
-def periods_of(history: History, names: Sequence[str], edges: Floats, piece: slice) -> Periods:
-    own = edges[piece.start : piece.stop + 1]
-    return Periods(Traffic(history, Span(float(own[0]), float(own[-1])), names), own)
+def periods_of(
+    history: History, deployment: Deployment, edges: Floats, piece: slice, names: Sequence[str] = ()
+) -> Periods:
+    """Of the whole deployment, or of the servers with these names."""
+    own, infos = edges[piece.start : piece.stop + 1], [*deployment.routers, *deployment.servers]
+    span = Span(float(own[0]), float(own[-1]))
+    return Periods(Traffic(history, span, names or deployment.measured, infos=infos), own)
 
 
 def traffic_columns(periods: Periods, goals: Sequence[Goal]) -> Columns:
@@ -120,7 +125,7 @@ def hours_of(
             if only is not None and only.isdisjoint(deployment.server_names):
                 continue
             hours = found.get(deployment.name) or Hours(deployment)
-            periods = periods_of(history, deployment.measured, edges, piece)
+            periods = periods_of(history, deployment, edges, piece)
             columns = _Piece(hours, deployment, periods, outages, per_server).columns()
             if not columns["watched_s"].any():
                 continue
@@ -128,9 +133,10 @@ def hours_of(
             columns |= traffic_columns(periods, goals)
             if not np.isnan(columns["answered"]).all():
                 hours.bases.add(periods.traffic.counted_by)
+            for whole, part in ((hours.columns, columns), (hours.sums, periods.sums())):
+                for name, values in part.items():
+                    whole.setdefault(name, np.full(len(edges) - 1, nan))[piece] = values
             periods.traffic.samples.cache_clear()  # It would wait for the garbage collector.
-            for name, values in columns.items():
-                hours.columns.setdefault(name, np.full(len(edges) - 1, nan))[piece] = values
     return found
 
 

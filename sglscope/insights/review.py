@@ -20,6 +20,7 @@ from sglscope.insights.requests import Totals, by_client
 from sglscope.measurement.blocks import known_sum
 from sglscope.measurement.loads import Bools
 from sglscope.measurement.measurement import Measurement
+from sglscope.measurement.periods import AddedUp
 from sglscope.model.catalog import LOADS
 from sglscope.model.deploys import Deploy, deploys_in
 from sglscope.model.incidents import Incident, incidents_of
@@ -39,6 +40,7 @@ _PERIODS: dict[Period, tuple[float, str]] = {
     "day": (_DAY_S, "daily"),
     "week": (7 * _DAY_S, "weekly"),
 }
+_LONG_TO_READ_S = 2 * _DAY_S
 _MOST_MEASURED = 100  # Of the incidents, the most severe and longest.
 _COUNTED_WITHIN_S = 10  # A request shows in the scrape after its end.
 _USUAL_S = 600
@@ -195,6 +197,13 @@ class Review:
         columns = {name: known_sum([part[name] for part in parts]) for name in parts[0]}
         columns |= {name: np.fmax.reduce([part[name] for part in parts]) for name in ("watched_s", "down_s")}
         return self.figures(columns, slice(0, len(self.edges) - 1))
+
+    def measurement(self, targets: Sequence[str]) -> Measurement:
+        """Of some whole deployments. For a long range, it takes the counts that have been read already."""
+        parts = [each.hours.sums for each in self.deployments if not set(targets).isdisjoint(each.servers)]
+        if parts and self.span.end - self.span.start > _LONG_TO_READ_S:
+            return AddedUp(self.history, self.span, targets, parts)
+        return Measurement(self.history, self.span, targets)
 
     @cached_property
     def periods(self) -> list[slice]:
@@ -365,7 +374,7 @@ class DeploymentReview:
             return nan, nan
         goals = self._limits_of_harm(incident, names)
         pieces = [
-            traffic_columns(periods_of(self._history, names, edges, each), goals)
+            traffic_columns(periods_of(self._history, self.hours.deployment, edges, each, names), goals)
             for each in in_pieces(self._history, edges, goals)
         ]
         sums = {name: float(known_sum(np.concatenate([each[name] for each in pieces]))) for name in pieces[0]}

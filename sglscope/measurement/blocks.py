@@ -33,14 +33,20 @@ class Traffic:
     """The raw material of a measurement: some servers' samples and request records in a range."""
 
     def __init__(
-        self, history: History, span: Span, targets: Sequence[str], reads_beyond: bool = True
+        self,
+        history: History,
+        span: Span,
+        targets: Sequence[str],
+        reads_beyond: bool = True,
+        infos: Sequence[TargetInfo] = (),
     ) -> None:
         """`targets` can include routers. Give a router only together with all the servers behind it.
 
         `reads_beyond` says whether a sample just after the range may be used for its last part.
+        `infos` saves looking the targets up.
         """
         self.history, self.span, self.reads_beyond = history, span, reads_beyond
-        self._names = targets
+        self._names, self._infos = targets, {info.name: info for info in infos}
         most = _FEW_SERIES if span.end - span.start > _LONG_S else None
         self.samples = lru_cache(most)(partial(read_samples, history, span=span, reads_beyond=reads_beyond))
 
@@ -58,6 +64,8 @@ class Traffic:
     @cached_property
     def _subjects(self) -> list[TargetInfo]:
         history, end = self.history, self.span.end
+        if self._infos.keys() >= set(self._names):
+            return [self._infos[name] for name in self._names]
         if len(self._names) == 1:
             return [history.target_at(self._names[0], end) or TargetInfo(self._names[0], "")]
         known = {info.name: info for info in history.subjects(end)}
@@ -193,7 +201,9 @@ def read_samples(
         return Samples(series, starts, weights)
     spans = series if metrics[0] == "scrape_span_s" else history.series(target, ("scrape_span_s",), *edges)
     if len(spans) and len(times):
-        spans_s = spans.values[0, np.minimum(spans.times.searchsorted(times), len(spans) - 1), 0]
+        spans_s = spans.values[0, :, 0]
+        if not np.array_equal(spans.times, times):
+            spans_s = spans_s[np.minimum(spans.times.searchsorted(times), len(spans) - 1)]
         if history.repeats_scrapes:  # Each sample then stands for the time since the one before.
             starts[0] -= np.fmax(spans_s[0], 0)
             starts = np.maximum(starts, times - np.fmax(validity_s(history, group), spans_s))
@@ -209,12 +219,22 @@ def _add_unscraped_ends(
     history: History, target: str, times: Floats, spans_s: Floats, weights: Floats
 ) -> None:
     """A process takes its counters with it, so its last scrape also stands for its remaining seconds."""
-    is_late = np.append(~(spans_s[1:] <= _LATE * spans_s[:-1]), False)
-    for last in np.flatnonzero(is_late & (spans_s > 0)).tolist():
-        following = times[last + 1 :][spans_s[last + 1 :] > 0][:1].tolist() or [inf]
-        events = [each for each in history.events(times[last], following[0] + 1e-6) if each.target == target]
-        gaps = [each.time for each in events if each.kind == "gap"]
-        if gaps and any(each.kind == "restart" for each in events):
+    is_late = np.append(~(spans_s[1:] <= _LATE * spans_s[:-1]), False) & (spans_s > 0)
+    if not is_late.any():
+        return
+    events = [
+        each for each in history.events(times[is_late.argmax()], times[-1] + 1e-6) if each.target == target
+    ]
+    if not (restarts := [each.time - 1e-6 for each in events if each.kind == "restart"]):
+        return
+    scraped = np.flatnonzero(spans_s > 0)
+    ends = np.append(times[scraped], inf)
+    for place in set(ends.searchsorted(restarts).tolist()) - {0}:
+        last = scraped[place - 1]
+        gaps = [
+            each.time for each in events if each.kind == "gap" and times[last] <= each.time <= ends[place]
+        ]
+        if gaps and is_late[last]:
             left_s = gaps[0] - history.origin.interval_s / 2 - times[last]
             weights[last] *= 1 + np.clip(left_s / spans_s[last], 0, 1)
 
@@ -402,8 +422,12 @@ class Blocks:
             samples = self.traffic.samples(name, metrics)
             if not len(samples.series) or np.isnan(amounts := amounts_of(samples)).all():
                 continue
-            times = np.column_stack([samples.starts, samples.series.times]).ravel()
-            sums = np.repeat(np.nancumsum([0, *amounts]), 2)[1:-1]
+            sums = np.cumsum(np.concatenate([[0], np.where(np.isnan(amounts), 0, amounts)]))
+            # Only the samples around an edge matter, and a month has a million others.
+            near = samples.series.times.searchsorted([start, *self.edges, end])
+            near = np.unique(np.clip([near - 1, near, near + 1], 0, len(amounts) - 1))
+            times = np.column_stack([samples.starts[near], samples.series.times[near]]).ravel()
+            sums = np.column_stack([sums[near], sums[near + 1]]).ravel()
             at_edges = np.interp(self.edges, self._clipped(times), sums)
             if start <= self.traffic.history.start():  # The first sample covers some earlier time.
                 at_edges[0] = 0

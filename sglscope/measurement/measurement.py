@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sglscope.common.times import Span
-from sglscope.measurement.blocks import Basis, Blocks, Count, Traffic
+from sglscope.measurement.blocks import Basis, Blocks, Count, Traffic, known_sum
 from sglscope.measurement.figures import FIGURES
 from sglscope.measurement.limits import Limit, LimitClassifier
 from sglscope.measurement.loads import Bools, Window, read_range
@@ -183,12 +183,10 @@ class Measurement(Traffic):
         peaks = [nan]
         for name in self.targets:
             (waiting,) = self.history.series(name, ("num_waiting_reqs",), *self._bounds).values
-            peaks += np.nansum(waiting[~np.isnan(waiting).all(axis=1)], axis=1).tolist()
+            peaks.append(np.fmax.reduce(known_sum(waiting.T), initial=nan))
+        for name in self.logged:
             # A log's sample tells of the time before it.
             start = self.span.start + 1e-6 * (self.span.start > self.history.start())
-            peaks += (
-                self.history.series(name, ("longest_queue_reqs",), start, self._bounds[1])
-                .values.ravel()
-                .tolist()
-            )
+            longest = self.history.series(name, ("longest_queue_reqs",), start, self._bounds[1])
+            peaks += longest.values.ravel().tolist()
         return float(np.fmax.reduce(peaks))

@@ -1,18 +1,27 @@
 """Measures blocks of unequal length, and how many requests in each stayed within a limit on their latency."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from math import nan
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
-from sglscope.measurement.blocks import Blocks, Samples, Traffic, known_sum
+from sglscope.common.times import Span
+from sglscope.measurement.blocks import Blocks, Count, Samples, Traffic, known_sum
+from sglscope.measurement.measurement import Measurement
 from sglscope.model.catalog import HISTOGRAM_OF, PERCENTILES, SERVER
 from sglscope.model.samples import Floats
+from sglscope.storage.history import History
 
 _COUNT_OF = {"ttft": "new_first_tokens", "itl": "new_later_tokens", "e2e": "new_requests"}
 _RATE_OF = {"ttft": "requests_per_s", "itl": "output_tokens_per_s", "e2e": "requests_per_s"}
+_BEHIND_MEANS = (
+    ("new_first_tokens",),
+    ("new_first_tokens", "ttft_mean_s"),
+    ("new_later_tokens",),
+    ("new_later_tokens", "itl_mean_s"),
+)
 _COVERED_SHARE = 0.8
 _WINDOW_S = 60
 _LOG_ODDS = [np.log(percentile / (100 - percentile)) for percentile in PERCENTILES]
@@ -34,6 +43,11 @@ class Periods(Blocks):
     def __init__(self, traffic: Traffic, edges: Floats) -> None:
         super().__init__(traffic, traffic.span, 1)
         self.edges, self.seconds = edges, np.diff(edges)
+
+    def sums(self) -> dict[str, Floats]:
+        """The counts behind a Measurement's totals and service figures, for `AddedUp`."""
+        found = {name: self.count(name) for name in get_args(Count)} | {"watched": self.watched}
+        return found | {" * ".join(factors): self.scraped(*factors) for factors in _BEHIND_MEANS}
 
     def attainment(self, subject: str, limit_s: float) -> Attainment:
         """Each block takes the best way that covers it."""
@@ -131,6 +145,32 @@ class Periods(Blocks):
 
         servers = self.traffic.answering
         return _estimate(*(self._added(names, partial(amounts, each), servers) for each in (False, True)))
+
+
+class AddedUp(Measurement):
+    """A long range whose counts have been added up piece by piece, and so need not be read again."""
+
+    def __init__(
+        self, history: History, span: Span, targets: Sequence[str], parts: Sequence[dict[str, Floats]]
+    ) -> None:
+        """`parts` has the `Periods.sums` of each deployment, over the same periods."""
+        super().__init__(history, span, targets)
+        sums = {name: known_sum([part[name] for part in parts]) for name in parts[0]}
+        sums["watched"] = np.fmax.reduce([part["watched"] for part in parts])
+        self.whole = _Sums(self, {name: known_sum(each)[None] for name, each in sums.items()})
+
+
+class _Sums(Blocks):
+    def __init__(self, traffic: Traffic, sums: dict[str, Floats]) -> None:
+        super().__init__(traffic, traffic.span, 1)
+        self._sums, self.watched = sums, sums["watched"]
+
+    def _count(self, name: Count) -> Floats:
+        return self._sums[name]
+
+    def _scraped(self, *factors: str, targets: Sequence[str] | None = None) -> Floats:
+        is_known = targets is None and factors in _BEHIND_MEANS
+        return self._sums[" * ".join(factors)] if is_known else super()._scraped(*factors, targets=targets)
 
 
 def _estimate(total: Floats, met: Floats) -> Attainment:

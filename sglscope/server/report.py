@@ -67,9 +67,15 @@ class Report:
         self._after_end = end + 1e-6  # Stored times are rounded to microseconds.
         self._targets = history.targets(end)
         self._assessment = assess_range(history, Span(start, end))
-        self._measurement = Measurement(
-            history, Span(start, end), [info.name for info in history.subjects(end)]
-        )
+
+    @cached_property
+    def _measurement(self) -> Measurement:
+        return self._measured([info.name for info in self._history.subjects(self._end)])
+
+    def _measured(self, targets: list[str]) -> Measurement:
+        if self._is_reviewed:
+            return self._review.measurement(targets)
+        return Measurement(self._history, Span(self._start, self._end), targets)
 
     @cached_property
     def _totals(self) -> dict[str, int | None]:
@@ -112,7 +118,7 @@ class Report:
     def _deployment_record(self, deployment: Deployment, verdict: Service) -> dict[str, Any]:
         measured = self._measurement
         if set(deployment.measured) != {*measured.targets, *measured.routers}:
-            measured = Measurement(self._history, measured.span, deployment.measured)
+            measured = self._measured(deployment.measured)
         parts = [part for part in self._review.deployments if part.name == deployment.name]
         return {
             "name": deployment.name,
@@ -241,11 +247,10 @@ class Report:
     def _has_never_served(self) -> bool:
         """Then there is no use in figures, or in a list of the rules that lacked them."""
         failed = {found.target for found in self._assessment.findings if found.log and found.is_trouble}
-        has_figures = self._totals["requests"] or self._totals["prompt_tokens"]
+        if not failed or any(info.name not in failed for info in self._targets):
+            return False
         is_ready = any(start.is_ready for start in self._starts)
-        return (
-            bool(failed) and failed >= {info.name for info in self._targets} and not (has_figures or is_ready)
-        )
+        return not (is_ready or self._totals["requests"] or self._totals["prompt_tokens"])
 
     def _start_table(self) -> Iterator[str]:
         shown = self._starts[-_MOST_STARTS:]
@@ -385,7 +390,8 @@ class Report:
             rules[row.needs].add(row.rule)
         for needs, ids in rules.items():
             yield f"Cannot tell {words.listed(sorted(ids), 'or')} without {needs}."
-        if unknown := [_TITLES[name].lower() for name, total in self._totals.items() if total is None]:
+        totals = {} if self._terms.asks_for_review else self._totals  # A review says what it lacks.
+        if unknown := [_TITLES[name].lower() for name, total in totals.items() if total is None]:
             yield f"Not counted: {words.listed(unknown, 'and')}."
         kept_from = min((history.detail_start(info.name, LOADS) for info in self._targets), default=inf)
         counted_from = min((history.raw_start(info.name, SERVER) for info in self._targets), default=inf)

@@ -9,6 +9,7 @@ import sglscope
 from notebooks.data.make_week import CACHED, DAY_S, HOUR_S, OUTAGE, OUTPUT, PROMPT, STEP_S, rate_at
 from sglscope.common.times import Span
 from sglscope.insights.review import Review
+from sglscope.measurement.measurement import Measurement
 from tests.api.fleets import ROOT
 from tests.diagnosis.scripts import watch
 from tests.diagnosis.traffic import Second, traffic
@@ -55,8 +56,14 @@ def test_a_rolling_restart_is_no_downtime(week):
     assert week.summary(by="1d").down_s[:4].tolist() == [0] * 4
 
 
-def test_hours_days_and_the_whole_add_up_to_the_reports_totals(week):
-    totals = week.report().as_dict()["totals"]
+def test_hours_days_and_the_whole_add_up_to_one_measurement_of_the_range(week):
+    history, report = week._history, week.report().as_dict()
+    names = [info.name for info in history.targets()]
+    at_once = Measurement(history, Span(history.start(), history.now()), names)
+    totals, service = at_once.totals._asdict(), at_once.service._asdict()
+    assert report["totals"] == pytest.approx(totals, rel=1e-4, abs=5)
+    del service["availability"], service["basis"]  # Only the review knows of lost requests.
+    assert {name: report["service"][name] for name in service} == pytest.approx(service, rel=1e-3)
     for by in (None, "hour", "day", "week"):
         sums = week.summary(by=by)[["requests", "failed", "prompt_tokens", "output_tokens"]].sum()
         assert dict(sums) == pytest.approx({name: totals[name] for name in sums.index}, rel=1e-4, abs=5)
