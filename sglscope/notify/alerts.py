@@ -125,12 +125,7 @@ class Alerts:
         findings = self._unsilenced(alert.incident.findings, now)
         if any(_is_worse(each, sent.severity) for each in findings):
             return "worse"
-        # Once a deployment's users are known to be failing, more symptoms in it are no news.
-        told = {each.finding.deployment for each in alert.members if each.finding.target in sent.targets}
-        news = (
-            each for each in findings if not (each.deployment in told - {""} and sent.severity == "critical")
-        )
-        has_spread = not {each.target for each in news} <= set(sent.targets)
+        has_spread = any(_is_news(each, alert, sent) for each in findings)
         return "spread" if has_spread and now - sent.time >= TOGETHER_S else None
 
     def close(self, alert: Alert, now: float) -> None:
@@ -180,3 +175,14 @@ class Alerts:
 
 def _is_worse(finding: Finding, severity: Severity) -> bool:
     return SEVERITIES.index(finding.severity) < SEVERITIES.index(severity)
+
+
+def _is_news(finding: Finding, alert: Alert, sent: LastSent) -> bool:
+    """Once a deployment's users are known to be failing, only a new cause is news, and no other symptom."""
+    if finding.target in sent.targets:
+        return False
+    told = {each.finding.deployment for each in alert.members if each.finding.target in sent.targets}
+    if finding.deployment not in told - {""} or sent.severity != "critical":
+        return True
+    outages = {each.target for each in alert.incident.findings if each.category == "outage"}
+    return finding.category == "outage" and outages.isdisjoint(sent.targets)

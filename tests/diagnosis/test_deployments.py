@@ -8,12 +8,13 @@ from sglscope.diagnosis.rules import Thresholds
 from sglscope.model.deployments import group
 from sglscope.model.records import Finding, TargetInfo
 from sglscope.model.targets import Target
-from sglscope.notify.alerts import Alerts, SavedAlerts
+from sglscope.notify.alerts import Alerts, LastSent, SavedAlerts
 from sglscope.server.report import Report
 from sglscope.simulation import fleet as offline
 from sglscope.simulation.exchange import Exchange
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.storage.findings import findings_between
+from sglscope.storage.memory import Store
 from sglscope.watching.collector import Collector
 from sglscope.watching.past_logs import open_logs
 from sglscope.watching.running import play
@@ -69,6 +70,24 @@ def test_the_symptoms_on_both_sides_are_one_incident():
     store = fleet("pd-stuck", seconds=150)
     assert {found.side for found in store.table(Finding)} == {"prefill", "decode"}
     assert len(assess(store).incidents) == 1
+
+
+@pytest.mark.parametrize(
+    ("first_goes_on", "category", "due"),
+    [(False, "outage", "spread"), (False, "harm", None), (True, "outage", None)],
+)
+def test_after_a_page_only_another_cause_is_news(first_goes_on, category, due):
+    def found(target, category):
+        known = {"category": category, "incident": "one", "deployment": "chat"}
+        return Finding(target, category, "critical", (), START, "Down.", "Restart it.", **known)
+
+    alerts, first = Alerts(Store(), "warning", SavedAlerts()), found("decode", "outage")
+    alerts.started = START
+    alerts.update([first], START)
+    (alert,) = alerts.open
+    alert.sent = LastSent(START, "critical", ["decode"], {})
+    alerts.update([first] * first_goes_on + [found("prefill", category)], START + 70)
+    assert alerts.due(alert, START + 70) == due
 
 
 @pytest.mark.slow
