@@ -222,9 +222,8 @@ def _add_unscraped_ends(
     is_late = np.append(~(spans_s[1:] <= _LATE * spans_s[:-1]), False) & (spans_s > 0)
     if not is_late.any():
         return
-    events = [
-        each for each in history.events(times[is_late.argmax()], times[-1] + 1e-6) if each.target == target
-    ]
+    until = times[-1] + 1e-6 if spans_s[-1] > 0 else inf  # The restart can come after the range.
+    events = [each for each in history.events(times[is_late.argmax()], until) if each.target == target]
     if not (restarts := [each.time - 1e-6 for each in events if each.kind == "restart"]):
         return
     scraped = np.flatnonzero(spans_s > 0)

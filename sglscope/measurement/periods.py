@@ -24,6 +24,7 @@ _BEHIND_MEANS = (
 )
 _COVERED_SHARE = 0.8
 _WINDOW_S = 60
+_SAME_S = 0.1  # Times that are this near are of one scrape.
 _LOG_ODDS = [np.log(percentile / (100 - percentile)) for percentile in PERCENTILES]
 
 
@@ -110,25 +111,40 @@ class Periods(Blocks):
         return Attainment(total, met, met, met, 0 * total)
 
     def _from_histograms(self, subject: str, limit_s: float) -> Attainment:
-        def counts(column: int, samples: Samples) -> Floats:
+        names = (HISTOGRAM_OF[subject],)
+
+        def of_server(target: str) -> Floats:
+            samples = self.traffic.samples(target, names)
             (buckets,), bounds = samples.series.values, np.array(samples.series.keys)
             exists = ~np.isnan(buckets).all(axis=0)
             if not exists.any():
-                return samples.weights * nan
+                return unknown
             buckets, bounds = buckets[:, exists], bounds[exists]
             above = min(int(bounds.searchsorted(limit_s * (1 - 1e-9))), len(bounds) - 1)
             lower = bounds[above - 1] if above else 0
             part = (limit_s - lower) / (bounds[above] - lower)
             most = buckets[:, above]
             least = most if part > 1 - 1e-6 else buckets[:, above - 1] if above else 0 * most
-            each = (buckets[:, -1], least + min(part, 1) * (most - least), least, most)
-            return np.asarray(each[column] * samples.weights)
+            total, weights = buckets[:, -1], samples.weights
+            if subject == "e2e":
+                weights = weights * self._answered_share(target, samples, total)
+            amounts = np.array([total, least + min(part, 1) * (most - least), least, most]) * weights
+            return np.array([self._added(names, partial(_given, each), [target]) for each in amounts])
 
-        names, servers = (HISTOGRAM_OF[subject],), self.traffic.answering
-        total, met, least, most = (
-            self._added(names, partial(counts, column), servers) for column in range(4)
-        )
+        unknown = np.full((4, len(self.seconds)), nan)
+        total, met, least, most = known_sum(np.array([unknown, *map(of_server, self.traffic.answering)]))
         return Attainment(total, met, least, most, 0 * total)
+
+    def _answered_share(self, target: str, samples: Samples, ended: Floats) -> Floats:
+        """SGLang's histogram also has the requests that were aborted, such as after a failed KV transfer."""
+        counts = self.traffic.samples(target, ("new_requests", "new_failures")).series
+        sums = np.pad(np.nansum(counts.values, axis=2).cumsum(axis=1), ((0, 0), (1, 0)))
+        edges = counts.times.searchsorted(np.append(samples.starts[:1], samples.series.times) + _SAME_S)
+        first, last = edges[:-1], edges[1:]
+        requests, failed = sums[:, last] - sums[:, first]
+        # In a sum of many scrapes, the failures may belong to quite other requests than the slow ones.
+        is_told = (failed > 0) & (last - first == 1)
+        return np.where(is_told, ((requests - failed) / np.fmax(ended, 1e-9)).clip(0, 1), 1)
 
     def _from_percentiles(self, subject: str, limit_s: float) -> Attainment:
         """A Prometheus of collectors has no histograms, and an older recording thinned them away."""
@@ -171,6 +187,10 @@ class _Sums(Blocks):
     def _scraped(self, *factors: str, targets: Sequence[str] | None = None) -> Floats:
         is_known = targets is None and factors in _BEHIND_MEANS
         return self._sums[" * ".join(factors)] if is_known else super()._scraped(*factors, targets=targets)
+
+
+def _given(amounts: Floats, _: Samples) -> Floats:
+    return amounts
 
 
 def _estimate(total: Floats, met: Floats) -> Attainment:
