@@ -72,9 +72,9 @@ _LOADS = frozenset(
 )
 _COPY_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 _LARGEST, _HEAD_BYTES = 2.0**63, 8192
-_RESPONSES, _ACTIVE = "http_responses_total", "http_requests_active"
+_ARRIVALS, _RESPONSES, _ACTIVE = _HTTP = "http_requests_total", "http_responses_total", "http_requests_active"
 _PASSES = "cuda_graph_passes_total"
-_NAMES = (_PASSES, *_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), _RESPONSES, _ACTIVE)
+_NAMES = (_PASSES, *_PER_RANK, *_PER_SERVER, *(f"{name}_bucket" for name in LATENCIES), *_HTTP)
 SERIES_NAMES = (*_NAMES, *sorted(_LOADS))
 
 # The full parser takes 100 ms for a typical body, so it sees only wanted lines, and each series only once.
@@ -102,6 +102,7 @@ class Scrape:
     server_errors: float = 0
     answers: Counter[int] = field(default_factory=Counter)  # On the generation routes, by status.
     open_requests: float | None = None  # On those routes too.
+    arrivals: float = 0  # Likewise.
     pause_calls: Counter[str] = field(default_factory=Counter)
     # The rest is read only with the loads. A series that has modes or stages is named `name:mode` here.
     loads: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -143,8 +144,6 @@ def decode_metrics(body: bytes, routes: Collection[str], with_loads: bool = Fals
     if f'{WORKER_LABEL}="'.encode() in body[:_HEAD_BYTES]:
         raise DecodeError("the series of all the workers of a router; give the router's own address instead")
     scrape = decode_series(_lines(body, _LINE_WITH_LOADS if with_loads else _WANTED_LINE), routes)
-    if scrape.routes is None and b"http_requests_total{" in body:  # no reply has been counted yet
-        scrape.routes = {}
     scrape.body = body
     return scrape
 
@@ -158,6 +157,9 @@ def decode_series(lines: Iterable[tuple[str, bytes, float]], routes: Collection[
             continue
         if name == _RESPONSES:
             _count_responses(scrape, label_text, value, routes)
+        elif name == _ARRIVALS:
+            scrape.routes = scrape.routes or {}  # It counts its requests, even if it has answered none yet.
+            scrape.arrivals += value * (_route(label_text) in GENERATION_ROUTES)
         elif name == _ACTIVE:
             if _route(label_text) in GENERATION_ROUTES:
                 scrape.open_requests = (scrape.open_requests or 0) + value

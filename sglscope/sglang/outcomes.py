@@ -41,7 +41,7 @@ class Outcomes:
         sample["paused"] = self._pauses.after(scrape.pause_calls - before.pause_calls)
         cut_off = 0.0
         if sees_streams and scrape.open_requests is not None:
-            cut_off, lingering = self._reconcile(scrape, scrape.open_requests)
+            cut_off, lingering = self._reconcile(scrape, scrape.open_requests + _just_ending(before, scrape))
             lingering = min(lingering, _grown(before, scrape, _FINISHED)) if last else 0
             sample["in_flight_reqs"] = max(scrape.open_requests - lingering, min(scrape.open_requests, held))
         if last and (span_s := sample.time - last[0]) > 0:
@@ -94,6 +94,12 @@ class Pauses:
             if calls[begin] != calls[end]:  # If both were called, they have left things as they were.
                 self._paused[kind] = calls[begin] > calls[end]
         return max((kind for kind, paused in self._paused.items() if paused), default=0)
+
+
+def _just_ending(before: Scrape, after: Scrape) -> float:
+    """The requests that ended while the counters were read, and so are neither open nor answered."""
+    then, now = (max(0, s.arrivals - s.answers.total() - (s.open_requests or 0)) for s in (before, after))
+    return max(0, now - then)
 
 
 def _requests(before: Scrape, after: Scrape, cut_off: float) -> dict[str, float]:

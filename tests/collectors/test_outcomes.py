@@ -15,13 +15,14 @@ NAMES = (
 )
 
 
-def scrape(finished=0, aborted=0, open_requests=0, **by_status):
+def scrape(finished=0, aborted=0, open_requests=0, arrived=0, **by_status):
     lines = [
         f'http_responses_total{{endpoint="/generate",status_code="{s[1:]}"}} {n}'
         for s, n in by_status.items()
     ]
     lines += [f"num_requests_total {finished}", f"num_aborted_requests_total {aborted}"]
     lines += [f'http_requests_active{{endpoint="/generate"}} {open_requests}']
+    lines += [f'http_requests_total{{endpoint="/generate"}} {arrived}']
     lines += [
         'http_responses_total{endpoint="/wp-login.php",status_code="404"} 7',
         'http_requests_active{endpoint="/metrics"} 1',
@@ -81,6 +82,11 @@ def test_a_client_that_left_is_one_failure_though_its_response_is_counted_a_scra
     assert outcome(idle, waiting, aborted)[failures] == 3
     assert outcome(idle, waiting, aborted, answered)[failures] == 1
     assert outcome(idle, waiting, aborted, aborted, answered)[failures] == 4  # These are other requests.
+
+
+def test_the_last_requests_that_end_while_the_counters_are_read_are_no_failures():
+    torn, whole = scrape(finished=4, arrived=4, s200=2), scrape(finished=4, arrived=4, s200=4)
+    assert outcome(scrape(), torn, whole)[:2] == (2, 0)
 
 
 def test_a_request_that_ends_while_the_counters_are_read_is_no_failure():
