@@ -25,6 +25,7 @@ _OUTCOMES = ("new_requests", "new_failures", "new_stream_errors", "new_failed_tr
 _TRANSFER_S = 300  # A transfer can fail this long after its client has left.
 _SCRAPES_APART_S = 10
 _LATE = 1.5  # A scrape that covers so many times more than the one before may have followed a restart.
+_FEWEST_POLLS = 3
 _LONG_S, _FEW_SERIES = 2 * 86_400, 4  # All the samples of a longer range would not fit in memory.
 _MARGIN_S = 75  # A sample at the edge of a range may cover this much time outside it.
 
@@ -235,7 +236,18 @@ def _add_unscraped_ends(
         ]
         if gaps and is_late[last]:
             left_s = gaps[0] - history.origin.interval_s / 2 - times[last]
-            weights[last] *= 1 + np.clip(left_s / spans_s[last], 0, 1)
+            pace = _pace_after(history, target, times[last], spans_s[last], left_s)
+            weights[last] *= 1 + np.clip(pace * left_s / spans_s[last], 0, 1)
+
+
+def _pace_after(history: History, target: str, at: float, before_s: float, after_s: float) -> float:
+    """How busy a server was after a moment, relative to before it. One that was drained did no more work."""
+    if after_s < _FEWEST_POLLS * history.origin.interval_s:
+        return 1
+    loads = history.series(target, ("num_running_reqs",), at - before_s, at + after_s)
+    running = known_sum(loads.values[0].T)
+    before, after = (running[side & (running >= 0)] for side in (loads.times <= at, loads.times > at))
+    return float(after.mean() / before.mean()) if before.any() and len(after) else 1
 
 
 class Blocks:

@@ -48,8 +48,7 @@ def test_the_totals_of_a_watched_server_are_those_of_its_clients():
 
 
 def test_what_a_released_snapshot_did_not_count_is_unknown():
-    (snapshot,) = (DATA / "formats").rglob("*.html*")
-    totals = summary(sglscope.read(snapshot))["totals"]
+    totals = summary(sglscope.read(DATA / "formats" / "snapshot-v1.html"))["totals"]
     assert (totals["requests"], totals["prompt_tokens"]) == (None, None)
 
 
