@@ -21,7 +21,7 @@ from sglscope.storage.history import History
 log = logging.getLogger(__name__)
 
 _MOST_SERVERS, _MOST_KEPT, _MOST_INCIDENTS = 256, 8, 3
-_WAIT_S = 0.3
+_WAIT_S, _QUICK_SPAN_S = 0.3, 2 * 86400  # The page waits only for a review that can be ready so soon.
 _FRESH_S, _REST_FACTOR = 300, 50  # A live review is made again after this long, or this many times its cost.
 
 
@@ -92,8 +92,10 @@ def review_card(scope: Scope, session: Session) -> ReviewCard | None:
         )
         for old in list(jobs)[:-_MOST_KEPT]:
             jobs.pop(old).card.cancel()
-        if not shown:  # In a notebook, nothing updates the page of a file.
-            wait([job.card], _WAIT_S if session.medium == "server" or history.origin.live else None)
+        if session.medium != "server" and not history.origin.live:
+            wait([job.card])  # In a notebook, nothing updates the page of a file.
+        elif not shown and span.end - span.start <= _QUICK_SPAN_S:
+            wait([job.card], _WAIT_S)
     if job.card.done():
         return job.card.result()
     session.awaited = job.card

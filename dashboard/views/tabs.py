@@ -74,7 +74,7 @@ class Bar(View):
 
     @property
     def filters(self) -> dict[str, list[str]]:
-        """The values of each facet that tells servers apart."""
+        """The values of each facet that tells servers apart, and the one that is chosen."""
         values = defaultdict(list)
         for target in self.scope.fleet:
             for facet, value in facets_of(target).items():
@@ -83,6 +83,9 @@ class Bar(View):
         varying = {
             facet: found for facet, found in values.items() if len(set(found)) > 1 or len(found) < count
         }
+        facet, _, chosen = self.scope.selection.only.partition(":")
+        if chosen:
+            varying.setdefault(facet, []).append(chosen)
         return {
             facet: sorted(set(varying[facet])) for facet in sorted(varying, key=lambda f: (f == "server", f))
         }

@@ -96,11 +96,11 @@ def test_by_keyboard(browser, told):
         page, keys = visit.page, visit.page.keyboard
         expect(page.locator(".finding").first).to_contain_text("Users of gpu-b wait")
         tab_to(page, servers := page.get_by_label("Servers", exact=True))
-        keys.press("ArrowDown")
-        page.wait_for_url(re.compile("only=server:gpu-c"))
-        expect(servers).to_be_focused()
-        keys.press("ArrowUp")
-        page.wait_for_url(re.compile("only=server:gpu-b"))
+        expect(servers).to_have_value(re.compile("deployment:"))  # The message's link chose it.
+        for name in ("gpu-a", "gpu-b"):
+            keys.press("ArrowDown")
+            page.wait_for_url(re.compile(f"only=server:{name}"))
+            expect(servers).to_be_focused()
         for name in ("Latency", "Overview"):
             tab_to(page, tab := page.locator("nav").get_by_role("button", name=name))
             keys.press("Enter")

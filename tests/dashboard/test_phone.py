@@ -5,15 +5,22 @@ from contextlib import asynccontextmanager, contextmanager
 import pytest
 from playwright.sync_api import expect
 
+from sglscope.config.settings import Settings
 from sglscope.dashboard.app.server import start_page_server
 from sglscope.dashboard.short_names import short_names
 from sglscope.dashboard.snapshot import snapshot_html
+from sglscope.dashboard.views import review
 from sglscope.dashboard.views.tabs import TABS
+from sglscope.model.deployments import DEPLOYMENT_LABEL, ROUTER_LABEL
+from sglscope.model.targets import Target
 from sglscope.notify.silences import add_silence
 from sglscope.server.access import Access
 from sglscope.simulation import fleet as offline
+from sglscope.simulation import router
 from sglscope.simulation.scenarios import FleetSpec
 from sglscope.storage.notes import add_note
+from sglscope.watching.collector import Collector
+from sglscope.watching.running import play
 from tests.drills.tuning import recorded
 from tests.server.loops import on_a_loop
 from tests.support.browser import visiting
@@ -120,6 +127,32 @@ def test_no_tab_and_no_menu_is_cut_off(browser, fleet):
             menu.tap()
         page.set_viewport_size({"width": 390, "height": 844})
         assert found + cut_off_in(page, views[-5:-3]) == []
+
+
+@pytest.fixture(scope="module")
+def deployment():
+    """Prefill and decode servers behind a router, with transfers that are stuck."""
+    exchanges = list(offline.play(FleetSpec(3, 1, scenario="pd-stuck", incident_at_s=120, router=True), 190))
+    names = {each.server: POD.format(each.server) for each in exchanges}
+    labels = {DEPLOYMENT_LABEL: POD.format("d"), ROUTER_LABEL: names[router.NAME]}
+    targets = tuple(
+        Target(long, f"http://{name}.invalid:30000", labels=labels) for name, long in names.items()
+    )
+    collector = Collector(Settings(targets), since=exchanges[0].time)
+    play(collector, (each._replace(server=names[each.server]) for each in exchanges))
+    collector.store.clock = lambda: exchanges[-1].time
+    return collector.store
+
+
+def test_nor_are_the_path_of_a_request_and_a_review(browser, deployment, monkeypatch):
+    monkeypatch.setattr(review, "LONG_S", 120)
+    with served(deployment) as url, visiting(browser, url, **PHONE) as visit:
+        page = visit.page
+        expect(page.locator(".path")).to_contain_text([POD.format("d")])
+        page.locator(".review summary").tap()
+        found = cut_off(page, "the review") + cut_off_in(page, ["tab=latency", "tab=servers"])
+        page.set_viewport_size({"width": 1280, "height": 800})
+        assert found + cut_off(page, "a wide screen") == []
 
 
 def test_nor_are_requests_and_a_log(browser, tmp_path):
