@@ -1,5 +1,7 @@
 """Severity follows the users of a deployment, on simulated fleets behind a simulated router."""
 
+import re
+
 import pytest
 
 from sglscope.config.settings import Settings
@@ -51,6 +53,18 @@ def test_a_lost_replica_that_users_do_not_feel_is_a_warning_that_waits_for_its_r
     assert "2 of the 3 replicas of router still serve." in assessment.findings[0].message
     assert alerts_of(store) == []
     assert len(alerts_of(fleet("unreachable", thresholds=Thresholds(return_s=30)))) == 1
+
+
+@pytest.mark.parametrize(("return_s", "messages"), [(600, 0), (30, 1)])
+def test_so_is_a_replica_whose_breaker_is_open(return_s, messages):
+    def with_one_open(exchange):
+        body = exchange.body and re.sub(rb"(cb_state\S+) 0", rb"\1 1", exchange.body, count=1)
+        return exchange._replace(body=body)
+
+    exchanges = offline.play(FleetSpec(3, 1, scenario="healthy", kv_events=False, router=True), 60)
+    store = played(map(with_one_open, exchanges), thresholds=Thresholds(return_s=return_s)).store
+    assert (assess(store).state, troubles(store)) == ("ok", [("breakers-open", "warning")])
+    assert len(alerts_of(store)) == messages
 
 
 def test_the_last_replica_pages_at_once():
