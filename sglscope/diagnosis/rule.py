@@ -84,6 +84,7 @@ class Rule(SharedThresholds, frozen=True):
     state: ClassVar[ServiceState | None] = None  # The state of a server that it finds stopped on purpose.
     rests_on: ClassVar[Signal | None] = None  # Without it, /metrics alone cannot show that all is clear.
     shows_in_logs: ClassVar[bool] = True
+    only_in_logs: ClassVar[bool] = False  # Without a log it stays quiet, and is not listed as unable to tell.
     follows_load: ClassVar[bool] = False  # Whether one client's traffic can be behind it.
     suspects_hardware: ClassVar[bool] = False  # Whether it shows what moved on the server's machine.
 
@@ -117,6 +118,8 @@ class Rule(SharedThresholds, frozen=True):
 
     def judge(self, server: Observation) -> Verdict:
         """`detect`, if the server offers what the rule needs."""
+        if self.only_in_logs and not server.run:
+            return None
         if not self.shows_in_logs and server.info.source == LOG_SOURCE:
             return Needs("polls of the running server")
         if self.needs != "nothing" and not server.answers:

@@ -21,10 +21,7 @@ class Compiling(LogRule, frozen=True):
     id = "compiling"
     category = "harm"
     needs, hides, recovers = "a reply", True, True
-    explains = KINDS
-
-    def judge(self, server: Observation) -> Verdict:
-        return super().judge(server) if server.run else None
+    explains, only_in_logs = KINDS, True
 
     def detect(self, server: Observation) -> Verdict:
         run = server.run

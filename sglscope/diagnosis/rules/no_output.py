@@ -21,10 +21,7 @@ class NoOutput(LogRule, frozen=True):
     id = "no-output"
     category = "outage"
     needs, hides, recovers = "a reply", True, True
-    explains = KINDS
-
-    def judge(self, server: Observation) -> Verdict:
-        return super().judge(server) if server.run else None
+    explains, only_in_logs = KINDS, True
 
     def detect(self, server: Observation) -> Verdict:
         return firing_for(server, server.run.no_output) if server.run and server.run.no_output else None
