@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from tests.drills import deploys, review
+from tests.drills.deployments import test_replay as of_deployments
 from tests.drills.recording import Recording
 from tests.drills.test_replay import FOLDER
 
@@ -50,3 +51,10 @@ def test_worse_flags_are_called_worse_by_name_and_the_same_flags_never():
         "--max-running-requests 8 → 2",
         "--chunked-prefill-size 512 → 16",
     ]
+
+
+@pytest.mark.parametrize("session", ["replicas", "prefill-decode", "two-nodes"])
+def test_a_deployments_availability_and_whole_answers_are_within_two_points(session):
+    """Its other figures are those of the servers, and docs/review.md says how far they are off."""
+    off = review.errors(of_deployments.played(session), of_deployments.recorded(session).requests)
+    assert review.misses({name: off[name] for name in ("errors", "e2e_p90")}) == {}

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from sglscope.common.times import Span
 from sglscope.dashboard.scope import Scope
 from sglscope.dashboard.selection import Selection
 from sglscope.dashboard.views.timeline import timeline
+from sglscope.measurement.measurement import Measurement
 from sglscope.model.deploys import deploys_in
 from sglscope.model.records import TargetInfo
 from sglscope.sglang.setups import accelerators, changes_in_words, differences
@@ -174,3 +176,14 @@ def test_a_change_is_any_flag_but_not_its_spelling_or_its_place():
 )
 def test_the_accelerators_of_a_server(settings, count):
     assert accelerators(settings) == count
+
+
+@pytest.mark.parametrize(("is_drained", "served_s"), [(False, 108), (True, 100)])
+def test_the_work_after_a_last_scrape_is_counted_unless_the_server_was_drained(is_drained, served_s):
+    idle = replace(USUAL, requests=0, running=0)
+    first = launch(0, 108, lambda t: idle if is_drained and t > 100 else USUAL)
+    first = [each for each in first if each.kind != "metrics" or each.time < START + 101]
+    down = [each._replace(time=each.time + 109) for each in script(lambda _: REFUSED, DOWN_S)[1:]]
+    store = watch(first, down, launch(131, 30, idle))
+    measured = Measurement(store, Span(store.start(), store.now()), ["a"])
+    assert measured.totals.requests == pytest.approx(USUAL.requests * served_s, abs=USUAL.requests)
