@@ -19,6 +19,7 @@ _DECIMALS = 10_000.0  # SGLang rounds its shares to four places
 _FLOAT64, _FLOAT32, _OFFSET32, _OFFSET16, _OFFSET8, _CONSTANT, _UNKNOWN = range(7)
 _DTYPES = (np.float64, np.float32, np.uint32, np.uint16, np.uint8)
 CHUNK_ROWS = 64
+_PACKED_MINUTES = 4 * CHUNK_ROWS  # A day is read at once, and the cost of a read is mostly per chunk.
 _GROWS_BY_ROWS = 16
 _TICK = 1e-6  # Times are kept to the microsecond, as in files.
 
@@ -124,9 +125,9 @@ class ChunkedSeries:
     New rows go into an open chunk. A full chunk is packed and never changes again.
     """
 
-    def __init__(self, metrics: tuple[str, ...], stagger: int = 0) -> None:
-        """The first chunk is `stagger` rows short."""
-        self.metrics, self._stagger = metrics, stagger
+    def __init__(self, metrics: tuple[str, ...], stagger: int = 0, packed_rows: int = CHUNK_ROWS) -> None:
+        """The first chunk is `stagger` rows short. Full chunks are packed together, up to `packed_rows`."""
+        self.metrics, self._stagger, self._packed_rows = metrics, stagger, packed_rows
         self._row_of = {name: row for row, name in enumerate(metrics)}
         # Replaced as one, so that a reader sees each row exactly once.
         self._chunks: tuple[tuple[PackedChunk, ...], _OpenChunk | None] = ((), None)
@@ -144,7 +145,8 @@ class ChunkedSeries:
 
     def extend(self, series: Series) -> None:
         """Add many later rows at once; `series` must have every metric."""
-        rows = [slice(first, first + CHUNK_ROWS) for first in range(0, len(series), CHUNK_ROWS)]
+        size = self._packed_rows
+        rows = [slice(first, first + size) for first in range(0, len(series), size)]
         added = (PackedChunk(series.times[part], series.keys, series.values[:, part]) for part in rows)
         self._chunks = ((*self._all_packed(), *added), None)
 
@@ -179,7 +181,11 @@ class ChunkedSeries:
         packed, head = self._chunks
         if head is None or not head.times:
             return packed
-        return (*packed, PackedChunk(np.array(head.times), head.keys, head.values[:, : len(head.times)]))
+        rows = Series(self.metrics, np.array(head.times), head.keys, head.values[:, : len(head.times)])
+        if packed and packed[-1].keys == head.keys and len(packed[-1].times) + len(rows) <= self._packed_rows:
+            earlier = _read_chunks(packed[-1:], self.metrics, tuple(range(len(self.metrics))), -inf, inf)
+            packed, rows = packed[:-1], join(self.metrics, [earlier, rows])
+        return (*packed, PackedChunk(rows.times, rows.keys, rows.values))
 
 
 def data_start(first_sample: float, first_minute: float) -> float:
@@ -194,7 +200,7 @@ class Timeline:
         """`stagger` shifts packing by so many rows, and the closing of each minute by so many seconds."""
         self.group, self._stagger = group, stagger
         self.raw = ChunkedSeries(group.names, stagger)
-        self.minutes = ChunkedSeries(group.minute_names, stagger)
+        self.minutes = ChunkedSeries(group.minute_names, stagger, _PACKED_MINUTES)
         self.latest: Sample | None = None
         self.raw_s, self.minutes_s = raw_s, minutes_s
 

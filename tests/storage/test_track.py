@@ -15,9 +15,9 @@ edges = st.integers(-5, 600) | st.sampled_from([-inf, inf])
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
 
-def filled(runs):
+def filled(runs, packed_rows=CHUNK_ROWS):
     """A track, and the same rows in one plain array. Each metric packs in another way."""
-    track, rows, rng = ChunkedSeries(METRICS), [], np.random.default_rng(1)
+    track, rows, rng = ChunkedSeries(METRICS, 0, packed_rows), [], np.random.default_rng(1)
     for keys, length in runs:
         keys = sorted(keys)
         for _ in range(length):
@@ -31,9 +31,9 @@ def filled(runs):
 
 
 @quick
-@given(runs, edges, edges)
-def test_any_range_reads_back_exactly(runs, start, end):
-    track, values = filled(runs)
+@given(runs, edges, edges, st.sampled_from([CHUNK_ROWS, 4 * CHUNK_ROWS]))
+def test_any_range_reads_back_exactly(runs, start, end, packed_rows):
+    track, values = filled(runs, packed_rows)
     times = [time for time in range(values.shape[1]) if start <= time < end]
     series = track.read(METRICS[::-1], start, end)
     assert series.times.tolist() == times
