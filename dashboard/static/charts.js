@@ -154,6 +154,7 @@ globalThis.sglscope ??= (() => {
       if (event.pointerType === "touch") hideTooltip()
       if (plotAt(event)) gesturesIn(plotAt(event))?.forgetPress()
     })
+    app.addEventListener("pointerup", ({ pointerType }) => pointerType === "mouse" && hideTooltip()) // A drag changes what is under it.
     app.addEventListener("click", (event) => {
       if (!event.target.matches(".plot")) return
       const { clientX, clientY } = event

@@ -126,7 +126,9 @@ def test_no_tab_and_no_menu_is_cut_off(browser, fleet):
             found += cut_off(page, menu.inner_text())
             menu.tap()
         page.set_viewport_size({"width": 390, "height": 844})
-        assert found + cut_off_in(page, views[-5:-3]) == []
+        found += cut_off_in(page, views[-5:-3])
+        page.set_viewport_size({"width": 960, "height": 800})  # as wide as a notebook's cell
+        assert found + cut_off_in(page, ["tab=latency", "tab=deprecations", "tab="]) == []
 
 
 @pytest.fixture(scope="module")
