@@ -11,10 +11,10 @@ PICTURES = {
     (): [
         ("overview-light", "", "light", 960),
         ("overview-dark", "", "dark", 960),
-        ("phone", "?only=server:gpu-b&end=now", "light", 844),
+        ("phone", "?only=deployment:chat&end=now", "light", 844),
         ("deprecations", "?tab=deprecations", "light", 800),
     ],
-    ("--servers", 64, "--ranks", 8): [("512-ranks", "", "dark", 1130)],
+    ("--servers", 64, "--ranks", 8): [("512-ranks", "", "dark", 1500)],
 }
 
 
