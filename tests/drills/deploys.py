@@ -6,6 +6,7 @@
 import asyncio
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -95,7 +96,8 @@ def misses(found):
 async def _deploy_all(recording, port, logs, watch, rng):
     async with Client([port]) as client:
         recording.requests, load = client.requests, steady(0)
-        with ExitStack() as running:
+        # After an interrupt, a start that is under way has to end before its server can be stopped.
+        with ExitStack() as running, ThreadPoolExecutor(1) as thread:
 
             def restart(launch):
                 running.close()
@@ -110,7 +112,7 @@ async def _deploy_all(recording, port, logs, watch, rng):
 
             for launch in LAUNCHES:
                 began, meanwhile = time.time(), asyncio.create_task(client.offer(load, 600, rng))
-                await asyncio.to_thread(restart, launch)
+                await asyncio.wrap_future(thread.submit(restart, launch))
                 await client.command(port, "/slow_down", _KEY, forward_sleep_time=STEP_S)
                 meanwhile.cancel()
                 if launch is LAUNCHES[0]:
