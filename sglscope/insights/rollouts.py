@@ -114,7 +114,7 @@ def _runs(events: list[Event], starting_s: float) -> Iterator[list[Event]]:
 def _rollout(
     history: History, name: str, events: list[Event], infos: dict[str, TargetInfo], end: float
 ) -> Rollout | None:
-    """None if it is only a flapping connection, or one replica that came back as it was."""
+    """None if it is only a flapping connection, a lone restart that changed nothing, or crashes."""
 
     def targets(kind: str, codes: Sequence[str] = ()) -> list[str]:
         chosen = (e for e in events if e.kind == kind and (not codes or code_of(e.message) in codes))
@@ -126,12 +126,22 @@ def _rollout(
     if not (returned := restarted + joined):
         return None
     changes = _changes(history, returned, restarted + removed, events, end)
-    if len(returned) < 2 and not (changes or removed):
+    if not (changes or removed) and (len(returned) < 2 or _has_broken(history, events)):
         return None
     is_over = end - events[-1].time >= _PAUSE_S or all(
         infos[each.target].state in ("up", "departed") for each in events
     )
     return Rollout(name, events, restarted, joined, left, changes, is_over)
+
+
+def _has_broken(history: History, steps: list[Event]) -> bool:
+    """Whether a replica crashed, or its absence was an outage for users."""
+    targets = {step.target for step in steps}
+    events = history.events(steps[0].time - _SETTINGS_KNOWN_S, steps[-1].time)
+    return any(
+        event.kind == "crash" or (found and (found.category, found.severity) == ("outage", "critical"))
+        for event, found in ((each, each.finding) for each in events if each.target in targets)
+    )
 
 
 def _changes(history: History, new: list[str], old: list[str], events: list[Event], end: float) -> str:

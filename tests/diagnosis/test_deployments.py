@@ -7,8 +7,9 @@ import pytest
 from sglscope.config.settings import Settings
 from sglscope.diagnosis.assessment import assess
 from sglscope.diagnosis.rules import Thresholds
+from sglscope.insights.rollouts import rollouts_in
 from sglscope.model.deployments import group
-from sglscope.model.records import Finding, TargetInfo
+from sglscope.model.records import Event, Finding, TargetInfo
 from sglscope.model.targets import Target
 from sglscope.notify.alerts import Alerts, LastSent, SavedAlerts
 from sglscope.server.report import Report
@@ -161,6 +162,20 @@ def test_without_a_router_a_lost_replica_is_not_called_harmless():
     pods.answering.remove("b")
     pods.run(10)
     assert (assess(pods.store).state, troubles(pods.store)) == ("unknown", [("unreachable", "warning")])
+
+
+@pytest.mark.parametrize(("turns", "rollouts"), [(["a", "b"], 1), (["ab"], 0)])
+def test_replicas_that_all_die_at_once_are_no_rollout(turns, rollouts):
+    pods = Pods("a", "b")
+    for away in turns:
+        pods.run(20)
+        pods.answering -= set(away)
+        pods.run(10)
+        pods.answering |= set(away)
+        for name in away:
+            pods.store.add_event(Event(pods.now, name, "restart", "Restarted"))
+    pods.run(10)
+    assert len(rollouts_in(pods.store, pods.store.events(), pods.now)) == rollouts
 
 
 def test_a_source_that_loses_all_its_pods_pages_and_later_counts_as_taken_down():
