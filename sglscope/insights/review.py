@@ -45,6 +45,7 @@ _MOST_MEASURED = 100  # Of the incidents, the most severe and longest.
 _COUNTED_WITHIN_S = 10  # A request shows in the scrape after its end.
 _USUAL_S = 600
 _MOST_TRIED = 2  # Servers, for a prediction of capacity.
+_WAITING = ("stuck_requests", "stuck", "queued")
 # Without an objective, a latency hurts if it is so many times the usual, as it does for the rules.
 _SLOW_FACTORS = {"ttft": 5, "itl": 3}
 _BASES = ("queues", "records", "server", "router")  # The least exact comes first.
@@ -386,7 +387,10 @@ class DeploymentReview:
         )
         failed = float(known_sum(np.array([sums["failed"], lost or nan])))
         late = [(1 - _outcome(goal, sums, nan).met_share) * sums["answered"] for goal in goals]
-        return float(known_sum(np.array([failed, np.fmax.reduce([nan, *late])]))), failed
+        # Requests that have yet to end are in no count, but the findings have seen them wait.
+        waiting = (each.evidence.get(name, nan) for each in incident.findings for name in _WAITING)
+        ended = known_sum(np.array([failed, np.fmax.reduce([nan, *late])]))
+        return float(np.fmax.reduce([ended, *waiting])), failed
 
     def _limits_of_harm(self, incident: Incident, names: Sequence[str]) -> list[Goal]:
         goals = [goal for goal in self._review.goals if goal.subject != "errors"]

@@ -14,6 +14,7 @@ from tests.api.fleets import ROOT
 from tests.diagnosis.scripts import watch
 from tests.diagnosis.traffic import Second, traffic
 from tests.drills import review, tuning
+from tests.support.playing import simulated
 from tests.watching.logs import busy, line, read, start, summary
 
 pytestmark = pytest.mark.slow
@@ -191,3 +192,10 @@ def test_memory_that_has_only_minutes_left_gives_an_estimate():
     (part,) = Review(store, Span(store.start(), store.now())).deployments
     assert part.has_expired
     assert part.total.requests == pytest.approx(4 * 1200, rel=0.06)
+
+
+def test_requests_that_are_still_stuck_are_hurt():
+    store = simulated(150, scenario="pd-stuck", incident_at_s=30, router=True, kv_events=False).store
+    (deployment,) = Review(store, Span(store.start(), store.now())).deployments
+    (incident,) = deployment.incidents
+    assert incident.hurt >= max(found.evidence.get("stuck", 0) for found in incident.incident.findings) > 0
