@@ -122,11 +122,6 @@ SCENARIOS: dict[str, Scenario] = {
     "unexplained": Scenario(
         "One server's detokenizer lags, which no figure shows.", incidents.delay_detokenizer
     ),
-    "orphaned-work": Scenario(
-        "A server's traffic ends, but two requests whose clients left run on.",
-        incidents.lose_aborts,
-        oldest_release="1.0.1",
-    ),
     "router-overloaded": Scenario(
         "A batch job overflows the router's own limit.", incidents.overload_router, needs_router=True
     ),
@@ -134,6 +129,11 @@ SCENARIOS: dict[str, Scenario] = {
         "The router's circuit breakers open, although all servers run.",
         incidents.open_breakers,
         needs_router=True,
+    ),
+    "orphaned-work": Scenario(
+        "A server's traffic ends, but two requests whose clients left run on.",
+        incidents.lose_aborts,
+        oldest_release="1.0.1",
     ),
 }
 

@@ -83,7 +83,7 @@ def test_a_recording_can_be_browsed():
 
 def test_the_demo_follows_its_flags_and_ctrl_c_takes_its_child_along(tmp_path):
     flags = (
-        "--servers 2 --ranks 2 --scenario Unreachable --release 1.0.1 --seed 5 --history 20s --bridge-port 0"
+        "--servers 2 --ranks 2 --scenario Rank-Silent --release 1.0.1 --seed 5 --history 20s --bridge-port 0"
     )
     with serving("demo", *flags.split(), "--snapshot-dir", tmp_path) as running:
         (child,) = psutil.Process(running.process.pid).children()
@@ -94,7 +94,7 @@ def test_the_demo_follows_its_flags_and_ctrl_c_takes_its_child_along(tmp_path):
     assert not child.is_running()
     assert report["simulated"]
     assert [(target["version"], len(target["ranks"])) for target in report["targets"]] == [("1.0.1", 2)] * 2
-    assert "unreachable" in [finding["rule"] for finding in report["findings"]]
+    assert "rank-silent" in [finding["rule"] for finding in report["findings"]]
 
 
 def test_a_signal_during_start_up_leaves_nothing_behind(tmp_path):

@@ -93,8 +93,11 @@ def test_memory_leaks_with_each_failed_transfer():
         loads = transferring(30) | {"token_usage": 0.1 + t // 10 * 0.08}
         return replace(IDLE, loads=loads, counts={"num_transfer_failed_reqs_total": t % 10 == 0})
 
-    found = the_finding(incident(second, 90, healthy=Second(loads=transferring(30))), within_s=60)
-    assert (found.rule, "with failed transfers: 6 failed" in found.message) == ("kv-leak", True)
+    store = incident(second, 90, healthy=Second(loads=transferring(30)))
+    failures, found = findings_between(store)
+    assert (failures.rule, found.rule, failures.incident) == ("transfers-fail", "kv-leak", found.incident)
+    assert max(event.time for event in store.events() if event.finding) - START - HEALTHY_S <= 60
+    assert "with failed transfers: 6 failed" in found.message
     assert "--mem-fraction-static" not in found.remedy
 
 
