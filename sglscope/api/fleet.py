@@ -147,10 +147,8 @@ class Fleet:
         """
         from sglscope.api import frames
 
-        query, routers = (
-            Query.of(name, by, where, per),
-            [i.name for i in self._history.subjects() if i.kind == "router"],
-        )
+        query = Query.of(name, by, where, per)
+        routers = [info.name for info in self._history.subjects() if info.kind == "router"]
         if target is None:
             names = routers if name in ROUTER.names else self._names()
         else:

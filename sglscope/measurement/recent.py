@@ -15,16 +15,24 @@ from sglscope.model.records import Service
 from sglscope.storage.history import History
 
 MINUTE_S = 60
-_SUMMED: tuple[str, ...] = ("requests", "failed", "in_flight", "first_tokens", "output_tokens_per_s")
-_SUMMED += ("stream_errors", "failed_transfers")
-_COUNTS: tuple[str, ...] = (
+_SUMMED = (
+    "requests",
+    "failed",
+    "in_flight",
+    "first_tokens",
+    "output_tokens_per_s",
+    "stream_errors",
+    "failed_transfers",
+)
+_COUNTS = (
     "scrape_span_s",
     "new_requests",
     "new_failures",
     "new_first_tokens",
     "new_output_tokens",
+    "new_stream_errors",
+    "new_failed_transfers",
 )
-_COUNTS += ("new_stream_errors", "new_failed_transfers")
 
 
 def last_minute(history: History, target: str, scraped_at: float) -> dict[str, float]:

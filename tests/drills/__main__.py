@@ -1,12 +1,11 @@
 """`python -m tests.drills [SESSION...]` stages the drills on real SGLang, and prints their score."""
 
-import argparse
 import sys
-from pathlib import Path
 
 from tests.drills import breaks, deploys, remedies, review, stage
 from tests.drills.estimates import estimates
 from tests.drills.messages import Inboxes
+from tests.drills.options import read_options
 from tests.drills.plan import SESSIONS
 from tests.drills.recording import Recording
 from tests.drills.score import scores, usual_of
@@ -52,16 +51,9 @@ def report_deploys(path, seed, again):
 
 
 def main():
-    parser, broken = argparse.ArgumentParser(description=__doc__), [each.name for each in breaks.BREAKS]
+    broken = [each.name for each in breaks.BREAKS]
     names = [*(session.name for session in SESSIONS), "deploys", "breaks", *broken]
-    parser.add_argument("sessions", nargs="*", help=", ".join(names))
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--out", type=Path, default=Path("build/drills"), help="Where the recordings go.")
-    parser.add_argument("--again", action="store_true", help="Score the recordings there, and start nothing.")
-    options = parser.parse_args()
-    if unknown := set(options.sessions) - set(names):
-        parser.error(f"there is no session {unknown.pop()}")
-    options.out.mkdir(parents=True, exist_ok=True)
+    options = read_options(__doc__, names)
     missed = []
     if not options.sessions or "deploys" in options.sessions:
         missed += report_deploys(options.out / "deploys.json.xz", options.seed, options.again)

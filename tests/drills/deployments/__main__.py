@@ -1,17 +1,16 @@
 """`python -m tests.drills.deployments [SESSION...]` stages the drills, and prints their score."""
 
-import argparse
 import asyncio
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 from tests.drills.deployments import stage
 from tests.drills.deployments.plan import SESSIONS
 from tests.drills.deployments.recording import Recording
 from tests.drills.deployments.score import scores
 from tests.drills.messages import Inboxes
+from tests.drills.options import read_options
 from tests.real.servers import SCRIPTS
 from tests.support.receivers import Webhook
 
@@ -35,17 +34,10 @@ def run(session, options):
 
 
 def main():
-    parser, names = argparse.ArgumentParser(description=__doc__), [session.name for session in SESSIONS]
-    parser.add_argument("sessions", nargs="*", help=", ".join(names))
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--out", type=Path, default=Path("build/drills"), help="Where the recordings go.")
-    parser.add_argument("--again", action="store_true", help="Score the recordings there, and start nothing.")
-    options = parser.parse_args()
-    if unknown := set(options.sessions) - set(names):
-        parser.error(f"there is no session {unknown.pop()}")
+    names = [session.name for session in SESSIONS]
+    options = read_options(__doc__, names)
     if not options.again and [name for _, name in socket.if_nameindex()] != ["lo"]:
         return in_own_network()
-    options.out.mkdir(parents=True, exist_ok=True)
     print("| Drill | Findings | Critical after | Requests | Failures | Misses |\n" + "| --- " * 6 + "|")
     missed = []
     for session in (each for each in SESSIONS if each.name in (options.sessions or names)):
